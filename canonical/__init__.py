@@ -1,0 +1,1 @@
+"""The canonical model: what every reader produces and every exporter consumes."""

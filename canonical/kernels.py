@@ -1,0 +1,67 @@
+"""Casts and transposes of matrices: in C where it was built, else in numpy, with the same results.
+
+They are our own because numpy and ml_dtypes cast 16-bit floats at a fraction of the speed of memory, and need a second
+pass to notice an overflow.
+"""
+
+from __future__ import annotations
+
+import importlib
+from types import ModuleType
+
+import numpy as np
+
+from .dtypes import BF16, E4M3, E5M2, F16, F32, FLOATS, Array
+
+
+def load_extension(name: str) -> ModuleType | None:
+    """An extension module of this package, or None if it was installed without a compiler."""
+    try:
+        return importlib.import_module(name, __package__)
+    except ImportError:
+        return None
+
+
+_native = load_extension("._kernels")
+_FORMATS = {F32: 0, F16: 1, BF16: 2, E5M2: 3, E4M3: 4}
+_UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
+
+PATHS: tuple[str, ...] = (*(_native.PATHS if _native else ()), "numpy")
+"""The implementations that can run here, fastest first."""
+
+
+def bits(array: Array) -> Array:
+    """The same memory as unsigned integers, since bf16 and fp8 cannot pass through the buffer protocol."""
+    return array.view(_UNSIGNED[array.itemsize])
+
+
+def convert(source: Array, target: Array, path: str = PATHS[0]) -> bool:
+    """Round `source` to nearest even into `target`, and return whether every result is finite."""
+    if _native and path != "numpy" and source.dtype in _FORMATS and target.dtype in _FORMATS:
+        formats = _FORMATS[source.dtype], _FORMATS[target.dtype]
+        return bool(_native.convert(PATHS.index(path), bits(source), formats[0], bits(target), formats[1]))
+    if source.dtype != target.dtype and source.dtype in _FORMATS:
+        source = source.astype(F32, copy=False)  # ml_dtypes has no direct cast between some of its types
+    with np.errstate(all="ignore"):
+        np.copyto(target, source, casting="unsafe")
+    return is_finite(target, path)
+
+
+def is_finite(values: Array, path: str = PATHS[0]) -> bool:
+    if _native and path != "numpy" and values.dtype in _FORMATS:
+        return bool(_native.is_finite(PATHS.index(path), bits(values), _FORMATS[values.dtype]))
+    with np.errstate(all="ignore"):
+        return values.dtype not in FLOATS or bool(np.isfinite(values).all())
+
+
+def transpose(source: Array, target: Array) -> None:
+    if _native:
+        _native.transpose(bits(source), bits(target))
+    else:
+        np.copyto(bits(target), bits(source).T)
+
+
+def read_rows(descriptor: int, target: Array, offset: int, stride: int) -> int:
+    """Fill leading rows of `target` from every `stride` bytes of a file, and return how many: maybe none."""
+    read = getattr(_native, "read_rows", None)
+    return int(read(descriptor, target, offset, stride)) if read else 0

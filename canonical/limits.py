@@ -1,0 +1,23 @@
+"""Bounds on what a checkpoint may declare. Each is well above any real model's."""
+
+from __future__ import annotations
+
+from .errors import InputError
+
+HEADER_BYTES = 100_000_000
+JSON_BYTES = 64 << 20
+JSON_DEPTH = 64
+PICKLE_BYTES = 128 << 20
+PICKLE_DEPTH = 200
+TENSORS = 500_000
+LAYERS = 2048
+VOCABULARY = 1 << 22
+
+
+def within(what: str, value: int, limit: int) -> None:
+    """Refuse `value` if it exceeds `limit`. `what` names the file and the quantity."""
+    if value > limit:
+        raise InputError(
+            f"{what} is {value:,}, above the limit of {limit:,}. "
+            "No real model comes near that, so the file is probably damaged: fetch it again."
+        )

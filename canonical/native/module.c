@@ -1,0 +1,112 @@
+/* The Python face of the kernels. Every function runs without the GIL. */
+#include "matrix.h"
+
+#include "cast.h"
+#include "transpose.h"
+
+#ifndef _WIN32
+#include <errno.h>
+#include <unistd.h>
+#endif
+
+static const struct wc_path *const *paths;
+static Py_ssize_t path_count;
+
+static int fits(Py_ssize_t path, int format, const struct matrix *matrix) {
+    return 0 <= path && path < path_count && 0 <= format && format < WC_FORMATS &&
+           wc_format_size[format] == matrix->size;
+}
+
+static PyObject *mismatch(void) { return PyErr_Format(PyExc_ValueError, "shapes or formats do not match"); }
+
+static PyObject *convert(PyObject *self, PyObject *args) {
+    struct matrix source, target;
+    Py_ssize_t path;
+    int from, to, not_finite = 0;
+    if (!PyArg_ParseTuple(args, "nO&iO&i", &path, readable, &source, &from, writable, &target, &to)) return NULL;
+    int valid = fits(path, from, &source) && fits(path, to, &target) && source.rows == target.rows &&
+                source.columns == target.columns;
+    if (valid) {
+        int dense = is_dense(&source) && is_dense(&target);
+        size_t rows = dense ? 1 : source.rows, count = dense ? source.rows * source.columns : source.columns;
+        Py_BEGIN_ALLOW_THREADS
+        for (size_t row = 0; row < rows; row++)
+            not_finite |= wc_convert(paths[path], source.data + row * source.stride, from,
+                                     target.data + row * target.stride, to, count);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&source.buffer);
+    PyBuffer_Release(&target.buffer);
+    return valid ? PyBool_FromLong(!not_finite) : mismatch();
+}
+
+static PyObject *is_finite(PyObject *self, PyObject *args) {
+    struct matrix values;
+    Py_ssize_t path;
+    int format, not_finite = 0;
+    if (!PyArg_ParseTuple(args, "nO&i", &path, readable, &values, &format)) return NULL;
+    int valid = fits(path, format, &values);
+    if (valid) {
+        size_t rows = is_dense(&values) ? 1 : values.rows;
+        size_t count = is_dense(&values) ? values.rows * values.columns : values.columns;
+        Py_BEGIN_ALLOW_THREADS
+        for (size_t row = 0; row < rows; row++)
+            not_finite |= paths[path]->not_finite[format](values.data + row * values.stride, count);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&values.buffer);
+    return valid ? PyBool_FromLong(!not_finite) : mismatch();
+}
+
+static PyObject *transpose(PyObject *self, PyObject *args) {
+    struct matrix source, target;
+    if (!PyArg_ParseTuple(args, "O&O&", readable, &source, writable, &target)) return NULL;
+    int valid = source.size == target.size && source.rows == target.columns && source.columns == target.rows;
+    if (valid) {
+        Py_BEGIN_ALLOW_THREADS
+        wc_transpose(source.data, source.stride, target.data, target.stride, source.rows, source.columns, source.size);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&source.buffer);
+    PyBuffer_Release(&target.buffer);
+    return valid ? Py_NewRef(Py_None) : mismatch();
+}
+
+#ifndef _WIN32
+static PyObject *read_rows(PyObject *self, PyObject *args) {
+    struct matrix target;
+    int descriptor;
+    long long offset, stride;
+    if (!PyArg_ParseTuple(args, "iO&LL", &descriptor, writable, &target, &offset, &stride)) return NULL;
+    size_t row = 0, length = target.columns * target.size;
+    Py_BEGIN_ALLOW_THREADS
+    while (row < target.rows &&
+           pread(descriptor, target.data + row * target.stride, length, offset + row * stride) == (ssize_t)length)
+        row++;
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&target.buffer);
+    return PyLong_FromSize_t(row);
+}
+#endif
+
+static PyMethodDef methods[] = {
+    {"convert", convert, METH_VARARGS, "convert(path, source, from, target, to) -> whether all results are finite"},
+    {"is_finite", is_finite, METH_VARARGS, "is_finite(path, values, format)"},
+    {"transpose", transpose, METH_VARARGS, "transpose(source, target)"},
+#ifndef _WIN32
+    {"read_rows", read_rows, METH_VARARGS, "read_rows(descriptor, target, offset, stride) -> rows read whole"},
+#endif
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernels", NULL, -1, methods, NULL, NULL, NULL, NULL};
+
+PyMODINIT_FUNC PyInit__kernels(void) {
+    paths = wc_paths();
+    for (path_count = 0; paths[path_count];) path_count++;
+    PyObject *module = PyModule_Create(&definition), *names = PyTuple_New(path_count);
+    for (Py_ssize_t i = 0; names && i < path_count; i++) PyTuple_SET_ITEM(names, i, PyUnicode_FromString(paths[i]->name));
+    if (module && PyModule_AddObjectRef(module, "PATHS", names) < 0) Py_CLEAR(module);
+    Py_XDECREF(names);
+    return module;
+}

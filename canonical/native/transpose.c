@@ -1,0 +1,68 @@
+#include "transpose.h"
+
+#include <string.h>
+
+/* SSE2 and NEON are part of x86-64 and AArch64, so neither needs a choice at run time. */
+#if defined(__SSE2__) || defined(_M_X64)
+#include <emmintrin.h>
+typedef __m128i lanes;
+#define LOAD(at) _mm_loadu_si128((const lanes *)(at))
+#define STORE(at, value) _mm_storeu_si128((lanes *)(at), value)
+#define ZIP_LOW _mm_unpacklo_epi16
+#define ZIP_HIGH _mm_unpackhi_epi16
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+typedef uint16x8_t lanes;
+#define LOAD(at) vreinterpretq_u16_u8(vld1q_u8((const uint8_t *)(at)))
+#define STORE(at, value) vst1q_u8((uint8_t *)(at), vreinterpretq_u8_u16(value))
+#define ZIP_LOW vzip1q_u16
+#define ZIP_HIGH vzip2q_u16
+#endif
+
+enum { BLOCK = 8 };
+
+static inline void transpose_elements(const char *source, size_t source_stride, char *target, size_t target_stride,
+                                      size_t rows, size_t columns, size_t size) {
+    for (size_t column = 0; column < columns; column++)
+        for (size_t row = 0; row < rows; row++)
+            memcpy(target + column * target_stride + row * size, source + row * source_stride + column * size, size);
+}
+
+static inline void transpose_block_16(const char *source, size_t source_stride, char *target, size_t target_stride) {
+#ifdef LOAD
+    /* Three perfect shuffles transpose eight vectors of eight lanes. */
+    lanes rows[BLOCK], mixed[BLOCK];
+    for (int i = 0; i < BLOCK; i++) rows[i] = LOAD(source + i * source_stride);
+    for (int pass = 0; pass < 3; pass++) {
+        for (int i = 0; i < BLOCK / 2; i++) {
+            mixed[2 * i] = ZIP_LOW(rows[i], rows[i + BLOCK / 2]);
+            mixed[2 * i + 1] = ZIP_HIGH(rows[i], rows[i + BLOCK / 2]);
+        }
+        for (int i = 0; i < BLOCK; i++) rows[i] = mixed[i];
+    }
+    for (int i = 0; i < BLOCK; i++) STORE(target + i * target_stride, rows[i]);
+#else
+    transpose_elements(source, source_stride, target, target_stride, BLOCK, BLOCK, 2);
+#endif
+}
+
+void wc_transpose(const char *source, size_t source_stride, char *target, size_t target_stride, size_t rows,
+                  size_t columns, size_t size) {
+    for (size_t column = 0; column < columns; column += BLOCK) {
+        size_t width = columns - column < BLOCK ? columns - column : BLOCK;
+        for (size_t row = 0; row < rows; row += BLOCK) {
+            size_t height = rows - row < BLOCK ? rows - row : BLOCK;
+            const char *from = source + row * source_stride + column * size;
+            char *to = target + column * target_stride + row * size;
+            /* A constant size turns each memcpy into one move. */
+            if (size == 2 && width == BLOCK && height == BLOCK)
+                transpose_block_16(from, source_stride, to, target_stride);
+            else if (size == 4)
+                transpose_elements(from, source_stride, to, target_stride, height, width, 4);
+            else if (size == 1)
+                transpose_elements(from, source_stride, to, target_stride, height, width, 1);
+            else
+                transpose_elements(from, source_stride, to, target_stride, height, width, size);
+        }
+    }
+}

@@ -1,0 +1,116 @@
+"""Rotary positions: their parameters, and the frequencies that follow from them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class LinearScaling:
+    kind: ClassVar[str] = "linear"
+    factor: float
+
+
+@dataclass(frozen=True)
+class DynamicScaling:
+    """Plain rope up to `original_context`; past it the base grows with the sequence."""
+
+    kind: ClassVar[str] = "dynamic"
+    factor: float
+    original_context: int
+
+
+@dataclass(frozen=True)
+class Llama3Scaling:
+    kind: ClassVar[str] = "llama3"
+    factor: float
+    original_context: int
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+
+
+@dataclass(frozen=True)
+class YarnScaling:
+    kind: ClassVar[str] = "yarn"
+    factor: float
+    original_context: int
+    magnitude: float
+    """Multiplies cos and sin. Readers resolve it, so that no consumer needs the source's defaults."""
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    truncate: bool = True
+
+
+@dataclass(frozen=True)
+class LongRopeScaling:
+    """A divisor per frequency: `short` while the sequence fits `original_context`, then `long`."""
+
+    kind: ClassVar[str] = "longrope"
+    short: tuple[float, ...]
+    long: tuple[float, ...]
+    original_context: int
+    magnitude: float
+
+
+RopeScaling = LinearScaling | DynamicScaling | Llama3Scaling | YarnScaling | LongRopeScaling
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Rotates channel i of a head with channel i + dims/2; channels from `dims` on stay put."""
+
+    theta: float
+    dims: int
+    scaling: RopeScaling | None = None
+
+    @property
+    def magnitude(self) -> float:
+        """The factor on cos and sin."""
+        return self.scaling.magnitude if isinstance(self.scaling, YarnScaling | LongRopeScaling) else 1.0
+
+    def frequencies(self, length: int = 1) -> NDArray[np.float64]:
+        """Radians per position for each pair of channels, in a sequence of `length` tokens."""
+        scaling, theta = self.scaling, self.theta
+        if isinstance(scaling, DynamicScaling) and length > scaling.original_context:
+            growth = scaling.factor * length / scaling.original_context - scaling.factor + 1
+            theta *= growth ** (self.dims / (self.dims - 2))
+        plain = theta ** (-np.arange(0, self.dims, 2, dtype=np.float64) / self.dims)
+        match scaling:
+            case LinearScaling():
+                return plain / scaling.factor
+            case LongRopeScaling():
+                return plain / np.array(scaling.long if length > scaling.original_context else scaling.short)
+            case Llama3Scaling():
+                turns = scaling.original_context * plain / (2 * math.pi)
+                span = scaling.high_freq_factor - scaling.low_freq_factor
+                kept = np.clip((turns - scaling.low_freq_factor) / span, 0, 1)
+                return plain * (kept + (1 - kept) / scaling.factor)
+            case YarnScaling():
+                scaled = self._yarn_ramp(scaling)
+                return plain * (1 - scaled + scaled / scaling.factor)
+        return plain
+
+    def _yarn_ramp(self, scaling: YarnScaling) -> NDArray[np.float64]:
+        def pair_with(turns: float) -> float:
+            return self.dims * math.log(scaling.original_context / (2 * math.pi * turns)) / (2 * math.log(self.theta))
+
+        first, last = pair_with(scaling.beta_fast), pair_with(scaling.beta_slow)
+        if scaling.truncate:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, self.dims - 1)
+        return np.clip((np.arange(self.dims // 2, dtype=np.float64) - first) / (last - first or 0.001), 0, 1)
+
+
+def yarn_magnitude(factor: float, weight: float = 1.0) -> float:
+    """YaRN's default factor on cos and sin."""
+    return 1.0 + 0.1 * weight * math.log(factor) if factor > 1 else 1.0
+
+
+def longrope_magnitude(factor: float, original_context: int) -> float:
+    """LongRoPE's default factor on cos and sin."""
+    return math.sqrt(1 + math.log(factor) / math.log(original_context)) if factor > 1 else 1.0

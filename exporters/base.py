@@ -1,0 +1,74 @@
+"""What an exporter declares, and the verdict that follows from it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from ..canonical import dtypes
+from ..canonical.dtypes import DType
+from ..canonical.errors import UnsupportedError
+from ..canonical.features import FEATURES, features_of
+from ..canonical.model import Model
+from ..runtime_formats.plan import Plan
+
+
+def option(default: Any, help: str, *, kind: Callable[[Any], Any] | None = None, choices: Sequence[str] = ()) -> Any:
+    """Declare a field of `Options`. It becomes a flag, a keyword of `export` and a recipe key.
+
+    `kind` parses a value, as those of `canonical.fields` do; text among `choices` needs none.
+    """
+    return field(default=default, metadata={"help": help, "kind": kind, "choices": tuple(choices)})
+
+
+@dataclass(frozen=True)
+class Options:
+    """A target derives its own options from these, and may declare `dtype` again with other choices."""
+
+    dtype: str | None = option(None, "Weight type. Default: the source's.", choices=("fp32", "fp16", "bf16"))
+
+    def dtype_for(self, model: Model) -> DType:
+        """The dtype asked for, else the source's own, else fp32."""
+        if self.dtype:
+            return dtypes.BY_NAME[self.dtype]
+        return model.dtype if model.dtype in (dtypes.F16, dtypes.BF16) else dtypes.F32
+
+
+OptionsT = TypeVar("OptionsT", bound=Options)
+
+
+class MissingFeatureError(UnsupportedError):
+    """A target lacks features of the model. The application adds which targets have them."""
+
+    def __init__(self, target: str, features: Sequence[str], detail: str = "") -> None:
+        described = "; ".join(f"{FEATURES[name].description} ({name})" for name in features)
+        message = f"{target} cannot express this model's use of {described}. {detail}".strip()
+        if all(FEATURES[name].remove for name in features):
+            message += f" To export without it, at a cost in accuracy, add {' '.join(f'--drop {f}' for f in features)}."
+        super().__init__(message)
+
+
+@dataclass(frozen=True)
+class Exporter(Generic[OptionsT]):
+    name: str
+    summary: str
+    """One line, for --help."""
+    options: type[OptionsT]
+    features: frozenset[str]
+    """Those of `canonical.features` that the target can express. A model with any other is refused."""
+    check: Callable[[Model, OptionsT], Iterable[str]]
+    """Raises for what `features` cannot rule out, and returns the caveats. It looks at the config alone."""
+    plan: Callable[[Model, OptionsT, str], Plan]
+    """Called after `check`, with the output's file or folder name. It reads no weights."""
+    suffix: str | None = None
+    """That of the output file, or None if the output is a folder."""
+    examples: Sequence[str] = ()
+    facts: Callable[[Model], Mapping[str, Any]] = lambda model: {}
+    """What `inspect` shows beside the verdict, such as the tp values that work."""
+
+    def judge(self, model: Model, options: OptionsT) -> list[str]:
+        """The verdict: no caveats for exact, some caveats, or UnsupportedError."""
+        if lacking := [name for name in features_of(model.config) if name not in self.features]:
+            raise MissingFeatureError(self.name, lacking)
+        return list(self.check(model, options))

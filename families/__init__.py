@@ -1,0 +1,1 @@
+"""One two-way declaration per Hugging Face family."""

@@ -1,0 +1,1 @@
+"""One reader per checkpoint layout: Location -> Model. A reader looks at headers and configs, never at weights."""

@@ -1,0 +1,44 @@
+"""What a reader declares, and how `--set` reaches its config."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from ..canonical.errors import InputError, suggestion
+from ..canonical.fields import Fields
+from ..canonical.model import Model
+from ..runtime_formats.storage.location import Location
+
+Overrides = Mapping[str, Any]
+"""From `--set`: keys of a Hugging Face config.json, dotted where they are nested, whatever the layout."""
+
+
+@dataclass(frozen=True)
+class Reader:
+    name: str
+    detect: Callable[[Location], bool]
+    """Whether a folder, or a file that the user named, is in this layout. It goes by names and small files."""
+    read: Callable[[Location, Overrides], Model]
+
+
+@contextmanager
+def overridden(config: Fields, overrides: Overrides) -> Iterator[Fields]:
+    """Lend `config` with `overrides` laid over it. One that nothing has asked for by the end is an error."""
+    values = copy.deepcopy(dict(config.values))
+    for key, value in overrides.items():
+        *sections, last = key.split(".")
+        holder = values
+        for section in sections:
+            if not isinstance(holder.get(section), dict):
+                holder[section] = {}
+            holder = holder[section]
+        holder[last] = value
+    merged = Fields(values, config.origin + (" with --set" if overrides else ""))
+    yield merged
+    for key in overrides:
+        if key not in merged.asked:
+            raise InputError(f"--set {key} has no effect on this model. {suggestion(key, merged.asked)}")

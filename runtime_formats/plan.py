@@ -1,0 +1,67 @@
+"""The plan: every output file as a sequence of segments, so that each byte has its place before any is written."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from ..canonical.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Late:
+    """Bytes that depend on the data, as a zip's checksums do."""
+
+    nbytes: int
+    fill: Callable[[Sequence[int]], bytes]
+    """Given the CRC-32 of each segment of the file, by position. Those of late segments mean nothing."""
+
+
+Segment = bytes | Tensor | Late
+
+
+def size_of(segment: Segment) -> int:
+    return len(segment) if isinstance(segment, bytes) else segment.nbytes
+
+
+@dataclass(frozen=True, eq=False)
+class OutputFile:
+    name: str
+    segments: Sequence[Segment]
+    lockstep: str | None = None
+    """Files with the same label are written side by side. Where they are laid out alike, as the ranks of one
+    pipeline stage are, each block of the source is then read once for all of them."""
+
+    @cached_property
+    def offsets(self) -> list[int]:
+        """Where each segment starts, and lastly the file's size."""
+        return [0, *itertools.accumulate(map(size_of, self.segments))]
+
+    @property
+    def size(self) -> int:
+        return self.offsets[-1]
+
+
+def small_files(contents: Mapping[str, bytes]) -> list[OutputFile]:
+    return [OutputFile(name, [data]) for name, data in contents.items()]
+
+
+@dataclass(frozen=True)
+class Plan:
+    files: Sequence[OutputFile]
+    """The first is the entry file, which a consumer opens first: it is the last to appear."""
+    usage: Callable[[str], Sequence[str]]
+    """The shell commands that use the output, given its path."""
+    warnings: Sequence[str] = ()
+    notes: Sequence[str] = ()
+    """What the user should know, though nothing is amiss."""
+    claims: Sequence[str] = ()
+    """Glob patterns of neighbouring files that a consumer would mix into a single-file output."""
+    chosen: Mapping[str, object] = field(default_factory=dict)
+    """The options that the exporter resolved, such as the dtype."""
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)

@@ -1,0 +1,1 @@
+"""Where checkpoints are read from and exports are written to."""

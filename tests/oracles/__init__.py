@@ -1,0 +1,1 @@
+"""Consumers of exports that share no code with weightcast."""
