@@ -1,0 +1,95 @@
+"""Rewrites that remove a feature from a model, or add an empty one, without changing what it computes.
+
+They let a target take a model that it could not express as stored. Folded tensors are fp32 recipes, so the exporter's
+cast is their only rounding. Each rewrite returns the model itself if there is nothing to do.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from .compose import zeros
+from .config import Config
+from .dtypes import F32, F64, Array
+from .model import Model
+from .tensor import Tensor
+
+
+def untie(model: Model) -> Model:
+    """Give the head a name of its own. It stays the same recipe as the embedding."""
+    if not model.config.embedding.tied:
+        return model
+    return _rebuilt(model, _with_embedding(model.config, tied=False), {"head.weight": model.head})
+
+
+def fold_norm_offset(model: Model) -> Model:
+    """Store each norm's whole gain, 1 + weight."""
+    config = model.config
+    if not config.norm.offset:
+        return model
+    gains = {
+        name: tensor.map(lambda w: w + 1) for name, tensor in model.tensors.items() if name.endswith("norm.weight")
+    }
+    return _rebuilt(model, replace(config, norm=replace(config.norm, offset=False)), gains)
+
+
+def fold_embedding_scale(model: Model) -> Model:
+    """Multiply the embedding by its scale. That unties the head, which is not scaled."""
+    scale = model.config.embedding.scale
+    if scale == 1:
+        return model
+    tensors = {"embed.weight": model["embed.weight"].map(lambda rows: rows * scale), "head.weight": model.head}
+    return _rebuilt(model, _with_embedding(model.config, scale=1.0, tied=False), tensors)
+
+
+def fold_projections(model: Model) -> Model:
+    """Multiply OPT-350m's two projections into the embedding and the head, which unties them."""
+    if model.config.embedding.projected_from is None:
+        return model
+    tensors = {
+        "embed.weight": _Product(model["embed.weight"], model["project_in.weight"].T),
+        "head.weight": _Product(model.head, model["project_out.weight"]),
+    }
+    return _rebuilt(model, _with_embedding(model.config, projected_from=None, tied=False), tensors)
+
+
+def with_zero_biases(
+    model: Model, *, qkv: bool = False, out: bool = False, mlp: bool = False, head: bool = False
+) -> Model:
+    """Add zeros for those of the chosen biases that the model lacks."""
+    config = model.config.map_attention(lambda a: replace(a, qkv_bias=a.qkv_bias or qkv, out_bias=a.out_bias or out))
+    config = config.map_mlp(lambda m: replace(m, bias=m.bias or mlp))
+    config = _with_embedding(config, head_bias=config.embedding.head_bias or head)
+    if config == model.config:
+        return model
+    dtype = model.dtype
+    added = {name: zeros(shape, dtype) for name, shape in config.shapes().items() if name not in model.tensors}
+    return _rebuilt(model, config, added)
+
+
+def _with_embedding(config: Config, **changes: Any) -> Config:
+    return replace(config, embedding=replace(config.embedding, **changes))
+
+
+def _rebuilt(model: Model, config: Config, changed: Mapping[str, Tensor]) -> Model:
+    tensors = {**model.tensors, **changed}
+    return replace(model, config=config, tensors={name: tensors[name] for name in config.shapes()})
+
+
+class _Product(Tensor):
+    """A tall matrix times a small one.
+
+    BLAS sums in an order that depends on the block and the machine. In fp64 that moves only bits which the rounding
+    to fp32 discards, short of a tie.
+    """
+
+    def __init__(self, tall: Tensor, small: Tensor) -> None:
+        super().__init__((tall.rows, small.columns), F32, [tall])
+        self.tall, self.small = tall, small
+        self.block_bytes = max(self.block_bytes, small.size * F32.itemsize)
+
+    def produce(self, row: int, column: int, out: Array) -> None:
+        left = self.tall[row : row + len(out)].numpy(F32).astype(F64)
+        out[...] = left @ self.small[:, column : column + out.shape[1]].numpy(F32).astype(F64)
