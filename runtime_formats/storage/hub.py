@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import posixpath
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from huggingface_hub import HfApi, errors
@@ -23,8 +24,8 @@ class Snapshot:
     repo: str
     revision: str
     commit: str
-    sizes: dict[str, int]
-    """Of every file, by path."""
+    sizes: Mapping[str, int | None]
+    """Of every file, by path. Mirrors of the hub may list names alone."""
     offline: bool = False
     """If so, `sizes` lists only what the cache holds."""
 
@@ -34,7 +35,7 @@ def find_snapshot(repo: str, revision: str) -> Snapshot:
     for attempt in range(1, LOOKUP_ATTEMPTS + 1):
         try:
             info = HfApi().model_info(repo, revision=revision, files_metadata=True, timeout=LOOKUP_SECONDS)
-            sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+            sizes = {file.rfilename: file.size for file in info.siblings or ()}
             return Snapshot(repo, revision, str(info.sha), sizes)
         except errors.HFValidationError:
             raise InputError(f"{repo} is neither a local path nor a valid Hugging Face id.") from None

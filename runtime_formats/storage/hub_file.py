@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from huggingface_hub import constants, errors, hf_hub_download, hf_hub_url, utils
+from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url, utils
 
 from ...canonical.dtypes import Array
 from ...canonical.errors import InputError, StorageError
@@ -58,13 +58,16 @@ def refusal(error: BaseException, repo: str, revision: str) -> InputError | None
 class HubFile(RangedFile):
     """Headers are read by range in any case, so that an export is refused or skipped before any weights are fetched."""
 
-    def __init__(self, name: str, repo: str, revision: str, commit: str, path: str, size: int, stream: bool) -> None:
-        self.name, self.size, self.identity = name, size, f"{size}:{commit}"
-        self.repo, self.revision, self.commit, self.path, self.stream = repo, revision, commit, path, stream
+    def __init__(
+        self, name: str, repo: str, revision: str, commit: str, path: str, size: int | None, stream: bool
+    ) -> None:
+        self.name, self.identity, self.stream = name, commit, stream
+        self.repo, self.revision, self.commit, self.path = repo, revision, commit, path
         self._url: str | None = None
         """Where the hub last sent us. Going there directly spares its rate limit."""
         cached = cache_folder(repo) / "snapshots" / commit / path
-        self._local = LocalFile(cached) if os.path.isfile(cached) and cached.stat().st_size == size else None
+        self._local = LocalFile(cached) if os.path.isfile(cached) and size in (None, cached.stat().st_size) else None
+        self.size = self._local.size if self._local else size if size is not None else self._ask_size()
         if self._local or not stream:
             self.block_bytes = LocalFile.block_bytes
 
@@ -84,6 +87,14 @@ class HubFile(RangedFile):
 
     def read_rows(self, out: Array, offset: int, stride: int) -> None:
         (self._on_disk() or super()).read_rows(out, offset, stride)
+
+    def _ask_size(self) -> int:
+        try:
+            return get_hf_file_metadata(hf_hub_url(self.repo, self.path, revision=self.commit)).size or 0
+        except NETWORK_ERRORS as error:
+            raise refusal(error, self.repo, self.revision) or StorageError(
+                f"Cannot open {self.name}: {status_of(error)}. Check the network and run again."
+            ) from None
 
     def _on_disk(self) -> LocalFile | None:
         if not self._local and not self.stream:
