@@ -36,7 +36,7 @@ def zeros(shape: Sequence[int], dtype: DType) -> Tensor:
     return full(shape, 0, dtype)
 
 
-class _Joined(Tensor):
+class Joined(Tensor):
     def __init__(self, parts: Sequence[Tensor], axis: int, shape: Sequence[int]) -> None:
         dtypes = {part.dtype for part in parts}
         super().__init__(shape, dtypes.pop() if len(dtypes) == 1 else F64 if F64 in dtypes else F32, parts)
@@ -62,7 +62,7 @@ def concat(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
     if len(others) > 1 or not (axis == 0 or (axis == 1 and len(shape) == 2)):
         raise ValueError(f"cannot join {list(parts)} on axis {axis}")
     shape[axis] = sum(part.shape[axis] for part in parts)
-    return parts[0] if len(parts) == 1 else _Joined(parts, axis, shape)
+    return parts[0] if len(parts) == 1 else Joined(parts, axis, shape)
 
 
 def stack(parts: Sequence[Tensor]) -> Tensor:

@@ -1,4 +1,4 @@
-"""Casts and transposes of matrices: in C where it was built, else in numpy, with the same results.
+"""Casts, transposes and quantisation of matrices: in C where it was built, else in numpy, with the same results.
 
 They are our own because numpy and ml_dtypes cast 16-bit floats at a fraction of the speed of memory, and need a second
 pass to notice an overflow.
@@ -59,6 +59,25 @@ def transpose(source: Array, target: Array) -> None:
         _native.transpose(bits(source), bits(target))
     else:
         np.copyto(bits(target), bits(source).T)
+
+
+def peaks(source: Array, group: int, path: str = PATHS[0]) -> Array:
+    """The largest magnitude in each `group` of columns of an fp32, fp16 or bf16 matrix, as fp32."""
+    if _native and path != "numpy":
+        found = np.empty((len(source), -(-source.shape[1] // group)), source.dtype)
+        _native.peaks(PATHS.index(path), bits(source), _FORMATS[source.dtype], group, bits(found))
+        return found.astype(F32)
+    return np.maximum.reduceat(np.abs(source.astype(F32)), range(0, source.shape[1], group), axis=1)
+
+
+def quantize(source: Array, group: int, scales: Array, target: Array, path: str = PATHS[0]) -> None:
+    """Divide each `group` of columns by its scale, and round to `target`'s int8 or e4m3, which the result must fit."""
+    fp8 = target.dtype == E4M3
+    if _native and path != "numpy":
+        _native.quantize(PATHS.index(path), bits(source), _FORMATS[source.dtype], group, scales, bits(target), fp8)
+    else:
+        quotients = source.astype(F32) / scales.repeat(group, axis=1)[:, : source.shape[1]]
+        convert(quotients if fp8 else np.rint(quotients), target, path)
 
 
 def read_rows(descriptor: int, target: Array, offset: int, stride: int) -> int:

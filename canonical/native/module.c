@@ -2,6 +2,7 @@
 #include "matrix.h"
 
 #include "cast.h"
+#include "quantize.h"
 #include "transpose.h"
 
 #ifndef _WIN32
@@ -72,6 +73,52 @@ static PyObject *transpose(PyObject *self, PyObject *args) {
     return valid ? Py_NewRef(Py_None) : mismatch();
 }
 
+/* Whether `per_group` has one value for each `group` of columns of `source`. */
+static int in_groups(const struct matrix *source, Py_ssize_t group, const struct matrix *per_group) {
+    return group > 0 && source->size >= 2 && source->rows == per_group->rows &&
+           (source->columns + (size_t)group - 1) / (size_t)group == per_group->columns;
+}
+
+static PyObject *peaks(PyObject *self, PyObject *args) {
+    struct matrix source, target;
+    Py_ssize_t path, group;
+    int format;
+    if (!PyArg_ParseTuple(args, "nO&inO&", &path, readable, &source, &format, &group, writable, &target)) return NULL;
+    int valid = fits(path, format, &source) && fits(path, format, &target) && in_groups(&source, group, &target);
+    if (valid) {
+        Py_BEGIN_ALLOW_THREADS
+        for (size_t row = 0; row < source.rows; row++)
+            wc_peaks(paths[path], source.data + row * source.stride, format, source.columns, (size_t)group,
+                     target.data + row * target.stride);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&source.buffer);
+    PyBuffer_Release(&target.buffer);
+    return valid ? Py_NewRef(Py_None) : mismatch();
+}
+
+static PyObject *quantize(PyObject *self, PyObject *args) {
+    struct matrix source, scales, target;
+    Py_ssize_t path, group;
+    int format, fp8;
+    if (!PyArg_ParseTuple(args, "nO&inO&O&p", &path, readable, &source, &format, &group, readable, &scales, writable,
+                          &target, &fp8))
+        return NULL;
+    int valid = fits(path, format, &source) && fits(path, WC_F32, &scales) && in_groups(&source, group, &scales) &&
+                target.size == 1 && source.rows == target.rows && source.columns == target.columns;
+    if (valid) {
+        Py_BEGIN_ALLOW_THREADS
+        for (size_t row = 0; row < source.rows; row++)
+            wc_quantize(paths[path], source.data + row * source.stride, format, source.columns, (size_t)group,
+                        scales.data + row * scales.stride, target.data + row * target.stride, fp8);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&source.buffer);
+    PyBuffer_Release(&scales.buffer);
+    PyBuffer_Release(&target.buffer);
+    return valid ? Py_NewRef(Py_None) : mismatch();
+}
+
 #ifndef _WIN32
 static PyObject *read_rows(PyObject *self, PyObject *args) {
     struct matrix target;
@@ -93,6 +140,8 @@ static PyMethodDef methods[] = {
     {"convert", convert, METH_VARARGS, "convert(path, source, from, target, to) -> whether all results are finite"},
     {"is_finite", is_finite, METH_VARARGS, "is_finite(path, values, format)"},
     {"transpose", transpose, METH_VARARGS, "transpose(source, target)"},
+    {"peaks", peaks, METH_VARARGS, "peaks(path, source, format, group, target)"},
+    {"quantize", quantize, METH_VARARGS, "quantize(path, source, format, group, scales, target, fp8)"},
 #ifndef _WIN32
     {"read_rows", read_rows, METH_VARARGS, "read_rows(descriptor, target, offset, stride) -> rows read whole"},
 #endif

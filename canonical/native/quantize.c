@@ -1,0 +1,111 @@
+/* As in cast.c, the compiler vectorises branch-free loops once for each instruction set. */
+#include "quantize.h"
+
+#include <stdint.h>
+#include <string.h>
+
+enum { TILE = 1024 };
+
+struct loops {
+    void (*peak[2])(const char *source, size_t count, char *peak);                   /* 16-bit, 32-bit */
+    void (*round[2])(const char *floats, size_t count, float scale, uint8_t *codes); /* int8, e4m3 */
+};
+
+/* Adding 1.5 * 2^23 makes the hardware round, and leaves the integer in the low bits. */
+static inline uint8_t to_int8(float value) {
+    uint32_t bits;
+    value += 12582912.0f;
+    memcpy(&bits, &value, sizeof bits);
+    return (uint8_t)bits;
+}
+
+/* The same with 2^20 times the value's power of two, which keeps three bits after the point. Below 2^-6 the step
+ * stays fixed. It needs no test for NaN or overflow, so it takes half the time of the general cast. */
+static inline uint8_t to_e4m3(float value) {
+    enum { LEAST_NORMAL = (127 - 6) << 23 };
+    uint32_t bits, sum;
+    float magnitude, magic;
+    memcpy(&bits, &value, sizeof bits);
+    uint32_t unsigned_bits = bits & 0x7fffffffu;
+    int32_t power = (int32_t)(bits & 0x7f800000u);
+    power = power > LEAST_NORMAL ? power : LEAST_NORMAL;
+    uint32_t magic_bits = (uint32_t)power + (20u << 23);
+    memcpy(&magnitude, &unsigned_bits, sizeof magnitude);
+    memcpy(&magic, &magic_bits, sizeof magic);
+    magnitude += magic;
+    memcpy(&sum, &magnitude, sizeof sum);
+    return (uint8_t)((sum + ((uint32_t)(power - LEAST_NORMAL) >> 20)) | (bits >> 31 << 7));
+}
+
+/* Without their signs, floats are ordered as their bits are. */
+#define PEAK(ATTRIBUTES, NAME, TYPE, MAGNITUDE)                                                                        \
+    ATTRIBUTES static void NAME(const char *source, size_t count, char *peak) {                                        \
+        TYPE largest = 0;                                                                                              \
+        for (size_t i = 0; i < count; i++) {                                                                           \
+            TYPE x;                                                                                                    \
+            memcpy(&x, source + i * sizeof x, sizeof x);                                                               \
+            x &= MAGNITUDE;                                                                                            \
+            largest = x > largest ? x : largest;                                                                       \
+        }                                                                                                              \
+        memcpy(peak, &largest, sizeof largest);                                                                        \
+    }
+
+#define ROUND(ATTRIBUTES, NAME, TO_CODE)                                                                               \
+    ATTRIBUTES static void NAME(const char *__restrict floats, size_t count, float scale, uint8_t *__restrict codes) { \
+        for (size_t i = 0; i < count; i++) {                                                                           \
+            float x;                                                                                                   \
+            memcpy(&x, floats + i * sizeof x, sizeof x);                                                               \
+            codes[i] = TO_CODE(x / scale);                                                                             \
+        }                                                                                                              \
+    }
+
+#define LOOPS(ATTRIBUTES, P)                                                                                           \
+    PEAK(ATTRIBUTES, P##_peak_16, int16_t, INT16_MAX)                                                                  \
+    PEAK(ATTRIBUTES, P##_peak_32, int32_t, INT32_MAX)                                                                  \
+    ROUND(ATTRIBUTES, P##_round_int8, to_int8)                                                                         \
+    ROUND(ATTRIBUTES, P##_round_e4m3, to_e4m3)                                                                         \
+    static const struct loops P = {{P##_peak_16, P##_peak_32}, {P##_round_int8, P##_round_e4m3}};
+
+#define ANY_PROCESSOR
+LOOPS(ANY_PROCESSOR, portable)
+
+#if defined(__GNUC__) && defined(__x86_64__)
+LOOPS(__attribute__((target("avx2"))), avx2)
+static const struct loops *loops_for(const struct wc_path *path) { return strcmp(path->name, "avx2") ? &portable : &avx2; }
+#else
+static const struct loops *loops_for(const struct wc_path *path) { return &portable; }
+#endif
+
+static size_t least(size_t a, size_t b) { return a < b ? a : b; }
+
+void wc_peaks(const struct wc_path *path, const char *source, enum wc_format format, size_t count, size_t group,
+              char *peaks) {
+    const struct loops *loops = loops_for(path);
+    size_t size = wc_format_size[format];
+    for (size_t done = 0; done < count; done += group, peaks += size)
+        loops->peak[format == WC_F32](source + done * size, least(group, count - done), peaks);
+}
+
+void wc_quantize(const struct wc_path *path, const char *source, enum wc_format format, size_t count, size_t group,
+                 const char *scales, char *target, int fp8) {
+    const struct loops *loops = loops_for(path);
+    float tile[TILE], scale = 1;
+    size_t group_end = 0;
+    for (size_t start = 0; start < count; start += TILE) {
+        size_t end = least(start + TILE, count);
+        const char *floats = source + start * wc_format_size[format];
+        if (format != WC_F32) {
+            path->widen[format](floats, (char *)tile, end - start);
+            floats = (const char *)tile;
+        }
+        for (size_t at = start; at < end; at = least(group_end, end)) {
+            if (at == group_end) {
+                memcpy(&scale, scales, sizeof scale);
+                scales += sizeof scale;
+                group_end += group;
+            }
+            loops->round[fp8](floats + (at - start) * sizeof scale, least(group_end, end) - at, scale,
+                              (uint8_t *)target + at);
+        }
+    }
+}

@@ -1,0 +1,16 @@
+/* The two loops of symmetric quantisation, over one row. Plain C99, with no dependency on Python. */
+#ifndef WEIGHTCAST_QUANTIZE_H
+#define WEIGHTCAST_QUANTIZE_H
+
+#include "cast.h"
+
+/* Stores the largest magnitude of each `group` of values, in their own format, which is 16 or 32 bits wide. */
+void wc_peaks(const struct wc_path *path, const char *source, enum wc_format format, size_t count, size_t group,
+              char *peaks);
+
+/* Divides each `group` of values by its fp32 scale, and rounds to nearest even: to e4m3 if `fp8`, else to int8.
+ * The scales must keep the quotients within range. */
+void wc_quantize(const struct wc_path *path, const char *source, enum wc_format format, size_t count, size_t group,
+                 const char *scales, char *target, int fp8);
+
+#endif
