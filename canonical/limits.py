@@ -9,6 +9,7 @@ JSON_BYTES = 64 << 20
 JSON_DEPTH = 64
 PICKLE_BYTES = 128 << 20
 PICKLE_DEPTH = 200
+PICKLE_STEPS = 3_000_000
 TENSORS = 500_000
 LAYERS = 2048
 VOCABULARY = 1 << 22
@@ -17,7 +18,8 @@ VOCABULARY = 1 << 22
 def within(what: str, value: int, limit: int) -> None:
     """Refuse `value` if it exceeds `limit`. `what` names the file and the quantity."""
     if value > limit:
-        raise InputError(
-            f"{what} is {value:,}, above the limit of {limit:,}. "
-            "No real model comes near that, so the file is probably damaged: fetch it again."
-        )
+        raise exceeded(f"{what} is {value:,}, above the limit of {limit:,}")
+
+
+def exceeded(finding: str) -> InputError:
+    return InputError(f"{finding}. No real model comes near that, so the file is probably damaged: fetch it again.")

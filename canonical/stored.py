@@ -67,6 +67,14 @@ class Stored(Tensor):
                 "Download or copy it again."
             )
 
+    def __getitem__(self, key: int | slice | tuple[int | slice, slice]) -> Tensor:
+        part = super().__getitem__(key)
+        if len(self.shape) > 1 or not isinstance(key, slice):
+            return part
+        # A piece of a flat tensor stays a range of the file, so that it can still be reshaped at no cost.
+        offset = self.offset + range(self.rows)[key].start * self.row_stride
+        return Stored(self.source, offset, part.shape, self.dtype, self.name, self.row_stride)
+
     def reshape(self, *shape: int) -> Tensor:
         if self.row_stride == self.columns * self.dtype.itemsize and math.prod(shape) == self.size:
             return Stored(self.source, self.offset, shape, self.dtype, self.name)
