@@ -1,0 +1,240 @@
+"""A tokenizer that reads nothing until it is asked, and then keeps only its vocabulary."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+from ..errors import InputError, UnsupportedError, WeightcastError
+from . import build
+from .settings import ROLES, Settings
+from .spec import Outline, Spec, merge_pairs, outline
+from .spelling import Spelling, Token, read_added_token, read_token
+
+
+class Tokenizer:
+    """Readers make one from functions, each called only when its result is needed.
+
+    `load` gives a fresh parsed tokenizer.json (`build` makes one from parts), `settings` what lies beside it, and
+    `originals` those of the source's files that transformers can use as they are. `origin` is for messages.
+    """
+
+    def __init__(
+        self,
+        kind: str | Callable[[], str],
+        origin: str,
+        load: Callable[[], Spec],
+        settings: Callable[[], Settings] = Settings,
+        originals: Callable[[], Mapping[str, bytes]] = dict,
+    ) -> None:
+        self.origin = origin
+        self._kind, self._load, self._load_settings, self._originals = kind, load, settings, originals
+        self._extended = False
+
+    def __repr__(self) -> str:
+        return f"<Tokenizer from {self.origin}>"
+
+    @property
+    def kind(self) -> str:
+        """The kind of file that it was read from."""
+        return self._kind if isinstance(self._kind, str) else self._kind()
+
+    @property
+    def size(self) -> int:
+        """One more than the highest id."""
+        return len(self.spellings)
+
+    @property
+    def spellings(self) -> Sequence[str | None]:
+        """Each id's spelling. None where an id has no token."""
+        return self._outline.spellings
+
+    @property
+    def spelling(self) -> Spelling:
+        if self._outline.spelling is None:
+            raise UnsupportedError(
+                f"{self.origin} is neither byte-level nor sentencepiece-style, so the bytes of its tokens are unknown. "
+                "Export to hf or trtllm, which copy it as it is."
+            )
+        return self._outline.spelling
+
+    @property
+    def special_ids(self) -> list[int]:
+        return sorted(id for id, special in self._outline.added.items() if special)
+
+    @property
+    def bos_id(self) -> int | None:
+        return self._roles["bos"]
+
+    @property
+    def eos_id(self) -> int | None:
+        return self._roles["eos"]
+
+    @property
+    def unk_id(self) -> int | None:
+        return self._roles["unk"]
+
+    @property
+    def pad_id(self) -> int | None:
+        return self._roles["pad"]
+
+    @property
+    def adds_bos(self) -> bool:
+        """Whether a plain prompt starts with `bos_id`."""
+        stated = self._settings.adds_bos
+        return self.bos_id is not None and (self._outline.first_id is not None if stated is None else stated)
+
+    @property
+    def chat_template(self) -> str | None:
+        return self._settings.chat_template
+
+    def id_of(self, spelling: str) -> int | None:
+        try:
+            return self.spellings.index(spelling)
+        except ValueError:
+            return None
+
+    def ids_beyond(self, rows: int) -> dict[int, str]:
+        """The spelling, by id, of each token that an embedding of `rows` rows has no row for."""
+        return {id: text for id, text in enumerate(self.spellings[rows:], rows) if text is not None}
+
+    def tokens(self) -> list[Token | None]:
+        """Each id's token. None where an id has none."""
+        spelling = self.spelling
+        tokens = [None if text is None else read_token(text, spelling) for text in self.spellings]
+        for id, special in self._outline.added.items():
+            if (token := tokens[id]) and token.kind != "byte":
+                tokens[id] = read_added_token(token.spelling, special, spelling)
+        return tokens
+
+    def merges(self) -> list[tuple[str, str]]:
+        """Pairs of spellings, the first to be applied first."""
+        with self._damage():
+            return list(merge_pairs(self._read(), self.origin))
+
+    def spec(self) -> Spec:
+        """A fresh parsed tokenizer.json. It is not kept, as Llama 3's takes 100 MB."""
+        with self._damage():
+            spec = self._read()
+            if "merges" in spec["model"]:
+                spec["model"]["merges"] = list(spec["model"]["merges"])
+            if self.adds_bos and self.bos_id is not None and not spec.get("post_processor"):
+                spec["post_processor"] = build.prepending(self.spellings[self.bos_id] or "", self.bos_id)
+        return spec
+
+    def json(self) -> bytes:
+        """tokenizer.json with every token in it: the source's own file, unless its neighbours add some."""
+        original = self._originals().get("tokenizer.json")
+        return original if original and self._outline and not self._extended else self._dump(self.spec())
+
+    def files(self) -> dict[str, bytes]:
+        """The files from which transformers 4 and 5 load this tokenizer, by name."""
+        files = dict(self._originals())
+        if "tokenizer.json" not in files:
+            files["tokenizer.json"] = self._dump(self.spec())
+        with self._damage():
+            config = json.loads(files.get("tokenizer_config.json", "{}"))
+        if not config.get("tokenizer_class"):  # Else transformers picks a class by the model, with its own rules.
+            files["tokenizer_config.json"] = self._dump(config | self._config(), indent=2)
+        return files
+
+    def backend(self) -> Any:
+        """A new `tokenizers.Tokenizer`."""
+        import tokenizers
+
+        text = self.json().decode()
+        with self._damage(f"tokenizers {tokenizers.__version__} cannot load it"):
+            backend = tokenizers.Tokenizer.from_str(text)
+        if hasattr(backend, "compile"):
+            backend.truncation = backend.padding = None
+        else:
+            backend.no_truncation()
+            backend.no_padding()
+        return backend
+
+    def encode(self, text: str, add_bos: bool | None = None) -> list[int]:
+        """By default BOS comes first if `adds_bos`. A chat template writes its own, so pass False after one."""
+        with self._damage("it cannot encode this text"):
+            ids: list[int] = self._codec.encode(text, add_special_tokens=False).ids
+        first = self.bos_id if (self.adds_bos if add_bos is None else add_bos) else None
+        return ids if first is None else [first, *ids]
+
+    def decode(self, ids: Sequence[int], skip_special: bool = False) -> str:
+        """Ids without a token give no text."""
+        known = [int(id) for id in ids if 0 <= id < self.size and self.spellings[id] is not None]
+        with self._damage("it cannot decode these ids"):
+            return str(self._codec.decode(known, skip_special_tokens=skip_special))
+
+    @cached_property
+    def _codec(self) -> Any:
+        """From tokenizers 1.0 on, only a compiled tokenizer encodes."""
+        backend = self.backend()
+        return backend.compile() if hasattr(backend, "compile") else backend
+
+    @cached_property
+    def _settings(self) -> Settings:
+        return self._load_settings()
+
+    @cached_property
+    def _outline(self) -> Outline:
+        with self._damage():
+            return outline(self._read(), self.origin)
+
+    @cached_property
+    def _roles(self) -> dict[str, int | None]:
+        special = {self.spellings[id]: id for id in self.special_ids}
+        named: dict[str, str | int | None] = {
+            role: next((special[text] for text in custom if text in special), None) for role, custom in ROLES.items()
+        }
+        if self._outline.unk is not None:
+            named["unk"] = self._outline.unk
+        named |= self._settings.roles
+        if self._outline.first_id is not None and not self._settings.roles.get("bos"):
+            named["bos"] = self._outline.first_id
+        ids = {role: self.id_of(token) if isinstance(token, str) else token for role, token in named.items()}
+        return {role: id if type(id) is int and 0 <= id < self.size else None for role, id in ids.items()}
+
+    def _read(self) -> Spec:
+        """The loaded spec, with the tokens that only the settings name."""
+        spec = self._load()
+        added, vocab = spec.get("added_tokens") or [], spec["model"]["vocab"]
+        known = {token["id"] for token in added}
+        if further := [token for token in self._settings.added if token["id"] not in known]:
+            self._extended = True
+            spec["added_tokens"] = added = sorted([*added, *further], key=lambda token: token["id"])
+            if isinstance(vocab, dict):  # The library numbers added tokens anew unless the model has them too.
+                taken = set(vocab.values())
+                vocab.update({token["content"]: token["id"] for token in added if token["id"] not in taken})
+        return spec
+
+    def _config(self) -> dict[str, Any]:
+        config: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
+        config["model_input_names"] = ["input_ids", "attention_mask"]
+        config |= {f"{role}_token": self.spellings[id] for role, id in self._roles.items() if id is not None}
+        return config | ({"chat_template": self.chat_template} if self.chat_template else {})
+
+    def _dump(self, value: Any, indent: int | None = None) -> bytes:
+        with self._damage():
+            return json.dumps(value, ensure_ascii=False, indent=indent).encode()
+
+    @contextmanager
+    def _damage(self, what: str = "it is not a sound tokenizer") -> Iterator[None]:
+        """Turn whatever a malformed file causes into one message.
+
+        Checking each of half a million entries first would take longer than using them. The library raises plain
+        exceptions, and its panics are not even those.
+        """
+        try:
+            yield
+        except (WeightcastError, MemoryError):
+            raise
+        except BaseException as error:
+            if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+                raise
+            cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
+            raise InputError(
+                f"{self.origin}: {what} ({cause:.200}). Download it again, or give another with --tokenizer PATH."
+            ) from None

@@ -1,0 +1,85 @@
+"""Choosing the tokenizer of a folder by the names of its files."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+
+from ...canonical.errors import InputError
+from ...canonical.tokenizer import Spec, Tokenizer
+from ...runtime_formats.storage.location import Location
+from ...runtime_formats.text import read_json
+from . import ranks, sentencepiece, vocab_merges
+from .sidecars import Sidecars, utf8
+
+_MODEL_FILE = re.compile(r".*\.(model(\.v\d\w*)?|spm|tiktoken)")
+_USUAL_MODEL_FILE = re.compile(r"(tokenizer|spiece)\.model(\.v\d\w*)?")
+
+
+def find_tokenizer(location: Location) -> Tokenizer | None:
+    """The tokenizer in a folder, or that of a tokenizer file. No file is read until the tokenizer is used."""
+    if not location.is_dir():
+        return _of_file(location) if location.is_file() else None
+    names = location.names()
+    candidates = ["tokenizer.json", "tekken.json", *filter(_USUAL_MODEL_FILE.fullmatch, names)]
+    candidates += [vocab for vocab, merges in vocab_merges.PAIRS if merges in names]
+    return next((_of_file(location / name) for name in candidates if name in names), None)
+
+
+def _of_file(file: Location) -> Tokenizer | None:
+    sidecars = Sidecars(file.parent)
+    for vocab, merges in vocab_merges.PAIRS:
+        if file.name in (vocab, merges):
+            return vocab_merges.read(file.parent / vocab, file.parent / merges, sidecars)
+    if _MODEL_FILE.fullmatch(file.name):
+        return _model_file(file, sidecars)
+    if file.name.endswith(".json") and "tekken" in file.name:
+        return _converted("tekken", file, lambda: ranks.tekken(read_json(file), str(file)), sidecars)
+    if file.name.endswith(".json"):
+        return _json_file(file, sidecars)
+    return None
+
+
+def _json_file(file: Location, sidecars: Sidecars) -> Tokenizer:
+    def load() -> Spec:
+        spec = read_json(file)
+        if not isinstance(spec, dict) or not isinstance(spec.get("model"), dict):
+            raise InputError(f"{file} is not a tokenizer.json: it has no model. Give --tokenizer the right file.")
+        return spec
+
+    def originals() -> dict[str, bytes]:
+        return {
+            "tokenizer.json": utf8(file),
+            **sidecars.files(),
+            **_sentencepiece_copy(file.parent / "tokenizer.model"),
+        }
+
+    return Tokenizer("tokenizer.json", str(file), load, sidecars.settings, originals)
+
+
+def _model_file(file: Location, sidecars: Sidecars) -> Tokenizer:
+    """Sentencepiece and tiktoken files both go by the name tokenizer.model."""
+
+    def kind() -> str:
+        return "sentencepiece" if sentencepiece.looks_like(file.read_bytes()) else "tiktoken"
+
+    def load() -> Spec:
+        data = file.read_bytes()
+        return sentencepiece.read(data, str(file)) if sentencepiece.looks_like(data) else ranks.llama3(data, file)
+
+    return _converted(kind, file, load, sidecars)
+
+
+def _converted(
+    kind: str | Callable[[], str], file: Location, load: Callable[[], Spec], sidecars: Sidecars
+) -> Tokenizer:
+    return Tokenizer(kind, str(file), load, sidecars.settings, lambda: sidecars.files() | _sentencepiece_copy(file))
+
+
+def _sentencepiece_copy(file: Location) -> dict[str, bytes]:
+    """Some consumers want the sentencepiece file itself. The tokenizer is whole without it, so a bad one is left."""
+    try:
+        data = file.read_bytes() if file.is_file() else b""
+    except InputError:
+        return {}
+    return {"tokenizer.model": data} if sentencepiece.looks_like(data) else {}

@@ -1,0 +1,89 @@
+"""The files that Hugging Face keeps beside a vocabulary."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+from ...canonical.errors import InputError
+from ...canonical.fields import Fields, boolean, integer, text
+from ...canonical.tokenizer import Settings, build
+from ...canonical.tokenizer.settings import ROLES
+from ...runtime_formats.storage.location import Location
+from ...runtime_formats.text import decode, read_fields
+
+_TEMPLATE = "chat_template.jinja"
+_NAMES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.json", _TEMPLATE)
+
+
+class Sidecars:
+    def __init__(self, folder: Location) -> None:
+        self.folder = folder
+
+    @cached_property
+    def config(self) -> Fields:
+        return self.fields("tokenizer_config.json")
+
+    def fields(self, name: str) -> Fields:
+        """A JSON file of the folder. A missing one is empty."""
+        file = self.folder / name
+        return read_fields(file) if file.is_file() else Fields({}, str(file))
+
+    def files(self) -> dict[str, bytes]:
+        self.settings()  # What is damaged must be refused, not copied.
+        return {name: utf8(self.folder / name) for name in _NAMES if (self.folder / name).is_file()}
+
+    def settings(self) -> Settings:
+        # transformers lets the older special_tokens_map.json win only beside a config of the same age.
+        files = [self.config, self.fields("special_tokens_map.json")]
+        files = files[::-1] if "added_tokens_decoder" in self.config else files
+        roles = {
+            role: file.get(f"{role}_token", _content, None)
+            for file in files
+            for role in ROLES
+            if f"{role}_token" in file
+        }
+        return Settings(
+            roles=roles,
+            adds_bos=self.config.get("add_bos_token", boolean, None),
+            chat_template=self._chat_template(),
+            added=list({token["id"]: token for token in self._added(set(roles.values()))}.values()),
+        )
+
+    def _chat_template(self) -> str | None:
+        if (file := self.folder / _TEMPLATE).is_file():
+            return decode(file.read_bytes(), str(file))
+        stated = self.config.get("chat_template", default_template, None)
+        return stated or self.fields("chat_template.json").get("chat_template", default_template, None)
+
+    def _added(self, special: set[str | None]) -> Iterator[dict[str, Any]]:
+        listed = self.fields("added_tokens.json")
+        for content in listed.values:
+            yield build.added_token(listed.get(content, integer), content, content in special)
+        described = self.config.section("added_tokens_decoder")
+        for id in described.values:
+            if not id.isdecimal() or len(id) > 15:
+                raise InputError(f"{described.origin}: added_tokens_decoder has the id {id!r:.40}. Make it a number.")
+            entry = described.section(id)
+            token = build.added_token(int(id), entry.get("content", text), special=False)
+            yield token | {key: entry.get(key, boolean, False) for key, flag in token.items() if flag is False}
+
+
+def utf8(file: Location) -> bytes:
+    """A text file as transformers can read it, in whichever encoding an editor saved it."""
+    data = file.read_bytes()
+    return data if json.detect_encoding(data) == "utf-8" else decode(data, str(file)).encode(errors="replace")
+
+
+def default_template(value: Any) -> str | None:
+    """A chat template is text, or several under names, of which "default" is for plain chats."""
+    if isinstance(value, list) and all(isinstance(entry, dict) for entry in value):
+        value = {str(entry.get("name")): entry.get("template") for entry in value}
+    value = value.get("default") if isinstance(value, dict) else value
+    return None if value is None else text(value)
+
+
+def _content(value: Any) -> str:
+    return text(value.get("content") if isinstance(value, dict) else value)
