@@ -18,6 +18,10 @@ class StorageError(WeightcastError):
     """Reading or writing failed while working: a full disk, a lost connection."""
 
 
+class DiskFullError(StorageError):
+    """There is no room for the output."""
+
+
 class InputError(WeightcastError):
     """The source, an option or the output path is refused."""
 

@@ -40,6 +40,8 @@ class Origin:
     overrides: Mapping[str, Any] = field(default_factory=dict)
     files: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     """For "source", "lora" and "tokenizer": the identity of each file opened so far. Lazy reads add to it."""
+    in_memory: bool = True
+    """Whether any input is an object, which has no identity: such a job is neither resumed nor skipped."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

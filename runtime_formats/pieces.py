@@ -7,7 +7,7 @@ resuming, multipart uploads and many machines are only ways to schedule them.
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -84,6 +84,10 @@ class Piece:
                 checksums.append([crc32(data[at : at + part.end - part.begin]) for at, part in _placed(parts, 0)])
                 tokens.append(sink.write(file.name, self.offset, data))
         return Receipt(checksums, tokens)
+
+
+Schedule = Callable[[Mapping[int, Piece], Sink], Iterator[tuple[int, Receipt]]]
+"""Writes numbered pieces, and yields each one's receipt as it finishes. Closing the iterator stops the work."""
 
 
 def cut(files: Sequence[OutputFile], least_span: Callable[[int], int] = lambda size: 0) -> list[Piece]:

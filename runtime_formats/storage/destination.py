@@ -6,9 +6,10 @@ An output is old, new or visibly absent, never mixed. Between `begin` and `publi
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
+from ..manifest import Manifest
 from ..pieces import Piece, Receipt, Sink
 from ..plan import Plan
 from .location import Location
@@ -32,13 +33,17 @@ class Destination(ABC):
         """The shortest write allowed in a file of `size` bytes, except at its end."""
         return 0
 
+    def shortage(self, plan: Plan) -> str | None:
+        """A message, if it is known that there is too little room."""
+        return None
+
     @abstractmethod
-    def current(self) -> dict[str, Any] | None:
+    def current(self) -> Manifest | None:
         """The manifest of the export that stands here, if all its files do too, with their sizes."""
 
     @abstractmethod
-    def check(self, plan: Plan, force: bool, sources: Sequence[Location]) -> None:
-        """Raise InputError unless `plan` may be written here. Changes nothing."""
+    def check(self, plan: Plan, force: bool, sources: Collection[str]) -> None:
+        """Raise InputError unless `plan` may be written here. `sources` are the addresses of the files being read."""
 
     @abstractmethod
     def begin(self, plan: Plan, pieces: Sequence[Piece], key: str | None) -> tuple[Sink, dict[int, Receipt]]:

@@ -99,8 +99,12 @@ class LocalLocation(Location):
         return str(self.path)
 
     @property
+    def address(self) -> str:
+        return os.path.abspath(self.path)
+
+    @property
     def name(self) -> str:
-        return os.path.basename(os.path.abspath(self.path))
+        return os.path.basename(self.address)
 
     @property
     def parent(self) -> Location:

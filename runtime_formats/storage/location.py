@@ -15,7 +15,7 @@ class Location(ABC):
 
     def __init__(self, opened: dict[str, str] | None = None) -> None:
         self.opened = {} if opened is None else opened
-        """The identity of each file opened through this location or one derived from it."""
+        """The identity, by address, of each file opened through this location or one derived from it."""
 
     @property
     @abstractmethod
@@ -42,20 +42,27 @@ class Location(ABC):
     def _open(self) -> ByteSource: ...
 
     @property
+    def address(self) -> str:
+        """What finds this location again, from any working directory."""
+        return str(self)
+
+    @property
     def folder(self) -> Location:
         """This location if it is a folder, else the folder that holds it."""
         return self if self.is_dir() else self.parent
 
     def __truediv__(self, name: str) -> Location:
         """A file below this folder. Names come from checkpoints, so one that leads out is refused."""
-        if "\0" in name or any(path.anchor or ".." in path.parts for path in (PurePosixPath(name), PureWindowsPath(name))):
+        if "\0" in name or any(
+            path.anchor or ".." in path.parts for path in (PurePosixPath(name), PureWindowsPath(name))
+        ):
             raise InputError(f"The file name {name!r} leads out of {self}. A checkpoint may only name its own files.")
         return self._child(name)
 
     def open(self) -> ByteSource:
         """Raises InputError if the file is missing or unreadable."""
         source = self._open()
-        self.opened[self.name] = source.identity
+        self.opened[self.address] = source.identity
         return source
 
     def read_bytes(self, limit: int = limits.JSON_BYTES) -> bytes:

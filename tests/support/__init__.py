@@ -1,1 +1,1 @@
-"""What tests share: tiny models and their reference logits. Nothing here imports weightcast."""
+"""What tests share."""

@@ -1,0 +1,7 @@
+"""`python -m weightcast`."""
+
+import sys
+
+from .cli import main
+
+sys.exit(main())

@@ -1,0 +1,76 @@
+"""The flags and the printing that commands share."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+import click
+
+F = TypeVar("F", bound=Callable[..., Any])
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def plain(text: str) -> str:
+    """Spell out control characters, so that a name from a checkpoint cannot steer the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def show(text: str = "") -> None:
+    """Print a result."""
+    click.echo(plain(text))
+
+
+def say(message: str) -> None:
+    """Print a message, as one line on stderr."""
+    click.echo(plain(message).replace("\n", "\\n"), err=True)
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        say(f"warning: {warning}")
+
+
+def print_json(result: Mapping[str, Any], ok: bool = True) -> None:
+    click.echo(json.dumps({"ok": ok, **result}, indent=2))
+
+
+def human_bytes(size: float) -> str:
+    unit, scale = next((pair for pair in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)) if size >= pair[1]), ("kB", 1e3))
+    return f"{size / scale:.1f} {unit}"
+
+
+def _overrides(context: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
+    overrides = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not (key and equals):
+            raise click.BadParameter(f"{pair} is not KEY=VALUE.")
+        try:
+            overrides[key] = json.loads(value, parse_constant=str)
+        except ValueError:
+            overrides[key] = value
+    return overrides
+
+
+def source_flags(command: F) -> F:
+    """--tokenizer, --lora and --set, as the parameters `tokenizer`, `lora` and `overrides` of `load`."""
+    command = click.option(
+        "--set",
+        "overrides",
+        metavar="KEY=VALUE",
+        multiple=True,
+        callback=_overrides,
+        help="Supply or override a config value, by its key in a Hugging Face config.json.",
+    )(command)
+    command = click.option("--lora", metavar="PATH", help="Merge this PEFT adapter.")(command)
+    return click.option("--tokenizer", metavar="PATH", help="Use this tokenizer file or folder.")(command)
+
+
+drop_flag = click.option(
+    "--drop", metavar="FEATURE", multiple=True, help="Leave out a feature that the target lacks, such as rope-scaling."
+)
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+quiet_flag = click.option("--quiet", "-q", is_flag=True, help="Print only warnings and errors.")

@@ -1,0 +1,184 @@
+"""`export`: plan a model for a target, and write the plan."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from . import registry
+from .canonical import kernels
+from .canonical.errors import InputError
+from .canonical.model import Model, Origin
+from .loading import PathLike, load
+from .planning import drop_features, judge, parse_options, vocabulary_warnings
+from .runtime_formats.manifest import FileRecord, Input, Job, Manifest
+from .runtime_formats.pieces import Schedule
+from .runtime_formats.plan import Plan
+from .runtime_formats.storage.location import Location
+from .runtime_formats.storage.resolve import destination_for
+from .runtime_formats.threads import on_threads
+from .runtime_formats.writer import Progress, write
+from .version import __version__
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+NO_KERNELS = "The C kernels are not installed, so numpy casts, several times slower. Reinstall with a C compiler."
+
+
+@dataclass(frozen=True)
+class ExportReport:
+    status: str
+    """"written"; "planned" for a dry run; or "skipped", if the output was up to date."""
+    target: str
+    output: str
+    options: Mapping[str, Any]
+    """With the defaults filled in."""
+    files: tuple[FileRecord, ...]
+    warnings: tuple[str, ...]
+    notes: tuple[str, ...]
+    usage: tuple[str, ...]
+    """The shell commands that use the output."""
+    verified: bool
+    seconds: float
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**dataclasses.asdict(self), "size": self.size}
+
+
+def export(
+    source: Any,
+    out: PathLike,
+    target: str,
+    *,
+    tokenizer: Any = None,
+    lora: PathLike | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    drop: Iterable[str] = (),
+    verify: bool = False,
+    dry_run: bool = False,
+    force: bool = False,
+    skip_unchanged: bool = False,
+    stream: bool = False,
+    threads: int | None = None,
+    ray: str | None = None,
+    progress: Progress | None = None,
+    **options: Any,
+) -> ExportReport:
+    """Write a model for a target. The output appears whole or not at all.
+
+    Args:
+        source: A model from `load`, or anything that `load` takes, with its `tokenizer`, `lora`, `overrides` and
+            `stream`.
+        out: A folder or a file, as the target has it; local or s3://.
+        target: "trtllm", "opennmt", "yalm", "onnx" or "hf".
+        drop: Features to leave out instead of being refused for them.
+        verify: Check the export against the source before it is published.
+        dry_run: Make every check that needs no weights, and write nothing.
+        force: Replace an earlier export.
+        skip_unchanged: Do nothing if the output's manifest shows the same inputs and options.
+        threads: Default: by the cores and memory that this process may use.
+        ray: The address of a Ray cluster to do the work.
+        progress: Called with the bytes written and the bytes in all.
+        **options: The target's own, named as their flags are: `dtype`, `tp`, `parallel_embedding`, ...
+    """
+    started = time.perf_counter()
+    exporter = registry.exporter(target)
+    parsed = parse_options(exporter, options)
+    if threads is not None and threads < 1:
+        raise InputError(f"--threads must be 1 or more, not {threads}.")
+    dropped = tuple(sorted({drop} if isinstance(drop, str) else set(drop)))
+    destination = destination_for(out, single_file=exporter.suffix is not None)
+    if not isinstance(source, Model):
+        stream = stream or dry_run or ray is not None or "://" in str(out)
+        source = load(source, tokenizer=tokenizer, lora=lora, overrides=overrides, stream=stream)
+    elif tokenizer is not None or lora is not None or overrides:
+        raise InputError("This model is already loaded: give tokenizer=, lora= and overrides= to load().")
+    model = drop_features(source, dropped)
+    caveats = judge(model, exporter, parsed)
+    warnings = [*model.warnings, *caveats, *vocabulary_warnings(model)]
+    plan = exporter.plan(model, parsed, destination.name)
+    job = _job(model.origin, target, {**dataclasses.asdict(parsed), **plan.chosen}, dropped)
+    manifest = Manifest(__version__, job, tuple(dict.fromkeys([*warnings, *plan.warnings])), files=())
+    notes = [*plan.notes, *([NO_KERNELS] if kernels.PATHS == ("numpy",) else [])]
+
+    current = destination.current() if skip_unchanged and not model.origin.in_memory else None
+    if current and current.job == job:
+        status, manifest = "skipped", current
+    else:
+        destination.check(plan, force, [address for files in model.origin.files.values() for address in files])
+        if dry_run:
+            status, files = "planned", tuple(FileRecord(file.name, file.size) for file in plan.files)
+            manifest = _warned(replace(manifest, files=files), filter(None, [destination.shortage(plan)]))
+        else:
+            status = "written"
+            manifest = write(
+                plan,
+                destination,
+                _warned(manifest, (warning for check in model.checks for warning in check())),
+                schedule=_schedule(threads, ray),
+                key=None if model.origin.in_memory else _resume_key(manifest, plan),
+                progress=progress,
+                approve=_verifier(model, target) if verify else None,
+            )
+    return ExportReport(
+        status,
+        target,
+        str(destination),
+        job.options,
+        manifest.files,
+        manifest.warnings,
+        tuple(notes),
+        tuple(plan.usage(str(destination))),
+        verified=verify and status == "written",
+        seconds=round(time.perf_counter() - started, 3),
+    )
+
+
+def _job(origin: Origin, target: str, options: Mapping[str, Any], drop: tuple[str, ...]) -> Job:
+    def described(role: str, address: str | None) -> Input | None:
+        if address is None:
+            return None
+        files = sorted((name.replace("\\", "/").rpartition("/")[2], mark) for name, mark in origin.files[role].items())
+        return Input(address, hashlib.sha256(json.dumps(files).encode()).hexdigest()[:32])
+
+    options, overrides = json.loads(json.dumps([options, origin.overrides], default=str))  # as a manifest reads back
+    source = described("source", origin.source) or Input(None, None)
+    lora, tokenizer = described("lora", origin.lora), described("tokenizer", origin.tokenizer)
+    return Job(target, options, source, lora, tokenizer, overrides, drop)
+
+
+def _resume_key(manifest: Manifest, plan: Plan) -> str:
+    """Covers the job and the release; and the layout, so that a receipt is never matched to other bytes."""
+    layout = [(file.name, file.offsets) for file in plan.files]
+    return hashlib.sha256(manifest.to_bytes() + json.dumps(layout).encode()).hexdigest()
+
+
+def _warned(manifest: Manifest, warnings: Iterable[str]) -> Manifest:
+    return replace(manifest, warnings=(*manifest.warnings, *warnings))
+
+
+def _schedule(threads: int | None, ray: str | None) -> Schedule:
+    if ray is None:
+        return on_threads(threads)
+    from .runtime_formats.ray_schedule import on_ray
+
+    return on_ray(ray)
+
+
+def _verifier(model: Model, target: str) -> Callable[[Location], None]:
+    from .verification import verify_staged
+
+    def approve(staged: Location) -> None:
+        verify_staged(staged, model, target)
+
+    return approve

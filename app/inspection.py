@@ -1,0 +1,94 @@
+"""`inspect`: what a checkpoint is, and each target's verdict on it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from . import registry
+from .canonical.dtypes import name_of
+from .canonical.errors import InputError
+from .canonical.features import features_of
+from .canonical.model import Model
+from .loading import PathLike, load
+
+
+@dataclass(frozen=True)
+class Verdict:
+    verdict: str
+    """"exact", "caveat" or "refused"."""
+    reasons: tuple[str, ...]
+    facts: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Inspection:
+    source: str | None
+    layout: str
+    family: str | None
+    parameters: int
+    size: int
+    """Of the weights, in bytes."""
+    dtypes: Mapping[str, int]
+    """Parameters by dtype."""
+    sizes: Mapping[str, int]
+    """Those of the first layer, where layers differ."""
+    features: tuple[str, ...]
+    tied: bool
+    tokenizer: str | None
+    stop_ids: tuple[int, ...]
+    warnings: tuple[str, ...]
+    targets: Mapping[str, Verdict]
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+
+def inspect(
+    source: Any, *, tokenizer: Any = None, lora: PathLike | None = None, overrides: Mapping[str, Any] | None = None
+) -> Inspection:
+    """Describe a model from `load`, or anything that `load` takes. No weights are read or downloaded."""
+    loaded = isinstance(source, Model)
+    model = source if loaded else load(source, tokenizer=tokenizer, lora=lora, overrides=overrides, stream=True)
+    config, layer = model.config, model.config.layers[0]
+    dtypes: Counter[str] = Counter()
+    for tensor in model.tensors.values():
+        dtypes[name_of(tensor.dtype)] += tensor.size
+    sizes = {
+        "layers": len(config.layers),
+        "hidden": config.hidden_size,
+        "mlp": layer.mlp.width,
+        "heads": layer.attention.heads,
+        "kv_heads": layer.attention.kv_heads,
+        "head_dim": layer.attention.head_dim,
+        "experts": max(each.mlp.experts.count if each.mlp.experts else 0 for each in config.layers),
+        "vocabulary": config.vocab_size,
+        "context": config.context,
+    }
+    return Inspection(
+        source=model.origin.source,
+        layout=model.layout,
+        family=model.family,
+        parameters=model.parameters,
+        size=sum(tensor.nbytes for tensor in model.tensors.values()),
+        dtypes=dict(dtypes.most_common()),
+        sizes=sizes,
+        features=tuple(features_of(config)),
+        tied=config.embedding.tied,
+        tokenizer=model.tokenizer.kind if model.tokenizer else None,
+        stop_ids=model.generation.stop_ids,
+        warnings=model.warnings,
+        targets={target: _verdict(model, target) for target in registry.targets()},
+    )
+
+
+def _verdict(model: Model, target: str) -> Verdict:
+    exporter = registry.exporter(target)
+    try:
+        caveats = exporter.judge(model, exporter.options())
+    except InputError as error:
+        return Verdict("refused", (str(error),), {})
+    return Verdict("caveat" if caveats else "exact", tuple(caveats), exporter.facts(model))

@@ -1,0 +1,133 @@
+"""`load`: find a source's layout, read it, and apply the user's adapter and tokenizer."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from . import registry
+from .canonical.errors import InputError, listing
+from .canonical.model import Model, Origin
+from .canonical.tokenizer import Tokenizer
+from .readers.base import Reader
+from .runtime_formats.storage.location import Location, refuse_failed_download
+from .runtime_formats.storage.resolve import locate
+
+PathLike = str | os.PathLike[str]
+MOST_SUBFOLDERS = 64
+"""How many folders are looked into when the source is one level above a model."""
+
+
+def load(
+    source: Any,
+    *,
+    tokenizer: Any = None,
+    lora: PathLike | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    config: Any = None,
+    stream: bool = False,
+) -> Model:
+    """Open a checkpoint of any layout as a lazy model. No weights are read.
+
+    Args:
+        source: A folder, a file, a hub id or a URL; a transformers module; or a state dict.
+        tokenizer: A tokenizer file, folder or object to use in place of the source's.
+        lora: A PEFT adapter to merge.
+        overrides: Config values to supply or replace, by their keys in a Hugging Face config.json.
+        config: The config of a state dict.
+        stream: Read a hub model by ranges instead of downloading it.
+    """
+    overrides = dict(overrides or {})
+    inputs: dict[str, Location] = {}
+    if isinstance(source, Location | str | os.PathLike):
+        if config is not None:
+            raise InputError("config= goes with a state dict. To change a checkpoint's config, use overrides=.")
+        inputs["source"] = source if isinstance(source, Location) else locate(source, stream)
+        model = _read(inputs["source"], overrides)
+    else:
+        from .readers.memory import read_memory
+
+        model = read_memory(source, config, overrides)
+    if lora is not None:
+        from .readers.lora import merge_lora
+
+        inputs["lora"] = locate(lora, stream)
+        model = merge_lora(model, inputs["lora"])
+    if isinstance(tokenizer, str | os.PathLike):
+        inputs["tokenizer"] = locate(tokenizer, stream)
+    if tokenizer is not None:
+        model = _with_tokenizer(model, _tokenizer(inputs.get("tokenizer", tokenizer)))
+    elif model.tokenizer and not model.generation.stop_ids:
+        model = _with_tokenizer(model, model.tokenizer)
+    addresses = {role: location.address for role, location in inputs.items()}
+    files = {role: location.opened for role, location in inputs.items()}
+    in_memory = "source" not in inputs or (tokenizer is not None and "tokenizer" not in inputs)
+    return replace(model, origin=Origin(**addresses, overrides=overrides, files=files, in_memory=in_memory))
+
+
+def _read(location: Location, overrides: Mapping[str, Any]) -> Model:
+    if reader := _reader_of(location):
+        return reader.read(location, overrides)
+    if location.is_file():
+        refuse_failed_download(location.open().read(0, 64), str(location))
+        nearby = [location.parent] if location.name.endswith(".json") else []
+    else:
+        nearby = _cache_snapshot(location) or _subfolders(location)
+    found = [(place, reader) for place in nearby if (reader := _reader_of(place))]
+    if len(found) > 1:
+        raise InputError(f"{location} holds several models: {listing(place.name for place, _ in found)}. Name one.")
+    if not found:
+        raise _unrecognised(location)
+    place, reader = found[0]
+    return reader.read(place, overrides)
+
+
+def _reader_of(location: Location) -> Reader | None:
+    return next((reader for reader in registry.readers() if reader.detect(location)), None)
+
+
+def _cache_snapshot(folder: Location) -> list[Location]:
+    """The checked-out revision of a `models--ORG--NAME` folder of the hub cache."""
+    if "snapshots" not in folder.names():
+        return []
+    main = folder / "refs" / "main"
+    if main.is_file():
+        return [folder / "snapshots" / main.read_bytes().decode(errors="replace").strip()]
+    return _subfolders(folder / "snapshots")
+
+
+def _subfolders(folder: Location) -> list[Location]:
+    children = (folder / name for name in folder.names()[: 16 * MOST_SUBFOLDERS] if not name.startswith("."))
+    return [child for child in children if child.is_dir()][:MOST_SUBFOLDERS]
+
+
+def _unrecognised(location: Location) -> InputError:
+    if not location.is_file() and not location.is_dir():
+        return InputError(f"{location} does not exist.")
+    holds = f" It holds {listing(location.names()) or 'nothing'}." if location.is_dir() else ""
+    return InputError(
+        f"{location} is not a checkpoint in a layout that weightcast reads ({', '.join(registry.LAYOUTS)}).{holds} "
+        "Give the folder that has the weights and their config.json or params.json."
+    )
+
+
+def _tokenizer(given: Any) -> Tokenizer:
+    from .readers.tokenizers import find_tokenizer, from_object
+
+    if not isinstance(given, Location):
+        return given if isinstance(given, Tokenizer) else from_object(given)
+    if found := find_tokenizer(given):
+        return found
+    raise InputError(
+        f"--tokenizer {given} holds no tokenizer. Give a tokenizer.json, a tokenizer.model or their folder."
+    )
+
+
+def _with_tokenizer(model: Model, tokenizer: Tokenizer) -> Model:
+    """The tokenizer's own start and end tokens come before those of the config."""
+    old = model.generation
+    stop_ids = tuple(dict.fromkeys(id for id in (tokenizer.eos_id, *old.stop_ids) if id is not None))
+    bos_id = old.bos_id if tokenizer.bos_id is None else tokenizer.bos_id
+    return replace(model, tokenizer=tokenizer, generation=replace(old, bos_id=bos_id, stop_ids=stop_ids))

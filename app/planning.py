@@ -1,0 +1,86 @@
+"""From a model and a target's name to a plan: options, dropped features, the verdict and the vocabulary check."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from . import registry
+from .canonical import dtypes
+from .canonical.errors import InputError, UnsupportedError, listing, suggestion
+from .canonical.features import FEATURES, without
+from .canonical.model import Model
+from .exporters.base import Exporter, Options
+
+
+def parse_options(exporter: Exporter[Any], given: Mapping[str, Any]) -> Options:
+    """Check values from flags, keywords or a recipe against what the target declares. None means the default."""
+    declared = {field.name: field.metadata for field in dataclasses.fields(exporter.options)}
+    values = {}
+    for name, value in given.items():
+        if name not in declared:
+            raise InputError(f"The target {exporter.name} has no option {name}. {suggestion(name, declared)}")
+        if value is not None:
+            values[name] = _parsed(name, value, declared[name])
+    options: Options = exporter.options(**values)
+    return options
+
+
+def _parsed(name: str, value: Any, declared: Mapping[str, Any]) -> Any:
+    flag, kind, choices = "--" + name.replace("_", "-"), declared["kind"], declared["choices"]
+    if name == "dtype":
+        value = str(value).lower().removeprefix("torch.")
+        value = dtypes.ALIASES.get(value, value)
+    try:
+        if kind:
+            return kind(value)
+        if choices and value not in choices:
+            raise ValueError(f"one of {', '.join(choices)}")
+    except ValueError as error:
+        raise InputError(f"{flag} must be {error}, not {value}.") from None
+    return value
+
+
+def drop_features(model: Model, names: Iterable[str]) -> Model:
+    """The model without these features, and with a warning for each that it had."""
+    for name in names:
+        config = without(model.config, name)
+        if config != model.config:
+            warning = f"Dropped {FEATURES[name].description} (--drop {name}): the export computes other logits."
+            model = replace(model, config=config, warnings=(*model.warnings, warning))
+    return model
+
+
+def judge(model: Model, exporter: Exporter[Any], options: Options) -> list[str]:
+    """The target's caveats. Its refusal gains the names of the targets that take the model."""
+    try:
+        return exporter.judge(model, options)
+    except UnsupportedError as error:
+        able = [target for target in registry.targets() if _takes(registry.exporter(target), model)]
+        if exporter.name in able or not able:
+            raise
+        raise UnsupportedError(f"{error} Targets that take this model: {', '.join(able)}.") from None
+
+
+def _takes(exporter: Exporter[Any], model: Model) -> bool:
+    try:
+        exporter.judge(model, exporter.options())
+    except InputError:
+        return False
+    return True
+
+
+def vocabulary_warnings(model: Model) -> list[str]:
+    """Report the tokens that have no embedding row. No model can do without its start and stop tokens."""
+    rows, generation, tokenizer = model.config.vocab_size, model.generation, model.tokenizer
+    beyond = tokenizer.ids_beyond(rows) if tokenizer else {}
+    needed = {generation.bos_id, *generation.stop_ids, *((tokenizer.bos_id, tokenizer.eos_id) if tokenizer else ())}
+    if vital := [f"{token!r} (id {id})" for id, token in beyond.items() if id in needed]:
+        raise InputError(
+            f"The embedding has {rows} rows, so none for the start or stop token {listing(vital)}. "
+            "Resize the embedding, or give the model's own tokenizer with --tokenizer."
+        )
+    tokens = listing(f"{token!r} (id {id})" for id, token in beyond.items())
+    return [f"The embedding has {rows} rows, so none for {tokens}: prompts must not hold them."] if beyond else []

@@ -1,0 +1,60 @@
+"""Running pieces on this machine's threads, within the limits of its container."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+from collections.abc import Iterator, Mapping
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from pathlib import Path
+
+from .pieces import Piece, Receipt, Schedule, Sink
+
+CGROUP = Path("/sys/fs/cgroup")
+MOST_THREADS = 8
+"""Enough to fill a fast disk. More would only add memory."""
+BUFFER_BUDGET = 128 << 20
+
+
+def on_threads(threads: int | None = None) -> Schedule:
+    def schedule(pieces: Mapping[int, Piece], sink: Sink) -> Iterator[tuple[int, Receipt]]:
+        workers = threads or default_threads(max((piece.size for piece in pieces.values()), default=1))
+        waiting = iter(pieces.items())
+        running: dict[Future[Receipt], int] = {}
+        pool = ThreadPoolExecutor(workers, "weightcast")
+        try:
+            while True:
+                for index, piece in itertools.islice(waiting, 2 * workers - len(running)):
+                    running[pool.submit(piece.write, sink)] = index
+                if not running:
+                    return
+                for future in sorted(wait(running, return_when=FIRST_COMPLETED).done, key=running.__getitem__):
+                    yield running.pop(future), future.result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    return schedule
+
+
+def default_threads(piece_bytes: int) -> int:
+    """Two more than the cores, since a thread sleeps while its piece is written, as far as memory allows."""
+    limit = _cgroup_numbers("memory.max") or _cgroup_numbers("memory/memory.limit_in_bytes")
+    budget = min(BUFFER_BUDGET, limit[0] // 4) if limit else BUFFER_BUDGET
+    return max(1, min(usable_cores() + 2, MOST_THREADS, budget // max(1, piece_bytes)))
+
+
+def usable_cores() -> int:
+    """The cores that this process may use: its affinity, cut to its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quota = _cgroup_numbers("cpu.max") or _cgroup_numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
+    return min(cores, math.ceil(quota[0] / quota[1])) if len(quota) == 2 else cores
+
+
+def _cgroup_numbers(*names: str) -> list[int]:
+    """The numbers in these control files; none if one is missing or says "no limit"."""
+    try:
+        numbers = [int(word) for name in names for word in (CGROUP / name).read_text().split()]
+    except (OSError, ValueError):
+        return []
+    return numbers if all(number > 0 for number in numbers) else []
