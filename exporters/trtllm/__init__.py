@@ -1,0 +1,100 @@
+"""The per-rank checkpoint that `trtllm-build` takes, up to TensorRT-LLM 1.2.1."""
+
+from __future__ import annotations
+
+import math
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+from ...canonical.config import Config
+from ...canonical.dtypes import name_of
+from ...canonical.model import Model
+from ...runtime_formats.plan import Plan, small_files
+from ...runtime_formats.safetensors import safetensors_file
+from ...runtime_formats.text import json_bytes
+from ..base import Exporter
+from ..companions import companion_files
+from .architectures import FEATURES, FIXED_EPSILON
+from .config import checkpoint_config
+from .layout import Layout, lay_out, valid_tp
+from .options import TrtllmOptions
+from .quantization import Quantization
+from .tensors import Sharder
+
+_ROUTES = (
+    "trtllm-build takes this checkpoint up to TensorRT-LLM 1.2.1. "
+    "Release 1.3 has no trtllm-build, and serves what `weightcast export hf` writes."
+)
+_NO_TOKENIZER = "The source has no tokenizer, so none lies beside the ranks. Give one with --tokenizer PATH."
+
+
+def _check(model: Model, options: TrtllmOptions) -> Iterator[str]:
+    layout, config = lay_out(model, options), model.config
+    layer = config.layers[0]
+    if layer.mlp.activation == "gelu-erf":
+        yield "TensorRT-LLM has only the tanh form of GELU, which differs from this model's by up to 0.0005."
+    if layer.attention.qk_norm and not math.isclose(config.norm.eps, FIXED_EPSILON):
+        yield f"TensorRT-LLM's q and k norms use an epsilon of {FIXED_EPSILON:g}, not this model's {config.norm.eps:g}."
+    if min(windows := _windows(config)) < config.context:
+        yield (
+            f"A TensorRT-LLM checkpoint cannot hold a sliding window, so it is exact only up to {min(windows)} tokens. "
+            f"For more, run the engine with --max_attention_window_size {' '.join(map(str, windows))}."
+        )
+    yield from layout.quantization.caveats()
+
+
+def _windows(config: Config) -> list[int]:
+    """The shortest list of window sizes that, repeated, gives every layer's: the form that the runtime takes."""
+    sizes = [min(layer.attention.window or config.context, config.context) for layer in config.layers]
+    return next(sizes[:n] for n in range(1, len(sizes) + 1) if sizes[n:] == sizes[:-n])
+
+
+def _plan(model: Model, options: TrtllmOptions, name: str) -> Plan:
+    layout = lay_out(model, options)
+    model, mapping = layout.architecture.adapt(model), layout.mapping
+    config, sharder = checkpoint_config(model.config, layout), Sharder(model, layout)
+    ranks = [
+        safetensors_file(f"rank{stage * mapping.tp + rank}.safetensors", tensors, lockstep=f"stage {stage}")
+        for stage, layers in enumerate(mapping.stages(len(model.config.layers)))
+        for rank, tensors in enumerate(sharder.stage(layers))
+    ]
+    return Plan(
+        [*small_files({"config.json": json_bytes(config)}), *ranks, *small_files(companion_files(model))],
+        usage=lambda path: _usage(path, config["max_position_embeddings"]),
+        notes=[_ROUTES, *layout.quantization.notes(), *([] if model.tokenizer else [_NO_TOKENIZER])],
+        chosen=_chosen(model.config, layout),
+    )
+
+
+def _usage(path: str, context: int) -> list[str]:
+    folders = ["--checkpoint_dir", path, "--output_dir", path.rstrip("/\\") + "-engine"]
+    limits = ["--max_batch_size", "8", "--max_seq_len", str(min(context, 8192))]
+    return [shlex.join(["trtllm-build", *folders, "--gemm_plugin", "auto", *limits])]
+
+
+def _chosen(config: Config, layout: Layout) -> dict[str, object]:
+    mapping = layout.mapping
+    experts = {"moe_tp": mapping.moe_tp, "moe_ep": mapping.moe_ep} if config.layers[0].mlp.experts else {}
+    axis = None if mapping.embedding_axis is None else ("vocab", "hidden")[mapping.embedding_axis]
+    return {"dtype": name_of(layout.dtype), "parallel_embedding": axis, **experts}
+
+
+def _facts(model: Model) -> dict[str, Any]:
+    return {"tp": valid_tp(model.config, Quantization())}
+
+
+EXPORTER = Exporter(
+    name="trtllm",
+    summary="A TensorRT-LLM checkpoint for trtllm-build (up to release 1.2.1; for 1.3 use hf).",
+    options=TrtllmOptions,
+    features=FEATURES,
+    check=_check,
+    plan=_plan,
+    examples=(
+        "weightcast export trtllm HuggingFaceTB/SmolLM2-135M-Instruct ckpt/ --tp 3 --pp 2",
+        "weightcast export trtllm Mixtral-8x7B/ ckpt/ --tp 4 --moe-ep 4",
+        "weightcast export trtllm Llama-3.1-8B/ ckpt/ --quant fp8 --kv-cache fp8",
+    ),
+    facts=_facts,
+)

@@ -1,0 +1,40 @@
+"""config.json. The loader accepts any key and acts on some, so nothing of the source's config is passed through."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...canonical.config import Config
+from .layout import Layout
+from .rotary import position_keys
+
+_ACTIVATIONS = {"silu": "silu", "gelu-tanh": "gelu", "gelu-erf": "gelu", "relu": "relu", "relu2": "squared-relu"}
+
+
+def checkpoint_config(config: Config, layout: Layout) -> dict[str, Any]:
+    """`config` is that of a model which the layout's class has adapted."""
+    attention, mlp = config.layers[0].attention, config.layers[0].mlp
+    architecture, mapping = layout.architecture, layout.mapping
+    ranks = {"world_size": mapping.tp * mapping.pp, "tp_size": mapping.tp, "pp_size": mapping.pp}
+    if mlp.experts:
+        ranks |= {"moe_tp_size": mapping.moe_tp, "moe_ep_size": mapping.moe_ep}
+    return {
+        "architecture": architecture.name,
+        "dtype": layout.dtype.name,
+        "logits_dtype": "float32",
+        "vocab_size": config.vocab_size,
+        "hidden_size": config.hidden_size,
+        "intermediate_size": mlp.width,
+        "num_hidden_layers": len(config.layers),
+        "num_attention_heads": attention.heads,
+        "num_key_value_heads": attention.kv_heads,
+        "head_size": attention.head_dim,
+        "hidden_act": "swiglu" if architecture.fuses_gate else _ACTIVATIONS[mlp.activation],
+        "norm_epsilon": config.norm.eps,
+        **position_keys(config),
+        **architecture.keys(config),
+        "use_parallel_embedding": mapping.embedding_axis is not None,
+        "embedding_sharding_dim": mapping.embedding_axis or 0,
+        "mapping": ranks,
+        "quantization": layout.quantization.keys(),
+    }

@@ -1,0 +1,107 @@
+"""Every decision that follows from a model and the options, or the reason why there can be none."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from ...canonical.config import Config
+from ...canonical.dtypes import DType
+from ...canonical.errors import InputError, UnsupportedError, listing
+from ...canonical.model import Model
+from .architectures import Architecture, architectures_for
+from .mapping import Mapping, divisors
+from .options import TrtllmOptions
+from .quantization import FP8_CLASSES, GROUP_SIZES, Quantization
+
+_EMBEDDING_AXES = {None: None, "vocab": 0, "hidden": 1}
+
+
+@dataclass(frozen=True)
+class Layout:
+    architecture: Architecture
+    mapping: Mapping
+    quantization: Quantization
+    dtype: DType
+
+
+def lay_out(model: Model, options: TrtllmOptions) -> Layout:
+    config, architecture = model.config, _architecture(model, options)
+    if options.pp > len(config.layers):
+        raise InputError(
+            f"--pp {options.pp} is more stages than the model has layers ({len(config.layers)}). Lower it."
+        )
+    axis = _EMBEDDING_AXES[options.parallel_embedding]
+    if architecture.is_gemma:
+        axis = (axis or 0) if options.tp > 1 else None
+    mapping = Mapping(options.tp, options.pp, _expert_groups(config, options), axis)
+    candidates = [Quantization(options.quant, options.kv_cache, group) for group in GROUP_SIZES]
+    for quantization in candidates:
+        fault = _fault(config, mapping, quantization)
+        if fault is None:
+            _refuse_interleaved_heads(config, mapping)
+            return Layout(architecture, mapping, quantization, options.dtype_for(model))
+    raise UnsupportedError(f"{fault}. {_way_out(config, mapping, quantization)}")
+
+
+def valid_tp(config: Config, quantization: Quantization, embedding_axis: int | None = None) -> list[int]:
+    """The tp values that work, with some split of the experts if there are any."""
+    return [
+        tp
+        for tp in divisors(config.layers[0].attention.heads)
+        if _valid_moe_ep(config, Mapping(tp, embedding_axis=embedding_axis), quantization)
+    ]
+
+
+def _valid_moe_ep(config: Config, mapping: Mapping, quantization: Quantization) -> list[int]:
+    experts = config.layers[0].mlp.experts
+    groups = [each for each in divisors(experts.count if experts else 1) if mapping.tp % each == 0]
+    return [each for each in groups if not _fault(config, replace(mapping, moe_ep=each), quantization)]
+
+
+def _fault(config: Config, mapping: Mapping, quantization: Quantization) -> str | None:
+    return next(mapping.faults(config), None) or next(quantization.faults(config, mapping), None)
+
+
+def _way_out(config: Config, mapping: Mapping, quantization: Quantization) -> str:
+    if groups := _valid_moe_ep(config, mapping, quantization):
+        return f"With --tp {mapping.tp}, these --moe-ep values work: {listing(groups, 20)}."
+    if sizes := valid_tp(config, quantization, mapping.embedding_axis):
+        return f"These --tp values work: {listing(sizes, 20)}."
+    return "No --tp value works: leave out --quant, or choose another scheme."
+
+
+def _architecture(model: Model, options: TrtllmOptions) -> Architecture:
+    fitting = architectures_for(model)
+    name = fitting[0].name
+    if options.pp > 1 and not (fitting := [each for each in fitting if each.pipelines]):
+        raise UnsupportedError(f"--pp {options.pp}: TensorRT-LLM's {name} has no pipeline stages. Use --tp alone.")
+    if options.quant == "fp8" and not (fitting := [each for each in fitting if each.name in FP8_CLASSES]):
+        raise UnsupportedError(
+            f"--quant fp8 is known to load only in {' and '.join(FP8_CLASSES)}, and this model needs {name}. "
+            "Use --quant int8-wo, or `weightcast export hf --quant fp8` for TensorRT-LLM's PyTorch backend."
+        )
+    if options.quant == "int4-group" and model.config.layers[0].mlp.experts:
+        raise UnsupportedError(
+            "--quant int4-group: its layout for a mixture of experts could not be confirmed. Use --quant int4-wo."
+        )
+    return fitting[0]
+
+
+def _expert_groups(config: Config, options: TrtllmOptions) -> int:
+    tp, slices, groups = options.tp, options.moe_tp, options.moe_ep
+    if (slices or groups) and not config.layers[0].mlp.experts:
+        raise InputError("--moe-tp and --moe-ep share out experts, and this model has none. Leave them out.")
+    groups = groups or (tp // slices if slices else 1)
+    if not groups or (slices or tp // groups) * groups != tp:
+        raise InputError(f"--moe-tp times --moe-ep must equal --tp, which is {tp}. Give one that divides it.")
+    return groups
+
+
+def _refuse_interleaved_heads(config: Config, mapping: Mapping) -> None:
+    """On this one path the graph reads qkv head by head, while NVIDIA's own writers store it in three blocks."""
+    attention = config.layers[0].attention
+    if attention.qk_norm and attention.heads == attention.kv_heads > mapping.tp:
+        raise UnsupportedError(
+            "trtllm's layout for q and k norms with as many kv heads as heads could not be confirmed. "
+            "TensorRT-LLM's PyTorch backend may serve this model: use `weightcast export hf`."
+        )

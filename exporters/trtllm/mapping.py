@@ -1,0 +1,47 @@
+"""How a model is shared out among ranks."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ...canonical.config import Config
+
+
+@dataclass(frozen=True)
+class Mapping:
+    tp: int
+    pp: int = 1
+    moe_ep: int = 1
+    """Groups of experts. Each expert is cut into tp / moe_ep slices."""
+    embedding_axis: int | None = None
+
+    @property
+    def moe_tp(self) -> int:
+        """The slices of an MLP, which are tp where there are no experts."""
+        return self.tp // self.moe_ep
+
+    def stages(self, layers: int) -> list[range]:
+        """The layers of each pipeline stage. The first stages take the remainder, one each."""
+        size, extra = divmod(layers, self.pp)
+        bounds = [stage * size + min(stage, extra) for stage in range(self.pp + 1)]
+        return [range(*pair) for pair in itertools.pairwise(bounds)]
+
+    def faults(self, config: Config) -> Iterator[str]:
+        """Why the tp ranks cannot share this model evenly. TensorRT-LLM checks only the first of these."""
+        attention, mlp = config.layers[0].attention, config.layers[0].mlp
+        if attention.heads % self.tp:
+            yield f"--tp {self.tp} does not divide the {attention.heads} attention heads"
+        if attention.kv_heads % self.tp and self.tp % attention.kv_heads:
+            yield f"--tp {self.tp} is neither a divisor nor a multiple of the {attention.kv_heads} kv heads"
+        if mlp.experts and mlp.experts.count % self.moe_ep:
+            yield f"--moe-ep {self.moe_ep} does not divide the {mlp.experts.count} experts"
+        if mlp.width % self.moe_tp:
+            yield f"{'--moe-tp' if mlp.experts else '--tp'} {self.moe_tp} does not divide the MLP width of {mlp.width}"
+        if self.embedding_axis == 1 and config.hidden_size % self.tp:
+            yield f"--tp {self.tp} does not divide the hidden size of {config.hidden_size}, as a split embedding needs"
+
+
+def divisors(number: int) -> list[int]:
+    return [candidate for candidate in range(1, number + 1) if number % candidate == 0]

@@ -1,0 +1,34 @@
+"""The options of `export trtllm`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ...canonical.dtypes import F16, F32, DType
+from ...canonical.errors import InputError
+from ...canonical.fields import count
+from ...canonical.model import Model
+from ..base import Options, option
+from .quantization import KV_CACHE_SCHEMES, SCHEMES, parse_kv_cache, parse_scheme
+
+
+@dataclass(frozen=True)
+class TrtllmOptions(Options):
+    tp: int = option(1, "Tensor-parallel size: the GPUs that share each layer.", kind=count)
+    pp: int = option(1, "Pipeline-parallel size. It need not divide the layer count.", kind=count)
+    parallel_embedding: str | None = option(
+        None, "Split the embedding over the tp ranks, along this axis.", choices=("vocab", "hidden")
+    )
+    moe_tp: int | None = option(None, "Slices of each expert. Default: tp / moe-ep.", kind=count)
+    moe_ep: int | None = option(None, "Groups of experts. Default: tp / moe-tp, or else 1.", kind=count)
+    quant: str | None = option(None, "Quantise the layers' matrices.", kind=parse_scheme, choices=tuple(SCHEMES))
+    kv_cache: str | None = option(None, "Quantise the kv cache.", kind=parse_kv_cache, choices=KV_CACHE_SCHEMES)
+
+    def dtype_for(self, model: Model) -> DType:
+        """The quantised kernels take 16-bit activations only."""
+        dtype = super().dtype_for(model)
+        if dtype != F32 or not (self.quant or self.kv_cache):
+            return dtype
+        if self.dtype:
+            raise InputError("TensorRT-LLM's quantised kernels do not compute in fp32. Use --dtype fp16 or bf16.")
+        return F16

@@ -1,0 +1,80 @@
+"""Rotary positions as TensorRT-LLM's config spells them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from ...canonical.config import Config
+from ...canonical.rope import (
+    DynamicScaling,
+    Llama3Scaling,
+    LongRopeScaling,
+    RopeScaling,
+    YarnScaling,
+    longrope_magnitude,
+    yarn_magnitude,
+)
+
+
+def position_keys(config: Config) -> dict[str, Any]:
+    attention = config.layers[0].attention
+    rope = attention.rope
+    if rope is None:
+        return {"position_embedding_type": "learned_absolute", "max_position_embeddings": config.context}
+    scaling = rope.scaling
+    keys = {
+        "position_embedding_type": "rope_gpt_neox",
+        # Dynamic scaling sets in where the rotary table ends.
+        "max_position_embeddings": scaling.original_context if isinstance(scaling, DynamicScaling) else config.context,
+        "rotary_base": rope.theta,
+    }
+    if isinstance(scaling, LongRopeScaling):
+        return keys | {
+            "position_embedding_type": "long_rope",
+            "original_max_position_embeddings": scaling.original_context,
+            "longrope_scaling_short_factors": scaling.short,
+            "longrope_scaling_long_factors": scaling.long,
+        }
+    return keys | ({"rotary_scaling": _scaling_keys(scaling)} if scaling else {})
+
+
+def _scaling_keys(scaling: RopeScaling) -> dict[str, Any]:
+    assert not isinstance(scaling, LongRopeScaling)
+    keys: dict[str, Any] = {"type": scaling.kind, "factor": scaling.factor}
+    if isinstance(scaling, Llama3Scaling | YarnScaling):
+        keys["original_max_position_embeddings"] = scaling.original_context
+    if isinstance(scaling, Llama3Scaling):
+        keys |= {"low_freq_factor": scaling.low_freq_factor, "high_freq_factor": scaling.high_freq_factor}
+    if isinstance(scaling, YarnScaling):
+        keys |= {"beta_fast": scaling.beta_fast, "beta_slow": scaling.beta_slow}
+        if not math.isclose(scaling.magnitude, yarn_magnitude(scaling.factor)):
+            # There is no key for the magnitude itself, only for its weight in the default formula.
+            keys["mscale"] = (scaling.magnitude - 1) / (yarn_magnitude(scaling.factor) - 1)
+    return keys
+
+
+def rotary_share(config: Config) -> float:
+    """`rotary_pct`. The loader truncates its product with the head size, so it must not fall short by a rounding."""
+    attention = config.layers[0].attention
+    assert attention.rope
+    share = attention.rope.dims / attention.head_dim
+    return share if int(share * attention.head_dim) == attention.rope.dims else math.nextafter(share, 1)
+
+
+def scaling_objections(config: Config, kinds: tuple[str, ...]) -> Iterator[str]:
+    """What a class that takes these kinds of scaling cannot express of the model's."""
+    rope = config.layers[0].attention.rope
+    scaling = rope.scaling if rope else None
+    if scaling and scaling.kind not in kinds:
+        yield f"{scaling.kind} rope scaling"
+    elif isinstance(scaling, YarnScaling):
+        if not scaling.truncate:
+            yield "yarn rope scaling with truncate=false"
+        if scaling.factor <= 1 and scaling.magnitude != 1:
+            yield "a yarn attention factor with no scaling factor above 1"
+    elif isinstance(scaling, LongRopeScaling):
+        derived = longrope_magnitude(config.context / scaling.original_context, scaling.original_context)
+        if not math.isclose(scaling.magnitude, derived, rel_tol=1e-6):
+            yield f"a longrope attention factor of {scaling.magnitude:g}, as it derives {derived:g} from the context"
