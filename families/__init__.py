@@ -1,1 +1,93 @@
-"""One two-way declaration per Hugging Face family."""
+"""One two-way declaration for each Hugging Face family, and the look-ups among them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from ..canonical.config import Config
+from ..canonical.errors import InputError, UnsupportedError, listing
+from ..canonical.fields import Fields, list_of, text
+from . import gemma, gpt, llama, mistral, opt, phi, phi3, qwen
+from .family import Family, MismatchError
+from .naming import Naming
+
+__all__ = ["Family", "Naming", "all_families", "family_expressing", "family_for", "family_named"]
+
+BUILT_IN = (
+    llama.LLAMA,
+    mistral.MISTRAL,
+    mistral.MIXTRAL,
+    qwen.QWEN2,
+    qwen.QWEN3,
+    qwen.QWEN3_MOE,
+    phi.PHI,
+    phi3.PHI3,
+    gemma.GEMMA,
+    gemma.GEMMA2,
+    gemma.GEMMA3,
+    gpt.GPT2,
+    opt.OPT,
+    gpt.GPT1,
+)
+
+
+def all_families() -> Iterator[Family]:
+    """Ours, then those of other packages, which are only looked for if the caller reads on."""
+    yield from BUILT_IN
+    from importlib.metadata import entry_points
+
+    for entry in entry_points(group="weightcast.families"):
+        try:
+            family = entry.load()
+        except Exception as error:
+            raise InputError(f"The family {entry.value} does not load: {error}. Repair or uninstall it.") from error
+        yield family
+
+
+def family_named(model_type: str | None) -> Family | None:
+    found = (family for family in all_families() if model_type in (family.model_type, *family.aliases))
+    return next(found, None) if model_type else None
+
+
+def family_for(config: Fields) -> Family:
+    """The family of a config.json, by its model type, or by its class if it states none."""
+    model_type = config.get("model_type", text, None)
+    classes = () if model_type else config.get("architectures", list_of(text), ())
+    stems = set(map(_stem, classes))
+    by_class = (each for each in all_families() if stems & set(map(_stem, (each.architecture, *each.aliases))))
+    if family := family_named(model_type) or next(by_class, None):
+        return family
+    known = listing((family.model_type for family in all_families()), 100)
+    if not model_type and not classes:
+        raise InputError(f"{config.origin} gives no model_type. Name one with --set model_type=NAME. Known: {known}.")
+    raise UnsupportedError(
+        f"{config.origin} describes a model of the family {model_type or classes[0]!r}, which weightcast does not "
+        f"know. Known: {known}. To add one, see docs/adding-a-family.md."
+    )
+
+
+def family_expressing(config: Config, hint: str | None = None) -> tuple[Family, dict[str, Any]]:
+    """A family that computes exactly `config`, the hinted one if it does, and the config.json keys that say so."""
+    misses = []
+    for family in _hinted_first(hint):
+        try:
+            return family, family.write_config(config)
+        except MismatchError as miss:
+            misses.append(miss)
+        except UnsupportedError:
+            continue
+    nearest = min(misses, key=lambda miss: len(miss.paths))
+    raise UnsupportedError(f"No Hugging Face family has this model's mix of features. The nearest: {nearest}")
+
+
+def _hinted_first(hint: str | None) -> Iterator[Family]:
+    if hinted := family_named(hint):
+        yield hinted
+    yield from all_families()
+
+
+def _stem(class_name: str) -> str:
+    """What LLaMAForCausalLM, LlamaModel and LlamaForSequenceClassification have in common."""
+    return re.sub(r"(For[A-Z]\w*|(LMHead|DoubleHeads|Text)?Model)$", "", class_name).lower()

@@ -1,0 +1,117 @@
+"""What a family declares, and how that reads and writes a config.json."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ..canonical.config import Attention, Config
+from ..canonical.errors import InputError, UnsupportedError
+from ..canonical.fields import Fields
+from .draft import Draft
+from .naming import Naming
+from .rules import Rule
+
+UNMODELLED: Mapping[str, Any] = {
+    **dict.fromkeys(("add_cross_attention", "alibi", "is_encoder_decoder", "qk_layernorm", "rope_interleaved"), False),
+    **dict.fromkeys(("use_bidirectional_attention", "use_mrope", "use_qk_norm"), False),
+    **dict.fromkeys(("attention_multiplier", "clip_qkv", "dim_model_base", "scale_depth"), None),
+    **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping"), None),
+    **dict.fromkeys(("embedding_multiplier", "logit_scale", "logits_scaling", "residual_multiplier", "scale_emb"), 1),
+    **dict.fromkeys(("is_causal", "layer_norm_elementwise_affine"), True),
+    "pruned_heads": {},
+}
+"""Keys that change the arithmetic, each with the value at which it does not. One that no rule reads must have it."""
+
+
+@dataclass(frozen=True)
+class Family:
+    model_type: str
+    architecture: str
+    """The class with a language-model head."""
+    defaults: Mapping[str, Any]
+    """What transformers takes for a key that config.json lacks."""
+    rules: Sequence[Rule]
+    namings: Sequence[Naming]
+    """Each that checkpoints are found in. The first is the one written."""
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+    """What no key says, by path: see `Draft`."""
+    aliases: Sequence[str] = ()
+    """Other model types and classes that mean this family."""
+    upgrade: Callable[[Fields], Fields] | None = None
+    """Turns a config of one of the aliases into the usual form."""
+
+    def read_config(self, fields: Fields) -> Config:
+        fields = self.upgrade(fields) if self.upgrade else fields
+        values = ChainMap(dict(fields.values), dict(self.defaults))
+        seen = Fields(values, fields.origin, fields.prefix)
+        draft = Draft(self.fixed)
+        for rule in self.rules:
+            rule.read(seen, draft)
+        _refuse_unmodelled(seen)
+        fields.asked.update(seen.asked)
+        return draft.config()
+
+    def write_config(self, config: Config) -> dict[str, Any]:
+        """The keys that describe `config`. Raises UnsupportedError unless reading them gives `config` again."""
+        values: dict[str, Any] = {"architectures": [self.architecture], "model_type": self.model_type}
+        for rule in self.rules:
+            values.update(rule.write(config))
+        try:
+            again = self.read_config(Fields(values, "its config"))
+        except InputError as error:
+            raise UnsupportedError(f"{self.model_type} cannot express this model: {error}") from None
+        if differing := dict.fromkeys(_differences(_plain(config), _plain(again))):
+            raise MismatchError(self.model_type, list(differing))
+        return values
+
+
+class MismatchError(UnsupportedError):
+    """A family would turn a model into another one."""
+
+    def __init__(self, model_type: str, paths: Sequence[str]) -> None:
+        super().__init__(f"{model_type} cannot express this model's {', '.join(paths)}.")
+        self.paths = paths
+
+
+def _refuse_unmodelled(fields: Fields) -> None:
+    for key, neutral in UNMODELLED.items():
+        if fields.prefix + key in fields.asked or key not in fields.values:
+            continue
+        value, harmless = fields.raw(key), json.dumps(neutral)
+        if value is not None and value != neutral and str(value).lower() not in (harmless, f"{harmless}.0"):
+            raise UnsupportedError(
+                f"{fields.origin} sets {fields.prefix}{key} to {json.dumps(value, default=str)}, which changes the "
+                "model in a way that weightcast cannot carry over. "
+                f"If the model's code ignores that key, add --set {fields.prefix}{key}={harmless}."
+            )
+
+
+def _plain(config: Config) -> Config:
+    """One spelling for what can be said in two ways."""
+
+    def plain(attention: Attention) -> Attention:
+        window = attention.window if attention.window and attention.window < config.context else None
+        return replace(attention, scale=attention.score_scale, window=window)
+
+    return config.map_attention(plain)
+
+
+def _differences(ours: Any, theirs: Any, path: str = "") -> Iterator[str]:
+    """The paths at which two configs differ by more than a float32's rounding, which other formats' files have."""
+    if ours == theirs:
+        return
+    if dataclasses.is_dataclass(ours) and type(ours) is type(theirs):
+        for name in (each.name for each in dataclasses.fields(ours)):
+            below = "" if name == "layers" else f"{path}.{name}".lstrip(".")
+            yield from _differences(getattr(ours, name), getattr(theirs, name), below)
+    elif isinstance(ours, tuple) and len(ours) == len(theirs):
+        for pair in zip(ours, theirs, strict=True):
+            yield from _differences(*pair, path)
+    elif not (isinstance(ours, float) and isinstance(theirs, float) and math.isclose(ours, theirs, rel_tol=2e-7)):
+        yield path

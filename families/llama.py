@@ -1,0 +1,63 @@
+"""Llama 1 to 3, and the parts of it that most other families share."""
+
+from __future__ import annotations
+
+from .family import Family
+from .naming import Naming
+from .rotary import Rotary
+from .rules import Activation, Key, epsilon, flag, sizes
+
+SIZES = sizes("hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
+SHAPES = (
+    *SIZES,
+    Key("intermediate_size", "mlp.width"),
+    Key("num_key_value_heads", "attention.kv_heads", optional=True),
+    Key("head_dim", "attention.head_dim", optional=True),
+)
+RMS_NORM = epsilon("rms_norm_eps")
+DECODER = (*SHAPES, RMS_NORM, Activation("hidden_act"), Rotary())
+ATTENTION_BIAS = flag("attention_bias", "attention.qkv_bias", "attention.out_bias")
+
+DEFAULTS = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 1e4,
+    "hidden_act": "silu",
+}
+
+NAMES = Naming(
+    {
+        "embed": "embed_tokens",
+        "attn_norm": "input_layernorm",
+        "attn.q": "self_attn.q_proj",
+        "attn.k": "self_attn.k_proj",
+        "attn.v": "self_attn.v_proj",
+        "attn.q_norm": "self_attn.q_norm",
+        "attn.k_norm": "self_attn.k_norm",
+        "attn.o": "self_attn.o_proj",
+        "mlp_norm": "post_attention_layernorm",
+        "mlp.gate": "mlp.gate_proj",
+        "mlp.up": "mlp.up_proj",
+        "mlp.down": "mlp.down_proj",
+        "final_norm": "norm",
+        "head": "lm_head",
+    }
+)
+STACKED_EXPERTS = NAMES.having(
+    {
+        "mlp.router": "mlp.gate",
+        "mlp.experts.gate": "mlp.experts.gate_up_proj",
+        "mlp.experts.up": "mlp.experts.gate_up_proj",
+        "mlp.experts.down": "mlp.experts.down_proj",
+    }
+)
+"""How transformers 5 holds the experts of every family in memory, and how trainers therefore save them."""
+
+LLAMA = Family(
+    "llama", "LlamaForCausalLM", DEFAULTS, (*DECODER, *ATTENTION_BIAS, *flag("mlp_bias", "mlp.bias")), [NAMES]
+)

@@ -1,0 +1,85 @@
+"""Qwen 2 and 2.5, Qwen 3, and Qwen 3 with experts."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from ..canonical.config import Config
+from ..canonical.fields import Fields, boolean, count, integer, list_of
+from . import llama
+from .draft import Draft
+from .family import Family
+from .rules import ExpertLayers, Window
+
+
+class SparseLayers:
+    """Which layers have the experts, and how wide those are. The others are dense."""
+
+    def read(self, fields: Fields, draft: Draft) -> None:
+        step, dense = fields.get("decoder_sparse_step", count), fields.get("mlp_only_layers", list_of(integer), ())
+        experts = replace(draft["mlp.experts"], renormalize=fields.get("norm_topk_prob", boolean))
+        sparse = [experts.count > 0 and i not in dense and (i + 1) % step == 0 for i in range(draft["layers"])]
+        widths = draft.width, fields.get("moe_intermediate_size", count)
+        draft["mlp.experts"] = lambda layer: experts if sparse[layer] else None
+        draft["mlp.width"] = lambda layer: widths[sparse[layer]]
+
+    def write(self, config: Config) -> Mapping[str, Any]:
+        mlps = [layer.mlp for layer in config.layers]
+        sparse = next((mlp for mlp in mlps if mlp.experts), mlps[0])
+        dense = next((mlp for mlp in mlps if not mlp.experts), sparse)
+        return {
+            "intermediate_size": dense.width,
+            "moe_intermediate_size": sparse.width,
+            "norm_topk_prob": bool(sparse.experts and sparse.experts.renormalize),
+            "decoder_sparse_step": 1,
+            "mlp_only_layers": [index for index, mlp in enumerate(mlps) if not mlp.experts],
+        }
+
+
+DEFAULTS = llama.DEFAULTS | {
+    "vocab_size": 151936,
+    "intermediate_size": 22016,
+    "num_key_value_heads": 32,
+    "max_position_embeddings": 32768,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+}
+LATE_WINDOW = Window(lambda fields, i: i >= fields.get("max_window_layers", integer), switch="use_sliding_window")
+
+QWEN2 = Family(
+    "qwen2", "Qwen2ForCausalLM", DEFAULTS, (*llama.DECODER, LATE_WINDOW), [llama.NAMES], {"attention.qkv_bias": True}
+)
+
+QWEN3 = Family(
+    "qwen3",
+    "Qwen3ForCausalLM",
+    DEFAULTS | {"head_dim": 128},
+    (*llama.DECODER, *llama.ATTENTION_BIAS, LATE_WINDOW),
+    [llama.NAMES],
+    {"attention.qk_norm": True},
+)
+
+QWEN3_MOE = Family(
+    "qwen3_moe",
+    "Qwen3MoeForCausalLM",
+    DEFAULTS
+    | {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 24, "num_key_value_heads": 4}
+    | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+    | {"norm_topk_prob": False, "decoder_sparse_step": 1},
+    (
+        *llama.DECODER,
+        *llama.ATTENTION_BIAS,
+        Window(switch="use_sliding_window"),
+        ExpertLayers(("num_experts", "num_local_experts")),
+        SparseLayers(),
+    ),
+    [
+        llama.STACKED_EXPERTS.having(
+            {f"mlp.experts.{name}": f"mlp.experts.{{expert}}.{name}_proj" for name in ("gate", "up", "down")}
+        ),
+        llama.STACKED_EXPERTS,
+    ],
+    {"attention.qk_norm": True},
+)
