@@ -97,7 +97,7 @@ def export(
     if threads is not None and threads < 1:
         raise InputError(f"--threads must be 1 or more, not {threads}.")
     dropped = tuple(sorted({drop} if isinstance(drop, str) else set(drop)))
-    destination = destination_for(out, single_file=exporter.suffix is not None)
+    destination = destination_for(out, single_file=exporter.suffix is not None, verify=verify)
     if not isinstance(source, Model):
         stream = stream or dry_run or ray is not None or "://" in str(out)
         source = load(source, tokenizer=tokenizer, lora=lora, overrides=overrides, stream=stream)
@@ -125,7 +125,7 @@ def export(
                 plan,
                 destination,
                 _warned(manifest, (warning for check in model.checks for warning in check())),
-                schedule=_schedule(threads, ray),
+                schedule=_schedule(threads, ray, network="://" in f"{model.origin.source} {destination}"),
                 key=None if model.origin.in_memory else _resume_key(manifest, plan),
                 progress=progress,
                 approve=_verifier(model, target) if verify else None,
@@ -167,9 +167,9 @@ def _warned(manifest: Manifest, warnings: Iterable[str]) -> Manifest:
     return replace(manifest, warnings=(*manifest.warnings, *warnings))
 
 
-def _schedule(threads: int | None, ray: str | None) -> Schedule:
+def _schedule(threads: int | None, ray: str | None, network: bool) -> Schedule:
     if ray is None:
-        return on_threads(threads)
+        return on_threads(threads, network)
     from .runtime_formats.ray_schedule import on_ray
 
     return on_ray(ray)

@@ -230,6 +230,6 @@ def _attention_faults(attention: Attention) -> Iterator[str]:
     if rope.dims % 2 or not 0 < rope.dims <= attention.head_dim:
         yield f"rope cannot rotate {rope.dims} channels of a head of {attention.head_dim}"
     if isinstance(scaling, LongRopeScaling) and {len(scaling.short), len(scaling.long)} != {rope.dims // 2}:
-        yield f"longrope needs {rope.dims // 2} short and long factors, not {len(scaling.short)} and {len(scaling.long)}"
+        yield f"longrope has {len(scaling.short)} short and {len(scaling.long)} long factors, not {rope.dims // 2}"
     if isinstance(scaling, Llama3Scaling) and scaling.high_freq_factor <= scaling.low_freq_factor:
         yield "llama3 rope scaling needs a high_freq_factor above its low_freq_factor"

@@ -67,7 +67,7 @@ def sync_folder(path: Path) -> None:
 
 
 def try_lock(descriptor: int) -> bool:
-    """Lock a file until it is closed or the process dies. False if another holds it; true if the volume has no locks."""
+    """Lock a file until it is closed. False if another process holds it; true also if the volume has no locks."""
     try:
         if sys.platform == "win32":
             import msvcrt

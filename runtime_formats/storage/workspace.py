@@ -88,11 +88,11 @@ class Workspace:
     def move(self, moves: Sequence[tuple[Path, Path]]) -> None:
         """Do all of these renames or none. They are written down first, so that the next job can undo a half."""
         relative = [[os.path.relpath(path, self.path) for path in move] for move in moves]
-        with self._moves.open("w") as file:
-            json.dump(relative, file)
-            file.flush()
-            os.fsync(file.fileno())
         try:
+            with self._moves.open("w") as file:
+                json.dump(relative, file)
+                file.flush()
+                os.fsync(file.fileno())
             for source, target in moves:
                 os.rename(source, target)
             for folder in {path.parent for move in moves for path in move}:
@@ -107,7 +107,7 @@ class Workspace:
         for source, target in reversed(moves):
             if os.path.lexists(target) and not os.path.lexists(source):
                 os.rename(target, source)
-        self._moves.unlink()
+        self._moves.unlink(missing_ok=True)
 
     def _clear(self) -> None:
         with suppress(OSError):

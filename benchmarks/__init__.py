@@ -1,0 +1,1 @@
+"""Every speed and memory figure of the docs: `python -m benchmarks --help`."""

@@ -1,0 +1,40 @@
+"""Run the benchmarks and print their figures."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+from .harness import Bench
+
+AREAS = ("export", "converters", "layouts", "lora", "quantize", "onnx", "verify", "engine", "pipelines", "scale")
+
+parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+parser.add_argument("areas", nargs="*", metavar="AREA", help=f"any of {', '.join(AREAS)}; default: all")
+parser.add_argument("--runs", type=int, default=5, help="runs of each command (default: 5)")
+parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures to this file")
+parser.add_argument(
+    "--folder",
+    type=Path,
+    default=os.environ.get("WEIGHTCAST_BENCH_DIR", Path(tempfile.gettempdir()) / "bench"),
+    help="for models and outputs; it must be on a disk, not in memory (default: %(default)s)",
+)
+arguments = parser.parse_args()
+if unknown := set(arguments.areas) - set(AREAS):
+    parser.error(f"no such area: {', '.join(unknown)}")
+
+bench = Bench(arguments.folder.resolve(), arguments.runs)
+bench.clear()
+try:
+    for area in arguments.areas or AREAS:
+        print(f"\n{area}", flush=True)
+        importlib.import_module(f".{area}", __package__).run(bench)
+finally:
+    shutil.rmtree(bench.out, ignore_errors=True)
+    if arguments.json:
+        arguments.json.write_text(json.dumps(bench.results, indent=2))

@@ -1,0 +1,57 @@
+"""Each target against `cp` on the 1.17B model, and the time to start."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import shutil
+from pathlib import Path
+
+from .harness import WEIGHTCAST, Bench, summary, timed
+from .models import cached, llama
+
+TARGET = "1.3x, 256 MB"
+EXPORTS = {
+    "trtllm": ("trtllm",),
+    "trtllm --tp 4": ("trtllm", "--tp", 4),
+    "opennmt": ("opennmt",),
+    "opennmt, 3 shards": ("opennmt", "--format", "safetensors", "--shards", 3),
+    "yalm": ("yalm",),
+    "hf": ("hf",),
+}
+
+
+def run(bench: Bench) -> None:
+    source = llama(bench.folder)
+    for name, (kind, *flags) in EXPORTS.items():
+        bench.export(name, kind, source, "--dtype", "fp16", *flags, target=TARGET)
+
+    wordy = llama(bench.folder, "llama-128k-tokens", vocab_size=128256, num_hidden_layers=2)
+    tokenizer = cached(bench.folder / "tokenizer-128k", lambda path: _grow_tokenizer(source, path))
+    for kind, out in (("trtllm", "model"), ("opennmt", "model.pt"), ("yalm", "model.yalm")):
+        bench.clear()
+        export = timed([WEIGHTCAST, "export", kind, wordy, bench.out / out, "--tokenizer", tokenizer])
+        bench.report(f"{kind}, tokenizer of Llama 3's size", "400 MB", megabytes=export.megabytes)
+
+    for name, arguments, target in (("--help", ["--help"], "0.2 s"), ("inspect", ["inspect", source], "1 s")):
+        bench.report(
+            name, target, seconds=summary([timed([WEIGHTCAST, *arguments]) for _ in range(bench.runs)]).seconds
+        )
+
+
+def _grow_tokenizer(source: Path, path: Path) -> None:
+    """Extend SmolLM2's tokenizer to Llama 3's 128,000 tokens and 280,147 merges."""
+    spec = json.loads((source / "tokenizer.json").read_text(encoding="utf-8"))
+    vocabulary = spec["model"]["vocab"]
+    merges = {tuple(merge.split(" ") if isinstance(merge, str) else merge): None for merge in spec["model"]["merges"]}
+    words = [word for word in vocabulary if word.isascii() and word.isalpha() and word.islower()]
+    for left, right in itertools.product(words[100:], words[100:400]):
+        if len(vocabulary) < 128_000:
+            vocabulary.setdefault(left + right, len(vocabulary))
+    splits = ((token[:cut], token[cut:]) for token in vocabulary for cut in range(1, len(token)))
+    for left, right in splits:
+        if len(merges) < 280_147 and left in vocabulary and right in vocabulary:
+            merges[left, right] = None
+    spec["model"]["merges"] = list(merges)
+    (path / "tokenizer.json").write_text(json.dumps(spec, ensure_ascii=False, indent=2), encoding="utf-8")
+    shutil.copy(source / "tokenizer_config.json", path)
