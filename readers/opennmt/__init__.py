@@ -1,0 +1,29 @@
+"""OpenNMT-py 3.x language models: one `.pt`, or a `.pt` beside safetensors shards."""
+
+from __future__ import annotations
+
+from ...canonical.errors import InputError
+from ...canonical.model import Model
+from ...runtime_formats.storage.location import Location
+from ..base import Overrides, Reader
+
+
+def _detect(location: Location) -> bool:
+    if not location.name.endswith(".pt") or not location.is_file():
+        return False
+    from ...runtime_formats.torch.reader import read_torch
+
+    try:
+        saved = read_torch(location)
+    except InputError:
+        return True  # Reading reports the damage, as the reader of any other layout would.
+    return isinstance(saved, dict) and {"vocab", "opt"} <= saved.keys()
+
+
+def _read(location: Location, overrides: Overrides) -> Model:
+    from .model import read  # Most sources pass through this module, so it imports little.
+
+    return read(location, overrides)
+
+
+READER = Reader("opennmt", _detect, _read)

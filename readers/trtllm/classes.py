@@ -1,0 +1,216 @@
+"""What each model class of TensorRT-LLM computes from its config, with the class's own defaults."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from ...canonical import limits
+from ...canonical.config import Activation, Attention, Config, Embedding, Experts, Layer, Mlp, Norm
+from ...canonical.errors import InputError, UnsupportedError, suggestion
+from ...canonical.fields import Fields, boolean, count, integer, number, text
+from .rope import read_long_rope, read_rope
+
+_TANH_GELUS = ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "openai-gelu")
+_PLAIN: dict[str, Activation] = {"silu": "silu", "relu": "relu", "squared-relu": "relu2"}
+_PLAIN.update(dict.fromkeys(_TANH_GELUS, "gelu-tanh"))
+_FUSED: dict[str, Activation] = {"swiglu": "silu", "fast-swiglu": "silu", "geglu": "gelu-tanh"}
+"""These names split their input in two."""
+
+
+@dataclass(frozen=True)
+class Graph:
+    config: Config
+    family: str | None = None
+    fused_mlp: bool = False
+    has_pipeline: bool = True
+    always_splits_embedding: bool = False
+
+
+def read_class(fields: Fields) -> Graph:
+    name = fields.get("architecture", text)
+    if name in ("EncoderModel", "DecoderModel", "WhisperEncoder"):
+        raise UnsupportedError(f"{fields.origin} is half of an encoder-decoder ({name}). Only decoders can be read.")
+    if name not in _CLASSES:
+        raise UnsupportedError(f"{fields.origin}: the architecture {name} cannot be read. {suggestion(name, _CLASSES)}")
+    family, read = _CLASSES[name]
+    graph = read(fields)
+    mlp, attention = graph.config.layers[0].mlp, graph.config.layers[0].attention
+    dims = attention.rope.dims if attention.rope else None
+    for key in ("rotary_embedding_dim", "rotary_dim"):
+        if fields.get(key, integer, dims) != dims and dims:
+            raise InputError(f"{fields.origin}: {key} contradicts the {dims} channels that {name} rotates. Remove it.")
+    if family == "mixtral" or (mlp.experts and family in ("llama", "mistral")):
+        family = "mixtral" if mlp.experts else "mistral"
+    return replace(graph, family=graph.family or family, fused_mlp=fields.raw("hidden_act") in _FUSED)
+
+
+def _llama(fields: Fields) -> Graph:
+    bias = fields.get("attn_bias", boolean, False)
+    attention = _attention(fields)
+    attention = replace(attention, rope=read_rope(fields, attention.head_dim), qkv_bias=bias, out_bias=bias)
+    return Graph(_config(fields, attention, _gated_mlp(fields, "intermediate_size"), _rms(fields)))
+
+
+def _qwen(fields: Fields) -> Graph:
+    kind, kinds = fields.get("qwen_type", text), ("qwen2", "qwen3", "qwen3_moe")
+    fields.get("seq_length", count)
+    if kind not in kinds:
+        raise UnsupportedError(f"{fields.origin}: the qwen_type {kind} cannot be read. {suggestion(kind, kinds)}")
+    attention = _attention(fields)
+    attention = replace(
+        attention,
+        rope=read_rope(fields, attention.head_dim),
+        qkv_bias=fields.get("attn_bias", boolean, True),
+        qk_norm=kind != "qwen2",
+    )
+    mlp = _gated_mlp(fields, "moe_intermediate_size" if kind == "qwen3_moe" else "intermediate_size")
+    fields.raw("intermediate_size")
+    return Graph(_config(fields, attention, mlp, _rms(fields)), family=kind)
+
+
+def _gemma(fields: Fields) -> Graph:
+    config = _llama(fields).config
+    embedding = replace(config.embedding, scale=math.sqrt(config.hidden_size))
+    return Graph(replace(config, embedding=embedding), always_splits_embedding=True)
+
+
+def _gemma2(fields: Fields, has_attention_cap: bool = True) -> Graph:
+    graph = _gemma(fields)
+    scale = fields.get("query_pre_attn_scalar", count) ** -0.5
+    cap = fields.get("attn_logit_softcapping", number, None) if has_attention_cap else None
+    config = graph.config.map_attention(lambda attention: replace(attention, scale=scale, soft_cap=cap or None))
+    embedding = replace(config.embedding, logit_soft_cap=fields.get("final_logit_softcapping", number, None) or None)
+    return replace(graph, config=replace(config, embedding=embedding, norm=replace(config.norm, on_outputs=True)))
+
+
+def _gemma3(fields: Fields) -> Graph:
+    graph = _gemma2(fields, has_attention_cap=False)
+    config = graph.config.map_attention(lambda attention: replace(attention, qk_norm=True))
+    full, period = config.layers[0], fields.get("_sliding_window_pattern", count)
+    assert full.attention.rope
+    rope = replace(full.attention.rope, theta=fields.get("rope_local_base_freq", number))
+    local = Layer(replace(full.attention, rope=rope, window=fields.get("sliding_window", count, None)), full.mlp)
+    layers = tuple(local if (index + 1) % period else full for index in range(len(config.layers)))
+    return replace(graph, config=replace(config, layers=layers))
+
+
+def _phi(fields: Fields) -> Graph:
+    attention = _biased(_attention(fields, own_kv_heads=False, own_head_size=False))
+    rope = read_rope(fields, int(attention.head_dim * fields.get("rotary_pct", number)), scalable=False)
+    norm = _fixed_layer_norm(fields)
+    config = _config(
+        fields, replace(attention, rope=rope), _plain_mlp(fields, True), replace(norm, placement="parallel")
+    )
+    return Graph(replace(config, embedding=replace(config.embedding, head_bias=True)), has_pipeline=False)
+
+
+def _phi3(fields: Fields) -> Graph:
+    attention = _attention(fields, own_head_size=False)
+    dims = int(attention.head_dim * fields.get("rotary_pct", number))
+    is_long = fields.raw("position_embedding_type") == "long_rope"
+    rope = read_long_rope(fields, dims) if is_long else read_rope(fields, dims, scalable=False)
+    config = _config(fields, replace(attention, rope=rope), _plain_mlp(fields, False), _rms(fields))
+    return Graph(config, has_pipeline=False)
+
+
+def _gpt(fields: Fields) -> Graph:
+    if fields.get("gpt_variant", text, "gpt2") != "gpt2" or fields.get("qk_layernorm", boolean, False):
+        raise UnsupportedError(f"{fields.origin}: of the GPT variants only gpt2 can be read. Use the original model.")
+    bias, attention = fields.get("bias", boolean, True), _attention(fields)
+    if (divisor := fields.get("q_scaling", number, 1.0)) != 1:
+        attention = replace(attention, scale=attention.score_scale / (divisor or math.nan))
+    if fields.get("position_embedding_type", text, "learned_absolute") != "learned_absolute":
+        dims = int(attention.head_dim * fields.get("rotary_pct", number, 1.0))
+        attention = replace(attention, rope=read_rope(fields, dims))
+    norm = replace(_rms(fields), kind="layer")
+    config = _config(fields, _biased(attention) if bias else attention, _plain_mlp(fields, bias), norm)
+    embedding = replace(config.embedding, scale=fields.get("embedding_scale", number, 1.0))
+    return Graph(replace(config, embedding=embedding))
+
+
+def _opt(fields: Fields) -> Graph:
+    if fields.get("position_embedding_type", text, "learned_absolute") != "learned_absolute":
+        raise InputError(f"{fields.origin}: OPT needs the position_embedding_type learned_absolute. Correct it.")
+    norm = _fixed_layer_norm(fields)
+    if not fields.get("do_layer_norm_before", boolean, False):
+        norm = replace(norm, placement="post", final=False)
+    attention = _biased(_attention(fields, own_kv_heads=False, own_head_size=False))
+    return Graph(_config(fields, attention, _plain_mlp(fields, True), norm), has_pipeline=False)
+
+
+_CLASSES: dict[str, tuple[str | None, Callable[[Fields], Graph]]] = {
+    "LlamaForCausalLM": ("llama", _llama),
+    "MistralForCausalLM": ("mistral", _llama),
+    "MixtralForCausalLM": ("mixtral", _llama),
+    **dict.fromkeys(("Qwen2ForCausalLM", "Qwen3ForCausalLM", "Qwen3MoeForCausalLM", "QWenForCausalLM"), (None, _qwen)),
+    "GemmaForCausalLM": ("gemma", _gemma),
+    "Gemma2ForCausalLM": ("gemma2", _gemma2),
+    "Gemma3ForCausalLM": ("gemma3_text", _gemma3),
+    "PhiForCausalLM": ("phi", _phi),
+    "Phi3ForCausalLM": ("phi3", _phi3),
+    **dict.fromkeys(("GPTForCausalLM", "GPT2LMHeadModel"), ("gpt2", _gpt)),
+    "OPTForCausalLM": ("opt", _opt),
+}
+
+
+def _config(fields: Fields, attention: Attention, mlp: Mlp, norm: Norm) -> Config:
+    layers = fields.get("num_hidden_layers", count)
+    limits.within(f"The layer count in {fields.origin}", layers, limits.LAYERS)
+    embedding = Embedding(fields.get("vocab_size", count), learned_positions=attention.rope is None)
+    context = fields.get("max_position_embeddings", count)
+    return Config(fields.get("hidden_size", count), context, embedding, norm, (Layer(attention, mlp),) * layers)
+
+
+def _attention(fields: Fields, own_kv_heads: bool = True, own_head_size: bool = True) -> Attention:
+    heads = fields.get("num_attention_heads", count)
+    plain = Attention(heads, heads, fields.get("hidden_size", count) // heads)
+    kv_heads, head_dim = fields.get("num_key_value_heads", count, heads), fields.get("head_size", count, plain.head_dim)
+    if (kv_heads != heads and not own_kv_heads) or (head_dim != plain.head_dim and not own_head_size):
+        raise InputError(
+            f"{fields.origin}: {fields.raw('architecture')} ignores num_key_value_heads or head_size, "
+            "and here that would change the model. Export it to another target."
+        )
+    return Attention(heads, kv_heads, head_dim)
+
+
+def _biased(attention: Attention) -> Attention:
+    return replace(attention, qkv_bias=True, out_bias=True)
+
+
+def _rms(fields: Fields) -> Norm:
+    return Norm(eps=fields.get("norm_epsilon", number, 1e-5))
+
+
+def _fixed_layer_norm(fields: Fields) -> Norm:
+    """Phi and OPT do not pass norm_epsilon on."""
+    fields.raw("norm_epsilon")
+    return Norm("layer", 1e-5)
+
+
+def _width(fields: Fields, key: str = "intermediate_size") -> int:
+    return fields.get(key, count, 4 * fields.get("hidden_size", count))
+
+
+def _activation(fields: Fields, known: dict[str, Activation]) -> Activation:
+    name = fields.get("hidden_act", text, "gelu")
+    if name not in known:
+        raise InputError(f"{fields.origin}: hidden_act cannot be {name} in this model. {suggestion(name, known)}")
+    return known[name]
+
+
+def _plain_mlp(fields: Fields, bias: bool, width: str = "intermediate_size") -> Mlp:
+    """One `fc`, which is gated if the activation splits it."""
+    activation = _activation(fields, _PLAIN | _FUSED)
+    return Mlp(_width(fields, width), activation, gated=fields.raw("hidden_act") in _FUSED, bias=bias)
+
+
+def _gated_mlp(fields: Fields, width: str) -> Mlp:
+    moe, bias = fields.section("moe"), fields.get("mlp_bias", boolean, False)
+    if not (experts := moe.get("num_experts", integer, 0)):
+        return Mlp(_width(fields, width), _activation(fields, _PLAIN), bias=bias)
+    mode = moe.get("normalization_mode", integer, 1)
+    if mode not in (0, 1) or bias:
+        raise UnsupportedError(f"{fields.origin}: experts with biases or a sparse mixer cannot be read.")
+    return replace(_plain_mlp(fields, bias, width), experts=Experts(experts, moe.get("top_k", count), mode == 1))

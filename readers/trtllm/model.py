@@ -1,0 +1,62 @@
+"""A checkpoint folder as a model."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ...canonical.errors import InputError
+from ...canonical.model import Model
+from ...runtime_formats.storage.location import Location
+from ...runtime_formats.text import read_fields
+from ..base import Overrides
+from ..hf.generation import read_generation
+from ..restore import restore
+from ..tokenizers import find_tokenizer
+from . import RANK_FILE, READER
+from .config import read_checkpoint_config
+from .tensors import Assembly
+
+
+def read_as_stored(location: Location) -> Model:
+    """The model that an engine built from this checkpoint computes, in the values of its files."""
+    folder = location.folder
+    names = folder.names()
+    fields = read_fields(folder / "config.json")
+    if "pretrained_config" in fields or "rank0.engine" in names:
+        raise InputError(
+            f"{folder} is a built TensorRT engine, whose weights are compiled for one GPU and cannot be read back. "
+            "Give the checkpoint folder that it was built from."
+        )
+    checkpoint = read_checkpoint_config(fields)
+    expected = {f"rank{rank}.safetensors" for rank in range(checkpoint.split.tp * checkpoint.split.pp)}
+    if stray := [name for name in names if RANK_FILE.fullmatch(name) and name not in expected]:
+        raise InputError(
+            f"{folder / stray[0]} has no place among the {len(expected)} ranks that {fields.origin} declares. "
+            "If it is left from another export, remove it."
+        )
+    assembly = Assembly(folder, checkpoint)
+    generation = read_fields(folder / "generation_config.json") if "generation_config.json" in names else None
+    return Model(
+        checkpoint.config,
+        assembly.tensors(),
+        READER.name,
+        checkpoint.family,
+        find_tokenizer(folder),
+        read_generation([generation] if generation else [], generation),
+        checkpoint.warnings,
+        tuple(assembly.checks),
+    )
+
+
+def read(location: Location, overrides: Overrides) -> Model:
+    model = read_as_stored(location)
+    if model.family in ("gemma", "gemma2", "gemma3_text"):
+        model = _with_norm_offset(model)
+    return restore(model, overrides, "sliding_window" if model.family in ("mistral", "phi3", "gemma2") else None)
+
+
+def _with_norm_offset(model: Model) -> Model:
+    """Gemma's norms as every other format stores them: without the 1 that the checkpoint has added."""
+    gains = {name: tensor.map(lambda w: w - 1) for name, tensor in model.tensors.items() if "norm." in name}
+    config = replace(model.config, norm=replace(model.config.norm, offset=True))
+    return replace(model, config=config, tensors={**model.tensors, **gains})

@@ -1,0 +1,90 @@
+"""A file's tensors under their canonical names."""
+
+from __future__ import annotations
+
+import re
+
+from ...canonical.compose import from_adjacent_pairs
+from ...canonical.config import Config, Shape
+from ...canonical.dtypes import BF16, E5M2, F16, F32, I8, DType
+from ...canonical.errors import InputError, suggestion
+from ...canonical.fields import Fields, text
+from ...canonical.model import Model
+from ...canonical.quantize import dequantize
+from ...canonical.tensor import Tensor
+from ...runtime_formats.safetensors import read_safetensors
+from ...runtime_formats.storage.location import Location
+from ..base import Overrides
+from ..restore import restore
+from ..strict import Inventory
+from . import READER
+from .config import read_extended_config, read_upstream_config
+from .tokenizer import read_text_parts
+
+_UPSTREAM = {"fp32": F32, "fp16": F16, "fp8": E5M2}
+_DTYPES = _UPSTREAM | {f"{name}+ext": dtype for name, dtype in (_UPSTREAM | {"bf16": BF16, "int8": I8}).items()}
+_INT8_GROUP = 64
+_STORED = {
+    "final_norm": "norm",
+    "head": "output",
+    **{f"{part}_{norm}": f"{part}.{norm}" for part in ("attn", "mlp") for norm in ("norm", "out_norm")},
+    **{f"attn.{part}": f"attn.w{part}" for part in "qkvo"},
+    "mlp.gate": "mlp.w1",
+    "mlp.down": "mlp.w2",
+    "mlp.up": "mlp.w3",
+    "mlp.router": "moegate",
+}
+"""The modules whose names are not the canonical ones."""
+_CANONICAL = re.compile(r"(layers\.(\d+)\.)?(.+)\.(weight|bias)")
+_EXPERT = re.compile(r"experts\.(\d+)\.")
+
+
+def read_as_stored(file: Location) -> Model:
+    contents = read_safetensors(file)
+    metadata, inventory = Fields(contents.metadata, str(file)), Inventory(contents.tensors, str(file))
+    dtype = metadata.get("dtype", text)
+    if dtype not in _DTYPES:
+        raise InputError(f"{file} has the unknown dtype {dtype}. {suggestion(dtype, _DTYPES)}")
+    if dtype in _UPSTREAM:
+        config = read_upstream_config(metadata, tied=not inventory.peek("model.output.weight"))
+    else:
+        config = read_extended_config(metadata)
+    tensors = _read_tensors(inventory, config, _DTYPES[dtype])
+    parts = read_text_parts(inventory, metadata, config.vocab_size)
+    inventory.finish()
+    return Model(config, tensors, READER.name, None, parts.tokenizer, parts.generation, parts.warnings, parts.checks)
+
+
+def read(file: Location, overrides: Overrides) -> Model:
+    return restore(read_as_stored(file), overrides)
+
+
+def _read_tensors(inventory: Inventory, config: Config, dtype: DType) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    stacks: dict[str, Tensor] = {}
+    for name, shape in config.shapes().items():
+        parsed = _CANONICAL.fullmatch(name)
+        assert parsed
+        prefix, index, module, kind = parsed.groups("")
+        layer, expert, module = config.layers[int(index or 0)], _EXPERT.search(module), _EXPERT.sub("", module)
+        stem = f"model.{prefix}{_STORED.get(module, module)}"
+        is_plain = len(shape) == 1 or (dtype == I8 and module in ("mlp.router", "positions"))
+        if expert and layer.mlp.experts:
+            if expert[1] == "0":
+                stacked = (layer.mlp.experts.count, *shape)
+                stacks[stem + kind] = _claim(inventory, stem, kind, stacked, F32 if is_plain else dtype)
+            tensor = stacks[stem + kind][int(expert[1])]
+        else:
+            tensor = _claim(inventory, stem, kind, shape, F32 if is_plain else dtype)
+        if module in ("attn.q", "attn.k", "attn.q_norm", "attn.k_norm") and layer.attention.rope:
+            tensor = from_adjacent_pairs(tensor, layer.attention.head_dim, layer.attention.rope.dims)
+        tensors[name] = tensor
+    return tensors
+
+
+def _claim(inventory: Inventory, stem: str, kind: str, shape: Shape, dtype: DType) -> Tensor:
+    values = inventory.claim(f"{stem}.{kind}", shape, [dtype])
+    if dtype != I8:
+        return values
+    scales = inventory.claim(f"{stem}.scale", (*shape[:-1], -(-shape[-1] // _INT8_GROUP)), [F32])
+    return dequantize(values, scales, _INT8_GROUP)
