@@ -59,6 +59,8 @@ class Plan:
     """What the user should know, though nothing is amiss."""
     claims: Sequence[str] = ()
     """Glob patterns of neighbouring files that a consumer would mix into a single-file output."""
+    spoils: Sequence[str] = ()
+    """Glob patterns of a neighbouring checkpoint's files, into which a consumer would mix this output."""
     chosen: Mapping[str, object] = field(default_factory=dict)
     """The options that the exporter resolved, such as the dtype."""
 

@@ -31,7 +31,7 @@ class Tokenizer:
         originals: Callable[[], Mapping[str, bytes]] = dict,
     ) -> None:
         self.origin = origin
-        self._kind, self._load, self._load_settings, self._originals = kind, load, settings, originals
+        self._kind, self._load, self._load_settings, self.originals = kind, load, settings, originals
         self._extended = False
 
     def __repr__(self) -> str:
@@ -60,6 +60,11 @@ class Tokenizer:
                 "Export to hf or trtllm, which copy it as it is."
             )
         return self._outline.spelling
+
+    @property
+    def added_ids(self) -> list[int]:
+        """The tokens that are matched in text as they are spelled. The special ones are among them."""
+        return sorted(self._outline.added)
 
     @property
     def special_ids(self) -> list[int]:
@@ -127,12 +132,12 @@ class Tokenizer:
 
     def json(self) -> bytes:
         """tokenizer.json with every token in it: the source's own file, unless its neighbours add some."""
-        original = self._originals().get("tokenizer.json")
+        original = self.originals().get("tokenizer.json")
         return original if original and self._outline and not self._extended else self._dump(self.spec())
 
     def files(self) -> dict[str, bytes]:
         """The files from which transformers 4 and 5 load this tokenizer, by name."""
-        files = dict(self._originals())
+        files = dict(self.originals())
         if "tokenizer.json" not in files:
             files["tokenizer.json"] = self._dump(self.spec())
         with self._damage():

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from ...canonical.errors import InputError
 from ...canonical.tokenizer import Spec, Tokenizer
+from ...runtime_formats.sentencepiece import is_sentencepiece, parse_sentencepiece
 from ...runtime_formats.storage.location import Location
 from ...runtime_formats.text import read_json
 from . import ranks, sentencepiece, vocab_merges
@@ -61,11 +62,13 @@ def _model_file(file: Location, sidecars: Sidecars) -> Tokenizer:
     """Sentencepiece and tiktoken files both go by the name tokenizer.model."""
 
     def kind() -> str:
-        return "sentencepiece" if sentencepiece.looks_like(file.read_bytes()) else "tiktoken"
+        return "sentencepiece" if is_sentencepiece(file.read_bytes()) else "tiktoken"
 
     def load() -> Spec:
         data = file.read_bytes()
-        return sentencepiece.read(data, str(file)) if sentencepiece.looks_like(data) else ranks.llama3(data, file)
+        if is_sentencepiece(data):
+            return sentencepiece.convert(parse_sentencepiece(data, str(file)))
+        return ranks.llama3(data, file)
 
     return _converted(kind, file, load, sidecars)
 
@@ -82,4 +85,4 @@ def _sentencepiece_copy(file: Location) -> dict[str, bytes]:
         data = file.read_bytes() if file.is_file() else b""
     except InputError:
         return {}
-    return {"tokenizer.model": data} if sentencepiece.looks_like(data) else {}
+    return {"tokenizer.model": data} if is_sentencepiece(data) else {}

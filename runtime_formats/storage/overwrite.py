@@ -39,6 +39,11 @@ def files_to_replace(output: Location, single_file: bool, plan: Plan, force: boo
     recorded = [record.name for record in manifest.files] if manifest else []
     earlier = [*recorded[:1], own_manifest, *recorded[1:]] if manifest else []
     claimed = sorted(name for name in present if any(fnmatch.fnmatchcase(name, glob) for glob in plan.claims))
+    if spoiled := sorted(name for name in present if any(fnmatch.fnmatchcase(name, glob) for glob in plan.spoils)):
+        raise InputError(
+            f"Whatever loads {listing(spoiled)} in {folder} would load the files of {output.name} with them. "
+            "Choose a name that does not extend theirs, or another folder."
+        )
     in_the_way = present & {own_manifest, *(file.name for file in plan.files)} if single_file else present
     foreign = in_the_way.difference(earlier, claimed) | (_of_neighbours(folder, present - {own_manifest}, claimed))
     if foreign:

@@ -1,0 +1,49 @@
+"""Which models OpenNMT-py can compute."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ...canonical.errors import UnsupportedError
+from ...canonical.model import Model
+from ..base import MissingFeatureError
+from .fitting import POSITIONS, fitted_head_dim
+from .opt import ACTIVATIONS
+from .options import OpenNmtOptions
+
+FEATURES = frozenset(
+    {
+        *("partial-rotary", "no-rope", "learned-positions", "qkv-bias", "output-bias", "mlp-bias", "head-bias"),
+        *("ungated-mlp", "gelu-erf", "relu", "layer-norm", "parallel-block"),
+        *("head-size", "attention-scale", "norm-offset", "embedding-scale", "projected-embedding"),  # By `fitting`.
+        *("gelu-tanh", "sliding-window", "experts"),  # With a word from `check`.
+    }
+)
+
+
+def check(model: Model, options: OpenNmtOptions) -> Iterator[str]:
+    config = model.config
+    attention, mlp = config.layers[0].attention, config.layers[0].mlp
+    width = attention.heads * fitted_head_dim(config)
+    if mlp.experts:
+        raise MissingFeatureError(
+            "opennmt", ["experts"], "Its router reads the hidden state before the norm, so it picks other experts."
+        )
+    if (mlp.activation, mlp.gated) not in ACTIVATIONS:
+        raise UnsupportedError(f"opennmt has no {'gated' if mlp.gated else 'ungated'} MLP with {mlp.activation}.")
+    if width > config.hidden_size and config.norm.kind == "layer":
+        raise MissingFeatureError("opennmt", ["head-size"], "Padding the hidden size would shift LayerNorm's mean.")
+    if config.embedding.learned_positions and (attention.rope or width % 2):
+        raise MissingFeatureError(
+            "opennmt", ["learned-positions"], "It needs an even hidden size and no rope for them."
+        )
+
+    if mlp.activation == "gelu-tanh":
+        yield "OpenNMT-py has only the erf form of GELU, and this model uses the tanh form: logits differ slightly."
+    if windows := [w for layer in config.layers if (w := layer.attention.window) and w < config.context]:
+        yield (
+            f"The export is exact only up to {min(windows)} tokens: it leaves out the sliding window, "
+            "since OpenNMT-py crashes when it generates past one."
+        )
+    if config.embedding.learned_positions and config.context > POSITIONS:
+        yield f"OpenNMT-py holds {POSITIONS} positions, so the export takes no more than that of {config.context}."
