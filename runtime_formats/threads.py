@@ -15,11 +15,13 @@ CGROUP = Path("/sys/fs/cgroup")
 MOST_THREADS = 8
 """Enough to fill a fast disk. More would only add memory."""
 BUFFER_BUDGET = 128 << 20
+NETWORK_BUDGET = 192 << 20
+"""A network is filled by many requests at once, however few the cores, and its pieces are larger."""
 
 
-def on_threads(threads: int | None = None) -> Schedule:
+def on_threads(threads: int | None = None, network: bool = False) -> Schedule:
     def schedule(pieces: Mapping[int, Piece], sink: Sink) -> Iterator[tuple[int, Receipt]]:
-        workers = threads or default_threads(max((piece.size for piece in pieces.values()), default=1))
+        workers = threads or default_threads(max((piece.size for piece in pieces.values()), default=1), network)
         waiting = iter(pieces.items())
         running: dict[Future[Receipt], int] = {}
         pool = ThreadPoolExecutor(workers, "weightcast")
@@ -37,11 +39,12 @@ def on_threads(threads: int | None = None) -> Schedule:
     return schedule
 
 
-def default_threads(piece_bytes: int) -> int:
+def default_threads(piece_bytes: int, network: bool = False) -> int:
     """Two more than the cores, since a thread sleeps while its piece is written, as far as memory allows."""
     limit = _cgroup_numbers("memory.max") or _cgroup_numbers("memory/memory.limit_in_bytes")
-    budget = min(BUFFER_BUDGET, limit[0] // 4) if limit else BUFFER_BUDGET
-    return max(1, min(usable_cores() + 2, MOST_THREADS, budget // max(1, piece_bytes)))
+    wanted, budget = (MOST_THREADS, NETWORK_BUDGET) if network else (usable_cores() + 2, BUFFER_BUDGET)
+    budget = min(budget, limit[0] // 4) if limit else budget
+    return max(1, min(wanted, MOST_THREADS, budget // max(1, piece_bytes)))
 
 
 def usable_cores() -> int:

@@ -53,11 +53,12 @@ def locate(source: str | os.PathLike[str], stream: bool = False) -> Location:
     return LocalLocation(path)
 
 
-def destination_for(out: str | os.PathLike[str], single_file: bool) -> Destination:
+def destination_for(out: str | os.PathLike[str], single_file: bool, verify: bool = False) -> Destination:
+    """`verify` says that the staged output will be read before it is published."""
     if scheme_of(out) == "s3":
         from .s3_destination import S3Destination
 
-        return S3Destination(os.fspath(out), single_file)
+        return S3Destination(os.fspath(out), single_file, verify)
     if scheme_of(out):
         raise InputError(f"Cannot write to a {scheme_of(out)}:// address. Give a local path or s3://BUCKET/KEY.")
     from .staging import LocalDestination

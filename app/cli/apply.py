@@ -1,0 +1,43 @@
+"""`weightcast apply RECIPE`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from ..recipes import checked_steps
+from .common import json_flag, print_json, quiet_flag
+from .export import print_report
+from .progress import progress_display
+
+EXAMPLE = """\b
+A recipe:
+  version = 1
+  source = "models/llama"
+  verify = true
+
+\b
+  [[export]]
+  target = "trtllm"
+  out = "out/llama-tp2"
+  tp = 2"""
+
+
+@click.command("apply", epilog=EXAMPLE)
+@click.argument("recipe", metavar="RECIPE.toml")
+@click.option("--dry-run", is_flag=True, help="Check and list what would be written, reading no weights.")
+@click.option("--force", is_flag=True, help="Write every output again, even one that is up to date or damaged.")
+@click.option("--threads", type=int, metavar="N", help="Default: by the cores and memory available.")
+@click.option("--ray", metavar="ADDRESS", help="Run on this Ray cluster.")
+@json_flag
+@quiet_flag
+def command(recipe: str, as_json: bool, quiet: bool, **arguments: Any) -> None:
+    """Make the exports of a recipe file. Those that are up to date are skipped, and outdated ones are replaced."""
+    reports = []
+    for step in checked_steps(recipe, **arguments):
+        with progress_display(quiet) as progress:
+            reports.append(step(progress))
+        print_report(reports[-1], quiet=quiet or as_json)
+    if as_json:
+        print_json({"exports": [report.to_dict() for report in reports]})
