@@ -26,6 +26,8 @@ _ROUTES = (
     "trtllm-build takes this checkpoint up to TensorRT-LLM 1.2.1. "
     "Release 1.3 has no trtllm-build, and serves what `weightcast export hf` writes."
 )
+_BATCH_TOKENS = 8192
+"""trtllm-build's default for the tokens of one step, which a prompt must fit."""
 _NO_TOKENIZER = "The source has no tokenizer, so none lies beside the ranks. Give one with --tokenizer PATH."
 
 
@@ -67,10 +69,21 @@ def _plan(model: Model, options: TrtllmOptions, name: str) -> Plan:
     )
 
 
+def builder_settings(context: int, length: int | None = None, batch: int | None = None) -> dict[str, object]:
+    """Flags for trtllm-build. Its own defaults reserve memory for 2048 requests, yet stop prompts at 1024 tokens."""
+    length = length or min(context, _BATCH_TOKENS)
+    return {
+        "--gemm_plugin": "auto",
+        "--max_batch_size": batch or 8,
+        "--max_seq_len": length,
+        "--max_input_len": length,
+        **({"--max_num_tokens": length} if length > _BATCH_TOKENS else {}),
+    }
+
+
 def _usage(path: str, context: int) -> list[str]:
-    folders = ["--checkpoint_dir", path, "--output_dir", path.rstrip("/\\") + "-engine"]
-    limits = ["--max_batch_size", "8", "--max_seq_len", str(min(context, 8192))]
-    return [shlex.join(["trtllm-build", *folders, "--gemm_plugin", "auto", *limits])]
+    flags = {"--checkpoint_dir": path, "--output_dir": path.rstrip("/") + "-engine"} | builder_settings(context)
+    return [shlex.join(["trtllm-build", *(str(word) for pair in flags.items() for word in pair)])]
 
 
 def _chosen(config: Config, layout: Layout) -> dict[str, object]:
