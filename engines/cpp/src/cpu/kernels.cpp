@@ -1,0 +1,35 @@
+#include "cpu/kernels.h"
+
+#include <string>
+
+#include "base/error.h"
+
+namespace weightcast {
+
+extern const Kernels kAvx512Kernels, kAvx2Kernels, kNeonKernels, kPortableKernels;
+
+std::vector<const Kernels*> supported_kernels() {
+  std::vector<const Kernels*> supported;
+#if defined(__x86_64__)
+  // Every processor with AVX2 and FMA has F16C, which not every compiler can ask about.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    if (__builtin_cpu_supports("avx512f")) supported.push_back(&kAvx512Kernels);
+    supported.push_back(&kAvx2Kernels);
+  }
+#elif defined(__aarch64__)
+  supported.push_back(&kNeonKernels);
+#endif
+  supported.push_back(&kPortableKernels);
+  return supported;
+}
+
+const Kernels& choose_kernels(std::string_view name) {
+  std::string names;
+  for (const Kernels* kernels : supported_kernels()) {
+    if (name.empty() || kernels->name == name) return *kernels;
+    names.append(names.empty() ? "" : ", ").append(kernels->name);
+  }
+  fail("this processor has no kernels called '", name, "'; it has ", names);
+}
+
+}  // namespace weightcast

@@ -1,0 +1,217 @@
+// The kernels, written once. Each instruction set includes this file in an unnamed namespace, after defining:
+//   Vec                      a vector of floats, with the compiler's own operators
+//   kTileRows, kTileVectors  the block of sums that fits its registers
+//   splat, fma, sum          a broadcast, a * b + c, and the sum of the lanes
+//   load_fp16, load_bf16, load_fp8, load_int8   one vector of weights, widened
+#pragma once
+
+constexpr size_t kLanes = sizeof(Vec) / sizeof(float);
+constexpr size_t kCacheLine = 64;
+typedef int32_t IntVec __attribute__((vector_size(sizeof(Vec))));
+
+inline Vec load(const void* from) {
+  Vec value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+inline void store(float* to, Vec value) { std::memcpy(to, &value, sizeof value); }
+
+// Fewer floats than a vector holds; the other lanes get `fill`.
+inline Vec load_some(const float* from, size_t count, float fill) {
+  Vec value = splat(fill);
+  std::memcpy(&value, from, count * sizeof(float));
+  return value;
+}
+
+inline void store_some(float* to, size_t count, Vec value) { std::memcpy(to, &value, count * sizeof(float)); }
+
+inline Vec larger(Vec a, Vec b) { return a > b ? a : b; }
+inline Vec smaller(Vec a, Vec b) { return a < b ? a : b; }
+
+// Into the second-level cache. The address is an integer because it may lie past the end of the file.
+inline void prefetch(const char* base, size_t offset) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset), 0, 2);
+}
+
+template <Format F>
+inline Vec load_weights(const char* row, size_t column) {
+  const char* from = row + column * weight_bytes(F);
+  if constexpr (F == Format::kFp32) return load(from);
+  if constexpr (F == Format::kFp16) return load_fp16(from);
+  if constexpr (F == Format::kBf16) return load_bf16(from);
+  if constexpr (F == Format::kFp8) return load_fp8(from);
+  if constexpr (F == Format::kInt8) return load_int8(from);
+}
+
+template <Format F>
+inline Vec group_scale(const Matrix& weights, size_t row, size_t column) {
+  float scale = 1;
+  if constexpr (F == Format::kInt8)
+    std::memcpy(&scale, weights.scales + (row * groups_in(weights.columns) + column / kGroup) * sizeof scale,
+                sizeof scale);
+  return splat(scale);
+}
+
+template <Format F>
+inline Vec group_dot(const char* group, const float* x) {
+  Vec total = load_weights<F>(group, 0) * load(x);
+#pragma GCC unroll 16
+  for (size_t i = kLanes; i < kGroup; i += kLanes) total = fma(load_weights<F>(group, i), load(x + i), total);
+  return total;
+}
+
+// The short last group of a row, padded with zeros.
+template <Format F>
+Vec ragged_dot(const char* group, const float* x, size_t count) {
+  char padded_group[kGroup * weight_bytes(F)] = {};
+  float padded_x[kGroup] = {};
+  std::memcpy(padded_group, group, count * weight_bytes(F));
+  std::memcpy(padded_x, x, count * sizeof(float));
+  return group_dot<F>(padded_group, padded_x);
+}
+
+// The rows first, first + step, ...: one core only reaches its memory bandwidth on several distant streams at once.
+template <Format F, size_t Streams>
+inline void dot_rows(const Matrix& weights, size_t first, size_t step, const float* x, float* y) {
+  constexpr size_t kBytes = weight_bytes(F), kAhead = 1024;
+  const size_t columns = weights.columns, whole = columns / kGroup * kGroup;
+  Vec totals[Streams] = {};
+  for (size_t column = 0; column < whole; column += kGroup) {
+#pragma GCC unroll 8
+    for (size_t s = 0; s < Streams; ++s) {
+      const size_t row = first + s * step;
+      const char* group = weights.data + (row * columns + column) * kBytes;
+      for (size_t line = 0; line < kGroup * kBytes; line += kCacheLine) prefetch(group, kAhead + line);
+      totals[s] = fma(group_dot<F>(group, x + column), group_scale<F>(weights, row, column), totals[s]);
+    }
+  }
+#pragma GCC unroll 8
+  for (size_t s = 0; s < Streams; ++s) {
+    const size_t row = first + s * step;
+    if (whole < columns)
+      totals[s] += ragged_dot<F>(weights.data + (row * columns + whole) * kBytes, x + whole, columns - whole) *
+                   group_scale<F>(weights, row, whole);
+    y[row] = sum(totals[s]);
+  }
+}
+
+template <Format F>
+void matvec_as(const Matrix& weights, const float* x, float* y) {
+  constexpr size_t kStreams = 4;
+  const size_t step = weights.rows / kStreams;
+  for (size_t row = 0; row < step; ++row) dot_rows<F, kStreams>(weights, row, step, x, y);
+  for (size_t row = step * kStreams; row < weights.rows; ++row) dot_rows<F, 1>(weights, row, 0, x, y);
+}
+
+template <Format F>
+void widen_as(const Matrix& weights, size_t row, size_t column, size_t count, float* out) {
+  const char* from = weights.data + row * weights.row_bytes() + column * weight_bytes(F);
+  size_t i = 0;
+  for (; i + kLanes <= count; i += kLanes)
+    store(out + i, load_weights<F>(from, i) * group_scale<F>(weights, row, column + i));
+  if (i == count) return;
+  char rest[sizeof(Vec)] = {};
+  std::memcpy(rest, from + i * weight_bytes(F), (count - i) * weight_bytes(F));
+  store_some(out + i, count - i, load_weights<F>(rest, 0) * group_scale<F>(weights, row, column + i));
+}
+
+using enum Format;
+
+void matvec(const Matrix& weights, const float* x, float* y) {
+  static constexpr decltype(&matvec) kByFormat[] = {matvec_as<kFp32>, matvec_as<kFp16>, matvec_as<kBf16>,
+                                                    matvec_as<kFp8>, matvec_as<kInt8>};
+  kByFormat[int(weights.format)](weights, x, y);
+}
+
+void widen(const Matrix& weights, size_t row, size_t column, size_t count, float* out) {
+  static constexpr decltype(&widen) kByFormat[] = {widen_as<kFp32>, widen_as<kFp16>, widen_as<kBf16>, widen_as<kFp8>,
+                                                   widen_as<kInt8>};
+  kByFormat[int(weights.format)](weights, row, column, count, out);
+}
+
+void tile(const float* panel, const float* x, size_t depth, float* sums, const char* const* ahead, size_t ahead_count) {
+  constexpr size_t kTokens = kTileVectors * kLanes, kPrefetchEvery = 4;
+  Vec totals[kTileRows * kTileVectors];
+#pragma GCC unroll 32
+  for (size_t i = 0; i < kTileRows * kTileVectors; ++i) totals[i] = load(sums + i * kLanes);
+  for (size_t k = 0; k < depth; ++k) {
+    if (k % kPrefetchEvery == 0 && k / kPrefetchEvery < ahead_count) prefetch(ahead[k / kPrefetchEvery], 0);
+    Vec tokens[kTileVectors];
+#pragma GCC unroll 4
+    for (size_t v = 0; v < kTileVectors; ++v) tokens[v] = load(x + k * kTokens + v * kLanes);
+#pragma GCC unroll 16
+    for (size_t row = 0; row < kTileRows; ++row) {
+      const Vec weight = splat(panel[row * kPanelDepth + k]);
+#pragma GCC unroll 4
+      for (size_t v = 0; v < kTileVectors; ++v)
+        totals[row * kTileVectors + v] = fma(weight, tokens[v], totals[row * kTileVectors + v]);
+    }
+  }
+#pragma GCC unroll 32
+  for (size_t i = 0; i < kTileRows * kTileVectors; ++i) store(sums + i * kLanes, totals[i]);
+}
+
+template <size_t Vectors>
+inline void mix_columns(const float* factors, const float* rows, size_t count, size_t width, float* out) {
+  Vec totals[Vectors] = {};
+  for (size_t i = 0; i < count; ++i) {
+#pragma GCC unroll 4
+    for (size_t v = 0; v < Vectors; ++v)
+      totals[v] = fma(splat(factors[i]), load(rows + i * width + v * kLanes), totals[v]);
+  }
+#pragma GCC unroll 4
+  for (size_t v = 0; v < Vectors; ++v) store(out + v * kLanes, load(out + v * kLanes) + totals[v]);
+}
+
+void mix(const float* factors, const float* rows, size_t count, size_t width, float* out) {
+  size_t at = 0;
+  for (; at + 4 * kLanes <= width; at += 4 * kLanes) mix_columns<4>(factors, rows + at, count, width, out + at);
+  for (; at + kLanes <= width; at += kLanes) mix_columns<1>(factors, rows + at, count, width, out + at);
+  for (; at < width; ++at)
+    for (size_t i = 0; i < count; ++i) out[at] += factors[i] * rows[i * width + at];
+}
+
+// e^x = 2^n e^r, with |r| <= ln(2) / 2 and Taylor's series for e^r. The clamp keeps results and their products
+// clear of subnormals, which are slow; a NaN passes through it.
+inline Vec exponential(Vec x) {
+  constexpr float kLog2E = 1.44269504f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
+  constexpr float kRounder = 0x1.8p23f + 127;  // adding it leaves n + 127, the biased exponent, in the lowest bits
+  x = smaller(splat(60), larger(splat(-60), x));
+  const Vec rounded = fma(x, splat(kLog2E), splat(kRounder)), n = rounded - kRounder;
+  const Vec r = fma(n, splat(-kLn2Low), fma(n, splat(-kLn2High), x));
+  Vec series = splat(1.f / 5040);
+  for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f}) series = fma(series, r, splat(term));
+  return series * Vec((IntVec(rounded) & 0xFF) << 23);
+}
+
+void softmax(float* x, size_t count) {
+  const size_t whole = count / kLanes * kLanes;
+  const Vec rest = load_some(x + whole, count - whole, -std::numeric_limits<float>::infinity());
+  Vec peaks = rest;
+  for (size_t i = 0; i < whole; i += kLanes) peaks = larger(peaks, load(x + i));
+  float peak = peaks[0];
+  for (size_t lane = 1; lane < kLanes; ++lane) peak = std::max(peak, float(peaks[lane]));
+  Vec totals = exponential(rest - peak);
+  store_some(x + whole, count - whole, totals);
+  for (size_t i = 0; i < whole; i += kLanes) {
+    store(x + i, exponential(load(x + i) - peak));
+    totals += load(x + i);
+  }
+  const float inverse = 1 / sum(totals);
+  for (size_t i = 0; i < count; ++i) x[i] *= inverse;
+}
+
+inline Vec swish_vector(Vec x, float linear, float cubic) {
+  return x / (1 + exponential(x * fma(x * x, splat(-cubic), splat(-linear))));
+}
+
+void swish(float* x, size_t count, float linear, float cubic) {
+  size_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) store(x + i, swish_vector(load(x + i), linear, cubic));
+  store_some(x + i, count - i, swish_vector(load_some(x + i, count - i, 0), linear, cubic));
+}
+
+constexpr Kernels kernels_named(std::string_view name) {
+  return {name, kTileRows, kTileVectors * kLanes, matvec, widen, tile, mix, softmax, swish};
+}

@@ -1,0 +1,58 @@
+"""The keys that describe the model."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict
+from typing import Any
+
+from ...canonical.config import Config
+from ...canonical.features import features_of
+from ...canonical.model import Model
+from .profile import Profile
+
+
+def model_metadata(model: Model, profile: Profile) -> dict[str, str]:
+    config = model.config
+    values = {"arch": f"{(model.family or 'llama').title().replace('_', '')}ForCausalLM", "dtype": profile.weights}
+    values |= _upstream_keys(config, profile.context)
+    if profile.name == "extended":
+        values |= {
+            "dtype": f"{profile.weights}+ext",  # Upstream aborts on this, where it would ignore what it cannot run.
+            "ext_version": "1",
+            "ext_features": json.dumps(features_of(config)),
+            "ext_config": json.dumps(_ext_config(config), separators=(",", ":")),
+        }
+    return values
+
+
+def _upstream_keys(config: Config, context: int) -> dict[str, str]:
+    attention, mlp = config.layers[0].attention, config.layers[0].mlp
+    values = {
+        "dim": config.hidden_size,
+        "hidden_dim": mlp.width,
+        "head_dim": attention.head_dim,
+        "n_layers": len(config.layers),
+        "n_heads": attention.heads,
+        "n_kv_heads": attention.kv_heads,
+        "vocab_size": config.vocab_size,
+        "max_seq_len": context,
+        "rope_theta": attention.rope.theta if attention.rope else 1.0,
+        "rotary_dim": attention.rope.dims if attention.rope else 0,
+        "norm_eps": config.norm.eps,
+        "norm_type": "rmsnorm",
+        "act_type": "silu" if mlp.activation == "silu" else "gelu",
+        "n_experts": mlp.experts and mlp.experts.count,
+        "n_experts_active": mlp.experts and mlp.experts.active,
+        "qkv_clip": attention.qkv_clip,
+    }
+    return {key: str(value) for key, value in values.items() if value is not None}
+
+
+def _ext_config(config: Config) -> dict[str, Any]:
+    """Version 1 has the field names of `Config`. A test holds them to the specification, should those ever change."""
+    values = asdict(config)
+    for layer, written in zip(config.layers, values["layers"], strict=True):
+        if (rope := layer.attention.rope) and rope.scaling:
+            written["attention"]["rope"]["scaling"]["kind"] = rope.scaling.kind
+    return values

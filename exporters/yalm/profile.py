@@ -1,0 +1,97 @@
+"""Which profile a model gets, and why."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from ...canonical.config import Config
+from ...canonical.errors import InputError, UnsupportedError
+from ...canonical.features import FEATURES, features_of
+from ..base import MissingFeatureError, Options, option
+
+UPSTREAM_FEATURES = frozenset({"partial-rotary", "head-size", "qkv-clip", "experts", "gelu-tanh", "sliding-window"})
+# Spelled out, so that a feature added to the canonical model is refused until the format and the engine have it.
+EXTENDED_FEATURES = UPSTREAM_FEATURES | {
+    *("rope-scaling", "no-rope", "learned-positions", "mixed-layers"),
+    *("qkv-bias", "output-bias", "qk-norm", "attention-scale", "attention-soft-cap"),
+    *("ungated-mlp", "mlp-bias", "unnormalized-experts", "gelu-erf", "quick-gelu", "relu", "relu2"),
+    *("layer-norm", "norm-offset", "post-norm", "parallel-block", "output-norms", "no-final-norm"),
+    *("embedding-scale", "projected-embedding", "head-bias", "logit-soft-cap"),
+}
+_MOST_UPSTREAM_EXPERTS = 64
+_UPSTREAM_FP16_LANES = 16
+
+
+@dataclass(frozen=True)
+class YalmOptions(Options):
+    dtype: str | None = option(
+        None, "Weight type; fp8 is a plain cast to e5m2. Default: fp16.", choices=("fp32", "fp16", "bf16", "fp8")
+    )
+    profile: str = option(
+        "auto",
+        "upstream runs on yalm too; extended takes every model. auto is upstream if the model fits it.",
+        choices=("auto", "upstream", "extended"),
+    )
+    quant: str | None = option(None, "Store matrices as int8, with a scale for every 64 weights.", choices=("int8",))
+
+
+@dataclass(frozen=True)
+class Profile:
+    name: Literal["upstream", "extended"]
+    reason: str
+    weights: str
+    """A dtype's name, or int8."""
+    context: int
+    caveats: tuple[str, ...] = ()
+
+    @property
+    def runs_upstream(self) -> bool:
+        return self.name == "upstream" and self.weights != "fp8"
+
+
+def choose_profile(config: Config, options: YalmOptions) -> Profile:
+    if options.quant and options.dtype:
+        raise InputError(f"--quant {options.quant} leaves no matrix for --dtype {options.dtype}. Give one of the two.")
+    weights = options.quant or options.dtype or "fp16"
+    if options.profile == "extended":
+        return Profile("extended", "it was asked for", weights, config.context)
+    features = [name for name in features_of(config) if name not in UPSTREAM_FEATURES]
+    obstacles = [*(FEATURES[name].description for name in features), *_other_obstacles(config, weights)]
+    if not obstacles:
+        return _upstream(config, weights)
+    reason = f"upstream yalm cannot run {'; '.join(obstacles)}"
+    if options.profile == "auto":
+        return Profile("extended", reason, weights, config.context)
+    way_out = "Leave out --profile upstream to get the extended profile, which `weightcast run` takes."
+    if len(features) == len(obstacles):
+        raise MissingFeatureError("The upstream profile of yalm", features, way_out)
+    raise UnsupportedError(f"The model does not fit the upstream profile: {reason}. {way_out}")
+
+
+def _other_obstacles(config: Config, weights: str) -> Iterator[str]:
+    attention, mlp = config.layers[0].attention, config.layers[0].mlp
+    if weights in ("bf16", "int8"):
+        yield f"{weights} weights"
+    if mlp.experts and mlp.experts.count > _MOST_UPSTREAM_EXPERTS:
+        yield f"more than {_MOST_UPSTREAM_EXPERTS} experts"
+    widths = (config.hidden_size, attention.heads * attention.head_dim, mlp.width)
+    if weights == "fp16" and any(width % _UPSTREAM_FP16_LANES for width in widths):
+        yield f"fp16 matrices whose width is no multiple of {_UPSTREAM_FP16_LANES} (--dtype fp32 fits)"
+
+
+def _upstream(config: Config, weights: str) -> Profile:
+    context = min(config.context, *(layer.attention.window or config.context for layer in config.layers))
+    caveats = []
+    if context < config.context:
+        caveats.append(
+            f"The upstream profile has no sliding window, so the context is capped at the window: {context:,} tokens "
+            f"instead of {config.context:,}. --profile extended keeps it all."
+        )
+    if weights == "fp8":
+        caveats.append(
+            "Upstream yalm's engine cannot run fp8, although its converter writes it; `weightcast run` can. "
+            "--quant int8 is nearly as small and far more accurate."
+        )
+    return Profile("upstream", "the model fits it", weights, context, tuple(caveats))

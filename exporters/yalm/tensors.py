@@ -1,0 +1,64 @@
+"""The model's tensors under yalm's names and conventions."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+from ...canonical import dtypes
+from ...canonical.compose import stack, to_adjacent_pairs
+from ...canonical.model import Model
+from ...canonical.quantize import quantize
+from ...canonical.tensor import Tensor
+
+_GROUP = 64
+_NAMES = {
+    **{name: name for name in ("embed", "positions", "project_in", "project_out", "attn.q_norm", "attn.k_norm")},
+    "final_norm": "norm",
+    "head": "output",
+    "attn_norm": "attn.norm",
+    "attn.q": "attn.wq",
+    "attn.k": "attn.wk",
+    "attn.v": "attn.wv",
+    "attn.o": "attn.wo",
+    "attn_out_norm": "attn.out_norm",
+    "mlp_norm": "mlp.norm",
+    "mlp.router": "moegate",
+    "mlp.gate": "mlp.w1",
+    "mlp.down": "mlp.w2",
+    "mlp.up": "mlp.w3",
+    "mlp_out_norm": "mlp.out_norm",
+}
+_ROTATED = ("attn.q", "attn.k", "attn.q_norm", "attn.k_norm")
+_NEVER_QUANTIZED = ("positions", "mlp.router")
+"""Both are small, and an error in the router picks other experts."""
+
+
+def model_tensors(model: Model, weights: str) -> dict[str, Tensor]:
+    """`weights` is the name of the matrices' dtype, or int8."""
+    tensors: dict[str, Tensor] = {}
+    experts: dict[str, list[Tensor]] = defaultdict(list)
+    for name in model.config.shapes():
+        plain, is_expert = re.subn(r"experts\.\d+\.", "", name)
+        layer = re.match(r"layers\.(\d+)\.", plain)
+        prefix = layer[0] if layer else ""
+        role, _, kind = plain.removeprefix(prefix).rpartition(".")
+        tensor = model[name]
+        if layer and role in _ROTATED and (attention := model.config.layers[int(layer[1])].attention).rope:
+            tensor = to_adjacent_pairs(tensor, attention.head_dim, attention.rope.dims)
+        for suffix, stored in _stored(tensor, role, kind, weights):
+            key = f"model.{prefix}{_NAMES[role]}.{suffix}"
+            tensors[key] = stored
+            if is_expert:
+                experts[key].append(stored)
+    return tensors | {key: stack(parts) for key, parts in experts.items()}
+
+
+def _stored(tensor: Tensor, role: str, kind: str, weights: str) -> Iterator[tuple[str, Tensor]]:
+    if len(tensor.shape) == 1 or (weights == "int8" and role in _NEVER_QUANTIZED):
+        yield kind, tensor.astype(dtypes.F32)
+    elif weights == "int8":
+        yield from zip((kind, "scale"), quantize(tensor, "int8", _GROUP), strict=True)
+    else:
+        yield kind, tensor.astype(dtypes.BY_NAME[weights])

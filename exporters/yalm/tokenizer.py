@@ -1,0 +1,60 @@
+"""The tokenizer twice over: upstream's table of bytes, and the whole tokenizer.json for exact ids."""
+
+from __future__ import annotations
+
+import json
+from typing import NamedTuple
+
+import numpy as np
+
+from ...canonical.compose import from_array
+from ...canonical.dtypes import U8
+from ...canonical.errors import listing
+from ...canonical.model import Model
+from ...canonical.tensor import Tensor
+from ...canonical.tokenizer import Token
+from .coverage import unimplemented_steps
+
+
+class PackedTokenizer(NamedTuple):
+    tensors: dict[str, Tensor]
+    metadata: dict[str, str]
+    warnings: list[str]
+
+
+def pack_tokenizer(model: Model) -> PackedTokenizer:
+    tokenizer, rows = model.require_tokenizer("yalm"), model.config.vocab_size
+    tokens = tokenizer.tokens()[:rows]
+    table = b"\0".join(map(_table_entry, tokens)) + b"\0" * (1 + rows - len(tokens))
+    contents = {"tokenizer.tokens": table, "tokenizer.json": tokenizer.json()}
+
+    stated = (*model.generation.stop_ids, tokenizer.eos_id)
+    stop_ids = list(dict.fromkeys(id for id in stated if id is not None and id < rows))
+    bos_id = model.generation.bos_id if tokenizer.bos_id is None else tokenizer.bos_id
+    bos_ids = [bos_id] if bos_id is not None and bos_id < rows else []
+    config = {
+        "bos_id": tokenizer.bos_id,
+        "eos_id": tokenizer.eos_id,
+        "add_bos": tokenizer.adds_bos,
+        "stop_ids": stop_ids,
+        "chat_template": tokenizer.chat_template,
+    }
+    metadata = {
+        "bos_token_id": str([*bos_ids, *stop_ids, 0][0]),
+        "eos_token_id": str([*stop_ids, *bos_ids, 0][0]),
+        "tokenizer_config": json.dumps(config),
+    }
+    warnings = []
+    if steps := unimplemented_steps(tokenizer.spec()):
+        warnings.append(
+            f"The C++ engine does not implement this tokenizer's {listing(steps)}. `weightcast run` still gives exact "
+            "ids, but the standalone program falls back to longest match, which costs accuracy."
+        )
+    tensors = {name: from_array(np.frombuffer(data, U8)) for name, data in contents.items()}
+    return PackedTokenizer(tensors, metadata, warnings)
+
+
+def _table_entry(token: Token | None) -> bytes:
+    if token is None:
+        return b""
+    return token.spelling.encode() if token.kind == "byte" else token.data.replace(b"\0", b"\a")
