@@ -12,6 +12,7 @@ from .canonical.errors import InputError, listing
 from .canonical.model import Model, Origin
 from .canonical.tokenizer import Tokenizer
 from .readers.base import Reader
+from .readers.lora import adapter_as_source, adapter_beside, is_adapter, merge_lora
 from .runtime_formats.storage.location import Location, refuse_failed_download
 from .runtime_formats.storage.resolve import locate
 
@@ -40,20 +41,17 @@ def load(
         stream: Read a hub model by ranges instead of downloading it.
     """
     overrides = dict(overrides or {})
-    inputs: dict[str, Location] = {}
+    inputs: dict[str, Location] = {} if lora is None else {"lora": locate(lora, stream)}
     if isinstance(source, Location | str | os.PathLike):
         if config is not None:
             raise InputError("config= goes with a state dict. To change a checkpoint's config, use overrides=.")
         inputs["source"] = source if isinstance(source, Location) else locate(source, stream)
-        model = _read(inputs["source"], overrides)
+        model = _read(inputs["source"], overrides, inputs.get("lora"))
     else:
         from .readers.memory import read_memory
 
         model = read_memory(source, config, overrides)
     if lora is not None:
-        from .readers.lora import merge_lora
-
-        inputs["lora"] = locate(lora, stream)
         model = merge_lora(model, inputs["lora"])
     if isinstance(tokenizer, str | os.PathLike):
         inputs["tokenizer"] = locate(tokenizer, stream)
@@ -67,9 +65,18 @@ def load(
     return replace(model, origin=Origin(**addresses, overrides=overrides, files=files, in_memory=in_memory))
 
 
-def _read(location: Location, overrides: Mapping[str, Any]) -> Model:
+def _read(location: Location, overrides: Mapping[str, Any], lora: Location | None) -> Model:
+    place, reader = _find(location)
+    warnings = adapter_beside(place, lora)
+    model = reader.read(place, overrides)
+    return replace(model, warnings=(*model.warnings, *warnings)) if warnings else model
+
+
+def _find(location: Location) -> tuple[Location, Reader]:
     if reader := _reader_of(location):
-        return reader.read(location, overrides)
+        return location, reader
+    if is_adapter(location):
+        raise adapter_as_source(location)
     if location.is_file():
         refuse_failed_download(location.open().read(0, 64), str(location))
         nearby = [location.parent] if location.name.endswith(".json") else []
@@ -79,9 +86,11 @@ def _read(location: Location, overrides: Mapping[str, Any]) -> Model:
     if len(found) > 1:
         raise InputError(f"{location} holds several models: {listing(place.name for place, _ in found)}. Name one.")
     if not found:
+        from .readers.foreign import refuse_foreign
+
+        refuse_foreign(location)
         raise _unrecognised(location)
-    place, reader = found[0]
-    return reader.read(place, overrides)
+    return found[0]
 
 
 def _reader_of(location: Location) -> Reader | None:

@@ -80,6 +80,17 @@ def quantize(source: Array, group: int, scales: Array, target: Array, path: str 
         convert(quotients if fp8 else np.rint(quotients), target, path)
 
 
+def add_product(out: Array, left: Array, right: Array, path: str = PATHS[0]) -> None:
+    """out += left @ right for contiguous fp32 matrices, summing the rounded products in order."""
+    if _native and path != "numpy":
+        _native.add_product(out, left, right, path != "portable")
+        return
+    sums = np.zeros_like(out)
+    for column, row in zip(left.T, right, strict=True):
+        sums += column[:, None] * row
+    out += sums
+
+
 def read_rows(descriptor: int, target: Array, offset: int, stride: int) -> int:
     """Fill leading rows of `target` from every `stride` bytes of a file, and return how many: maybe none."""
     read = getattr(_native, "read_rows", None)

@@ -62,6 +62,8 @@ class Model:
     checks: tuple[Check, ...] = ()
     """Run before an export writes anything."""
     origin: Origin = Origin()
+    source_dtype: DType | None = None
+    """The dtype that the model was made in, if dequantising or merging has made its tensors fp32 recipes."""
 
     def __post_init__(self) -> None:
         shapes = self.config.shapes()
@@ -105,7 +107,9 @@ class Model:
 
     @property
     def dtype(self) -> DType:
-        """The dtype of most parameters."""
+        """The dtype of most parameters, as the source has them."""
+        if self.source_dtype is not None:
+            return self.source_dtype
         sizes: Counter[DType] = Counter()
         for tensor in self.tensors.values():
             sizes[tensor.dtype] += tensor.size

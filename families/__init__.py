@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -13,7 +15,7 @@ from . import gemma, gpt, llama, mistral, opt, phi, phi3, qwen
 from .family import Family, MismatchError
 from .naming import Naming
 
-__all__ = ["Family", "Naming", "all_families", "family_expressing", "family_for", "family_named"]
+__all__ = ["Family", "Naming", "all_families", "families_expressing", "family_expressing", "family_for", "family_named"]
 
 BUILT_IN = (
     llama.LLAMA,
@@ -68,24 +70,28 @@ def family_for(config: Fields) -> Family:
     )
 
 
-def family_expressing(config: Config, hint: str | None = None) -> tuple[Family, dict[str, Any]]:
-    """A family that computes exactly `config`, the hinted one if it does, and the config.json keys that say so."""
-    misses = []
-    for family in _hinted_first(hint):
+def families_expressing(config: Config, hint: str | None = None) -> Iterator[tuple[Family, dict[str, Any]]]:
+    """Each family that computes exactly `config`, the hinted one first, with the config.json keys that say so.
+
+    Raises UnsupportedError if there is none.
+    """
+    hinted, found, misses = family_named(hint), False, []
+    for family in itertools.chain([hinted] if hinted else [], all_families()):
         try:
-            return family, family.write_config(config)
-        except MismatchError as miss:
+            keys = family.write_config(config)
+        except UnsupportedError as miss:
             misses.append(miss)
-        except UnsupportedError:
-            continue
-    nearest = min(misses, key=lambda miss: len(miss.paths))
-    raise UnsupportedError(f"No Hugging Face family has this model's mix of features. The nearest: {nearest}")
+        else:
+            found = True
+            yield family, keys
+    if not found:
+        nearest = min(misses, key=lambda miss: len(miss.paths) if isinstance(miss, MismatchError) else math.inf)
+        raise UnsupportedError(f"No Hugging Face family has this model's mix of features. The nearest: {nearest}")
 
 
-def _hinted_first(hint: str | None) -> Iterator[Family]:
-    if hinted := family_named(hint):
-        yield hinted
-    yield from all_families()
+def family_expressing(config: Config, hint: str | None = None) -> tuple[Family, dict[str, Any]]:
+    """The first of `families_expressing`."""
+    return next(families_expressing(config, hint))
 
 
 def _stem(class_name: str) -> str:

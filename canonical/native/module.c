@@ -2,6 +2,7 @@
 #include "matrix.h"
 
 #include "cast.h"
+#include "lowrank.h"
 #include "quantize.h"
 #include "transpose.h"
 
@@ -119,6 +120,25 @@ static PyObject *quantize(PyObject *self, PyObject *args) {
     return valid ? Py_NewRef(Py_None) : mismatch();
 }
 
+static int is_floats(const struct matrix *matrix) { return matrix->size == 4 && (matrix->rows < 2 || is_dense(matrix)); }
+
+static PyObject *add_product(PyObject *self, PyObject *args) {
+    struct matrix out, left, right;
+    int wide;
+    if (!PyArg_ParseTuple(args, "O&O&O&p", writable, &out, readable, &left, readable, &right, &wide)) return NULL;
+    int valid = is_floats(&out) && is_floats(&left) && is_floats(&right) && left.rows == out.rows &&
+                left.columns == right.rows && right.columns == out.columns;
+    if (valid) {
+        Py_BEGIN_ALLOW_THREADS
+        wc_add_product(out.buffer.buf, left.buffer.buf, right.buffer.buf, out.rows, out.columns, right.rows, wide);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&out.buffer);
+    PyBuffer_Release(&left.buffer);
+    PyBuffer_Release(&right.buffer);
+    return valid ? Py_NewRef(Py_None) : mismatch();
+}
+
 #ifndef _WIN32
 static PyObject *read_rows(PyObject *self, PyObject *args) {
     struct matrix target;
@@ -142,6 +162,7 @@ static PyMethodDef methods[] = {
     {"transpose", transpose, METH_VARARGS, "transpose(source, target)"},
     {"peaks", peaks, METH_VARARGS, "peaks(path, source, format, group, target)"},
     {"quantize", quantize, METH_VARARGS, "quantize(path, source, format, group, scales, target, fp8)"},
+    {"add_product", add_product, METH_VARARGS, "add_product(out, left, right, wide)"},
 #ifndef _WIN32
     {"read_rows", read_rows, METH_VARARGS, "read_rows(descriptor, target, offset, stride) -> rows read whole"},
 #endif

@@ -12,10 +12,10 @@ from ...families import family_for
 from ...runtime_formats.storage.location import Location
 from ...runtime_formats.text import read_fields
 from ..base import Overrides, Reader, overridden
+from ..quantized import dequantized
 from ..tokenizers import find_tokenizer
-from .generation import read_generation
-from .quantized import dequantized
-from .tensors import assemble
+from .generation import generation_file, read_generation, with_main_stop_first
+from .quantized import assemble_dequantized
 from .weights import ENTRIES, SUFFIXES, entry_file, read_weights
 
 
@@ -26,19 +26,19 @@ def detect(source: Location) -> bool:
         ours = source.name.endswith(SUFFIXES) and not source.name.startswith(("consolidated", "adapter_model"))
         return "config.json" in names and (ours or source.name == "config.json")
     has_weights = any(name in names for name in ENTRIES)
-    return has_weights or ("config.json" in names and "params.json" not in names)
+    return has_weights or ("config.json" in names and not {"params.json", "adapter_config.json"} & set(names))
 
 
 def read(source: Location, overrides: Overrides) -> Model:
     folder = source.folder
-    file = folder / "generation_config.json"
-    generation = read_fields(file) if file.is_file() else None
 
     def weights(config: Fields) -> dict[str, Tensor]:
-        return dequantized(read_weights(entry_file(source, config)), config, folder)
+        return read_weights(entry_file(source, config))
 
-    model = read_model(read_fields(folder / "config.json"), generation, overrides, weights, str(source))
-    return replace(model, tokenizer=find_tokenizer(folder))
+    config = read_fields(folder / "config.json")
+    model = read_model(config, generation_file(folder), overrides, weights, str(source), folder)
+    tokenizer = find_tokenizer(folder)
+    return replace(model, tokenizer=tokenizer, generation=with_main_stop_first(model.generation, tokenizer))
 
 
 def read_model(
@@ -47,6 +47,7 @@ def read_model(
     overrides: Overrides,
     weights: Callable[[Fields], dict[str, Tensor]],
     where: str,
+    folder: Location | None = None,
 ) -> Model:
     """The model of a config and raw tensors, which are only asked for once the config is found sound."""
     with overridden(config, overrides) as fields:
@@ -57,8 +58,8 @@ def read_model(
             kept = {key: value for key, value in generation.values.items() if key not in overrides}
             stated.insert(0, Fields(kept, generation.origin))
         ids = read_generation(stated, generation)
-        raw = weights(fields)
-    return replace(assemble(family, canonical, raw, where), generation=ids)
+        found = dequantized(weights(fields), fields, folder, where)
+    return replace(assemble_dequantized(family, canonical, found, where), generation=ids)
 
 
 READER = Reader("hf", detect, read)

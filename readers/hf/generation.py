@@ -2,12 +2,25 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
+from ...canonical.errors import InputError
 from ...canonical.fields import Fields, integer, list_of
 from ...canonical.model import Generation
+from ...canonical.tokenizer import Tokenizer
+from ...runtime_formats.storage.location import Location
+from ...runtime_formats.text import read_fields
 
 _NOT_SETTINGS = ("bos_token_id", "eos_token_id", "pad_token_id", "transformers_version")
+
+
+def generation_file(folder: Location) -> Fields | None:
+    name = "generation_config.json"
+    return read_fields(folder / name) if name in folder.names() else None
 
 
 def read_generation(configs: Sequence[Fields], generation: Fields | None) -> Generation:
@@ -23,5 +36,22 @@ def read_generation(configs: Sequence[Fields], generation: Fields | None) -> Gen
         next(iter(ids("bos_token_id")), None),
         ids("eos_token_id"),
         next(iter(ids("pad_token_id")), None),
-        {key: value for key, value in settings.items() if value is not None},
+        {key: value for key, value in settings.items() if _is_set(value)},
     )
+
+
+def with_main_stop_first(generation: Generation, tokenizer: Tokenizer | None) -> Generation:
+    """Of several stop ids, the tokenizer's own ends a turn: Llama 3.1 lists it last."""
+    if tokenizer and len(generation.stop_ids) > 1:
+        with suppress(InputError):  # A damaged tokenizer is reported where it is needed, and may yet be replaced.
+            eos = tokenizer.eos_id
+            return replace(generation, stop_ids=tuple(sorted(generation.stop_ids, key=lambda id: id != eos)))
+    return generation
+
+
+def _is_set(value: Any) -> bool:
+    """Null, NaN and infinity all switch a setting off, and JSON has only the first."""
+    try:
+        return json.dumps(value, allow_nan=False) != "null"
+    except (TypeError, ValueError):
+        return False

@@ -2,25 +2,52 @@
 
 from __future__ import annotations
 
-from ...canonical.errors import UnsupportedError
-from ...canonical.fields import Fields
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from ...canonical.config import Config
+from ...canonical.errors import InputError
+from ...canonical.model import Model
 from ...canonical.tensor import Tensor
-from ...runtime_formats.storage.location import Location
+from ...families import Family
+from ..quantized import Dequantized
+from ..strict import is_zero
+from .tensors import assemble, best_naming, with_tie
 
-_SIDE_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
-_SUFFIXES = (".qweight", ".weight_scale", ".weight_scale_inv", ".weight_packed", ".absmax", ".SCB")
+
+def assemble_dequantized(family: Family, config: Config, found: Dequantized, where: str) -> Model:
+    """As `assemble`. The model keeps the dtype of its embedding, which quantisers leave as it was trained."""
+    tensors = found.plain | found.scaled | found.unpacked
+    spare = _fit_unpacked(family, config, tensors, found.unpacked) if found.unpacked else []
+    model = assemble(family, config, tensors, where)
+    return replace(
+        model,
+        warnings=(*model.warnings, *found.warnings),
+        checks=(*model.checks, *map(_ZeroBias, spare)),
+        source_dtype=model["embed.weight"].dtype if found.scaled or found.unpacked else None,
+    )
 
 
-def dequantized(raw: dict[str, Tensor], config: Fields, folder: Location | None) -> dict[str, Tensor]:
-    """`raw` with a plain weight in place of each quantised one. `folder` is None for a model in memory."""
-    method = config.section("quantization_config").raw("quant_method")
-    signs = [
-        *([f"quantization_config: {method}"] if method else []),
-        *(name for name in (folder.names() if folder else ()) if name in _SIDE_FILES),
-        *(f"tensor {name}" for name in raw if name.endswith(_SUFFIXES)),
-    ]
-    if signs:
-        raise UnsupportedError(
-            f"{folder or 'The model'} is already quantised ({signs[0]}). Export from the unquantised model."
-        )
-    return raw
+def _fit_unpacked(
+    family: Family, config: Config, tensors: dict[str, Tensor], unpacked: Mapping[str, Tensor]
+) -> list[Tensor]:
+    """Turn the weights that the family stores as [in, out], and remove and return the biases that it lacks."""
+    _, slots = best_naming(family, with_tie(config, False), tensors)
+    tensors.update((name, tensor.T) for name, tensor in unpacked.items() if name in slots and slots[name].transposed)
+    biases = (name.removesuffix("weight") + "bias" for name in unpacked)
+    return [tensors.pop(name) for name in biases if name in tensors and name not in slots]
+
+
+@dataclass(frozen=True)
+class _ZeroBias:
+    """Early GPTQ tools gave every module a bias, of zeros where the model has none."""
+
+    bias: Tensor
+
+    def __call__(self) -> tuple[()]:
+        if not is_zero(self.bias):
+            raise InputError(
+                f"{self.bias.label} is not zero, but the config has no place for it. "
+                "Correct the config with --set KEY=VALUE."
+            )
+        return ()

@@ -1,0 +1,14 @@
+/* Adding a low-rank product to a matrix of floats. Plain C99, with no dependency on Python. */
+#ifndef WEIGHTCAST_LOWRANK_H
+#define WEIGHTCAST_LOWRANK_H
+
+#include <stddef.h>
+
+/* out[rows][columns] += left[rows][rank] * right[rank][columns], all dense.
+ *
+ * Each element's products are rounded and summed in order of rank, and that sum is then added to it. Nothing is fused,
+ * so the vector path (taken if `wide` and the processor has it), the plain one and numpy give the same bits. */
+void wc_add_product(float *out, const float *left, const float *right, size_t rows, size_t columns, size_t rank,
+                    int wide);
+
+#endif

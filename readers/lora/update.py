@@ -1,0 +1,69 @@
+"""What an adapter does to one module, whether it comes from a file or from a model in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ...canonical.compose import concat, full
+from ...canonical.config import Shape
+from ...canonical.dtypes import F32
+from ...canonical.errors import InputError
+from ...canonical.lowrank import ColumnsRescaled, LowRankSum, RowsRescaled
+from ...canonical.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """A is [rank, in] and B is [out, rank]. An embedding's inputs are its rows."""
+
+    a: Tensor
+    b: Tensor
+    scale: float
+    embedding: bool = False
+    magnitude: Tensor | None = None
+    """DoRA's length for each output."""
+    bias: Tensor | None = None
+
+    def merged(self, weight: Tensor) -> Tensor:
+        """The new value of an [out, in] matrix, or of an embedding."""
+        inputs, outputs = (weight.rows, weight.columns) if self.embedding else (weight.columns, weight.rows)
+        expect_shape(self.a, (self.a.rows, inputs))
+        expect_shape(self.b, (outputs, self.a.rows))
+        left, right = (self.a.T, self.b.T) if self.embedding else (self.b, self.a)
+        total = LowRankSum(weight, left, right, self.scale)
+        if self.magnitude is None:
+            return total
+        lengths = self.magnitude.reshape(self.magnitude.size)  # Early versions of peft saved it as a matrix.
+        expect_shape(lengths, (outputs,))
+        return ColumnsRescaled(total, lengths) if self.embedding else RowsRescaled(total, lengths)
+
+    def merged_bias(self, bias: Tensor) -> Tensor:
+        if self.bias is None:
+            return bias
+        expect_shape(self.bias, bias.shape)
+        return LowRankSum(bias, self.bias, full((1, 1), 1, F32), self.scale)
+
+
+def with_rows(table: Tensor, ids: Sequence[int], rows: Tensor) -> Tensor:
+    """`table` with the rows of some token ids replaced. Ids that continue it lengthen it."""
+    expect_shape(rows, (len(ids), table.columns))
+    parts, end = [], 0
+    for token, index in sorted((token, index) for index, token in enumerate(ids)):
+        if not end <= token <= max(end, table.rows):
+            raise InputError(
+                f"{rows.label} has a row for token {token}, which is listed twice or lies outside the {table.rows} rows "
+                "of the base. If the embedding was resized, save the adapter with save_embedding_layers=True."
+            )
+        parts += [table[end:token], rows[index : index + 1]]
+        end = token + 1
+    return concat([part for part in (*parts, table[end:]) if part.rows])
+
+
+def expect_shape(tensor: Tensor, shape: Shape) -> None:
+    if tensor.shape != shape:
+        raise InputError(
+            f"{tensor.label} has shape {list(tensor.shape)}, but this base calls for {list(shape)}. "
+            "Use the base model that the adapter was trained on. If training added tokens, save the adapter with "
+            "save_embedding_layers=True."
+        )

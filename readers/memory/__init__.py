@@ -1,0 +1,65 @@
+"""A model in memory, as at the end of training: a transformers module, or a state dict with its config.
+
+Nothing is copied, moved or changed. The weights are read when the export runs.
+"""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from ...canonical.errors import InputError
+from ...canonical.fields import Fields
+from ...canonical.model import Model
+from ...canonical.tensor import Tensor
+from ...runtime_formats.storage.resolve import locate
+from ...runtime_formats.text import read_fields
+from ...runtime_formats.torch.reader import state_dict
+from ..base import Overrides
+from ..hf import read_model
+from .modules import Walk, unwrapped
+from .tensors import Holder
+
+
+def read_memory(source: Any, config: Any, overrides: Overrides) -> Model:
+    generation = None
+    if isinstance(source, Mapping):
+        raw = _of_state_dict(source)
+        stored = list(raw.values())
+    elif hasattr(source, "named_children"):
+        module, walk = unwrapped(source), Walk()
+        raw, stored = walk.tensors(module), walk.hold.tensors
+        config = getattr(module, "config", None) if config is None else config
+        if settings := getattr(module, "generation_config", None):
+            generation = Fields(settings.to_diff_dict(), "The model's generation_config")
+    else:
+        raise InputError(
+            f"A {type(source).__name__} is not a source. Give a path, a hub id, a transformers model or a state dict."
+        )
+    model = read_model(_fields(config), generation, overrides, lambda fields: raw, "The model")
+    sizes: Counter[Any] = Counter()
+    for tensor in stored:
+        sizes[tensor.dtype] += tensor.size
+    return replace(model, layout="memory", source_dtype=sizes.most_common(1)[0][0])
+
+
+def _of_state_dict(source: Mapping[Any, Any]) -> dict[str, Tensor]:
+    if adapter := next((name for name in map(str, source) if ".lora_" in name), None):
+        raise InputError(
+            f"The state dict holds an adapter's tensors, such as {adapter}, but not their scale. "
+            "Pass the PEFT model itself, or the base with lora=ADAPTER."
+        )
+    hold = Holder()
+    return state_dict({str(name): hold(str(name), values) for name, values in source.items()}, "The state dict")
+
+
+def _fields(config: Any) -> Fields:
+    if config is None:
+        raise InputError("The weights come without a config. Add config=: a transformers config, a dict or a path.")
+    if isinstance(config, str | os.PathLike):
+        place = locate(config)
+        return read_fields(place / "config.json" if place.is_dir() else place)
+    return Fields(config.to_dict() if hasattr(config, "to_dict") else config, "The model's config")

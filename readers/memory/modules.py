@@ -1,0 +1,98 @@
+"""The tensors of a torch module under the names of the plain transformers model, with PEFT's changes as recipes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...canonical.compose import zeros
+from ...canonical.errors import UnsupportedError
+from ...canonical.tensor import Tensor
+from ..lora.settings import MERGE_WITH_PEFT
+from ..lora.update import LowRank, with_rows
+from .tensors import GATHER, Holder
+
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "module")
+"""Where torch.compile, activation checkpointing and DDP keep the real module."""
+
+
+def unwrapped(module: Any) -> Any:
+    children = dict(module.named_children())
+    if "_fsdp_wrapped_module" in children:
+        raise UnsupportedError(f"The model is sharded with FSDP. {GATHER}")
+    if inner := [children[name] for name in _WRAPPED if name in children]:
+        return unwrapped(inner[0])
+    if hasattr(type(module), "get_base_model"):
+        if module.active_peft_config.is_prompt_learning:
+            raise UnsupportedError("The adapter is a learned prompt, which cannot be merged into the weights.")
+        return unwrapped(module.get_base_model())
+    return module
+
+
+class Walk:
+    """peft's classes are told by what they hold, so that it need not be installed."""
+
+    def __init__(self) -> None:
+        self.hold = Holder()
+        self._tables: dict[tuple[Tensor, Tensor], Tensor] = {}
+
+    def tensors(self, module: Any, prefix: str = "") -> dict[str, Tensor]:
+        module = unwrapped(module)
+        children = {name: child for name, child in module._modules.items() if child is not None}
+        if "token_adapter" in children:
+            return self.tensors(module.token_adapter, prefix)
+        if "modules_to_save" in children:
+            copies = [module.modules_to_save[name] for name in _active(module) if name in module.modules_to_save]
+            return self.tensors(copies[0] if copies else module.original_module, prefix)
+        if "base_layer" in children:
+            return self._adapted(module, prefix)
+        buffers = {
+            name: each for name, each in module._buffers.items() if name not in module._non_persistent_buffers_set
+        }
+        own = {prefix + name: each for name, each in (module._parameters | buffers).items() if each is not None}
+        tensors = {name: self.hold(name, values) for name, values in own.items()}
+        for name, child in children.items():
+            tensors |= self.tensors(child, f"{prefix}{name}.")
+        return tensors
+
+    def _adapted(self, layer: Any, prefix: str) -> dict[str, Tensor]:
+        tensors, weight, bias = self.tensors(layer.base_layer, prefix), f"{prefix}weight", f"{prefix}bias"
+        for adapter in () if layer.merged else _active(layer):  # As in the layer's own forward pass.
+            if hasattr(layer, "trainable_tokens_delta"):
+                tensors[weight] = self._with_tokens(layer, adapter, tensors[weight], prefix)
+            elif update := self._low_rank(layer, adapter, prefix):
+                transposed = type(layer.get_base_layer()).__name__ == "Conv1D"
+                tensors[weight] = update.merged(tensors[weight].T).T if transposed else update.merged(tensors[weight])
+                if update.bias:
+                    tensors[bias] = update.merged_bias(tensors.get(bias) or zeros(update.bias.shape, update.bias.dtype))
+        return tensors
+
+    def _with_tokens(self, layer: Any, adapter: str, table: Tensor, prefix: str) -> Tensor:
+        if adapter not in layer.trainable_tokens_delta:
+            return table
+        rows = self.hold(f"{prefix}trainable_tokens_delta", layer.trainable_tokens_delta[adapter])
+        return self._tables.setdefault((table, rows), with_rows(table, layer.token_indices[adapter], rows))
+
+    def _low_rank(self, layer: Any, adapter: str, prefix: str) -> LowRank | None:
+        variant = getattr(layer, "lora_variant", {}).get(adapter)
+        plain = type(layer).__name__ in ("Linear", "Embedding") and hasattr(layer, "lora_A")
+        dora = plain and adapter in (layer.lora_magnitude_vector or ())
+        if not plain or (variant and not dora) or (dora and len(_active(layer)) > 1):
+            raise UnsupportedError(
+                f"{prefix[:-1]} has an adapter ({type(variant or layer).__name__}) that is not plain LoRA or a single "
+                f"DoRA. {MERGE_WITH_PEFT}"
+            )
+        embedding = adapter in layer.lora_embedding_A
+        if embedding:
+            parts = {"a": layer.lora_embedding_A[adapter], "b": layer.lora_embedding_B[adapter]}
+        elif adapter in layer.lora_A:
+            parts = {"a": layer.lora_A[adapter].weight, "b": layer.lora_B[adapter].weight}
+            parts["bias"] = layer.lora_B[adapter].bias
+        else:
+            return None
+        parts["magnitude"] = layer.lora_magnitude_vector[adapter].weight if dora else None
+        held = {role: self.hold(f"{prefix}lora_{role}", each) for role, each in parts.items() if each is not None}
+        return LowRank(scale=float(layer.scaling[adapter]), embedding=embedding, **held)
+
+
+def _active(layer: Any) -> list[str]:
+    return [] if layer.disable_adapters else list(layer.active_adapters)
