@@ -15,7 +15,8 @@ from ..canonical.rope import DynamicScaling
 from ..engines.trtllm_build import PROGRAM, Build
 from ..exporters.companions import companion_files
 from ..exporters.trtllm import builder_settings
-from ..readers.trtllm import READER, read_as_stored
+from ..readers.trtllm import READER
+from ..readers.trtllm.model import read_as_stored
 from ..runtime_formats.manifest import read_manifest
 from ..runtime_formats.storage.local import LocalLocation
 from ..runtime_formats.text import read_fields
@@ -89,9 +90,8 @@ def _check_length(config: Config, length: int | None) -> None:
 
 def _announce(build: Build) -> None:
     say("Settings: " + ", ".join(f"{flag[2:]} {value}" for flag, value in build.settings.items()))
-    say(
-        f"Weights: {human_bytes(max(build.weight_bytes))} per GPU at most, on {build.ranks} GPU{'s' * (build.ranks > 1)}"
-    )
+    gpus = f"{build.ranks} GPUs" if build.ranks > 1 else "1 GPU"
+    say(f"Weights: {human_bytes(max(build.weight_bytes))} per GPU at most, on {gpus}")
 
 
 def _report(build: Build, warnings: list[str], dry_run: bool, as_json: bool) -> None:

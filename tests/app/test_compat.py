@@ -51,7 +51,8 @@ def line(text, source):
         ({}, "opennmt --model_dir SRC --output m.pt", "opennmt SRC m.pt --dtype fp16 --format pytorch"),
         (
             {},
-            "opennmt --model_dir SRC --tokenizer_model SRC/tokenizer.json --output m.pt --format safetensors --nshards 2",
+            "opennmt --model_dir SRC --tokenizer_model SRC/tokenizer.json --output m.pt "
+            "--format safetensors --nshards 2",
             "opennmt SRC m.pt --tokenizer SRC/tokenizer.json --dtype fp16 --format safetensors --shards 2",
         ),
     ],

@@ -19,13 +19,14 @@ WRITER = "modelopt.torch.export.trtllm.model_config_export"
 EVEN = {"num_hidden_layers": 4}
 """ModelOpt refuses uneven stages."""
 TILED = {
+    "vocab_size": 384,
     "hidden_size": 256,
     "num_attention_heads": 8,
     "head_dim": 64,
     "intermediate_size": 1024,
     "num_hidden_layers": 1,
 }
-"""Sizes that suit groups of 128 at tp 2."""
+"""Sizes that suit groups of 128 at tp 2. For AWQ, ModelOpt would grow any other vocabulary to a multiple of 64."""
 
 
 class Job(NamedTuple):
