@@ -11,7 +11,7 @@ from .base import Overrides, overridden
 from .strict import Same
 
 LOST = {
-    "sliding_window": "The checkpoint stores no sliding window. If the model has one, restore it with --set sliding_window=N.",
+    "sliding_window": "The checkpoint stores no sliding window. If the model has one, add --set sliding_window=N.",
     "max_position_embeddings": "The checkpoint stores no context length, so {:,} is assumed. "
     "Give the true one with --set max_position_embeddings=N.",
 }

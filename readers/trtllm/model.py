@@ -16,6 +16,8 @@ from . import RANK_FILE, READER
 from .config import read_checkpoint_config
 from .tensors import Assembly
 
+CALIBRATED = "The checkpoint is calibrated: AWQ's input scales are multiplied into its weights."
+
 
 def read_as_stored(location: Location) -> Model:
     """The model that an engine built from this checkpoint computes, in the values of its files."""
@@ -35,15 +37,16 @@ def read_as_stored(location: Location) -> Model:
             "If it is left from another export, remove it."
         )
     assembly = Assembly(folder, checkpoint)
+    tensors = assembly.tensors()
     generation = read_fields(folder / "generation_config.json") if "generation_config.json" in names else None
     return Model(
         checkpoint.config,
-        assembly.tensors(),
+        tensors,
         READER.name,
         checkpoint.family,
         find_tokenizer(folder),
         read_generation([generation] if generation else [], generation),
-        checkpoint.warnings,
+        (*checkpoint.warnings, *([CALIBRATED] if any(rank.is_calibrated for rank in assembly.ranks) else [])),
         tuple(assembly.checks),
     )
 

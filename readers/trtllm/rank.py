@@ -22,6 +22,7 @@ class Rank:
         stored = read_safetensors(file).tensors
         weights = {name: tensor for name, tensor in stored.items() if not name.rpartition(".")[2].startswith(_TABLES)}
         self.inventory = Inventory(weights, str(file))
+        self.is_calibrated = False
         self._dtype, self._quantization = checkpoint.dtype, checkpoint.quantization
 
     def plain(self, name: str, *shape: int) -> Tensor:
@@ -67,7 +68,10 @@ class Rank:
         if not self._quantization.scales_inputs:
             return weight
         factors = self.plain(f"{module}.prequant_scaling_factor", columns)
-        return weight if (factors.numpy(F32) == 1).all() else _Calibrated(weight, factors)
+        if (factors.numpy(F32) == 1).all():
+            return weight
+        self.is_calibrated = True
+        return _Calibrated(weight, factors)
 
 
 class _Calibrated(Tensor):

@@ -24,8 +24,8 @@ class Assembly:
         self.checks: list[Check] = []
         self._checkpoint, self._config, self._split = checkpoint, checkpoint.config, checkpoint.split
         self._hidden, tp = checkpoint.config.hidden_size, checkpoint.split.tp
-        self._ranks = [Rank(folder / f"rank{rank}.safetensors", checkpoint) for rank in range(tp * self._split.pp)]
-        self._stages = [self._ranks[first : first + tp] for first in range(0, len(self._ranks), tp)]
+        self.ranks = [Rank(folder / f"rank{rank}.safetensors", checkpoint) for rank in range(tp * self._split.pp)]
+        self._stages = [self.ranks[first : first + tp] for first in range(0, len(self.ranks), tp)]
 
     def tensors(self) -> dict[str, Tensor]:
         tensors = dict(self._embeddings(self._stages[0]))
@@ -37,7 +37,7 @@ class Assembly:
                 parts = self._layer(stage, f"transformer.layers.{local}", layer)
                 tensors.update((f"layers.{index}.{name}", tensor) for name, tensor in parts)
         tensors.update(self._head(self._stages[-1], tensors["embed.weight"]))
-        for rank in self._ranks:
+        for rank in self.ranks:
             rank.inventory.finish()
         return tensors
 

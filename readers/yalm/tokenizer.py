@@ -14,6 +14,8 @@ from ...canonical.model import Check, Generation
 from ...canonical.tensor import Tensor
 from ...canonical.tokenizer import Settings, Spec, Token, Tokenizer, build
 from ...canonical.tokenizer.spelling import spell_bytes
+from ...runtime_formats.safetensors import read_safetensors
+from ...runtime_formats.storage.location import Location
 from ...runtime_formats.text import parse_json
 from ..strict import AGAIN, Inventory
 from .config import embedded_json
@@ -33,8 +35,8 @@ class TextParts:
 
 
 def read_text_parts(inventory: Inventory, metadata: Fields, rows: int) -> TextParts:
-    table = _claim_bytes(inventory, "tokenizer.tokens").numpy().tobytes().split(b"\0")
-    if table.pop() or len(table) != rows:
+    table = _entries(_claim_bytes(inventory, "tokenizer.tokens"))
+    if len(table) != rows:
         raise InputError(f"{metadata.origin}: tokenizer.tokens has {len(table):,} entries, not {rows:,}. {AGAIN}")
     bos, eos = (_ids(metadata, key, rows) for key in ("bos_token_id", "eos_token_id"))
     if inventory.peek("tokenizer.json"):
@@ -50,6 +52,15 @@ def read_text_parts(inventory: Inventory, metadata: Fields, rows: int) -> TextPa
     if len(bos) != 1 or len(eos) != 1:
         warnings.append(f"{metadata.origin} does not have one bos_token_id and one eos_token_id, which crashes yalm.")
     return TextParts(Tokenizer(GREEDY, metadata.origin, load, lambda: settings), generation, tuple(warnings))
+
+
+def read_table(file: Location) -> list[bytes]:
+    """Upstream's table, from a file that has been found sound."""
+    return _entries(read_safetensors(file).tensors["tokenizer.tokens"])
+
+
+def _entries(table: Tensor) -> list[bytes]:
+    return table.numpy().tobytes().removesuffix(b"\0").split(b"\0")
 
 
 def entry_of(token: Token | None) -> bytes:

@@ -1,0 +1,58 @@
+"""`weightcast verify`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from ..verification import verify
+from ..verification.report import FailedVerificationError, VerificationReport
+from .common import drop_flag, json_flag, print_json, say, show, source_flags, warn
+
+EXAMPLES = """\b
+Examples:
+  weightcast verify out/llama
+  weightcast verify their-checkpoint/ --source ./llama-3.1-8b
+  weightcast verify s3://models/llama --checksums-only"""
+
+
+@click.command("verify", epilog=EXAMPLES)
+@click.argument("out")
+@click.option("--source", metavar="SOURCE", help="What OUT was made from. Default: as its manifest says.")
+@source_flags
+@drop_flag
+@click.option("--checksums-only", is_flag=True, help="Compare the files with the manifest, and no more.")
+@click.option(
+    "--reference",
+    type=click.Choice(["numpy", "transformers"]),
+    default="numpy",
+    help="What computes the source's logits. transformers loads the whole model, and needs the extra 'torch'.",
+)
+@json_flag
+def command(out: str, as_json: bool, **arguments: Any) -> int:
+    """Prove an export: its checksums, structure, values, logits and tokens. Exits 3 if any is wrong.
+
+    The manifest's --lora, --set, --drop and --tokenizer are applied again, unless they are given here.
+    """
+    try:
+        report, failure = verify(out, **arguments), None
+    except FailedVerificationError as error:
+        report, failure = error.report, error
+    warn(report.warnings)
+    if as_json:
+        problem = failure and {"type": "VerificationError", "message": str(failure), "exit_code": failure.exit_code}
+        print_json(report.to_dict() | ({"error": problem} if problem else {}), ok=report.ok)
+    else:
+        _print(report)
+    if failure:
+        say(f"error: {failure}")
+    return failure.exit_code if failure else 0
+
+
+def _print(report: VerificationReport) -> None:
+    for name, step in report.steps.items():
+        show(f"{name:<11}{step.status.upper() if step.failures else step.status:<13}{step.summary}")
+        for mark, lines in (("", step.failures), ("known limit: ", step.limits), ("not checked: ", step.not_checked)):
+            for line in lines:
+                show(f"{'':<11}- {mark}{line}".replace("\n", "\\n"))

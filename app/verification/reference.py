@@ -1,0 +1,77 @@
+"""A source's logits from transformers, which shares neither a reader nor arithmetic with weightcast."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ..canonical.dtypes import Array
+from ..canonical.errors import InputError, import_extra
+from ..canonical.model import Model
+from .logits import Reference
+from .sample import Prompt
+
+
+def transformers_reference(source: Model) -> Reference:
+    """Refuses at once what it cannot do. The model is loaded, whole and in fp32, when its logits are asked for."""
+    origin = source.origin
+    if source.layout != "hf" or origin.source is None or "://" in origin.source:
+        raise InputError("--reference transformers needs a Hugging Face folder or hub id as the source. Leave it out.")
+    torch, transformers = import_extra("torch", "torch"), import_extra("transformers", "torch")
+    if origin.lora and not importlib.util.find_spec("peft"):
+        raise InputError("--reference transformers needs peft to apply the adapter: run pip install peft.")
+    name, revision = _without_revision(origin.source)
+
+    def logits(prompt: Prompt) -> Array:
+        with _silenced(transformers), torch.no_grad():
+            try:
+                module = transformers.AutoModelForCausalLM.from_pretrained(
+                    name, revision=revision, dtype=torch.float32, attn_implementation="eager", **origin.overrides
+                )
+                if origin.lora:
+                    adapter, version = _without_revision(origin.lora)
+                    module = importlib.import_module("peft").PeftModel.from_pretrained(
+                        module, adapter, revision=version
+                    )
+            except Exception as error:  # transformers raises every kind
+                raise InputError(f"transformers cannot load {origin.source}: {error}") from error
+            ids, positions = torch.tensor([prompt.ids]), torch.tensor([prompt.positions])
+            mask = _mask(torch, module.config.get_text_config(), positions)
+            result: Array = module.eval()(input_ids=ids, position_ids=positions, attention_mask=mask).logits[0].numpy()
+        return result
+
+    return logits
+
+
+def _without_revision(address: str) -> tuple[str, str | None]:
+    name, _, revision = address.partition("@")
+    return (address, None) if os.path.exists(address) else (name, revision or None)
+
+
+def _mask(torch: Any, config: Any, positions: Any) -> Any:
+    """transformers' own masks count tokens and not positions, and take a jump in position for a new sequence."""
+    window = getattr(config, "sliding_window", None)
+    if not window:
+        return torch.ones_like(positions)
+    distance = (positions.T - positions)[None, None]
+    full, sliding = (
+        torch.where(hidden, -torch.inf, 0.0) for hidden in (distance < 0, (distance < 0) | (distance >= window))
+    )
+    return {"full_attention": full, "sliding_attention": sliding} if getattr(config, "layer_types", None) else sliding
+
+
+@contextmanager
+def _silenced(transformers: Any) -> Iterator[None]:
+    logging = transformers.utils.logging
+    verbosity, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if has_bars:
+            logging.enable_progress_bar()
