@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Container
 from typing import Any
 
 from ..canonical import limits
@@ -19,7 +20,8 @@ def decode(data: bytes, name: str) -> str:
         raise InputError(f"{name} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
 
 
-def parse_json(data: bytes, name: str) -> Any:
+def parse_json(data: bytes, name: str, shallow: Container[str] = ()) -> Any:
+    """The depth check passes over the keys in `shallow`: huge tables, whose entries the caller checks anyway."""
     try:
         value = json.loads(decode(data, name))
     except RecursionError:
@@ -27,9 +29,13 @@ def parse_json(data: bytes, name: str) -> Any:
     except ValueError as error:
         cause = f"is not valid JSON ({error})" if data.strip() else "is empty"
         raise InputError(f"{name} {cause}. Repair it, or download it again.") from None
+
+    def values(node: dict[str, Any]) -> list[Any]:
+        return [child for key, child in node.items() if key not in shallow]
+
     level = [value] if isinstance(value, dict | list) else []
     for _ in range(limits.JSON_DEPTH):
-        children = (child for node in level for child in (node.values() if type(node) is dict else node))
+        children = (child for node in level for child in (values(node) if type(node) is dict else node))
         level = [child for child in children if type(child) is dict or type(child) is list]
     if level:
         raise _too_deep(name)

@@ -43,9 +43,9 @@ def byte_level(
     model: Step, special: Iterable[str] = (), *, pattern: str | None = None, leading_space: bool = False
 ) -> Spec:
     """Without a `pattern`, text is split as GPT-2 does it."""
-    to_bytes = {"type": "ByteLevel", "add_prefix_space": leading_space, "trim_offsets": False, "use_regex": not pattern}
-    splitter = {"type": "Sequence", "pretokenizers": [isolate(pattern), to_bytes]} if pattern else to_bytes
-    return _assemble(model, special, None, splitter, to_bytes)
+    last = to_bytes(leading_space, split=not pattern)
+    splitter = {"type": "Sequence", "pretokenizers": [isolate(pattern), last]} if pattern else last
+    return _assemble(model, special, None, splitter, last)
 
 
 def sentencepiece(
@@ -76,6 +76,11 @@ def word_suffix(vocab: Mapping[str, int], merges: Merges) -> Spec:
         {"type": "BertPreTokenizer"},
         {"type": "BPEDecoder", "suffix": WORD_END},
     )
+
+
+def to_bytes(leading_space: bool, split: bool) -> Step:
+    """Spells text in the byte alphabet, after splitting it by GPT-2's pattern if `split`."""
+    return {"type": "ByteLevel", "add_prefix_space": leading_space, "trim_offsets": False, "use_regex": split}
 
 
 def isolate(pattern: str) -> Step:

@@ -1,13 +1,13 @@
-"""Reading a parsed tokenizer.json, in the formats of tokenizers 0.x and 1.x."""
+"""Reading a parsed tokenizer.json, in the format that transformers uses."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from .. import limits
-from ..errors import InputError, UnsupportedError
+from ..errors import UnsupportedError
 from .spelling import WORD_END, Spelling
 
 Spec = dict[str, Any]
@@ -19,64 +19,89 @@ _SEQUENCES = ("normalizers", "pretokenizers", "processors", "decoders")
 
 @dataclass(frozen=True)
 class Outline:
-    """All of a tokenizer.json but its merges, which take most of the memory."""
+    """What is worth keeping of a tokenizer.json, whose parsed merges take most of its memory."""
 
     spellings: list[str | None]
     added: dict[int, bool]
     """For the id of each added token, whether it is special."""
+    recipe: Spec
     spelling: Spelling | None
     first_id: int | None
     """The token that the post-processor puts before every text."""
-    unk: str | int | None
+    merge_lines: str | None
+    """Kept if the file lists byte-level merges, as that costs far less than a second parse."""
 
 
-def steps(stage: Any, depth: int = 0) -> Iterator[dict[str, Any]]:
+def steps(stage: Any) -> Iterator[dict[str, Any]]:
     """The steps of a normalizer, pre-tokenizer, post-processor or decoder, with sequences flattened."""
-    if depth > limits.JSON_DEPTH:
-        raise ValueError(f"it nests deeper than the limit of {limits.JSON_DEPTH} levels")
     if stage is None:
         return
     if stage.get("type") != "Sequence":
         yield stage
     for key in _SEQUENCES:
         for step in stage.get(key, ()):
-            yield from steps(step, depth + 1)
+            yield from steps(step)
 
 
 def outline(spec: Spec, origin: str) -> Outline:
-    model = spec["model"]
-    vocab = model["vocab"]
-    ids = vocab if isinstance(vocab, dict) else {piece: id for id, (piece, _score) in enumerate(vocab)}
+    model, spelling = spec["model"], _spelling(spec)
     added = spec.get("added_tokens") or ()
-    by_id = dict(zip(ids.values(), ids, strict=True)) | {token["id"]: token["content"] for token in added}
-    if set(map(type, by_id)) != {int} or min(by_id) < 0:
-        raise ValueError("its tokens need ids that are whole numbers from 0")
-    limits.within(f"The number of token ids in {origin}", max(by_id) + 1, limits.VOCABULARY)
-    "".join(by_id.values()).encode()  # Raises unless every token is proper text.
+    listed = spelling == "byte-level" and isinstance(model.get("merges"), list)
     return Outline(
-        spellings=list(map(by_id.get, range(max(by_id) + 1))),
+        spellings=_spellings(model["vocab"], {token["id"]: token["content"] for token in added}, origin),
         added={token["id"]: bool(token.get("special")) for token in added},
-        spelling=_spelling(spec),
+        recipe=spec | {"model": {key: value for key, value in model.items() if key not in ("vocab", "merges")}},
+        spelling=spelling,
         first_id=_first_id(spec.get("post_processor")),
-        unk=model.get("unk_token") or model.get("unk_id"),
+        merge_lines=merge_lines(spec, origin) if listed else None,
     )
 
 
+def _spellings(vocab: Any, added: dict[int, str], origin: str) -> list[str | None]:
+    """By id. A unigram model lists its tokens with their scores, and the others map them to ids."""
+    spellings: list[Any] = list(vocab) if isinstance(vocab, dict) else [piece for piece, _score in vocab]
+    "".join([*spellings, *added.values()]).encode()  # Raises unless every token is proper text.
+    placed = added
+    if isinstance(vocab, dict) and list(vocab.values()) != list(range(len(vocab))):
+        spellings, placed = [], dict(zip(vocab.values(), vocab, strict=True)) | added
+    if not all(type(id) is int and id >= 0 for id in placed) or not (spellings or placed):
+        raise ValueError("it needs tokens, with ids that are whole numbers from 0")
+    size = max(len(spellings), max(placed, default=0) + 1)
+    limits.within(f"The number of token ids in {origin}", size, limits.VOCABULARY)
+    spellings += [None] * (size - len(spellings))
+    for id, text in placed.items():
+        spellings[id] = text
+    return spellings
+
+
+def merge_lines(spec: Spec, origin: str) -> str:
+    """Byte-level merges as in a merges.txt. No token of theirs holds a space or a line break."""
+    merges = list(_merges(spec, origin))
+    text = "\n".join(merges if merges and type(merges[0]) is str else map(" ".join, merges))
+    text.encode()  # Raises for a lone surrogate.
+    if text.count(" ") != len(merges):
+        raise ValueError("one of its merges is not two tokens")
+    return text
+
+
 def merge_pairs(spec: Spec, origin: str) -> Iterator[tuple[str, str]]:
+    for merge in _merges(spec, origin):
+        left, right = merge.split(" ") if type(merge) is str else merge
+        yield str(left), str(right)
+
+
+def _merges(spec: Spec, origin: str) -> Iterable[Any]:
     """Older files write a merge as "a b", newer ones as ["a", "b"]."""
     if "merges" not in spec["model"]:
         raise UnsupportedError(f"{origin} is not a BPE tokenizer, and the target needs merges. Export to hf or trtllm.")
-    for merge in spec["model"]["merges"]:
-        pair = merge.split(" ") if type(merge) is str else merge
-        if len(pair) != 2 or type(pair[0]) is not str or type(pair[1]) is not str:
-            raise InputError(f"{origin} holds the merge {merge!r:.60}, which is not two tokens. Download it again.")
-        yield pair[0], pair[1]
+    merges: Iterable[Any] = spec["model"]["merges"]
+    return merges
 
 
 def _spelling(spec: Spec) -> Spelling | None:
     model = spec["model"]
     kinds = {step.get("type") for stage in _STAGES for step in steps(spec.get(stage))}
-    if model.get("byte_level") or "ByteLevel" in kinds:
+    if "ByteLevel" in kinds:
         return "byte-level"
     if model.get("end_of_word_suffix") == WORD_END:
         return "word-suffix"
@@ -88,9 +113,6 @@ def _spelling(spec: Spec) -> Spelling | None:
 def _first_id(post_processor: Any) -> int | None:
     for step in steps(post_processor):
         if step.get("type") == "TemplateProcessing" and step["single"]:
-            first = step["single"][0]
-            if "SpecialToken" in first:
-                first = step["special_tokens"][first["SpecialToken"]["id"]]
-            if first.get("ids"):
-                return int(first["ids"][0])
+            first = step["single"][0].get("SpecialToken")
+            return int(step["special_tokens"][first["id"]]["ids"][0]) if first else None
     return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import re
 from typing import Literal, NamedTuple
 
@@ -13,7 +14,7 @@ WORD_END = "</w>"
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _SHIFTED = {byte: 256 + n for n, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
 _CHARACTERS = "".join(chr(_SHIFTED.get(byte, byte)) for byte in range(256))
-_BYTES = {code: byte for byte, code in _SHIFTED.items()}
+_BYTES = codecs.charmap_build(_CHARACTERS)
 _BYTE_PIECE = re.compile(r"<0x[0-9A-F]{2}>")
 
 
@@ -27,14 +28,14 @@ class Token(NamedTuple):
 
 def spell_bytes(data: bytes) -> str:
     """The byte-level spelling: one printable character for each byte."""
-    return data.decode("latin-1").translate(_CHARACTERS)
+    return codecs.charmap_decode(data, "strict", _CHARACTERS)[0]
 
 
 def read_token(text: str, spelling: Spelling) -> Token:
     """What an entry of a model's own vocabulary stands for."""
     if spelling == "byte-level":
         try:
-            return Token(text, text.translate(_BYTES).encode("latin-1"), "normal")
+            return Token(text, codecs.charmap_encode(text, "strict", _BYTES)[0], "normal")
         except UnicodeEncodeError:  # Not in the byte alphabet, so decoders pass it through.
             return Token(text, text.encode(), "normal")
     if spelling == "word-suffix":

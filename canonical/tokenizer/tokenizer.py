@@ -11,7 +11,7 @@ from typing import Any
 from ..errors import InputError, UnsupportedError, WeightcastError
 from . import build
 from .settings import ROLES, Settings
-from .spec import Outline, Spec, merge_pairs, outline
+from .spec import Outline, Spec, merge_lines, merge_pairs, outline
 from .spelling import Spelling, Token, read_added_token, read_token
 
 
@@ -60,6 +60,11 @@ class Tokenizer:
                 "Export to hf or trtllm, which copy it as it is."
             )
         return self._outline.spelling
+
+    @property
+    def recipe(self) -> Spec:
+        """The parsed tokenizer.json without its vocabulary and merges. It must not be changed."""
+        return self._outline.recipe
 
     @property
     def added_ids(self) -> list[int]:
@@ -120,6 +125,11 @@ class Tokenizer:
         with self._damage():
             return list(merge_pairs(self._read(), self.origin))
 
+    def merge_lines(self) -> str:
+        """The merges of a byte-level tokenizer, one "left right" to a line."""
+        with self._damage():
+            return self._outline.merge_lines or merge_lines(self._read(), self.origin)
+
     def spec(self) -> Spec:
         """A fresh parsed tokenizer.json. It is not kept, as Llama 3's takes 100 MB."""
         with self._damage():
@@ -128,6 +138,8 @@ class Tokenizer:
                 spec["model"]["merges"] = list(spec["model"]["merges"])
             if self.adds_bos and self.bos_id is not None and not spec.get("post_processor"):
                 spec["post_processor"] = build.prepending(self.spellings[self.bos_id] or "", self.bos_id)
+            elif not self.adds_bos and self._outline.first_id is not None:
+                spec["post_processor"] = None
         return spec
 
     def json(self) -> bytes:
@@ -194,8 +206,8 @@ class Tokenizer:
         named: dict[str, str | int | None] = {
             role: next((special[text] for text in custom if text in special), None) for role, custom in ROLES.items()
         }
-        if self._outline.unk is not None:
-            named["unk"] = self._outline.unk
+        if (unk := self.recipe["model"].get("unk_token") or self.recipe["model"].get("unk_id")) is not None:
+            named["unk"] = unk
         named |= self._settings.roles
         if self._outline.first_id is not None and not self._settings.roles.get("bos"):
             named["bos"] = self._outline.first_id

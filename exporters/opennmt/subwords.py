@@ -36,7 +36,7 @@ def subwords(tokenizer: Tokenizer, stem: str) -> Subwords:
 
 
 def _byte_level(tokenizer: Tokenizer, name: str) -> Subwords:
-    model = "\n".join([_BPE_HEADER, *map(" ".join, tokenizer.merges()), ""]).encode()
+    model = f"{_BPE_HEADER}\n{tokenizer.merge_lines()}".rstrip("\n").encode() + b"\n"
     options = _both_sides(subword_type="bpe", subword_model=f"./{name}", onmttok_kwargs="{'mode': 'none'}")
     warning = (
         "OpenNMT-py cannot split text before merging, nor match added tokens, so it may tokenise indentation, digits "

@@ -83,7 +83,13 @@ def _byte_token(byte: int, spelling: Spelling | None) -> str:
 
 def _unique(names: list[str | None], fixed: dict[str, int | None]) -> list[str]:
     """Give the ids of `fixed` their spellings, and a filler to each other id that has none or one that is taken."""
-    first = dict(zip(reversed(names), reversed(range(len(names))), strict=True)) | fixed
-    by_id = {id: name for name, id in first.items() if name is not None} | {id: name for name, id in fixed.items()}
-    fillers = (name for n in itertools.count() if (name := f"{_FILLER}{n}") not in first)
-    return [by_id.get(id) or next(fillers) for id in range(len(names))]
+    taken = set(fixed)
+    fillers = (name for n in itertools.count() if (name := f"{_FILLER}{n}") not in taken)
+    tokens = []
+    for name in names:
+        tokens.append(name if name and name not in taken else next(fillers))
+        taken.add(tokens[-1])
+    for name, id in fixed.items():
+        if id is not None:
+            tokens[id] = name
+    return tokens

@@ -10,8 +10,8 @@ from ...canonical.tokenizer import Spec, Tokenizer
 from ...runtime_formats.sentencepiece import is_sentencepiece, parse_sentencepiece
 from ...runtime_formats.storage.location import Location
 from ...runtime_formats.text import read_json
-from . import ranks, sentencepiece, vocab_merges
-from .sidecars import Sidecars, utf8
+from . import ranks, sentencepiece, tokenizer_json, vocab_merges
+from .sidecars import Sidecars
 
 _MODEL_FILE = re.compile(r".*\.(model(\.v\d\w*)?|spm|tiktoken)")
 _USUAL_MODEL_FILE = re.compile(r"(tokenizer|spiece)\.model(\.v\d\w*)?")
@@ -42,20 +42,10 @@ def _of_file(file: Location) -> Tokenizer | None:
 
 
 def _json_file(file: Location, sidecars: Sidecars) -> Tokenizer:
-    def load() -> Spec:
-        spec = read_json(file)
-        if not isinstance(spec, dict) or not isinstance(spec.get("model"), dict):
-            raise InputError(f"{file} is not a tokenizer.json: it has no model. Give --tokenizer the right file.")
-        return spec
-
     def originals() -> dict[str, bytes]:
-        return {
-            "tokenizer.json": utf8(file),
-            **sidecars.files(),
-            **_sentencepiece_copy(file.parent / "tokenizer.model"),
-        }
+        return tokenizer_json.original(file) | sidecars.files() | _sentencepiece_copy(file.parent / "tokenizer.model")
 
-    return Tokenizer("tokenizer.json", str(file), load, sidecars.settings, originals)
+    return Tokenizer("tokenizer.json", str(file), lambda: tokenizer_json.load(file), sidecars.settings, originals)
 
 
 def _model_file(file: Location, sidecars: Sidecars) -> Tokenizer:
