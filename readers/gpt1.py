@@ -1,0 +1,107 @@
+"""OpenAI's own GPT-1 files: one vector in pieces, params_N.npy, and the shapes to cut it into."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections.abc import Iterator, Sequence
+
+from ..canonical import limits
+from ..canonical.compose import concat, split
+from ..canonical.errors import InputError
+from ..canonical.fields import Fields, count
+from ..canonical.model import Model
+from ..canonical.tensor import Tensor
+from ..families import family_for
+from ..runtime_formats.npy import read_npy
+from ..runtime_formats.storage.location import Location
+from ..runtime_formats.text import read_json
+from .base import Overrides, Reader, overridden
+from .parts import count_numbered, guess, require_files
+from .tokenizers import find_tokenizer
+
+SHAPES = "params_shapes.json"
+_PIECE = re.compile(r"params_(\d{1,4})\.npy")
+_MODULES = ("attn.qkv", "attn.o", "attn_norm", "mlp.up", "mlp.down", "mlp_norm")
+"""In a layer's order. Each has a weight and then a bias."""
+_HEADS = 12
+
+
+def detect(source: Location) -> bool:
+    names = [source.name] if source.is_file() else source.names()
+    return any(name == SHAPES or _PIECE.fullmatch(name) for name in names)
+
+
+def read(source: Location, overrides: Overrides) -> Model:
+    folder = source.folder
+    shapes = _read_shapes(folder / SHAPES)
+    positions, embedding, *in_layers = _cut(_read_pieces(folder, sum(map(math.prod, shapes))), shapes)
+    tensors = {"positions.weight": positions, "embed.weight": embedding, **dict(_named(in_layers))}
+    values = {
+        "model_type": "openai-gpt",
+        "n_positions": positions.rows,
+        "vocab_size": embedding.rows,
+        "n_embd": embedding.columns,
+        "n_layer": len(in_layers) // (2 * len(_MODULES)),
+        "n_head": _HEADS,
+    }
+    with overridden(Fields(values, str(folder)), overrides) as fields:
+        family = family_for(fields)
+        config = family.read_config(fields)
+    warnings = guess(overrides, "n_head", _HEADS, "the number of heads")
+    return Model(config, tensors, "gpt1", family.model_type, find_tokenizer(folder), warnings=tuple(warnings))
+
+
+def _read_shapes(file: Location) -> list[tuple[int, ...]]:
+    listed = read_json(file)
+    try:
+        limits.within(f"The tensor count of {file}", len(listed), limits.TENSORS)
+        shapes = [tuple(map(count, shape)) for shape in listed if isinstance(shape, list) and len(shape) <= 3]
+    except (TypeError, ValueError):
+        shapes = []
+    if not shapes or len(shapes) != len(listed) or len(shapes) % (2 * len(_MODULES)) != 2:
+        raise InputError(f"{file} is not a list of shapes, two and then twelve for each layer. Download it again.")
+    return shapes
+
+
+def _read_pieces(folder: Location, total: int) -> list[Tensor]:
+    names = (f"params_{index}.npy" for index in range(count_numbered(folder, _PIECE) or 10))
+    pieces = [read_npy(file) for file in require_files(folder, names)]
+    if (found := sum(piece.size for piece in pieces)) != total:
+        hint = f"Is params_{len(pieces)}.npy missing? " if found < total else ""
+        raise InputError(
+            f"The {len(pieces)} params_N.npy files in {folder} hold {found:,} values, but {SHAPES} calls for "
+            f"{total:,}. {hint}Download them again."
+        )
+    return [piece.reshape(piece.size) for piece in pieces]
+
+
+def _cut(pieces: Sequence[Tensor], shapes: Sequence[tuple[int, ...]]) -> Iterator[Tensor]:
+    """Joining only the pieces that a tensor straddles leaves all the others plain ranges of a file."""
+    starts = list(itertools.accumulate((piece.size for piece in pieces), initial=0))
+    bounds = itertools.pairwise(itertools.accumulate(map(math.prod, shapes), initial=0))
+    for index, (shape, (begin, end)) in enumerate(zip(shapes, bounds, strict=True)):
+        runs = [
+            piece[max(begin - start, 0) : end - start]
+            for piece, start in zip(pieces, starts, strict=False)
+            if start < end and begin < start + piece.size
+        ]
+        tensor = concat(runs).reshape(*(shape[1:] if len(shape) == 3 and shape[0] == 1 else shape))
+        tensor.label = f"Entry {index} of {SHAPES} ({runs[0].label.partition(' in ')[2]})"
+        yield tensor
+
+
+def _named(tensors: Sequence[Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """Matrices are stored as [in, out]."""
+    for index, stored in enumerate(tensors):
+        layer, module = divmod(index // 2, len(_MODULES))
+        name = f"layers.{layer}.{_MODULES[module]}.{'bias' if index % 2 else 'weight'}"
+        tensor = stored.T if len(stored.shape) == 2 else stored
+        if "qkv" in name and tensor.shape and tensor.shape[0] % 3 == 0:
+            yield from zip((name.replace("qkv", letter) for letter in "qkv"), split(tensor, 3), strict=True)
+        else:
+            yield name, tensor
+
+
+READER = Reader("gpt1", detect, read)

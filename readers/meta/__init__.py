@@ -1,0 +1,135 @@
+"""Meta's own checkpoints of Llama 1 to 3.3 and Code Llama: params.json and a consolidated.NN.pth for each GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from dataclasses import replace
+from typing import Any
+
+from ...canonical.errors import InputError, listing
+from ...canonical.fields import Fields, boolean, count, number
+from ...canonical.model import Model
+from ...canonical.tensor import Tensor
+from ...canonical.tokenizer import Tokenizer
+from ...families import family_for
+from ...runtime_formats.storage.location import Location
+from ...runtime_formats.torch.reader import read_torch, state_dict
+from ..base import Overrides, Reader, overridden
+from ..hf.generation import read_generation
+from ..parts import MOST_FILES, by_name, count_numbered, guess, matrix, require_files
+from ..tokenizers import find_tokenizer
+from .params import PARAMS, common_values, read_params, stated_context, unread_keys
+from .tensors import assemble, joined, shares_head
+
+_PART = re.compile(r"consolidated\.(\d{2,3})\.pth")
+_LLAMA3_RANKS, _LLAMA3_VOCABULARY = 128_000, 128_256
+_LLAMA32_SIZES = {(2048, 16), (3072, 28)}
+_LLAMA_405B = (16384, 126)
+
+
+def detect(source: Location) -> bool:
+    if source.is_file() and source.name != PARAMS:
+        return bool(_PART.fullmatch(source.name))
+    names = source.folder.names()
+    return any(map(_PART.fullmatch, names)) or (PARAMS in names and "dim" in read_params(source.folder))
+
+
+def read(source: Location, overrides: Overrides) -> Model:
+    folder = source.folder
+    params = read_params(folder)
+    hidden_size = params.get("dim", count)
+    slices = read_parts(folder, hidden_size)
+    tensors, check = joined(slices, hidden_size)
+    values, guesses = _config(params, tensors, overrides)
+    tokenizer = _tokenizer(folder, values["vocab_size"] or 0)
+    values |= {"tie_word_embeddings": shares_head(slices), **_token_ids(values, tokenizer)}
+    if len(values.get("eos_token_id", ())) > 1:
+        guesses += guess(overrides, "eos_token_id", values["eos_token_id"], "which tokens end a reply")
+    if unread := unread_keys(params):  # Meta's own loader passes over them too.
+        guesses.append(f"{params.origin} has keys that weightcast does not know, and ignores: {listing(unread)}.")
+    with overridden(Fields(values, params.origin), overrides) as fields:
+        family = family_for(fields)
+        config, generation = family.read_config(fields), read_generation([fields], None)
+    model = assemble(config, tensors, "meta", family.model_type, check)
+    return replace(model, tokenizer=tokenizer, generation=generation, warnings=tuple(guesses))
+
+
+def read_parts(folder: Location, query_rows: int) -> dict[str, list[Tensor]]:
+    """The slices of each tensor. The rows of q that one part holds tell how many parts there must be."""
+
+    def files(total: int) -> list[Location]:
+        return require_files(folder, (f"consolidated.{index:02}.pth" for index in range(total)))
+
+    parts = {str(file): state_dict(read_torch(file), str(file)) for file in files(count_numbered(folder, _PART) or 1)}
+    name, first = next(iter(parts.items()))
+    total, rest = divmod(query_rows, matrix(first, "layers.0.attention.wq.weight", name).rows)
+    if len(parts) < total < MOST_FILES and not rest:
+        files(total)
+    return by_name(parts)
+
+
+def _config(params: Fields, tensors: dict[str, Tensor], overrides: Overrides) -> tuple[dict[str, Any], list[str]]:
+    values = common_values(params, tensors, 0) | {
+        "model_type": "llama",
+        "intermediate_size": matrix(tensors, "layers.0.mlp.gate.weight", params.origin).rows,
+        "rope_theta": params.get("rope_theta", number, 1e4),
+    }
+    size, guesses = (values["hidden_size"], values["num_hidden_layers"]), []
+    if params.get("use_scaled_rope", boolean, False):
+        # Meta's code has 8 for every model, but the published configs of Llama 3.2 1B and 3B have 32.
+        stated = params.get("rope_scaling_factor", number, None)
+        factor = stated or (32.0 if size in _LLAMA32_SIZES else 8.0)
+        values["rope_scaling"] = {
+            "rope_type": "llama3",
+            "factor": factor,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": params.get("rope_high_freq_factor", number, 4.0),
+            "original_max_position_embeddings": 8192,
+        }
+        if not stated:
+            guesses += guess(overrides, "rope_scaling.factor", factor, "the rope scaling factor")
+    if not stated_context(params):
+        context = values["max_position_embeddings"] = _likely_context(values)
+        guesses += guess(overrides, "max_position_embeddings", context, "the context length")
+    if size == _LLAMA_405B and values["num_key_value_heads"] == 16:  # The release in 16 parts counts the repeats.
+        values["num_key_value_heads"] = 8
+        guesses += guess(overrides, "num_key_value_heads", 8, "how many of its 16 kv heads differ")
+    return values, guesses
+
+
+def _likely_context(values: dict[str, Any]) -> int:
+    if "rope_scaling" in values:
+        return 131072
+    if values["rope_theta"] == 5e5 or (values["vocab_size"] or 0) >= _LLAMA3_VOCABULARY:
+        return 8192
+    if values["rope_theta"] == 1e6:
+        return 16384  # Code Llama
+    return 2048 if values["rms_norm_eps"] == 1e-6 else 4096
+
+
+def _tokenizer(folder: Location, vocabulary: int) -> Tokenizer | None:
+    """All sizes of Llama 1 and 2 share a sentencepiece file, one folder up."""
+    if (own := find_tokenizer(folder)) or vocabulary >= _LLAMA3_VOCABULARY:
+        return own
+    return find_tokenizer(folder.parent / "tokenizer.model")
+
+
+def _token_ids(values: dict[str, Any], tokenizer: Tokenizer | None) -> dict[str, Any]:
+    """A real model's ids follow from its vocabulary, which spares parsing the tokenizer."""
+    if (values["vocab_size"] or 0) >= _LLAMA3_VOCABULARY:
+        return _llama3_ids(_LLAMA3_RANKS, "rope_scaling" in values)
+    with contextlib.suppress(InputError):  # A damaged tokenizer stops only the targets that need one.
+        if tokenizer and tokenizer.kind == "tiktoken" and tokenizer.bos_id is not None:
+            return _llama3_ids(tokenizer.bos_id, "rope_scaling" in values)
+        if tokenizer and tokenizer.kind != "sentencepiece":
+            return {}
+    return {"bos_token_id": 1, "eos_token_id": [2]}
+
+
+def _llama3_ids(first: int, since_3_1: bool) -> dict[str, Any]:
+    """The ends of a text, of a message to a tool and of a turn: no file tells a base model from a chat model."""
+    return {"bos_token_id": first, "eos_token_id": [first + offset for offset in ((1, 8, 9) if since_3_1 else (1, 9))]}
+
+
+READER = Reader("meta", detect, read)

@@ -1,0 +1,133 @@
+"""Undoing FSDP, which joins parameters into flat tensors and deals each out in equal, zero-padded shards."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from ...canonical import limits
+from ...canonical.dtypes import Array
+from ...canonical.errors import InputError, listing
+from ...canonical.tensor import Request, Tensor
+from .files import Checkpoint, FileSet
+from .sizes import Layout, lengths_of
+
+
+def flat_lengths(checkpoint: Checkpoint) -> dict[str, int]:
+    """The length of each flat tensor, less the padding that the file declares."""
+    lengths = {key: tensor.size for key, tensor in checkpoint.tensors.items() if "flat_param" in key}
+    with _reading_metadata(checkpoint):
+        for _, key, flat in _descriptions(checkpoint) if lengths else ():
+            if key in lengths:
+                lengths[key] -= operator.index(flat.get("padding", 0))
+                if not 0 <= lengths[key] <= checkpoint.tensors[key].size:
+                    raise ValueError
+    return lengths
+
+
+def described_layout(checkpoint: Checkpoint) -> Layout | None:
+    """The layout that the file's own shard_metadata gives, if it has any."""
+    layout: Layout = {}
+    total = 0
+    with _reading_metadata(checkpoint):
+        for prefix, key, flat in _descriptions(checkpoint):
+            total += len(flat["names"])
+            limits.within(f"The tensor count of {checkpoint.name}", total, limits.TENSORS)
+            entries = zip(flat["names"], map(_shape, flat["shapes"]), strict=True)
+            layout[key] = [(prefix + name, shape) for name, shape in entries]
+    return layout or None
+
+
+def _descriptions(checkpoint: Checkpoint) -> Iterator[tuple[str, str, Any]]:
+    """For each flat tensor: the prefix of its parameters' names, its own name, and what FSDP says about it."""
+    for wrapper in checkpoint.metadata or ():
+        prefix = wrapper["fsdp_path"] and wrapper["fsdp_path"] + "."
+        yield from ((prefix, prefix + key, flat) for key, flat in wrapper["params"].items())
+
+
+@contextmanager
+def _reading_metadata(checkpoint: Checkpoint) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise InputError(f"The shard_metadata of {checkpoint.name} is malformed. Download the file again.") from None
+
+
+def _shape(sizes: Any) -> tuple[int, ...]:
+    if len(sizes) > 2 or not all(type(size) is int and 0 < size < 2**40 for size in sizes):
+        raise ValueError
+    return tuple(sizes)
+
+
+def count_shards(layout: Layout, checkpoint: Checkpoint) -> int:
+    """How many shards there must be, going by the first one's share of the longest flat tensor."""
+    lengths, found = lengths_of(layout), flat_lengths(checkpoint)
+    if odd := sorted(lengths.keys() ^ found.keys()):
+        raise InputError(f"{checkpoint.name} and its description disagree about {listing(odd)}. Download it again.")
+    key = max(lengths, key=lengths.__getitem__)
+    return max(1, round(lengths[key] / max(1, found[key])))
+
+
+class Part:
+    """The shards of one tensor-parallel part. All but the first are opened on first use: 175B has 992 files."""
+
+    def __init__(self, files: FileSet, index: int, first: Checkpoint, layout: Layout) -> None:
+        self.files, self.index, self.layout = files, index, layout
+        self.lengths = lengths_of(layout)
+        self._shards = {0: self._flat_tensors(first, 0)}
+        self._unflattened = {name: tensor for name, tensor in first.tensors.items() if name not in layout}
+        self._first_name = first.name
+
+    def tensors(self) -> dict[str, Tensor]:
+        tensors = dict(self._unflattened)
+        for key, entries in self.layout.items():
+            flat, begin = self.shard(0)[key] if self.files.shards == 1 else _Sharded(self, key), 0
+            for name, shape in entries:
+                tensors[name] = flat[begin : (begin := begin + math.prod(shape))].reshape(*shape)
+                tensors[name].label = f"Tensor {name} in {self._first_name}"
+        return tensors
+
+    def shard(self, number: int) -> Mapping[str, Tensor]:
+        if number not in self._shards:
+            self._shards[number] = self._flat_tensors(Checkpoint(self.files.file(self.index, number)), number)
+        return self._shards[number]
+
+    def check(self) -> Iterable[str]:
+        """Open every shard, so that a bad one is found before anything is written."""
+        for number in range(self.files.shards):
+            self.shard(number)
+        return ()
+
+    def share(self, key: str) -> int:
+        return -(-self.lengths[key] // self.files.shards)
+
+    def _flat_tensors(self, checkpoint: Checkpoint, number: int) -> dict[str, Tensor]:
+        found = flat_lengths(checkpoint)
+        for key in {**self.lengths, **found}:
+            share = self.share(key) if key in self.lengths else 0
+            unpadded = max(0, min(share, self.lengths.get(key, 0) - number * share))
+            if found.get(key) not in (share, unpadded):
+                raise InputError(
+                    f"{key} in {checkpoint.name} has {found.get(key, 0):,} values, but the model's sizes call for "
+                    f"{share:,}. The file belongs to another checkpoint, or a size is wrong: correct that with --set."
+                )
+        return {key: flat.reshape(flat.size) for key, flat in checkpoint.tensors.items() if key in found}
+
+
+class _Sharded(Tensor):
+    """A whole flat tensor. Its padding is all at the end, so it only has to be left off."""
+
+    def __init__(self, part: Part, key: str) -> None:
+        first = part.shard(0)[key]
+        super().__init__((part.lengths[key],), first.dtype, [first])
+        self.part, self.key = part, key
+
+    def route(self, row: int, column: int, out: Array) -> Iterable[Request]:
+        share = self.part.share(self.key)
+        for start in range(row - row % share, row + len(out), share):
+            begin = max(start, row)
+            shard = self.part.shard(start // share)[self.key]
+            yield Request(shard, begin - start, 0, out[begin - row : start + share - row])

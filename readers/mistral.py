@@ -1,0 +1,143 @@
+"""Mistral's and Mixtral's native checkpoints: Meta's tensor names, with a params.json of their own."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from ..canonical.compose import split
+from ..canonical.config import Config
+from ..canonical.errors import InputError, UnsupportedError, listing
+from ..canonical.fields import Fields, boolean, count, list_of, number, text
+from ..canonical.model import Model
+from ..canonical.tensor import Tensor
+from ..families import family_for
+from ..runtime_formats.storage.location import Location
+from ..runtime_formats.torch.reader import read_torch, state_dict
+from .base import Overrides, Reader, overridden
+from .hf.generation import read_generation
+from .hf.weights import read_weights
+from .meta import read_parts
+from .meta.params import PARAMS, common_values, read_params, stated_context, unread_keys
+from .meta.tensors import assemble, joined, shares_head
+from .parts import count_numbered, guess, require_files
+from .tokenizers import find_tokenizer
+
+_SAFETENSORS = ("consolidated.safetensors", "consolidated.safetensors.index.json")
+_LAYER_GROUP = re.compile(r"consolidated\.(\d{2,3})\.pt")
+_STACKED = re.compile(r"(layers\.\d+)\.block_sparse_moe\.(w[123]|gate\.weight)")
+_TEKKEN_VOCABULARY = 131072
+
+
+def detect(source: Location) -> bool:
+    if source.is_file() and source.name != PARAMS and not source.name.startswith("consolidated"):
+        return False
+    names = source.folder.names()
+    return any(name in names for name in _SAFETENSORS) or (
+        PARAMS in names and "hidden_dim" in read_params(source.folder)
+    )
+
+
+def read(source: Location, overrides: Overrides) -> Model:
+    folder = source.folder
+    params = read_params(folder)
+    values, windows = _config(params), _windows(params)
+    guesses = []
+    if values["rope_theta"] is None:  # Mistral's rule when it published 7B v0.1, whose file has none
+        values["rope_theta"] = 1e4 if any(windows) else 1e6
+        guesses += guess(overrides, "rope_theta", values["rope_theta"], "the rope base")
+    if not stated_context(params):
+        guesses += guess(overrides, "max_position_embeddings", values["max_position_embeddings"], "the context length")
+    if unread := unread_keys(params):
+        raise UnsupportedError(
+            f"{params.origin} sets {listing(unread)}, which may change the model in a way that weightcast does not "
+            "know. Use the model's Hugging Face files, or remove those keys if they change nothing."
+        )
+    slices = _read_slices(folder, values)
+    tensors, check = joined(slices, values["hidden_size"])
+    values["tie_word_embeddings"] |= shares_head(slices)
+    with overridden(Fields(values, params.origin), overrides) as fields:
+        family = family_for(fields)
+        config, generation = family.read_config(fields), read_generation([fields], None)
+    if len(windows) > 1 and "sliding_window" not in overrides:
+        config = _with_windows(config, windows)
+    model = assemble(config, tensors, "mistral", family.model_type, check)
+    return replace(model, tokenizer=find_tokenizer(folder), generation=generation, warnings=tuple(guesses))
+
+
+def _config(params: Fields) -> dict[str, Any]:
+    if (kind := params.get("model_type", text, "transformer")) != "transformer":
+        raise UnsupportedError(f"{params.origin} describes a {kind} model, and weightcast reads only transformers.")
+    context = 131072 if params.get("vocab_size", count) >= _TEKKEN_VOCABULARY else 32768
+    values = common_values(params, {}, context) | {
+        "model_type": "mistral",
+        "intermediate_size": params.get("hidden_dim", count),
+        "head_dim": params.get("head_dim", count, None),
+        "rope_theta": params.get("rope_theta", number, None),
+        "sliding_window": _windows(params)[0],
+        "tie_word_embeddings": params.get("tied_embeddings", boolean, False),
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+    }
+    experts = params.section("moe")
+    if experts.values:
+        values["model_type"] = "mixtral"
+        values["num_local_experts"] = experts.get("num_experts", count)
+        values["num_experts_per_tok"] = experts.get("num_experts_per_tok", count)
+    if unknown := [key for key, value in experts.values.items() if value and f"moe.{key}" not in params.asked]:
+        raise UnsupportedError(f"{params.origin} sets moe.{unknown[0]}, but weightcast reads only Mixtral's experts.")
+    return values
+
+
+def _windows(params: Fields) -> tuple[int | None, ...]:
+    """One window, or a pattern that repeats over the layers, with None for full attention."""
+    kind = list_of(lambda value: None if value is None else count(value))
+    stated = [params.get(key, kind, None) for key in ("sliding_window", "_sliding_window")]
+    return stated[0] or stated[1] or (None,)
+
+
+def _with_windows(config: Config, windows: tuple[int | None, ...]) -> Config:
+    layers = (
+        replace(layer, attention=replace(layer.attention, window=windows[index % len(windows)]))
+        for index, layer in enumerate(config.layers)
+    )
+    return replace(config, layers=tuple(layers))
+
+
+def _read_slices(folder: Location, values: dict[str, Any]) -> dict[str, list[Tensor]]:
+    names = folder.names()
+    if entry := next((name for name in _SAFETENSORS if name in names), None):
+        return {name: [tensor] for name, tensor in read_weights(folder / entry).items()}
+    if total := count_numbered(folder, _LAYER_GROUP):
+        return _read_layer_groups(folder, total, values.get("num_local_experts", 1))
+    if not any(name.endswith(".pth") for name in names):
+        raise InputError(f"{folder} has {PARAMS} but no {_SAFETENSORS[0]}. Download or copy it into that folder.")
+    heads = values["num_attention_heads"]
+    return read_parts(folder, heads * (values["head_dim"] or values["hidden_size"] // heads))
+
+
+def _read_layer_groups(folder: Location, total: int, experts: int) -> dict[str, list[Tensor]]:
+    """Mixtral's first form on the hub: whole tensors in each file, and the experts of a layer in one matrix."""
+    slices: dict[str, list[Tensor]] = {}
+    for file in require_files(folder, (f"consolidated.{index:02}.pt" for index in range(total))):
+        for name, tensor in state_dict(read_torch(file), str(file)).items():
+            for own_name, own in _unstacked(name, tensor, experts).items():
+                if slices.setdefault(own_name, [own]) != [own]:
+                    raise InputError(f"{tensor.label} is in an earlier file too. Fetch the checkpoint again.")
+    return slices
+
+
+def _unstacked(name: str, tensor: Tensor, experts: int) -> dict[str, Tensor]:
+    match = _STACKED.fullmatch(name)
+    if match and match[2] == "gate.weight":
+        return {f"{match[1]}.feed_forward.gate.weight": tensor}
+    if not match or len(tensor.shape) != 2 or not tensor.rows or tensor.rows % experts:
+        return {name: tensor}
+    return {
+        f"{match[1]}.feed_forward.experts.{index}.{match[2]}.weight": own.T if match[2] == "w2" else own
+        for index, own in enumerate(split(tensor, experts))
+    }
+
+
+READER = Reader("mistral", detect, read)

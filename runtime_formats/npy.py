@@ -1,0 +1,39 @@
+"""numpy's .npy files, as lazy tensors."""
+
+from __future__ import annotations
+
+import io
+import tokenize
+import warnings
+
+from numpy.lib import format as npy
+
+from ..canonical.dtypes import FLOATS
+from ..canonical.errors import InputError
+from ..canonical.stored import Stored
+from ..canonical.tensor import Tensor
+from .storage.location import Location, refuse_failed_download
+
+_HEADER_BYTES = 4096
+
+
+def read_npy(file: Location) -> Tensor:
+    source = file.open()
+    start = source.read(0, _HEADER_BYTES)
+    refuse_failed_download(start, source.name)
+    stream = io.BytesIO(start)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # numpy remarks on files from Python 2
+            read_header = npy.read_array_header_1_0 if npy.read_magic(stream)[0] == 1 else npy.read_array_header_2_0
+            shape, column_major, dtype = read_header(stream)
+        if min(shape, default=0) < 0:
+            raise ValueError
+    except (LookupError, MemoryError, RecursionError, SyntaxError, TypeError, ValueError, tokenize.TokenError):
+        raise InputError(f"{source.name} does not start as a .npy file does. Download or copy it again.") from None
+    if dtype not in FLOATS or (column_major and len(shape) > 1):
+        raise InputError(
+            f"{source.name} holds {'column-major ' * column_major}{dtype.str} values. "
+            "Save it again as little-endian floats in row-major order."
+        )
+    return Stored(source, stream.tell(), shape, dtype, file.name.removesuffix(".npy"))
