@@ -1,0 +1,134 @@
+"""What a checkpoint says about its quantisation, and the refusal of every kind that cannot be undone here."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Literal
+
+from ...canonical.errors import InputError, UnsupportedError
+from ...canonical.fields import Fields, boolean, count, integer, list_of, text
+from ...runtime_formats.storage.location import Location
+from ...runtime_formats.text import read_fields
+
+_SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
+"""These count where config.json says nothing."""
+_MODELOPT_FP8 = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_BLOCK_SCALES", "FP8_PB_WO")
+_TELLTALES = {
+    (".weight.absmax", ".weight.quant_map", ".SCB"): "bitsandbytes",
+    (".weight_scale_2", ".weight_global_scale"): "NVFP4",
+    ("_proj_blocks",): "MXFP4",
+    (".weight_packed",): "compressed-tensors' packed integers",
+    (".q_invperm", ".trellis"): "ExLlama's packing",
+    (".biases",): "MLX's packing",
+    (".W_q",): "HQQ",
+}
+
+
+@dataclass(frozen=True)
+class Fp8:
+    blocks: tuple[tuple[int, int], ...] = ()
+    """The rows and columns that one scale may cover, besides a whole row or matrix."""
+
+
+@dataclass(frozen=True)
+class Packing:
+    name: Literal["GPTQ", "AWQ"]
+    group: int | None
+    """How many inputs share a scale. None for all."""
+    zeros: Literal["plain", "less-one", "less-one-by-word"] = "plain"
+    """GPTQ's first version stores each zero point less one. GPTQModel subtracts from whole words, with borrows."""
+    reordered: bool = False
+
+
+def read_declaration(config: Fields, folder: Location | None) -> Fp8 | Packing:
+    """An undeclared checkpoint counts as FP8, since its tensors tell all but the size of a block."""
+    fields, method = config.section("quantization_config"), None
+    if not fields.values and folder and (side := next((n for n in _SIDE_FILES if (folder / n).is_file()), None)):
+        fields, method = read_fields(folder / side), _SIDE_FILES[side]
+    if any(fields.get(f"load_in_{bits}bit", boolean, False) for bits in (4, 8)):
+        method = "bitsandbytes"
+    if "quant_algo" in fields or "quantization" in fields:
+        method = "modelopt"
+    match method := fields.get("quant_method", text, method or "fp8").lower():
+        case "fp8" | "fbgemm_fp8":
+            return Fp8(_blocks(fields, "weight_block_size"))
+        case "compressed-tensors":
+            return _compressed_tensors(fields)
+        case "modelopt" | "modelopt_fp4":
+            return _modelopt(fields.section("quantization") if "quantization" in fields else fields)
+        case "gptq":
+            return _gptq(fields)
+        case "awq":
+            return _awq(fields)
+    raise _refusal(fields.origin, {"mxfp4": "MXFP4"}.get(method, method))
+
+
+def refuse_by_tensor_names(names: Collection[str], where: str) -> None:
+    for suffixes, kind in _TELLTALES.items():
+        if found := next((name for name in names if name.endswith(suffixes)), None):
+            raise _refusal(f"{where}, by its tensor {found},", kind)
+
+
+def _refusal(origin: str, kind: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{origin} describes a model quantised with {kind}, which weightcast cannot undo. "
+        "Export from the unquantised model, or from an FP8, GPTQ or AWQ (gemm) one."
+    )
+
+
+def _blocks(fields: Fields, key: str) -> tuple[tuple[int, int], ...]:
+    match fields.get(key, list_of(count), ()):
+        case ():
+            return ()
+        case (rows, columns):
+            return ((rows, columns),)
+    raise InputError(f"{fields.origin}: {fields.prefix}{key} must be two sizes. Correct that file.")
+
+
+def _compressed_tensors(fields: Fields) -> Fp8:
+    layout = fields.get("format", text, "dense")
+    if layout not in ("float-quantized", "naive-quantized"):
+        raise _refusal(
+            fields.origin,
+            f"compressed-tensors in the format {layout.replace('nvfp4', 'NVFP4').replace('mxfp', 'MXFP')}",
+        )
+    if fields.raw("transform_config") or fields.section("sparsity_config").get("format", text, "dense") != "dense":
+        raise _refusal(fields.origin, "compressed-tensors' transforms or sparse storage")
+    groups, blocks = fields.section("config_groups"), list[tuple[int, int]]()
+    for weights in (groups.section(name).section("weights") for name in groups.values):
+        blocks += _blocks(weights, "block_structure")
+        if (size := weights.get("group_size", integer, 0)) > 0:
+            blocks.append((1, size))
+    return Fp8(tuple(blocks))
+
+
+def _modelopt(fields: Fields) -> Fp8:
+    algorithm = fields.get("quant_algo", text, "FP8").upper()
+    if algorithm not in _MODELOPT_FP8:
+        raise _refusal(fields.origin, f"ModelOpt's {algorithm}")
+    size = fields.get("group_size", count, 128)
+    return Fp8(((size, size),))
+
+
+def _gptq(fields: Fields) -> Packing:
+    layout = fields.get("checkpoint_format", text, None) or fields.get("format", text, "gptq")
+    layout = "marlin" if fields.get("is_marlin_format", boolean, False) else layout.lower()
+    if layout not in ("gptq", "gptq_v2"):
+        raise _refusal(fields.origin, f"GPTQ in the format {layout}")
+    if extra := next((key for key in ("rotation", "adapter") if fields.raw(key)), None):
+        raise _refusal(fields.origin, f"GPTQ and a run-time {extra}")
+    by_word = "gptqmodel" in str(fields.section("meta").raw("quantizer"))
+    zeros: Literal["less-one", "less-one-by-word"] = "less-one-by-word" if by_word else "less-one"
+    group, reordered = fields.get("group_size", integer, -1), fields.get("desc_act", boolean, False)
+    return Packing("GPTQ", group if group > 0 else None, "plain" if layout == "gptq_v2" else zeros, reordered)
+
+
+def _awq(fields: Fields) -> Packing:
+    layouts = [fields.get(key, text, "gemm").lower() for key in ("version", "format", "checkpoint_format")]
+    layouts += ["llm-awq"] if fields.raw("backend") == "llm-awq" else []
+    bits = fields.get("bits", count, None) or fields.get("w_bit", count, 4)
+    if other := next((layout for layout in layouts if layout != "gemm"), None if bits == 4 else f"of {bits} bits"):
+        raise _refusal(fields.origin, f"AWQ in the format {other}")
+    group = fields.get("group_size", integer, None) or fields.get("q_group_size", integer, 128)
+    return Packing("AWQ", group if group > 0 else None)
