@@ -18,8 +18,10 @@ from ..families import Family, family_expressing
 from ..runtime_formats.plan import OutputFile, Plan, small_files
 from ..runtime_formats.safetensors import safetensors_file
 from ..runtime_formats.text import json_bytes
+from . import hf_fp8
 from .base import Exporter, Options, option
 from .companions import companion_files, token_ids
+from .schemes import parse_scheme
 
 GENERATE = (
     "import sys, transformers; "
@@ -41,6 +43,12 @@ def byte_count(value: Any) -> int:
 class HfOptions(Options):
     max_shard_size: int = option(
         5 * 10**9, "The most weights in one file, such as 500MB. Default: 5GB.", kind=byte_count
+    )
+    quant: str | None = option(
+        None,
+        "e4m3 weights with a scale for each row, for TensorRT-LLM 1.3.",
+        kind=lambda value: parse_scheme(value, ["fp8"]),
+        choices=("fp8",),
     )
 
 
@@ -70,25 +78,32 @@ def _forms(model: Model) -> Iterator[Model]:
 
 
 def check(model: Model, options: HfOptions) -> list[str]:
-    fit(model)
-    return []
+    model, family, _ = fit(model)
+    return list(hf_fp8.caveats(model, family)) if options.quant else []
 
 
 def plan(model: Model, options: HfOptions, name: str) -> Plan:
     dtype = options.dtype_for(model)
     model, family, keys = fit(model)
-    cast = {name: tensor.astype(dtype) for name, tensor in model.tensors.items()}
-    tensors = {name: slot.write(cast) for name, slot in family.namings[0].slots(model.config).items()}
-    script = GENERATE if model.tokenizer else LOAD
+    slots, files = family.namings[0].slots(model.config), companion_files(model)
     notes = [] if model.tokenizer else ["The source has no tokenizer, so none is written. --tokenizer PATH adds one."]
     if family.model_type != model.family:
         notes.append(f"It is written as {family.architecture}, which computes the same.")
+    if options.quant:
+        tensors, excluded = hf_fp8.quantized(model, slots, dtype)
+        side_file, keys["quantization_config"] = hf_fp8.declarations(excluded)
+        files["hf_quant_config.json"], command = json_bytes(side_file), ["trtllm-serve"]
+        notes.append(hf_fp8.NOT_FOR_TRANSFORMERS)
+    else:
+        cast = {name: tensor.astype(dtype) for name, tensor in model.tensors.items()}
+        tensors = {name: slot.write(cast) for name, slot in slots.items()}
+        command = ["python", "-c", GENERATE if model.tokenizer else LOAD]
     return Plan(
         [
-            *small_files({"config.json": config_file(model, keys, dtype), **companion_files(model)}),
+            *small_files({"config.json": config_file(model, keys, dtype), **files}),
             *_weight_files(tensors, options.max_shard_size),
         ],
-        lambda path: [shlex.join(["python", "-c", script, path])],
+        lambda path: [shlex.join([*command, path])],
         notes=notes,
         chosen={"dtype": dtypes.name_of(dtype)},
     )
@@ -135,5 +150,6 @@ EXPORTER = Exporter(
     examples=(
         "weightcast export hf Llama3.1-8B/ out/",
         "weightcast export hf base/ merged/ --lora adapter/ --max-shard-size 2GB",
+        "weightcast export hf Llama3.1-8B/ fp8/ --quant fp8",
     ),
 )
