@@ -1,0 +1,89 @@
+"""One ONNX decoder with a key/value cache, in a folder that onnxruntime and onnxruntime-genai run as it is."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ...canonical.dtypes import BF16, F16, F32, DType, name_of
+from ...canonical.errors import UnsupportedError
+from ...canonical.model import Model
+from ...runtime_formats.onnx import onnx_files
+from ...runtime_formats.plan import Plan, small_files
+from ...runtime_formats.text import json_bytes
+from ..base import Exporter, Options, option
+from ..companions import companion_files
+from ..hf import config_file, fit
+from .decoder import FEATURES, decoder_graph
+from .genai import genai_config
+from .positions import ropes, switch_length, usable_context
+
+LONGEST_CONTEXT = 1 << 22
+"""Rope's tables have a row for each position, and take gigabytes beyond this."""
+
+
+@dataclass(frozen=True)
+class OnnxOptions(Options):
+    dtype: str | None = option(
+        None, "Weight type. Default: fp16 for an fp16 source, else fp32.", choices=("fp32", "fp16")
+    )
+
+    def dtype_for(self, model: Model) -> DType:
+        """onnxruntime has no bf16 kernels for the CPU."""
+        return F16 if super().dtype_for(model) == F16 else F32
+
+
+def _check(model: Model, options: OnnxOptions) -> Iterator[str]:
+    config, context = model.config, usable_context(model.config)
+    if ropes(config) and context > LONGEST_CONTEXT:
+        raise UnsupportedError(
+            f"The ONNX graph holds rope as tables, which a context of {context:,} tokens would make too large. "
+            f"Shorten it with --set max_position_embeddings={LONGEST_CONTEXT} or less."
+        )
+    if any(rope.scaling and rope.scaling.kind == "dynamic" for rope in ropes(config)):
+        yield (
+            f"Fixed tables cannot hold dynamic rope scaling. The graph is exact up to {context:,} tokens, where the "
+            "scaling would start, and fails beyond."
+        )
+    for length in {length for rope in ropes(config) if (length := switch_length(rope, context))}:
+        yield (
+            f"LongRoPE changes its factors once a sequence passes {length:,} tokens, which makes the cache stale. "
+            "To stay exact, feed the whole sequence again at that point: `weightcast run` does, onnxruntime-genai "
+            "does not."
+        )
+
+
+def _plan(model: Model, options: OnnxOptions, name: str) -> Plan:
+    dtype = options.dtype_for(model)
+    files = {"genai_config.json": json_bytes(genai_config(model)), **companion_files(model)}
+    notes = ["The graph needs onnxruntime 1.27 or later."]
+    try:
+        model, _, keys = fit(model)
+        files["config.json"] = config_file(model, keys, dtype)
+    except UnsupportedError as error:
+        notes.append(f"There is no config.json, which onnxruntime and onnxruntime-genai do without. {error}")
+    if model.dtype == BF16 and not options.dtype:
+        notes.append("A bf16 graph does not load on the CPU, so this one is fp32. --dtype fp16 halves its size.")
+    if not model.tokenizer:
+        notes.append("The source has no tokenizer, so the folder has none. Give one with --tokenizer PATH.")
+    return Plan(
+        [*onnx_files(decoder_graph(model, dtype)), *small_files(files)],
+        usage=lambda path: [shlex.join(["weightcast", "run", path, "--prompt", "Once upon a time"])],
+        notes=notes,
+        chosen={"dtype": name_of(dtype)},
+    )
+
+
+EXPORTER = Exporter(
+    name="onnx",
+    summary="An ONNX decoder with a key/value cache, for onnxruntime and onnxruntime-genai.",
+    options=OnnxOptions,
+    features=FEATURES,
+    check=_check,
+    plan=_plan,
+    examples=(
+        "weightcast export onnx HuggingFaceTB/SmolLM2-135M-Instruct smol-onnx/",
+        "weightcast export onnx Qwen3-0.6B/ qwen-onnx/ --dtype fp16",
+    ),
+)
