@@ -12,7 +12,7 @@ from .sentencepiece import sentencepiece_model
 
 _BPE_HEADER = "v3;false;false;false;Ġ;Ġ"
 """Says that merging adds no marks of its own to either end of a word."""
-_EXACT_WAY = "For exact ids, run with -transforms '' on prompts of tokens separated by spaces."
+_EXACT_WAY = "For exact ids, give it tokens separated by spaces, with -model in place of -config."
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,105 @@
+"""Every model either gives transformers' logits in the real OpenNMT-py, or is refused with the reason."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+
+import weightcast
+from oracles import opennmt
+from support.models import CASES, IDS, reference_logits, tiny
+
+REFUSED = {
+    "mixtral": "router reads the hidden state before the norm",
+    "qwen3": "qk-norm",
+    "qwen3-moe": "qk-norm",
+    "gemma2": "output-norms",
+    "gemma3": "output-norms",
+    "opt-350m": "post-norm",
+    "gpt1": "post-norm",
+    **dict.fromkeys(
+        ["llama-linear", "llama-dynamic", "llama-llama3", "llama-yarn", "phi3-longrope"], "--drop rope-scaling"
+    ),
+}
+TANH_GELU = {"phi", "gemma", "gpt2"}
+WINDOW = 11
+
+
+def exported(source, folder, **options):
+    report = weightcast.export(source, folder / "m.pt", "opennmt", **options)
+    return opennmt.logits(folder / "m.pt", IDS), " ".join(report.warnings)
+
+
+def logits_with_erf_gelu(module):
+    module = copy.deepcopy(module)
+    for parent in list(module.modules()):
+        for name, child in parent.named_children():
+            if "GELU" in type(child).__name__:
+                setattr(parent, name, torch.nn.GELU())
+    return reference_logits(module, IDS)
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case not in REFUSED])
+def test_logits(tmp_path, case):
+    source = tiny(case)
+    logits, warnings = exported(source.path, tmp_path)
+    expected = source.logits()
+    assert ("GELU" in warnings, "sliding window" in warnings) == (case in TANH_GELU, case == "mistral-window")
+    if case in TANH_GELU:  # The caveat is small, and is the whole difference.
+        np.testing.assert_allclose(logits, expected, atol=1e-2)
+        expected = logits_with_erf_gelu(source.module)
+    if case == "mistral-window":
+        assert f"only up to {WINDOW} tokens" in warnings
+        assert np.abs(logits[WINDOW] - expected[WINDOW]).max() > 1e-2
+        logits, expected = logits[:WINDOW], expected[:WINDOW]
+    np.testing.assert_allclose(logits, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(("case", "reason"), REFUSED.items())
+def test_refusals(tmp_path, case, reason):
+    with pytest.raises(weightcast.UnsupportedError, match=f"{reason}.*Targets that take this model:.* hf"):
+        weightcast.export(tiny(case).path, tmp_path / "m.pt", "opennmt")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("case", "config"),
+    [
+        ("llama-biases", {"head_dim": 10}),
+        ("llama-biases", {"head_dim": 22, "tie_word_embeddings": True}),
+        ("qwen2", {"hidden_size": 200, "head_dim": 14}),  # Both the heads and the hidden size need padding.
+        ("llama", {"rope_theta": 333.5, "hidden_act": "gelu"}),
+        ("gpt2", {"scale_attn_weights": False, "activation_function": "gelu"}),
+        ("opt", {"word_embed_proj_dim": 112, "enable_bias": False}),
+    ],
+    ids=str,
+)
+def test_models_that_need_fitting(tmp_path, case, config):
+    source = tiny(case, **config)
+    np.testing.assert_allclose(exported(source.path, tmp_path)[0], source.logits(), atol=5e-4)
+
+
+@pytest.mark.parametrize("shards", [None, 1, 3])
+@pytest.mark.parametrize("case", ["llama-tied", "opt"])
+def test_a_16_bit_source_loses_nothing_in_either_layout(tmp_path, case, shards):
+    source = tiny(case, dtype="bfloat16")
+    np.testing.assert_allclose(exported(source.path, tmp_path, shards=shards)[0], source.logits(), atol=1e-4)
+
+
+def test_dropping_rope_scaling_gives_the_unscaled_model(tmp_path):
+    logits, warnings = exported(tiny("llama-llama3").path, tmp_path, drop=["rope-scaling"])
+    assert "Dropped rope scaling" in warnings
+    np.testing.assert_allclose(logits, tiny("llama").logits(), atol=1e-4)
+
+
+def test_an_mlp_that_opennmt_lacks_is_refused(tmp_path):
+    with pytest.raises(weightcast.UnsupportedError, match="no gated MLP with relu"):
+        weightcast.export(tiny("llama", hidden_act="relu").path, tmp_path / "m.pt", "opennmt")
+
+
+def test_more_positions_than_opennmt_holds(tmp_path):
+    source = tiny("opt", max_position_embeddings=5003)
+    logits, warnings = exported(source.path, tmp_path)
+    assert "5000 positions" in warnings
+    np.testing.assert_allclose(logits, source.logits(), atol=1e-4)
