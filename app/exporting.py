@@ -6,9 +6,9 @@ import dataclasses
 import hashlib
 import json
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from . import registry
 from .canonical import kernels
@@ -24,9 +24,6 @@ from .runtime_formats.storage.resolve import destination_for
 from .runtime_formats.threads import on_threads
 from .runtime_formats.writer import Progress, write
 from .version import __version__
-
-if TYPE_CHECKING:
-    from collections.abc import Mapping
 
 NO_KERNELS = "The C kernels are not installed, so numpy casts, several times slower. Reinstall with a C compiler."
 

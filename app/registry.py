@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import importlib.util
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -23,16 +22,13 @@ LAYOUTS = ("trtllm", "yalm", "opennmt", "hf", "mistral", "meta", "metaseq", "gpt
 def readers() -> Iterator[Reader]:
     """Each is imported only when those before it have not recognised the source."""
     for name in LAYOUTS:
-        if importlib.util.find_spec(f".readers.{name}", __package__):  # TEMP
-            if hasattr(module := importlib.import_module(f".readers.{name}", __package__), "READER"):
-                yield module.READER
+        yield importlib.import_module(f".readers.{name}", __package__).READER
     for entry in _added("weightcast.readers").values():
         yield _load(entry)
 
 
 def targets() -> list[str]:
-    present = [name for name in TARGETS if importlib.util.find_spec(f".exporters.{name}", __package__)]  # TEMP
-    return list(dict.fromkeys([*present, *_added("weightcast.exporters")]))
+    return list(dict.fromkeys([*TARGETS, *_added("weightcast.exporters")]))
 
 
 def exporter(target: str) -> Exporter[Any]:
