@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from .inspection import Inspection, inspect
     from .loading import load
     from .recipes import apply
-    from .verification import verify
+    from .verification import VerificationReport, verify
 
 __all__ = [
     "ExportReport",
@@ -27,6 +27,7 @@ __all__ = [
     "StorageError",
     "UnsupportedError",
     "VerificationError",
+    "VerificationReport",
     "WeightcastError",
     "__version__",
     "apply",
@@ -41,6 +42,7 @@ _MODULES = {
     "ExportReport": "exporting",
     "Inspection": "inspection",
     "Model": "canonical.model",
+    "VerificationReport": "verification",
     "apply": "recipes",
     "export": "exporting",
     "inspect": "inspection",
