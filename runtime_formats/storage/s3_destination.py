@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import posixpath
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -79,29 +80,36 @@ class S3Destination(Destination):
         return list(dict.fromkeys(replaced))
 
     def begin(self, plan: Plan, pieces: Sequence[Piece], key: str | None) -> tuple[Sink, dict[int, Receipt]]:
-        self._pieces = pieces
-        self._workspace.acquire()
+        self._pieces, workspace = pieces, self._workspace
+        workspace.acquire()
         self._replaced()  # Another job may have published since the check.
         key = key and f"{key}:{self._staging}:{len(pieces)}"
-        self._uploads = self._workspace.uploads_of(key)
-        written = self._written() if self._uploads else None
+        objects = sorted({prefix + name for prefix in (self._staging, self._prefix) for name in self._names})
+        parts = self._parts_held() if workspace.holds(key) else {}
+        written = self._written(parts) if parts or self._finished else None
         if written is None:
-            objects = {prefix + name for prefix in (self._staging, self._prefix) for name in self._names}
-            self._uploads, self._finished = self._workspace.start_afresh(key, sorted(objects)), set()
+            workspace.start_afresh(key, objects)
+            parts, written, self._finished = {}, {}, set()
+        # An upload without parts may have been aborted, which not every store admits until a part is sent.
+        workspace.start_uploads([name for name in objects if name not in parts and name not in self._finished])
+        self._uploads = workspace.uploads
         spans = {file.name: piece.span for piece in pieces for file in piece.files}
-        return PartSink({name: self._uploads[self._staging + name] for name in spans}, spans), written or {}
+        return PartSink({name: self._uploads[self._staging + name] for name in spans}, spans), written
 
-    def _written(self) -> dict[int, Receipt] | None:
-        """The pieces that the store holds, as their receipts say. None if the uploads cannot be continued."""
-        parts = dict(zip(self._uploads, in_parallel(Upload.parts, self._uploads.values()), strict=True))
-        self._finished = {key for key, upload in self._uploads.items() if upload.is_finished()}
-        if any(held is None and key not in self._finished for key, held in parts.items()):
-            return None
+    def _parts_held(self) -> dict[str, dict[int, str]]:
+        """Ask the store how far the interrupted job's uploads came."""
+        uploads = self._workspace.uploads
+        self._finished = set(itertools.compress(uploads, in_parallel(Upload.is_finished, uploads.values())))
+        held = zip(uploads, in_parallel(Upload.parts, uploads.values()), strict=True)
+        return {key: parts for key, parts in held if parts}
+
+    def _written(self, parts: Mapping[str, Mapping[int, str]]) -> dict[int, Receipt] | None:
+        """The pieces that the store holds as their receipts say. None if a finished file lacks a receipt."""
         receipts, written = self._workspace.receipts(), {}
         for index, piece in enumerate(self._pieces):
             keys, number = [self._staging + file.name for file in piece.files], part_number(piece.offset, piece.span)
             if index in receipts and all(
-                key in self._finished or (parts[key] or {}).get(number, "").strip('"') == etag.strip('"')
+                key in self._finished or parts.get(key, {}).get(number, "").strip('"') == etag.strip('"')
                 for key, etag in zip(keys, receipts[index].tokens, strict=True)
             ):
                 written[index] = receipts[index]

@@ -54,12 +54,11 @@ class Upload:
 
         return in_parallel(copy_part, range(0, size, step)) if size else [self.put(1, b"")]
 
-    def parts(self) -> dict[int, str] | None:
-        """The ETag of each part that the store holds. None if the upload is over."""
+    def parts(self) -> dict[int, str]:
+        """The ETag of each part that the store holds. None are held once the upload is over."""
         markers = {"PartNumberMarker": "NextPartNumberMarker"}
-        pages = list(self.bucket.pages("list_parts", markers, tolerate=_GONE, Key=self.key, UploadId=self.id))
-        parts = {part["PartNumber"]: part["ETag"] for page in pages for part in page.get("Parts", ())}
-        return parts if pages else None
+        pages = self.bucket.pages("list_parts", markers, tolerate=_GONE, Key=self.key, UploadId=self.id)
+        return {part["PartNumber"]: part["ETag"] for page in pages for part in page.get("Parts", ())}
 
     def is_finished(self) -> bool:
         reply = self.bucket.call("head_object", MISSING, Key=self.key)
@@ -81,12 +80,14 @@ class Upload:
 
 
 def open_uploads(bucket: Bucket, keys: Collection[str]) -> list[Upload]:
-    """Finds those whose ids were never noted, because the job was killed or the reply was lost."""
+    """Also those whose ids were never noted, after a kill or a lost reply."""
+    if not keys:
+        return []
     markers = {"KeyMarker": "NextKeyMarker", "UploadIdMarker": "NextUploadIdMarker"}
     prefix = os.path.commonprefix(list(keys))  # noqa: RUF071  (prefixes of keys are text, not paths)
-    pages = bucket.pages("list_multipart_uploads", markers, tolerate=(*DENIED, *_GONE), Prefix=prefix) if keys else ()
-    found = (item for page in pages for item in page.get("Uploads", ()))
-    return [Upload(bucket, item["Key"], item["UploadId"], "") for item in found if item["Key"] in keys]
+    pages = bucket.pages("list_multipart_uploads", markers, tolerate=(*DENIED, *_GONE), Prefix=prefix)
+    found = (item for page in pages for item in page.get("Uploads", ()) if item["Key"] in keys)
+    return [Upload(bucket, item["Key"], item["UploadId"], "") for item in found]
 
 
 @dataclass(frozen=True)

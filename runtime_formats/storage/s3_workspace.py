@@ -35,19 +35,26 @@ class S3Workspace:
         self._heart = threading.Thread(target=self._beat, name="weightcast-lease", daemon=True)
         self._heart.start()
 
-    def uploads_of(self, key: str | None) -> dict[str, Upload]:
-        """By object key: those of an interrupted job, if it had the same `key`."""
+    @property
+    def uploads(self) -> dict[str, Upload]:
+        """By object key."""
         notes = self.lease.notes
-        ids = notes["uploads"] if key is not None and notes.get("key") == key else {}
-        return {name: Upload(self.bucket, name, id, notes["job"]) for name, id in ids.items()}
+        return {key: Upload(self.bucket, key, id, notes["job"]) for key, id in notes.get("uploads", {}).items() if id}
 
-    def start_afresh(self, key: str | None, objects: Sequence[str]) -> dict[str, Upload]:
+    def holds(self, key: str | None) -> bool:
+        """Whether the work here is that of an interrupted job with the same `key`."""
+        return key is not None and self.lease.notes.get("key") == key
+
+    def start_afresh(self, key: str | None, objects: Sequence[str]) -> None:
+        """The objects are noted before their uploads start, so that a kill leaves none that cannot be found."""
         self.clear()
-        job = secrets.token_hex(16)
-        self.lease.renew(key=None, job=job, uploads=dict.fromkeys(objects))  # So that a kill now leaves no orphans.
-        uploads = in_parallel(lambda name: Upload.start(self.bucket, name, job), objects)
-        self.lease.renew(key=key, uploads={upload.key: upload.id for upload in uploads})
-        return {upload.key: upload for upload in uploads}
+        self.lease.renew(key=key, job=secrets.token_hex(16), uploads=dict.fromkeys(objects))
+
+    def start_uploads(self, objects: Sequence[str]) -> None:
+        """In place of any that these objects had."""
+        in_parallel(Upload.abort, [upload for key, upload in self.uploads.items() if key in objects])
+        started = in_parallel(lambda key: Upload.start(self.bucket, key, self.lease.notes["job"]), objects)
+        self.lease.renew(uploads=self.lease.notes["uploads"] | {upload.key: upload.id for upload in started})
 
     def record(self, index: int, receipt: Receipt) -> None:
         if self._failure:
@@ -55,7 +62,8 @@ class S3Workspace:
         self._unsaved.put((index, receipt))
 
     def save(self) -> None:
-        """Objects cannot be appended to, so each batch of receipts is one of its own."""
+        """Renew the lease, and store the new receipts. Objects cannot grow, so each batch is one of its own."""
+        self.lease.renew()
         with self._saving:
             if batch := [self._unsaved.get() for _ in range(self._unsaved.qsize())]:
                 self.bucket.call("put_object", Key=self._journal + secrets.token_hex(8), Body=json.dumps(batch))
@@ -67,9 +75,8 @@ class S3Workspace:
 
     def clear(self) -> None:
         """Remove everything but the lease."""
-        ids = self.lease.notes.get("uploads", {})
-        noted = {Upload(self.bucket, name, id, "") for name, id in ids.items() if id}
-        in_parallel(Upload.abort, noted.union(open_uploads(self.bucket, ids)))
+        found = open_uploads(self.bucket, self.lease.notes.get("uploads", ()))
+        in_parallel(Upload.abort, {upload.id: upload for upload in (*found, *self.uploads.values())}.values())
         hidden = {self.prefix + name for name in self.bucket.list(self.prefix, recursive=True).files}
         self.bucket.delete(hidden - {self.lease.key})
 
@@ -78,8 +85,9 @@ class S3Workspace:
         if self._heart is None:
             return
         try:
-            self.lease.renew()
-            self.save() if keep else self.clear()
+            self.save()
+            if not keep:
+                self.clear()
         finally:
             self._stop.set()
             self._heart.join()
@@ -96,7 +104,6 @@ class S3Workspace:
     def _beat(self) -> None:
         while not self._stop.wait(s3_lease.BEAT_SECONDS):
             try:
-                self.lease.renew()
                 self.save()
             except WeightcastError as error:
                 self._failure = error

@@ -1,0 +1,168 @@
+"""Hub sources, through the real huggingface_hub, against a hub on loopback."""
+
+import itertools
+import pickle
+
+import pytest
+from huggingface_hub import constants
+
+import weightcast
+from support.cli import run
+from support.hub import REPO, SIGNATURE, Hub, Storage
+from support.sources import files_of, payload
+from weightcast.runtime_formats.storage.resolve import locate
+
+TOKEN = "hf_dummytoken"
+
+
+@pytest.fixture
+def hub(small, tmp_path, monkeypatch):
+    with Storage() as storage, Hub(storage) as hub:
+        hub.commit(files_of(small) | {"pytorch_model.bin": b"unwanted", "original/params.json": b"{}"})
+        settings = {
+            "ENDPOINT": hub.endpoint,
+            "HUGGINGFACE_CO_URL_TEMPLATE": hub.endpoint + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_TOKEN_PATH": str(tmp_path / "no-token"),
+            "HF_HUB_OFFLINE": False,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
+        monkeypatch.chdir(tmp_path)
+        yield hub
+
+
+@pytest.fixture(scope="module")
+def expected(small, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("expected")
+    weightcast.export(small, folder, "trtllm", tp=2)
+    return payload(files_of(folder))
+
+
+def export(out="out", *flags, source=REPO):
+    result = run("export", "trtllm", source, out, "--tp", 2, *flags)
+    assert result.code == 0, result.err
+    return payload(files_of(out))
+
+
+def cached(tmp_path):
+    return {path.name for path in tmp_path.glob("cache/*/snapshots/*/*")}
+
+
+def test_only_needed_files_are_downloaded_and_only_once(hub, expected, tmp_path):
+    assert export() == expected
+    assert "model.safetensors" in cached(tmp_path) and not cached(tmp_path) & {"pytorch_model.bin", "original"}
+    hub.storage.reset()
+    assert export("again") == export("streamed", "--stream") == expected
+    assert not hub.storage.requests
+
+
+@pytest.mark.parametrize("lists_sizes", [True, False])
+def test_streaming_keeps_no_copy(hub, expected, tmp_path, lists_sizes):
+    hub.lists_sizes = lists_sizes
+    assert export("out", "--stream") == expected
+    assert not (tmp_path / "cache").exists()
+
+
+def test_inspecting_and_refusing_fetch_headers_only(hub):
+    assert run("inspect", REPO).code == run("export", "trtllm", REPO, "out", "--dry-run").code == 0
+    assert run("export", "trtllm", REPO, "out", "--tp", 3).code == 2
+    assert 0 < sum(request.sent for request in hub.storage.requests) < 8000
+
+
+def test_a_job_stays_on_the_commit_that_it_started_with(hub, small, expected):
+    first, model = hub.branches["main"], weightcast.load(REPO, stream=True)
+    hub.commit(files_of(small) | {"model.safetensors": b"another"})
+    weightcast.export(model, "out", "trtllm", tp=2)
+    assert payload(files_of("out")) == expected == export("pinned", source=f"{REPO}@{first}")
+    assert f"hf://{REPO}@{first}".encode() in files_of("out")["weightcast.json"]
+
+
+@pytest.mark.parametrize(
+    ("source", "branch", "path"),
+    [
+        (f"{REPO}@refs/pr/1", "refs/pr/1", ""),
+        (f"hf://{REPO}/original", "main", "/original"),
+        (f"hf://{REPO}@refs/pr/1/config.json", "refs/pr/1", "/config.json"),
+        (f"HUB/{REPO}/", "main", ""),
+        (f"HUB/{REPO}/tree/refs%2Fpr%2F1", "refs/pr/1", ""),
+        (f"HUB/{REPO}/resolve/main/model.safetensors?download=true", "main", "/model.safetensors"),
+    ],
+)
+def test_ids_and_urls(hub, source, branch, path):
+    hub.commit({"config.json": b"{}"}, "refs/pr/1")
+    assert str(locate(source.replace("HUB", hub.endpoint))) == f"hf://{REPO}@{hub.branches[branch]}{path}"
+
+
+def test_streaming_survives_faults_and_expiring_urls(hub, expected):
+    faults = itertools.cycle(["truncate", None, "drop", None, "busy", None, None, "expire", None])
+
+    def fault(request):
+        hub.storage.generation += (chosen := next(faults)) == "expire"
+        return chosen
+
+    hub.storage.fault = fault
+    assert export("out", "--stream", "--threads", 1) == expected
+
+
+def test_a_server_that_ignores_ranges_is_noticed(hub):
+    hub.storage.ranges = False
+    assert "does not serve ranges" in run("inspect", REPO).err
+
+
+def test_the_token_goes_to_the_hub_alone_and_no_secret_is_shown(hub):
+    hub.token = TOKEN
+    file = (locate(REPO, stream=True) / "model.safetensors").open()
+    shipped = pickle.dumps(file)
+    assert pickle.loads(shipped).read(0, 99) == file.read(0, 99)
+    export("out", "--stream")
+    assert not any(request.headers["Authorization"] for request in hub.storage.requests)
+    hub.storage.fault = lambda request: "busy"
+    failed = run("inspect", REPO, "--json")
+    assert failed.code == 1 and "HTTP 503" in failed.err
+    seen = shipped + pickle.dumps(file) + files_of("out")["weightcast.json"] + (failed.out + failed.err).encode()
+    assert TOKEN.encode() not in seen and SIGNATURE.encode() not in seen
+
+
+@pytest.mark.parametrize("flags", [[], ["--stream"]])
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (REPO, "is gated. Accept its terms"),
+        ("some-org/absent", "neither a local path nor a model"),
+        (f"{REPO}@v9", "no branch, tag or commit 'v9'"),
+        (f"hf://{REPO}/absent", "no file or folder absent"),
+    ],
+)
+def test_each_refusal_has_its_message(hub, source, message, flags):
+    hub.token = "another"
+    result = run("export", "trtllm", source, "out", *flags)
+    assert result.code == 2 and message in result.err and len(result.err.splitlines()) == 1
+
+
+@pytest.mark.parametrize(("cause", "code"), [("HF_HUB_OFFLINE", 2), ("cannot be reached", 1)])
+def test_offline_uses_the_cache_or_says_so(hub, expected, monkeypatch, cause, code):
+    export()
+    hub.fault = lambda request: "drop"
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", cause == "HF_HUB_OFFLINE")
+    assert export("again") == expected
+    result = run("inspect", "some-org/uncached")
+    assert result.code == code and cause in result.err
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("models/lama", "Did you mean models/llama?"),
+        ("models/other", "write hf://models/other"),
+        ("absent/model.safetensors", "does not exist."),
+        ("./absent/llama", "does not exist."),
+        ("llama", "does not exist."),
+        ("ftp://me:secret@127.0.0.1/model?signature=secret", "Cannot read from ftp://127.0.0.1. A source is"),
+    ],
+)
+def test_a_mistyped_path_is_not_looked_for_on_the_hub(hub, tmp_path, source, message):
+    (tmp_path / "models" / "llama").mkdir(parents=True)
+    result = run("inspect", source)
+    assert result.code == 2 and message in result.err and not hub.requests

@@ -1,0 +1,50 @@
+"""Sources for tests that compare bytes alone, and so need no torch."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from .models import write_tokenizer
+
+
+def plain_llama(folder, hidden=64, layers=1, seed=0):
+    """A Hugging Face folder of about 24 * layers * hidden² bytes."""
+    width, vocabulary = 3 * hidden, 331
+    shapes = {"model.embed_tokens": (vocabulary, hidden), "lm_head": (vocabulary, hidden), "model.norm": (hidden,)}
+    layer = {
+        **dict.fromkeys(("input_layernorm", "post_attention_layernorm"), (hidden,)),
+        **dict.fromkeys(("self_attn.q_proj", "self_attn.o_proj"), (hidden, hidden)),
+        **dict.fromkeys(("self_attn.k_proj", "self_attn.v_proj"), (hidden // 2, hidden)),
+        **dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), (width, hidden)),
+        "mlp.down_proj": (hidden, width),
+    }
+    shapes |= {f"model.layers.{index}.{name}": shape for index in range(layers) for name, shape in layer.items()}
+    random = np.random.default_rng(seed)
+    folder.mkdir(parents=True, exist_ok=True)
+    weights = {f"{name}.weight": random.normal(0, hidden**-0.5, shape).astype("f2") for name, shape in shapes.items()}
+    save_file(weights, folder / "model.safetensors")
+    config = {
+        "model_type": "llama",
+        "architectures": ["LlamaForCausalLM"],
+        "vocab_size": vocabulary,
+        "hidden_size": hidden,
+        "intermediate_size": width,
+        "num_hidden_layers": layers,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    write_tokenizer(folder)
+    return folder
+
+
+def files_of(folder):
+    files = (file for file in Path(folder).rglob("*") if file.is_file())
+    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
+
+
+def payload(files):
+    """Without the manifest, which names the source."""
+    return {name: data for name, data in files.items() if not name.endswith("weightcast.json")}
