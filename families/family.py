@@ -45,6 +45,8 @@ class Family:
     """Other model types and classes that mean this family."""
     upgrade: Callable[[Fields], Fields] | None = None
     """Turns a config of one of the aliases into the usual form."""
+    ships_code: bool = False
+    """Whether its makers publish it with code of its own, which computes what the declaration says."""
 
     def read_config(self, fields: Fields) -> Config:
         fields = self.upgrade(fields) if self.upgrade else fields

@@ -13,7 +13,7 @@ from . import llama
 from .draft import Draft
 from .family import Family
 from .rotary import Rotary, write_scaling
-from .rules import ACTIVATIONS, FULL, SLIDING, Activation, Key, Window
+from .rules import ACTIVATIONS, FULL, SLIDING, Activation, Key, WholeHeads, Window
 
 
 class ScaledEmbedding:
@@ -92,6 +92,7 @@ SANDWICH = (
     *BLOCK,
     Activation("hidden_activation"),
     QueryScalar(),
+    WholeHeads(),
     Key("final_logit_softcapping", "embedding.logit_soft_cap", number, optional=True),
 )
 DEFAULTS = llama.DEFAULTS | {

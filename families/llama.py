@@ -5,7 +5,7 @@ from __future__ import annotations
 from .family import Family
 from .naming import Naming
 from .rotary import Rotary
-from .rules import Activation, Key, epsilon, flag, sizes
+from .rules import Activation, Key, WholeHeads, epsilon, flag, sizes
 
 SIZES = sizes("hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
 SHAPES = (
@@ -59,5 +59,9 @@ STACKED_EXPERTS = NAMES.having(
 """How transformers 5 holds the experts of every family in memory, and how trainers therefore save them."""
 
 LLAMA = Family(
-    "llama", "LlamaForCausalLM", DEFAULTS, (*DECODER, *ATTENTION_BIAS, *flag("mlp_bias", "mlp.bias")), [NAMES]
+    "llama",
+    "LlamaForCausalLM",
+    DEFAULTS,
+    (*DECODER, *ATTENTION_BIAS, *flag("mlp_bias", "mlp.bias"), WholeHeads()),
+    [NAMES],
 )

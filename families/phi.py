@@ -63,4 +63,5 @@ PHI = Family(
     ALL_BIASES | {"norm.kind": "layer", "norm.placement": "parallel", "mlp.gated": False, "embedding.head_bias": True},
     aliases=["phi-msft", "mixformer-sequential", "MixFormerSequentialForCausalLM"],
     upgrade=upgrade,
+    ships_code=True,
 )

@@ -38,4 +38,5 @@ PHI3 = Family(
             dict.fromkeys(QKV, "self_attn.qkv_proj") | dict.fromkeys(("mlp.gate", "mlp.up"), "mlp.gate_up_proj")
         )
     ],
+    ships_code=True,
 )

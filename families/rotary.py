@@ -22,10 +22,13 @@ from ..canonical.rope import (
     yarn_magnitude,
 )
 from .draft import Draft
+from .rules import FULL, SLIDING
 
 ORIGINAL, SHARE = "original_max_position_embeddings", "partial_rotary_factor"
 KINDS = {kind: kind for kind in ("default", "linear", "dynamic", "llama3", "yarn", "longrope")}
-_HARMLESS = {"rope_type", "type", "rope_theta", "factor", "finetuned", ORIGINAL, SHARE}
+PLAIN = ("rope_theta", SHARE)
+"""What `rope_parameters` holds besides the scaling."""
+_HARMLESS = {"rope_type", "type", "factor", "finetuned", ORIGINAL, *PLAIN}
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,29 @@ class Rotary:
         return values
 
 
+def make_way(values: dict[str, Any], key: str) -> None:
+    """Before `--set` sets a key of a config, take out the other spelling of it, which would contradict it."""
+    head, _, rest = key.partition(".")
+    if head == "text_config" and isinstance(values.get(head), dict):
+        return make_way(values[head], rest)
+    gathered = _object(values.get("rope_parameters"))
+    main = _object(gathered.get(FULL, gathered))
+    if key in PLAIN:
+        main.pop(key, None)
+        _object(values.get("rope_scaling")).pop(key, None)
+    elif key == "rope_local_base_freq":
+        _object(gathered.get(SLIDING)).pop("rope_theta", None)
+    elif head == "rope_parameters" and rest in PLAIN:
+        values.pop(rest, None)
+    elif head == "rope_scaling":
+        scaling = {name: main.pop(name) for name in list(main) if name not in (*PLAIN, SLIDING)}
+        values[head] = values.get(head) or (scaling if set(scaling) - {"rope_type"} else None)
+
+
+def _object(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
 def rotary_share(dims: int, head_dim: int) -> float:
     """A factor that gives `dims` again when transformers multiplies by it and rounds down."""
     share = dims / head_dim
@@ -119,6 +145,12 @@ def _read_scaling(kind: str, section: Fields, fields: Fields, context: int) -> R
     return scaling
 
 
+def _positive(value: Any) -> float:
+    if (parsed := number(value)) <= 0:
+        raise ValueError("above 0")
+    return parsed
+
+
 def _llama3(section: Fields, original: int, context: int) -> RopeScaling:
     factor, low, high = (section.get(key, number) for key in ("factor", "low_freq_factor", "high_freq_factor"))
     return Llama3Scaling(factor, original, low, high)
@@ -133,17 +165,17 @@ def _yarn(section: Fields, original: int, context: int) -> RopeScaling:
     return YarnScaling(
         factor,
         original,
-        section.get("attention_factor", number, magnitude),
-        section.get("beta_fast", number, 0) or 32.0,
-        section.get("beta_slow", number, 0) or 1.0,
+        section.get("attention_factor", _positive, magnitude),
+        section.get("beta_fast", _positive, 32.0),
+        section.get("beta_slow", _positive, 1.0),
         section.get("truncate", boolean, True),
     )
 
 
 def _longrope(section: Fields, original: int, context: int) -> RopeScaling:
     magnitude = longrope_magnitude(section.get("factor", number, context / original), max(original, 2))
-    short, long = (section.get(key, list_of(number)) for key in ("short_factor", "long_factor"))
-    return LongRopeScaling(short, long, original, section.get("attention_factor", number, magnitude))
+    short, long = (section.get(key, list_of(_positive)) for key in ("short_factor", "long_factor"))
+    return LongRopeScaling(short, long, original, section.get("attention_factor", _positive, magnitude))
 
 
 def write_scaling(scaling: RopeScaling | None, context: int) -> dict[str, Any] | None:

@@ -135,6 +135,18 @@ class ExpertLayers:
         return {self.count[0]: experts.count, "num_experts_per_tok": experts.active}
 
 
+class WholeHeads:
+    """transformers 5 wants the heads of some families to divide the hidden size, even if they have their own size."""
+
+    def read(self, fields: Fields, draft: Draft) -> None:
+        pass
+
+    def write(self, config: Config) -> Mapping[str, Any]:
+        if config.hidden_size % config.layers[0].attention.heads:
+            raise UnsupportedError("transformers needs a head count that divides the hidden size.")
+        return {}
+
+
 def sizes(hidden: str, layers: str, heads: str, context: str) -> tuple[Key, ...]:
     """The keys that every family has, under the names that it gives them."""
     return (

@@ -11,6 +11,7 @@ from typing import Any
 from ..canonical.errors import InputError, suggestion
 from ..canonical.fields import Fields
 from ..canonical.model import Model
+from ..families.rotary import make_way
 from ..runtime_formats.storage.location import Location
 
 Overrides = Mapping[str, Any]
@@ -30,6 +31,7 @@ def overridden(config: Fields, overrides: Overrides) -> Iterator[Fields]:
     """Lend `config` with `overrides` laid over it. One that nothing has asked for by the end is an error."""
     values = copy.deepcopy(dict(config.values))
     for key, value in overrides.items():
+        make_way(values, key)
         *sections, last = key.split(".")
         holder = values
         for section in sections:

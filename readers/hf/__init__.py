@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from ...canonical.fields import Fields
+from ...canonical.config import Config
+from ...canonical.errors import InputError
+from ...canonical.fields import Fields, integer
 from ...canonical.model import Model
 from ...canonical.tensor import Tensor
-from ...families import family_for
+from ...families import Family, family_for
 from ...runtime_formats.storage.location import Location
 from ...runtime_formats.text import read_fields
 from ..base import Overrides, Reader, overridden
@@ -24,13 +26,17 @@ def detect(source: Location) -> bool:
     names = source.folder.names()
     if source.is_file():
         ours = source.name.endswith(SUFFIXES) and not source.name.startswith(("consolidated", "adapter_model"))
-        return "config.json" in names and (ours or source.name == "config.json")
+        return source.name in ENTRIES or ("config.json" in names and (ours or source.name == "config.json"))
     has_weights = any(name in names for name in ENTRIES)
     return has_weights or ("config.json" in names and not {"params.json", "adapter_config.json"} & set(names))
 
 
 def read(source: Location, overrides: Overrides) -> Model:
     folder = source.folder
+    if "config.json" not in folder.names():
+        raise InputError(
+            f"{folder} has weights but no config.json. Copy there the one of the model that they came from."
+        )
 
     def weights(config: Fields) -> dict[str, Tensor]:
         return read_weights(entry_file(source, config))
@@ -59,7 +65,19 @@ def read_model(
             stated.insert(0, Fields(kept, generation.origin))
         ids = read_generation(stated, generation)
         found = dequantized(weights(fields), fields, folder, where)
-    return replace(assemble_dequantized(family, canonical, found, where), generation=ids)
+    model = assemble_dequantized(family, canonical, found, where)
+    return replace(model, generation=ids, warnings=(*model.warnings, *_doubts(fields, family, canonical)))
+
+
+def _doubts(fields: Fields, family: Family, config: Config) -> Iterator[str]:
+    """Signs that the model was meant for other code than transformers' class, whose reading we follow."""
+    if (code := fields.section("auto_map").raw("AutoModelForCausalLM")) and not family.ships_code:
+        yield f"{fields.origin} names code of its own ({code}). It is not run: the model is read as {family.architecture}."
+    if family.model_type == "llama" and fields.get("sliding_window", integer, config.context) < config.context:
+        yield (
+            f"{fields.origin} gives a sliding_window, which {family.architecture} does not have, so it is not used. "
+            "If the model was trained with it, add --set model_type=mistral."
+        )
 
 
 READER = Reader("hf", detect, read)

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from ...canonical.errors import InputError
-from ...canonical.fields import Fields, integer, list_of
+from ...canonical.fields import Fields, boolean, integer, list_of, number
 from ...canonical.model import Generation
 from ...canonical.tokenizer import Tokenizer
 from ...runtime_formats.storage.location import Location
 from ...runtime_formats.text import read_fields
 
 _NOT_SETTINGS = ("bos_token_id", "eos_token_id", "pad_token_id", "transformers_version")
+_KINDS: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(("do_sample", "use_cache"), boolean),
+    **dict.fromkeys(("max_length", "max_new_tokens", "min_length", "min_new_tokens", "num_beams", "top_k"), integer),
+    **dict.fromkeys(("length_penalty", "min_p", "repetition_penalty", "temperature", "top_p", "typical_p"), number),
+}
 
 
 def generation_file(folder: Location) -> Fields | None:
@@ -30,13 +35,11 @@ def read_generation(configs: Sequence[Fields], generation: Fields | None) -> Gen
         found = (value for fields in configs for value in fields.get(key, list_of(integer), ()))
         return tuple(dict.fromkeys(value for value in found if value >= 0))  # Early Llama files say -1 for none.
 
-    stated = generation.values if generation else {}
-    settings = {key: stated[key] for key in stated if key not in _NOT_SETTINGS and not key.startswith("_")}
     return Generation(
         next(iter(ids("bos_token_id")), None),
         ids("eos_token_id"),
         next(iter(ids("pad_token_id")), None),
-        {key: value for key, value in settings.items() if _is_set(value)},
+        _settings(generation) if generation else {},
     )
 
 
@@ -47,6 +50,11 @@ def with_main_stop_first(generation: Generation, tokenizer: Tokenizer | None) ->
             eos = tokenizer.eos_id
             return replace(generation, stop_ids=tuple(sorted(generation.stop_ids, key=lambda id: id != eos)))
     return generation
+
+
+def _settings(fields: Fields) -> dict[str, Any]:
+    keys = (key for key, value in fields.values.items() if _is_set(value) and not key.startswith("_"))
+    return {key: fields.get(key, _KINDS.get(key, lambda value: value)) for key in keys if key not in _NOT_SETTINGS}
 
 
 def _is_set(value: Any) -> bool:

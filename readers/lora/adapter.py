@@ -76,7 +76,8 @@ class Change:
         if present - {"b_bias"} != {a, b, *(["magnitude"] if self.settings.dora else [])}:
             raise InputError(
                 f"The adapter's tensors for {self.module} are incomplete, or do not match use_dora in "
-                f"{self.settings.fields.origin}: {listing(tensors[role].label for role in sorted(present))}. Save it again."
+                f"{self.settings.fields.origin}. It has {listing(tensors[role].label for role in sorted(present))}. "
+                "Save the adapter again."
             )
         scale = self.settings.scale(self.module, tensors[a].rows)
         return LowRank(tensors[a], tensors[b], scale, embedding, tensors.get("magnitude"), tensors.get("b_bias"))
@@ -98,7 +99,8 @@ def read_adapter(location: Location) -> dict[str, Change]:
     modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in read_file(file).items():
         match = _KEY.fullmatch(name)
-        if not match or match.lastgroup in modules[match["module"]] or tensor.dtype not in (F32, F16, BF16, F64):
+        plain = len(tensor.shape) in (1, 2) and tensor.dtype in (F32, F16, BF16, F64)
+        if not match or not plain or match.lastgroup in modules[match["module"]]:
             raise UnsupportedError(f"{tensor.label} is no part of a single, plain LoRA adapter. {MERGE_WITH_PEFT}")
         if not tensor.size:
             raise InputError(f"{tensor.label} is empty, as after sharded training. Gather the weights and save again.")

@@ -57,7 +57,7 @@ class Settings:
                     return patterns.get(pattern, kind)
             except re.error as error:
                 raise InputError(
-                    f"{self.fields.origin}: {pattern!r} in {patterns_key} is no regular expression ({error}). Correct it."
+                    f"{self.fields.origin}: {pattern!r} in {patterns_key} is no valid pattern ({error}). Correct it."
                 ) from None
         return self.fields.get(key, kind) if key in self.fields else kind(8)
 

@@ -52,8 +52,8 @@ def with_rows(table: Tensor, ids: Sequence[int], rows: Tensor) -> Tensor:
     for token, index in sorted((token, index) for index, token in enumerate(ids)):
         if not end <= token <= max(end, table.rows):
             raise InputError(
-                f"{rows.label} has a row for token {token}, which is listed twice or lies outside the {table.rows} rows "
-                "of the base. If the embedding was resized, save the adapter with save_embedding_layers=True."
+                f"{rows.label} has a row for token {token}, which is listed twice or lies outside the {table.rows} "
+                "rows of the base. If the embedding was resized, save the adapter with save_embedding_layers=True."
             )
         parts += [table[end:token], rows[index : index + 1]]
         end = token + 1

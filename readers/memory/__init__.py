@@ -6,7 +6,6 @@ Nothing is copied, moved or changed. The weights are read when the export runs.
 from __future__ import annotations
 
 import os
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -25,13 +24,12 @@ from .tensors import Holder
 
 
 def read_memory(source: Any, config: Any, overrides: Overrides) -> Model:
-    generation = None
+    generation, hold = None, Holder()
     if isinstance(source, Mapping):
-        raw = _of_state_dict(source)
-        stored = list(raw.values())
+        raw = _of_state_dict(source, hold)
     elif hasattr(source, "named_children"):
-        module, walk = unwrapped(source), Walk()
-        raw, stored = walk.tensors(module), walk.hold.tensors
+        module = unwrapped(source)
+        raw = Walk(hold).tensors(module)
         config = getattr(module, "config", None) if config is None else config
         if settings := getattr(module, "generation_config", None):
             generation = Fields(settings.to_diff_dict(), "The model's generation_config")
@@ -39,20 +37,17 @@ def read_memory(source: Any, config: Any, overrides: Overrides) -> Model:
         raise InputError(
             f"A {type(source).__name__} is not a source. Give a path, a hub id, a transformers model or a state dict."
         )
-    model = read_model(_fields(config), generation, overrides, lambda fields: raw, "The model")
-    sizes: Counter[Any] = Counter()
-    for tensor in stored:
-        sizes[tensor.dtype] += tensor.size
-    return replace(model, layout="memory", source_dtype=sizes.most_common(1)[0][0])
+    model = read_model(_fields(config), generation, overrides, lambda _: raw, "The model")
+    dtype = hold.main_dtype if model.source_dtype is None else model.source_dtype
+    return replace(model, layout="memory", source_dtype=dtype)
 
 
-def _of_state_dict(source: Mapping[Any, Any]) -> dict[str, Tensor]:
+def _of_state_dict(source: Mapping[Any, Any], hold: Holder) -> dict[str, Tensor]:
     if adapter := next((name for name in map(str, source) if ".lora_" in name), None):
         raise InputError(
             f"The state dict holds an adapter's tensors, such as {adapter}, but not their scale. "
             "Pass the PEFT model itself, or the base with lora=ADAPTER."
         )
-    hold = Holder()
     return state_dict({str(name): hold(str(name), values) for name, values in source.items()}, "The state dict")
 
 

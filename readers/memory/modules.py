@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...canonical.compose import zeros
 from ...canonical.errors import UnsupportedError
 from ...canonical.tensor import Tensor
 from ..lora.settings import MERGE_WITH_PEFT
@@ -31,8 +30,8 @@ def unwrapped(module: Any) -> Any:
 class Walk:
     """peft's classes are told by what they hold, so that it need not be installed."""
 
-    def __init__(self) -> None:
-        self.hold = Holder()
+    def __init__(self, hold: Holder) -> None:
+        self.hold = hold
         self._tables: dict[tuple[Tensor, Tensor], Tensor] = {}
 
     def tensors(self, module: Any, prefix: str = "") -> dict[str, Tensor]:
@@ -62,8 +61,13 @@ class Walk:
             elif update := self._low_rank(layer, adapter, prefix):
                 transposed = type(layer.get_base_layer()).__name__ == "Conv1D"
                 tensors[weight] = update.merged(tensors[weight].T).T if transposed else update.merged(tensors[weight])
+                if update.bias and bias not in tensors:
+                    raise UnsupportedError(
+                        f"lora_bias gives {prefix[:-1]} a bias that its config does not have. "
+                        "Save the adapter, and export the base with lora=ADAPTER."
+                    )
                 if update.bias:
-                    tensors[bias] = update.merged_bias(tensors.get(bias) or zeros(update.bias.shape, update.bias.dtype))
+                    tensors[bias] = update.merged_bias(tensors[bias])
         return tensors
 
     def _with_tokens(self, layer: Any, adapter: str, table: Tensor, prefix: str) -> Tensor:

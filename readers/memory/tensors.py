@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from ...canonical.compose import from_array
-from ...canonical.dtypes import Array
+from ...canonical.dtypes import Array, DType
 from ...canonical.errors import InputError, UnsupportedError, import_extra
 from ...canonical.tensor import Tensor
 
@@ -42,8 +42,9 @@ class Holder:
         self._held: dict[object, Tensor] = {}
 
     @property
-    def tensors(self) -> list[Tensor]:
-        return list(self._held.values())
+    def main_dtype(self) -> DType:
+        """That of the largest tensor. Adapters and norms are often kept wider than the weights."""
+        return max(self._held.values(), key=lambda tensor: tensor.size).dtype
 
     def __call__(self, name: str, values: Any) -> Tensor:
         label = f"Tensor {name} in memory"

@@ -1,0 +1,28 @@
+"""Merging a rank-16 adapter on every linear module of the 1.17B model, against `cp`."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+
+from .harness import Bench
+from .models import LLAMA_1B, cached, llama, llama_shapes, write_safetensors
+
+RANK = 16
+
+
+def run(bench: Bench) -> None:
+    source = llama(bench.folder)
+    adapter = cached(bench.folder / "lora-16", _write_adapter)
+    for name, kind, *flags in (("hf", "hf"), ("trtllm --tp 4", "trtllm", "--tp", 4)):
+        bench.export(f"{name}, LoRA of rank {RANK}", kind, source, "--lora", adapter, *flags, target="2.5x, 256 MB")
+
+
+def _write_adapter(path: Path) -> None:
+    shapes = {}
+    for name, shape in llama_shapes(LLAMA_1B).items():
+        if name.endswith("_proj.weight"):
+            module = "base_model.model." + name.removesuffix(".weight")
+            shapes |= {f"{module}.lora_A.weight": (RANK, shape[1]), f"{module}.lora_B.weight": (shape[0], RANK)}
+    write_safetensors(path / "adapter_model.safetensors", shapes)
+    (path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": RANK, "lora_alpha": 2 * RANK}))
