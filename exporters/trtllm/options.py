@@ -9,7 +9,8 @@ from ...canonical.errors import InputError
 from ...canonical.fields import count
 from ...canonical.model import Model
 from ..base import Options, option
-from .quantization import KV_CACHE_SCHEMES, SCHEMES, parse_kv_cache, parse_scheme
+from ..schemes import parse_scheme
+from .quantization import KV_CACHE_SCHEMES, SCHEMES, parse_kv_cache
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,9 @@ class TrtllmOptions(Options):
     )
     moe_tp: int | None = option(None, "Slices of each expert. Default: tp / moe-ep.", kind=count)
     moe_ep: int | None = option(None, "Groups of experts. Default: tp / moe-tp, or else 1.", kind=count)
-    quant: str | None = option(None, "Quantise the layers' matrices.", kind=parse_scheme, choices=tuple(SCHEMES))
+    quant: str | None = option(
+        None, "Quantise the layers' matrices.", kind=lambda value: parse_scheme(value, SCHEMES), choices=tuple(SCHEMES)
+    )
     kv_cache: str | None = option(None, "Quantise the kv cache.", kind=parse_kv_cache, choices=KV_CACHE_SCHEMES)
 
     def dtype_for(self, model: Model) -> DType:

@@ -12,6 +12,7 @@ from ...canonical.dtypes import DType
 from ...canonical.errors import UnsupportedError
 from ...canonical.quantize import pack_int4, quantize
 from ...canonical.tensor import Tensor
+from ..schemes import CALIBRATED
 from .mapping import Mapping
 
 SCHEMES = {"fp8": "FP8_PER_CHANNEL_PER_TOKEN", "int4-group": "W4A16_AWQ", "int8-wo": "W8A16", "int4-wo": "W4A16"}
@@ -20,26 +21,10 @@ FP8_CLASSES = ("LlamaForCausalLM", "MistralForCausalLM")
 GROUP_SIZES = (128, 64)
 _TILE = 64
 
-_CALIBRATED = "needs activation ranges, which only calibration on data gives: NVIDIA's ModelOpt does that"
-_GPU_LAYOUT = "is stored in a layout that depends on the GPU, so only the machine that builds the engine can write it"
-_REFUSED = {
-    **dict.fromkeys(("awq", "int4-awq", "w4a16-awq", "w4a8-awq", "nvfp4", "fp4", "fp8-per-tensor"), _CALIBRATED),
-    **dict.fromkeys(("smoothquant", "sq", "int8-sq", "w8a8", "w8a8-sq"), _CALIBRATED),
-    **dict.fromkeys(("gptq", "int4-gptq", "int8-gptq", "w4a16-gptq", "w8a16-gptq"), _GPU_LAYOUT),
-}
-
-
-def parse_scheme(value: Any) -> str:
-    if reason := _REFUSED.get(str(value).lower().replace("_", "-")):
-        raise UnsupportedError(f"--quant {value} {reason}. weightcast writes {', '.join(SCHEMES)}.")
-    if str(value) not in SCHEMES:
-        raise ValueError(f"one of {', '.join(SCHEMES)}")
-    return str(value)
-
 
 def parse_kv_cache(value: Any) -> str:
     if value in ("int8", "nvfp4"):
-        raise UnsupportedError(f"--kv-cache {value} {_CALIBRATED}. weightcast writes fp8.")
+        raise UnsupportedError(f"--kv-cache {value} {CALIBRATED}. weightcast writes fp8.")
     if value not in KV_CACHE_SCHEMES:
         raise ValueError("fp8")
     return str(value)

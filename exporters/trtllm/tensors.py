@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from ...canonical.compose import concat, full, pad, split, stack
+from ...canonical.compose import concat, full, pad, split
 from ...canonical.dtypes import F32
 from ...canonical.model import Model
 from ...canonical.tensor import Tensor
+from .experts import expert_shards
 from .layout import Layout
 
 Shards = Sequence[Tensor]
@@ -63,7 +64,7 @@ class Sharder:
         config, quantization = self.model.config, self.layout.quantization
         for source, name in (_FOUR_NORMS if config.norm.on_outputs else _TWO_NORMS).items():
             yield from _named(name, self._copies(f"{layer}.{source}")).items()
-        linears = {"attention.qkv": self._qkv(layer), "attention.dense": self._columns(f"{layer}.attn.o", self.tp)}
+        linears = {"attention.qkv": self._qkv(layer), "attention.dense": self._columns(f"{layer}.attn.o")}
         if experts := config.layers[0].mlp.experts:
             yield "mlp.router.weight", [self.model[f"{layer}.mlp.router.weight"].astype(F32)] * self.tp
             linears |= self._experts(layer, experts.count)
@@ -77,47 +78,40 @@ class Sharder:
             yield "attention.kv_cache_scaling_factor", [full((1,), 1, F32)] * self.tp
 
     def _qkv(self, layer: str) -> Linear:
+        return _fused(self._rows(f"{layer}.attn.q"), self._kv(f"{layer}.attn.k"), self._kv(f"{layer}.attn.v"))
+
+    def _kv(self, source: str) -> Linear:
         """With fewer kv heads than ranks, neighbouring ranks hold copies of one head."""
         parts = min(self.tp, self.model.config.layers[0].attention.kv_heads)
-        keys, values = (
-            {
-                name: [shards[rank * parts // self.tp] for rank in range(self.tp)]
-                for name, shards in self._rows(f"{layer}.attn.{letter}", parts).items()
-            }
-            for letter in "kv"
-        )
-        return _fused(self._rows(f"{layer}.attn.q", self.tp), keys, values)
+        heads = {name: split(tensor, parts) for name, tensor in self._linear(source).items()}
+        return {name: [shards[rank * parts // self.tp] for rank in range(self.tp)] for name, shards in heads.items()}
 
     def _mlp(self, source: str) -> dict[str, Linear]:
         """The activation acts on `fc`, or on its second half: so TensorRT-LLM's `gate` is everyone else's `up`."""
-        slices = self.mapping.moe_tp
-        up, down = self._rows(f"{source}.up", slices), self._columns(f"{source}.down", slices)
+        up, down = self._rows(f"{source}.up"), self._columns(f"{source}.down")
         if not self.model.config.layers[0].mlp.gated:
             return {"mlp.fc": up, "mlp.proj": down}
-        gate = self._rows(f"{source}.gate", slices)
+        gate = self._rows(f"{source}.gate")
         if self.layout.architecture.fuses_gate:
             return {"mlp.fc": _fused(up, gate), "mlp.proj": down}
         return {"mlp.fc": gate, "mlp.gate": up, "mlp.proj": down}
 
     def _experts(self, layer: str, count: int) -> dict[str, Linear]:
-        """Neighbouring ranks hold the same slice of different groups of experts."""
-        groups = self.mapping.moe_ep
-        experts = [self._mlp(f"{layer}.mlp.experts.{index}") for index in range(count)]
+        def cut(axis: int, *names: str) -> Linear:
+            experts = [
+                [self._plain(f"{layer}.mlp.experts.{e}.{name}")["weight"] for name in names] for e in range(count)
+            ]
+            return {"weight": expert_shards(experts, axis, self.mapping)}
 
-        def stacked(name: str, rank: int) -> Tensor:
-            part, group = divmod(rank, groups)
-            held = experts[group * count // groups : (group + 1) * count // groups]
-            return stack([expert[name]["weight"][part] for expert in held])
+        return {"mlp.fc": cut(0, "up", "gate"), "mlp.proj": cut(1, "down")}
 
-        return {name: {"weight": [stacked(name, rank) for rank in range(self.tp)]} for name in experts[0]}
+    def _rows(self, source: str) -> Linear:
+        return {name: split(tensor, self.tp) for name, tensor in self._linear(source).items()}
 
-    def _rows(self, source: str, parts: int) -> Linear:
-        return {name: split(tensor, parts) for name, tensor in self._linear(source).items()}
-
-    def _columns(self, source: str, parts: int) -> Linear:
+    def _columns(self, source: str) -> Linear:
         """Vectors belong to the outputs, so they stay whole: the bias is added once, after the ranks are summed."""
         return {
-            name: split(tensor, parts, axis=1) if len(tensor.shape) == 2 else [tensor] * parts
+            name: split(tensor, self.tp, axis=1) if len(tensor.shape) == 2 else [tensor] * self.tp
             for name, tensor in self._linear(source).items()
         }
 

@@ -132,3 +132,11 @@ def test_real_models(hub_id, options, head_rows, tmp_path):
     assert tokenizer.decode(logits[-1].argmax()) == " Rome"
     with safe_open(max(tmp_path.glob("rank*")), "pt") as last:
         assert last.get_slice("lm_head.weight").get_shape()[0] == head_rows
+
+
+@pytest.mark.parametrize(("case", "width"), [("llama-biases", 3000), ("mixtral", 1000)])
+def test_ranks_of_several_pieces(case, width, tmp_path):
+    """The writer's pieces then begin and end inside matrices and experts."""
+    model = tiny(case, intermediate_size=width, num_hidden_layers=2)
+    assert_exact(model, tmp_path, tp=4)
+    assert (tmp_path / "rank0.safetensors").stat().st_size > 2 << 20
