@@ -44,7 +44,8 @@ def check_values(export: Export, expectation: Expectation, pool: Executor) -> St
     if stored.config.shapes() != expected.config.shapes():
         not_checked.append("The values, as the two configs imply different tensors.")
     elif CALIBRATED in stored.warnings:
-        not_checked.append("The values, as calibration moves them by more than a rounding step.")
+        if not faults:
+            return Step("not checked", "the config matches, but calibration moves values by more than a rounding step")
     else:
         compared = compare_tensors(stored, expected, expectation.folded, pool)
         faults += [each.fault for each in compared if each.fault]
