@@ -13,7 +13,7 @@ from . import llama
 from .draft import Draft
 from .family import Family
 from .rotary import Rotary, write_scaling
-from .rules import ACTIVATIONS, FULL, SLIDING, Activation, Key, WholeHeads, Window
+from .rules import ACTIVATIONS, FULL, SLIDING, Activation, Key, Rule, WholeHeads, Window
 
 
 class ScaledEmbedding:
@@ -87,8 +87,8 @@ def text_model(fields: Fields) -> Fields:
     return fields.section("text_config") if fields.raw("text_config") is not None else fields
 
 
-BLOCK = (*llama.SHAPES, llama.RMS_NORM, *llama.ATTENTION_BIAS, ScaledEmbedding())
-SANDWICH = (
+BLOCK: tuple[Rule, ...] = (*llama.SHAPES, llama.RMS_NORM, *llama.ATTENTION_BIAS, ScaledEmbedding())
+SANDWICH: tuple[Rule, ...] = (
     *BLOCK,
     Activation("hidden_activation"),
     QueryScalar(),

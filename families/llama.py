@@ -5,7 +5,7 @@ from __future__ import annotations
 from .family import Family
 from .naming import Naming
 from .rotary import Rotary
-from .rules import Activation, Key, WholeHeads, epsilon, flag, sizes
+from .rules import Activation, Key, Rule, WholeHeads, epsilon, flag, sizes
 
 SIZES = sizes("hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
 SHAPES = (
@@ -15,7 +15,7 @@ SHAPES = (
     Key("head_dim", "attention.head_dim", optional=True),
 )
 RMS_NORM = epsilon("rms_norm_eps")
-DECODER = (*SHAPES, RMS_NORM, Activation("hidden_act"), Rotary())
+DECODER: tuple[Rule, ...] = (*SHAPES, RMS_NORM, Activation("hidden_act"), Rotary())
 ATTENTION_BIAS = flag("attention_bias", "attention.qkv_bias", "attention.out_bias")
 
 DEFAULTS = {

@@ -72,7 +72,9 @@ def read_model(
 def _doubts(fields: Fields, family: Family, config: Config) -> Iterator[str]:
     """Signs that the model was meant for other code than transformers' class, whose reading we follow."""
     if (code := fields.section("auto_map").raw("AutoModelForCausalLM")) and not family.ships_code:
-        yield f"{fields.origin} names code of its own ({code}). It is not run: the model is read as {family.architecture}."
+        yield (
+            f"{fields.origin} names code of its own ({code}). It is not run, so this is read as {family.architecture}."
+        )
     if family.model_type == "llama" and fields.get("sliding_window", integer, config.context) < config.context:
         yield (
             f"{fields.origin} gives a sliding_window, which {family.architecture} does not have, so it is not used. "

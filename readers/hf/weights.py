@@ -12,6 +12,8 @@ from ...canonical.tensor import Tensor
 from ...runtime_formats.safetensors import read_safetensors
 from ...runtime_formats.storage.location import Location
 from ...runtime_formats.text import read_fields
+from ...runtime_formats.torch.reader import read_torch, state_dict
+from ..foreign import refuse_foreign
 
 INDEX = ".index.json"
 ENTRIES = ("model.safetensors", f"model.safetensors{INDEX}", "pytorch_model.bin", f"pytorch_model.bin{INDEX}")
@@ -31,9 +33,10 @@ def entry_file(source: Location, config: Fields) -> Location:
     names = folder.names()
     if found := next((name for name in ENTRIES if name in names), None):
         return folder / found
-    others = [name for name in names if name.endswith((*SUFFIXES, ".gguf"))]
+    others = [name for name in names if name.endswith(SUFFIXES)]
     if shard := next(filter(None, map(_SHARD.fullmatch, others)), None):
         return _index_of(folder, shard)
+    refuse_foreign(folder)
     hint = f"If the weights are in {listing(others)}, give that file as the source." if others else "Fetch them."
     raise InputError(f"{folder} has a config.json but no weights: none of {listing(ENTRIES)}. {hint}")
 
@@ -58,8 +61,6 @@ def read_weights(entry: Location) -> dict[str, Tensor]:
 def read_file(file: Location) -> dict[str, Tensor]:
     if file.name.endswith(".safetensors"):
         return read_safetensors(file).tensors
-    from ...runtime_formats.torch.reader import read_torch, state_dict
-
     return state_dict(read_torch(file), str(file))
 
 

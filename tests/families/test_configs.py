@@ -1,14 +1,12 @@
-import json
-import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
-import torch
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import weightcast
 from support.folders import assert_computes
-from support.models import tiny
+from support.models import IDS, LLAMA, reference_logits, tiny
 from weightcast.canonical.fields import Fields
 from weightcast.canonical.rope import LongRopeScaling
 from weightcast.families import BUILT_IN, family_for
@@ -141,35 +139,22 @@ def test_no_value_of_any_key_gets_past_our_own_errors(family):
                 assert str(error)
 
 
-DECLARATION = """
-from dataclasses import replace
-from weightcast.families.llama import LLAMA, NAMES
+def test_another_package_adds_the_family_that_the_manual_declares(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs" / "adding-a-family.md").read_text(encoding="utf-8")
+    (tmp_path / "arcee_family.py").write_text(page.split("```python\n")[1].split("```")[0])
+    (info := tmp_path / "arcee_family-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: arcee-family\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[weightcast.families]\narcee = arcee_family:ARCEE\n")
+    module = AutoModelForCausalLM.from_config(AutoConfig.for_model("arcee", **LLAMA)).eval()
+    module.load_state_dict({name: t for name, t in tiny().module.state_dict().items() if "gate_proj" not in name})
+    module.save_pretrained(tmp_path / "source")
+    with pytest.raises(weightcast.UnsupportedError, match="'arcee'"):
+        weightcast.load(tmp_path / "source")
 
-ALPACA = replace(
-    LLAMA, model_type="alpaca", architecture="AlpacaForCausalLM", namings=[NAMES.having({"attn.o": "self_attn.out"})]
-)
-"""
-
-
-def test_another_package_adds_a_family_with_one_declaration(tmp_path, monkeypatch):
-    from safetensors.torch import load_file, save_file
-
-    (tmp_path / "alpaca_family.py").write_text(DECLARATION)
-    (info := tmp_path / "alpaca_family-1.dist-info").mkdir()
-    (info / "METADATA").write_text("Name: alpaca-family\nVersion: 1\n")
-    (info / "entry_points.txt").write_text("[weightcast.families]\nalpaca = alpaca_family:ALPACA\n")
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.delitem(sys.modules, "alpaca_family", raising=False)
-    (source := tmp_path / "source").mkdir()
-    config = json.loads((tiny().path / "config.json").read_text())
-    (source / "config.json").write_text(json.dumps(config | {"model_type": "alpaca"}))
-    tensors = {name.replace("o_proj", "out"): t for name, t in load_file(tiny().path / "model.safetensors").items()}
-    save_file(tensors, source / "model.safetensors")
-
-    model = assert_computes(source, tiny().logits())
-    weightcast.export(model, tmp_path / "same", "hf")
-    written = load_file(tmp_path / "same" / "model.safetensors")
-    assert written.keys() == tensors.keys()
-    assert all(torch.equal(written[name], tensors[name]) for name in tensors)
-    weightcast.export(replace(model, family=None), tmp_path / "llama", "hf")
-    assert weightcast.load(tmp_path / "llama").family == "llama"
+    assert read(model_type="arcee") == read(**AutoConfig.for_model("arcee").to_dict())
+    model = assert_computes(tmp_path / "source", reference_logits(module, IDS))
+    weightcast.export(replace(model, family=None), tmp_path / "out", "hf")
+    again = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert type(again) is type(module)
+    assert_computes(model, reference_logits(again, IDS))
