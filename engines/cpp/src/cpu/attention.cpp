@@ -61,13 +61,13 @@ void Attention::tabulate_rope(const Rope& rope, const Backend::Batch& batch) {
   }
 }
 
-// Norms, clamps and rotates the query or key heads of one token.
+// Clamps, norms and rotates the query or key heads of one token.
 void Attention::prepare_heads(const AttentionConfig& config, const Norm& norm, size_t token, size_t heads,
                               float* x) const {
   const float* rotation = rotations_.data() + token * config.rope.dims;
   for (float* head = x; head < x + heads * config.head_dim; head += config.head_dim) {
-    if (config.qk_norm) normalize(model_.config.norm, norm, head, head);
     clip(head, config.head_dim, config.qkv_clip);
+    if (config.qk_norm) normalize(model_.config.norm, norm, head, head);
     for (size_t i = 0; i < config.rope.dims; i += 2) {
       const float real = head[i], imaginary = head[i + 1];
       head[i] = real * rotation[i] - imaginary * rotation[i + 1];

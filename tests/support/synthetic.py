@@ -1,0 +1,75 @@
+"""Small random canonical models, for features that no family has and for sizes that fit no vector."""
+
+import functools
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from weightcast.canonical import rope
+from weightcast.canonical.compose import from_array
+from weightcast.canonical.config import Attention, Config, Embedding, Experts, Layer, Mlp, Norm
+from weightcast.canonical.model import Generation, Model
+from weightcast.readers.tokenizers import find_tokenizer
+from weightcast.runtime_formats.storage.resolve import locate
+
+from .models import VOCAB, write_tokenizer
+
+ATTENTION = Attention(6, 2, 10, rope.Rope(500.0, 10))
+PLAIN = Config(21, 200, Embedding(VOCAB), Norm(), (Layer(ATTENTION, Mlp(67)),))
+
+
+def layer(mlp, scaling=None, **attention):
+    return Layer(replace(ATTENTION, **{"rope": rope.Rope(500.0, 8, scaling)} | attention), mlp)
+
+
+CONFIGS = {
+    "plain": PLAIN,
+    "parallel": replace(
+        PLAIN,
+        embedding=Embedding(VOCAB, tied=True, scale=1.7, head_bias=True, logit_soft_cap=4.0),
+        norm=Norm("layer", placement="parallel", on_outputs=True, offset=True),
+        layers=(
+            layer(Mlp(9, "relu2", bias=True, experts=Experts(5, 2, False)), qk_norm=True, qkv_clip=0.9, window=30),
+            layer(Mlp(17, "quick-gelu", gated=False), rope.YarnScaling(4.0, 16, 1.2, truncate=False), soft_cap=2.0),
+            layer(Mlp(8, "gelu-tanh"), rope.Llama3Scaling(8.0, 32), heads=3, kv_heads=3, scale=0.5, window=70),
+        ),
+    ),
+    "post": replace(
+        PLAIN,
+        embedding=Embedding(VOCAB, projected_from=13, learned_positions=True),
+        norm=Norm(placement="post", final=False),
+        layers=(
+            layer(Mlp(7, "gelu-erf", gated=False, bias=True), rope=None, qkv_bias=True, out_bias=True),
+            layer(
+                Mlp(5, "relu", gated=False, experts=Experts(3, 3)),
+                rope.LongRopeScaling((1, 2, 3, 4), (5, 6, 7, 8), 64, 1.1),
+            ),
+        ),
+    ),
+}
+"""Together they have every feature."""
+
+
+def random_model(config=PLAIN, **parts):
+    random = np.random.default_rng(0)
+    tensors = {}
+    for name, shape in config.shapes().items():
+        noise = random.standard_normal(shape, np.float32)
+        is_gain = name.endswith("weight") and not config.norm.offset
+        tensors[name] = from_array(noise / shape[1] ** 0.5 if len(shape) > 1 else noise * 0.2 + is_gain, name)
+    return Model(config, tensors, "memory", **{"tokenizer": _tokenizer()[0], "generation": Generation(1, (2,))} | parts)
+
+
+def model_for(tokenizer_file):
+    """With a few more embedding rows than tokens."""
+    tokenizer = find_tokenizer(locate(tokenizer_file))
+    return random_model(replace(PLAIN, embedding=Embedding(tokenizer.size + 3)), tokenizer=tokenizer)
+
+
+@functools.cache
+def _tokenizer():
+    folder = tempfile.TemporaryDirectory(prefix="weightcast-tokenizer-")  # Removed when the cache lets go of it.
+    write_tokenizer(Path(folder.name))
+    return find_tokenizer(locate(folder.name)), folder
