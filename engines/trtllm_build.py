@@ -24,6 +24,7 @@ from ..runtime_formats.storage.workspace import Workspace
 PROGRAM = "trtllm-build"
 IMAGE = "nvcr.io/nvidia/tensorrt-llm/release:1.2.1"
 _FOLDER_FLAGS = ("--checkpoint_dir", "--output_dir")
+_FOLLOW_LENGTH = ("--max_input_len", "--max_num_tokens")
 _PATH_FLAGS = (
     "--lora_dir",
     "--model_config",
@@ -60,7 +61,8 @@ class Build:
 
     @property
     def settings(self) -> dict[str, object]:
-        return {flag: value for flag, value in self.defaults.items() if not self.passes(flag)}
+        stale = _FOLLOW_LENGTH if self.passes("--max_seq_len") else ()
+        return {flag: value for flag, value in self.defaults.items() if not self.passes(flag) and flag not in stale}
 
     @property
     def weight_bytes(self) -> list[int]:

@@ -73,6 +73,11 @@ def test_further_flags_pass_through_and_beat_the_defaults(call):
     assert words.count("--gemm_plugin") == 1
 
 
+def test_a_length_passed_through_leaves_no_limit_that_came_from_ours(call):
+    words = shlex.split(run("build", "ckpt", "engine", "--dry-run", "--", "--max_seq_len=64").out)
+    assert [word for word in words if word.endswith(("_len", "=64"))] == ["--max_seq_len=64"]
+
+
 def test_a_dry_run_needs_no_builder_and_writes_nothing(call, monkeypatch):
     monkeypatch.setenv("PATH", "")
     before = tree()

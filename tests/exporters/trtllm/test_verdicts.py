@@ -14,6 +14,7 @@ import weightcast
 from oracles import trtllm
 from support.cli import run
 from support.models import IDS, LLAMA3, ORIGINAL, tiny
+from weightcast.canonical.compose import from_array
 from weightcast.canonical.stored import Stored
 from weightcast.exporters.trtllm import EXPORTER
 
@@ -150,6 +151,17 @@ def test_a_value_that_fp16_cannot_hold_stops_the_last_rank_too(value, message, t
     result = run("export", "trtllm", source, tmp_path / "out", "--tp=4", "--pp=2", "--dtype=fp16")
     assert result.code == 2 and "layers.2.mlp.down_proj" in result.err and message in result.err
     assert list(tmp_path.iterdir()) == [source]
+
+
+def test_bf16_subnormals_keep_their_bits(tmp_path):
+    model, name = weightcast.load(tiny(dtype="bfloat16").path), "layers.0.attn.o.weight"
+    bits = (np.arange(model[name].size) % 0x80).astype(np.uint16).reshape(model[name].shape)
+    subnormals = from_array(bits.view(model.dtype))
+    weightcast.export(replace(model, tensors={**model.tensors, name: subnormals}), tmp_path, "trtllm", tp=2)
+    ranks = [
+        load_file(tmp_path / f"rank{t}.safetensors")["transformer.layers.0.attention.dense.weight"] for t in (0, 1)
+    ]
+    np.testing.assert_array_equal(np.hstack(ranks).view(np.uint16), bits)
 
 
 def test_the_oracle_notices_swapped_ranks(tmp_path):
