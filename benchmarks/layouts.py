@@ -30,7 +30,9 @@ Save = Callable[[Path, Shapes, torch.dtype, dict[str, Any]], None]
 def run(bench: Bench) -> None:
     resharded = {
         "8 Meta parts": cached(bench.folder / "meta-1.2b", lambda path: _meta(path, LLAMA_1B, 5632, _save_noise)),
-        "8 metaseq parts": cached(bench.folder / "metaseq-1.3b", lambda path: _metaseq(path, 24, 2048, 32, _save_noise)),
+        "8 metaseq parts": cached(
+            bench.folder / "metaseq-1.3b", lambda path: _metaseq(path, 24, 2048, 32, _save_noise)
+        ),
     }
     for name, source in resharded.items():
         bench.export(f"{name} to trtllm --tp 2", "trtllm", source, "--tp", 2, target=TARGET)

@@ -41,10 +41,13 @@ class Tensor:
         self.dtype = dtype
         self.rows = math.prod(self.shape[:-1] if len(self.shape) > 1 else self.shape)
         self.columns = self.shape[-1] if len(self.shape) > 1 else 1
-        self.label: str = label or next((parent.label for parent in parents if parent.label), "")
+        self.label: str = label
         """Where the values come from, for messages."""
-        self.block_bytes: int = max((parent.block_bytes for parent in parents), default=BLOCK_BYTES)
+        self.block_bytes: int = 0 if parents else BLOCK_BYTES
         """How much is best read at once."""
+        for parent in parents:
+            self.label = self.label or parent.label
+            self.block_bytes = max(self.block_bytes, parent.block_bytes)
 
     def route(self, row: int, column: int, out: Array) -> Iterable[Request] | None:
         """The requests that fill `out`, which may have any dtype and row stride; None to use `produce`."""

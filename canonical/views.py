@@ -90,7 +90,7 @@ class Transposed(Tensor):
 
     def route(self, row: int, column: int, out: Array) -> Iterable[Request]:
         height, width = out.shape
-        step = min(width, max(32, self.parent.block_bytes // (height * out.itemsize) // 32 * 32))
+        step = min(width, max(64, self.parent.block_bytes // (height * out.itemsize) // 32 * 32))
         with scratch((step, height), out.dtype) as buffer:
             for start in range(0, width, step):
                 block = buffer[: width - start]

@@ -26,7 +26,7 @@ def guess(overrides: Overrides, key: str, value: object, what: str) -> list[str]
     return [f"The checkpoint does not store {what}: assumed {value}. If that is wrong, use --set {key}=VALUE."]
 
 
-def require_files(folder: Location, names: Iterable[str]) -> list[Location]:
+def require_files(folder: Location, names: Iterable[str]) -> Iterator[Location]:
     """The files of these names, or one error that lists all those missing."""
     names, present = list(names), set(folder.names())
     if missing := [name for name in names if name not in present]:
@@ -34,7 +34,7 @@ def require_files(folder: Location, names: Iterable[str]) -> list[Location]:
             f"{folder} lacks {len(missing)} of the checkpoint's {len(names)} weight files: {listing(missing, 20)}. "
             "Download or copy them into that folder."
         )
-    return [folder / name for name in names]
+    return (folder / name for name in names)
 
 
 def count_numbered(folder: Location, pattern: re.Pattern[str]) -> int:
@@ -59,7 +59,10 @@ def by_name(parts: Mapping[str, Mapping[str, Tensor]]) -> dict[str, list[Tensor]
 def join(slices: Sequence[Tensor], axis: int) -> Tensor:
     if len(slices[0].shape) <= axis or len(slices[0].shape) > 2:
         raise InputError(f"{slices[0].label} has shape {list(slices[0].shape)}, which no such model has.")
-    return concat(slices, axis)
+    whole = concat(slices, axis)
+    if len(slices) > 1:
+        whole.label += f" and {len(slices) - 1} more parts"
+    return whole
 
 
 def matrix(tensors: Mapping[str, Tensor], name: str, origin: object) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -58,7 +59,7 @@ def read(source: Location, overrides: Overrides) -> Model:
 def read_parts(folder: Location, query_rows: int) -> dict[str, list[Tensor]]:
     """The slices of each tensor. The rows of q that one part holds tell how many parts there must be."""
 
-    def files(total: int) -> list[Location]:
+    def files(total: int) -> Iterator[Location]:
         return require_files(folder, (f"consolidated.{index:02}.pth" for index in range(total)))
 
     parts = {str(file): state_dict(read_torch(file), str(file)) for file in files(count_numbered(folder, _PART) or 1)}

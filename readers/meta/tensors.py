@@ -81,12 +81,13 @@ def _drop_repeated_heads(config: Config, tensors: dict[str, Tensor]) -> list[Che
     stored = 0
     for name, tensor in tensors.items():
         repeats, rest = divmod(tensor.rows, attention.kv_heads * attention.head_dim)
-        if name.endswith((".attn.k.weight", ".attn.v.weight")) and repeats > 1 and not rest:
+        if name.endswith((".attn.k.weight", ".attn.v.weight")) and 1 < repeats <= attention.heads and not rest:
             stored = attention.kv_heads * repeats
-            if stored > attention.heads:
-                continue
             heads = split(tensor, stored)
+            for index, head in enumerate(heads):
+                head.label = f"Head {index} of {tensor.label.removeprefix('Tensor ')}"
             pairs += [(heads[index - index % repeats], heads[index]) for index in range(stored) if index % repeats]
             tensors[name] = concat(heads[::repeats])
+            tensors[name].label = tensor.label
     advice = f"The config gives {attention.kv_heads} kv heads: to keep all, use --set num_key_value_heads={stored}."
     return [Equal(pairs, advice)] if pairs else []

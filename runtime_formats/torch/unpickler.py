@@ -14,6 +14,9 @@ from typing import IO, Any
 from ...canonical import limits
 from ...canonical.errors import InputError
 
+_FIRST_STEPS = 20_000
+"""After these the depth is checked once early, so that endless nesting is not first built in full."""
+
 
 class Record:
     """Stands for a class or function that the pickle names, or for the result of calling one."""
@@ -50,7 +53,13 @@ class Unpickler:
         """The next object of the stream."""
         self._memo = {}
         try:
-            value = self._run()
+            if not self._run(_FIRST_STEPS):
+                self._check_depth_so_far()
+                if not self._run(limits.PICKLE_STEPS - _FIRST_STEPS):
+                    raise limits.exceeded(
+                        f"The pickle in {self.name} has over {limits.PICKLE_STEPS:,} steps, the limit"
+                    )
+            value = self._stack.pop()
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, struct.error):
             raise damaged(self.name, "its pickle is malformed or cut short") from None
         self._check_depth(value)
@@ -76,14 +85,27 @@ class Unpickler:
                 return self._encoded.get(text) or self._encoded.setdefault(text, text.encode("latin1"))
         return Record(name, args)
 
-    def _run(self) -> Any:
-        read, actions, stop = self._read, _ACTIONS, op.STOP
-        for _ in range(limits.PICKLE_STEPS):
+    def _run(self, steps: int) -> bool:
+        """Whether the pickle ended within so many steps."""
+        read, memo = self._read, self._memo
+        for _ in range(steps):
             code = read(1)
-            if code == stop:
-                return self._stack.pop()
-            actions[code](self)
-        raise limits.exceeded(f"The pickle in {self.name} has more than {limits.PICKLE_STEPS:,} steps, the limit")
+            if code == op.LONG_BINPUT:  # This and the next are nearly half of all steps.
+                memo[int.from_bytes(read(4), "little")] = self._stack[-1]
+            elif code == op.BINGET:
+                self._stack.append(memo[read(1)[0]])
+            elif code == op.STOP:
+                return True
+            else:
+                _ACTIONS[code](self)
+        return False
+
+    def _check_depth_so_far(self) -> None:
+        """Outside a mark, each level that is still open keeps at most three items on the stack."""
+        outermost = self._below_marks[0] if self._below_marks else self._stack
+        if len(outermost) > 3 * limits.PICKLE_DEPTH:
+            raise self._too_deep()
+        self._check_depth(self._stack)
 
     def _check_depth(self, value: Any) -> None:
         level, seen = [value], set()
@@ -217,8 +239,6 @@ _ACTIONS: dict[bytes, Callable[[Unpickler], object]] = {
     op.SETITEMS: lambda u: u._assign(u._marked()),
     op.MEMOIZE: lambda u: u._remember(len(u._memo)),
     op.BINPUT: lambda u: u._remember(u._read(1)[0]),
-    op.LONG_BINPUT: lambda u: u._remember(int.from_bytes(u._read(4), "little")),
-    op.BINGET: lambda u: u._stack.append(u._memo[u._read(1)[0]]),
     op.LONG_BINGET: lambda u: u._stack.append(u._memo[int.from_bytes(u._read(4), "little")]),
     op.GLOBAL: lambda u: u._global(u._line(), u._line()),
     op.STACK_GLOBAL: lambda u: u._global(*map(str.strip, u._top(2))),

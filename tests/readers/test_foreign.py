@@ -32,7 +32,7 @@ def test_folders_are_refused_by_name(tmp_path, names, message):
     ],
 )
 def test_files_are_told_by_their_contents(tmp_path, write, message):
-    write(tmp_path / "model.pt")
-    result = run("inspect", tmp_path / "model.pt")
+    write(tmp_path / "model.bin")
+    result = run("inspect", tmp_path / "model.bin")
     assert result.code == 2
     assert message in result.err

@@ -33,6 +33,14 @@ def test_parts_join_to_the_original(llama, source, out, parts, embedding_axis):
     assert ["max_position_embeddings" in warning for warning in report.warnings if "assumed" in warning] == [True]
 
 
+@pytest.mark.parametrize(("parts", "tp"), [(4, 2), (2, 4)])
+def test_resharding_gives_the_ranks_that_the_hugging_face_folder_gives(llama, source, tmp_path, parts, tp):
+    for name, each in (("native", write_meta(llama.module, source, parts, 1)), ("hf", llama.path)):
+        weightcast.export(each, tmp_path / name, target="trtllm", tp=tp, dtype="fp16")
+    for file in (f"rank{rank}.safetensors" for rank in range(tp)):
+        assert (tmp_path / "native" / file).read_bytes() == (tmp_path / "hf" / file).read_bytes()
+
+
 def test_bfloat16_and_a_part_given_as_the_source(source, out):
     llama = tiny("llama", dtype="bfloat16", vocab_size=336)
     model = weightcast.load(write_meta(llama.module, source, 2, dtype=torch.bfloat16) / "consolidated.01.pth")
@@ -125,12 +133,15 @@ def test_norms_that_drifted_give_those_of_part_0_and_a_warning(llama, source, ou
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("norm.weight", "not parts of one checkpoint"), ("layers.2.attention.wv.weight", "--set num_key_value_heads=4")],
+    [
+        ("norm.weight", r"norm\.weight in .*03\.pth differs.*not parts of one checkpoint"),
+        ("layers.2.attention.wv.weight", r"Head 3 of layers\.2\.attention\.wv.*--set num_key_value_heads=4"),
+    ],
 )
 def test_copies_that_are_none_fail_the_export(llama, source, out, name, message):
     write_meta(llama.module, source, 4)
     edit_torch_file(source / "consolidated.03.pth", lambda state: state[name].mul_(2))
-    with pytest.raises(InputError, match=f"{name} in .*03.pth differs.*{message}"):
+    with pytest.raises(InputError, match=message):
         weightcast.export(source, out, target="hf")
     assert not out.exists()
 

@@ -15,6 +15,7 @@ import torch
 
 from weightcast.canonical import limits
 from weightcast.canonical.errors import InputError
+from weightcast.canonical.stored import ByteSource
 from weightcast.canonical.tensor import Tensor
 from weightcast.runtime_formats.storage.local import LocalLocation
 from weightcast.runtime_formats.torch.reader import Record, read_torch, state_dict
@@ -110,6 +111,27 @@ def test_only_equal_views_are_one_object(path, zipped):
     tree = through_file({"a": square, "b": square.detach(), "turned": square.T, "copy": square.clone()}, path, zipped)
     assert tree["a"] is tree["b"]
     assert len({id(tensor) for tensor in tree.values()}) == 3
+
+
+class Remote(ByteSource):
+    """Has only what every storage has, and counts the requests."""
+
+    def __init__(self, data):
+        self.data, self.size, self.name, self.identity, self.requests = data, len(data), "remote", "", 0
+
+    def read_into(self, out, offset):
+        self.requests += 1
+        out[:] = self.data[offset : offset + len(out)]
+
+
+@both_forms
+def test_any_storage_will_do_and_opening_takes_no_request_for_each_tensor(path, zipped):
+    expected = {str(index): torch.randn(5, 7)[:, 2:].T for index in range(100)}
+    torch.save(expected, path, _use_new_zipfile_serialization=zipped)
+    remote = Remote(path.read_bytes())
+    tree = read_torch(argparse.Namespace(open=lambda: remote))
+    assert remote.requests < 20
+    np.testing.assert_array_equal(tree["57"].numpy(), expected["57"])
 
 
 def training_state():
@@ -255,7 +277,8 @@ def test_the_limits_hold_under_a_memory_cap(tmp_path):
         (b"(" * 10**6, "deeper than the limit"),
         (b")" + b"\x85" * 10**5 + b".", "deeper than the limit"),
         (b"})" + b"\x85" * 10**5 + b"Ns.", "deeper than the limit"),
-        (b"\x8f" * (limits.PICKLE_STEPS + 1), "steps, the limit"),
+        (b"]" * 10**7, "deeper than the limit"),
+        (b"(" + b"\x8f" * limits.PICKLE_STEPS, "steps, the limit"),
         (b"\x8e" + (2**40).to_bytes(8, "little"), "above the limit"),
         (b"Nr\xff\xff\xff\x7f.", "NoneType"),
         (b"}" + doubling + b"Ns.", "dict"),
