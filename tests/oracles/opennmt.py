@@ -26,11 +26,11 @@ def logits(checkpoint, ids):
         return model.generator(hidden)[0].numpy()
 
 
-def complete(config, prompts, *flags):
-    """What onmt_translate writes. `config` must lie in the working directory."""
+def complete(prompts, *flags):
+    """What onmt_translate writes. Its files go to the working directory."""
     Path("prompts.txt").write_text("".join(f"{prompt}\n" for prompt in prompts), encoding="utf-8")
     with torch.serialization.safe_globals([Namespace]):
-        translate(_options(config, *flags))
+        translate(_options(*flags))
     return Path("completions.txt").read_bytes().decode().split("\n")[:-1]
 
 
@@ -38,7 +38,7 @@ class Text:
     """How onmt_translate turns a prompt into ids, and ids into text."""
 
     def __init__(self, config):
-        opt = _options(config)
+        opt = _options("-config", config)
         ArgumentParser._get_all_transform_translate(opt)
         ArgumentParser._validate_transforms_opts(opt)
         ArgumentParser.validate_translate_opts_dynamic(opt)
@@ -56,5 +56,5 @@ class Text:
         return self.pipe.apply_reverse(tokens).replace("｟newline｠", "\n")
 
 
-def _options(config, *flags):
-    return _get_parser().parse_args(["-config", config, "-src", "prompts.txt", "-output", "completions.txt", *flags])
+def _options(*flags):
+    return _get_parser().parse_args(["-src", "prompts.txt", "-output", "completions.txt", *flags])

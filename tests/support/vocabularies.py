@@ -13,7 +13,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 PROSE = "The lighthouse keeper didn't sleep; she'd counted 1,204 waves by dawn, and THE tide was still rising."
 CODE = "def area(r):\n    if r < 0:\n\t\traise ValueError(r)  # no ##\n\n        return 3.14159 * r ** 2\r\n"
 FOREIGN = "Crème brûlée, Straße, Привет, мир! 世界你好 ﬁne ① e\u0301 🙂"
-CORPUS = [PROSE, CODE, FOREIGN, "3333 + 777 = 4110, 1234567", "a" + " " * 9 + "b ----- ===="] * 3
+CORPUS = [PROSE, CODE, FOREIGN, "3333 + 777 = 4110, 1234567", "a" + " " * 9 + "b ----- ==== #### ##"] * 3
 _random = random.Random(3)
 TEXTS = [
     *CORPUS[:5],

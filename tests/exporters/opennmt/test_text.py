@@ -43,7 +43,7 @@ def changed_copy(**files):
 
 
 def test_the_printed_command_works_as_it_is():
-    out = Path("-my [é] $HOME's", 'a: "b" #🙂\\.pt')
+    out = Path("-my [é] $HOME's", 'ab: "c" #🙂\\.pt')
     result = run("export", "opennmt", tiny().path, f"./{out}", "--shards", 2, "--json")
     assert result.code == 0, result.err
     Path("prompts.txt").write_text("The quick brown fox\nthen naps\n")
@@ -60,12 +60,9 @@ def test_the_first_token_written_is_transformers_choice():
     maker = AutoTokenizer.from_pretrained(source.path)
     best = [source.logits(maker.encode(prompt))[-1].argmax() for prompt in prompts]
     spelled = [" ".join(maker.tokenize(prompt)) for prompt in prompts]
-    assert opennmt.complete("m.yaml", spelled, "-max_length", "1", "-transforms", "uppercase") == [
-        tokens[id] for id in best
-    ]
-    assert opennmt.complete("m.yaml", prompts, "-max_length", "1") == [
-        opennmt.Text("m.yaml").decode([id]) for id in best
-    ]
+    assert opennmt.complete(spelled, "-model", "m.pt", "-max_length", "1") == [tokens[id] for id in best]
+    text = opennmt.Text("m.yaml")
+    assert opennmt.complete(prompts, "-config", "m.yaml", "-max_length", "1") == [text.decode([id]) for id in best]
 
 
 def test_byte_level_text_and_its_caveat():
