@@ -21,7 +21,14 @@ PARTS = 8
 LLAMA_1B = {"dim": 2048, "n_layers": 22, "n_heads": 32, "n_kv_heads": 8, "vocab_size": 49152}
 LLAMA_405B = {"dim": 16384, "n_layers": 126, "n_heads": 128, "n_kv_heads": 8, "vocab_size": 128256}
 LLAMA_405B |= {"rope_theta": 500000, "use_scaled_rope": True}
-GPT2_XL = {"model_type": "gpt2", "n_embd": 1600, "n_layer": 48, "n_head": 25, "n_positions": 1024, "vocab_size": 50257}
+GPT2_LARGE = {
+    "model_type": "gpt2",
+    "n_embd": 1280,
+    "n_layer": 36,
+    "n_head": 20,
+    "n_positions": 1024,
+    "vocab_size": 50257,
+}
 
 Save = Callable[[Path, Shapes, torch.dtype, dict[str, Any]], None]
 """Writes tensors of some shapes and a dtype as a torch file: under "model", if more is to be saved beside them."""
@@ -31,13 +38,13 @@ def run(bench: Bench) -> None:
     resharded = {
         "8 Meta parts": cached(bench.folder / "meta-1.2b", lambda path: _meta(path, LLAMA_1B, 5632, _save_noise)),
         "8 metaseq parts": cached(
-            bench.folder / "metaseq-1.3b", lambda path: _metaseq(path, 24, 2048, 32, _save_noise)
+            bench.folder / "metaseq-0.7b", lambda path: _metaseq(path, 12, 2048, 32, _save_noise)
         ),
     }
     for name, source in resharded.items():
         bench.export(f"{name} to trtllm --tp 2", "trtllm", source, "--tp", 2, target=TARGET)
-    gpt2 = cached(bench.folder / "gpt2-xl", _gpt2)
-    bench.export("GPT-2 XL, transposed, to trtllm", "trtllm", gpt2, "--dtype", "fp16", target=TARGET)
+    gpt2 = cached(bench.folder / "gpt2-large", _gpt2)
+    bench.export("GPT-2 large, transposed, to trtllm", "trtllm", gpt2, "--dtype", "fp16", target=TARGET)
 
     hollow: dict[str, Callable[[Path], None]] = {
         "OPT-175B": lambda path: _metaseq(path, 96, 12288, 96, _save_holes),
@@ -86,15 +93,15 @@ def _metaseq(path: Path, layers: int, hidden: int, heads: int, save: Save, shard
 
 
 def _gpt2(path: Path) -> None:
-    hidden = GPT2_XL["n_embd"]
+    hidden = GPT2_LARGE["n_embd"]
     layer = {"attn.c_attn": (hidden, 3 * hidden), "attn.c_proj": (hidden, hidden), "ln_1": (hidden,), "ln_2": (hidden,)}
     layer |= {"mlp.c_fc": (hidden, 4 * hidden), "mlp.c_proj": (4 * hidden, hidden)}
-    modules = {f"h.{index}.{name}": shape for index in range(GPT2_XL["n_layer"]) for name, shape in layer.items()}
-    shapes = {"wte.weight": (GPT2_XL["vocab_size"], hidden), "wpe.weight": (GPT2_XL["n_positions"], hidden)}
+    modules = {f"h.{index}.{name}": shape for index in range(GPT2_LARGE["n_layer"]) for name, shape in layer.items()}
+    shapes = {"wte.weight": (GPT2_LARGE["vocab_size"], hidden), "wpe.weight": (GPT2_LARGE["n_positions"], hidden)}
     for name, shape in (modules | {"ln_f": (hidden,)}).items():
         shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[-1:]}
     write_safetensors(path / "model.safetensors", shapes)
-    (path / "config.json").write_text(json.dumps(GPT2_XL))
+    (path / "config.json").write_text(json.dumps(GPT2_LARGE))
     copy_tokenizer(path)
 
 

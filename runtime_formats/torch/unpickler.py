@@ -108,7 +108,8 @@ class Unpickler:
         self._check_depth(self._stack)
 
     def _check_depth(self, value: Any) -> None:
-        level, seen = [value], set()
+        level = [value]
+        seen: set[int] = set()
         for _ in range(limits.PICKLE_DEPTH + 1):
             nodes = {id(node): node for node in level if type(node) in _CONTAINERS and id(node) not in seen}
             if not nodes:
@@ -185,7 +186,7 @@ _CONTAINERS = frozenset({dict, list, tuple, Record})
 def _children(node: Any) -> Iterable[Any]:
     if type(node) is Record:
         return node.args, node.state, node.items
-    return (*node, *node.values()) if type(node) is dict else node  # type: ignore[no-any-return]
+    return (*node, *node.values()) if type(node) is dict else node
 
 
 def _key(value: Any) -> Any:
