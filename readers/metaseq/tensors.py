@@ -35,7 +35,7 @@ _IN_LAYERS: dict[str, tuple[str, int | None]] = {
 
 def unfused(part: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Whatever its name says, the thirds of qkv_proj are K, V and Q, within each part."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, tensor in part.items():
         if ".qkv_proj." in name and tensor.shape and tensor.shape[0] % 3 == 0:
             names = [name.replace("qkv_proj", f"{letter}_proj") for letter in "kvq"]
