@@ -12,12 +12,13 @@ from pathlib import Path
 
 from .harness import Bench
 
-AREAS = ("export", "converters", "layouts", "lora", "quantize", "onnx", "verify", "engine", "pipelines", "scale")
+AREAS = ("export", "layouts", "lora", "quantize", "onnx", "verify", "engine", "pipelines", "scale")
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument("areas", nargs="*", metavar="AREA", help=f"any of {', '.join(AREAS)}; default: all")
 parser.add_argument("--runs", type=int, default=5, help="runs of each command (default: 5)")
 parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures to this file")
+parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the figures of `export` into this SVG or PNG file")
 parser.add_argument(
     "--folder",
     type=Path,
@@ -38,3 +39,7 @@ finally:
     shutil.rmtree(bench.out, ignore_errors=True)
     if arguments.json:
         arguments.json.write_text(json.dumps(bench.results, indent=2))
+if arguments.chart:
+    from .chart import draw
+
+    draw(bench.results, arguments.chart)

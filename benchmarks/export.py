@@ -1,13 +1,15 @@
-"""Each target against `cp` on the 1.17B model, and the time to start."""
+"""Each target and two other converters against `cp` on the 1.17B model, cast to fp16; and the time to start."""
 
 from __future__ import annotations
 
 import itertools
 import json
+import os
 import shutil
+import sys
 from pathlib import Path
 
-from .harness import WEIGHTCAST, Bench, summary, timed
+from .harness import WEIGHTCAST, Bench, Command, summary, timed
 from .models import cached, llama
 
 TARGET = "1.3x, 256 MB"
@@ -15,16 +17,18 @@ EXPORTS = {
     "trtllm": ("trtllm",),
     "trtllm --tp 4": ("trtllm", "--tp", 4),
     "opennmt": ("opennmt",),
-    "opennmt, 3 shards": ("opennmt", "--format", "safetensors", "--shards", 3),
+    "opennmt --shards 3": ("opennmt", "--format", "safetensors", "--shards", 3),
     "yalm": ("yalm",),
+    "onnx": ("onnx",),
     "hf": ("hf",),
 }
+RIVALS = ("CTranslate2's converter", "llama.cpp's converter")
 
 
 def run(bench: Bench) -> None:
     source = llama(bench.folder)
-    for name, (kind, *flags) in EXPORTS.items():
-        bench.export(name, kind, source, "--dtype", "fp16", *flags, target=TARGET)
+    ours = {name: bench.command(kind, source, "--dtype", "fp16", *flags) for name, (kind, *flags) in EXPORTS.items()}
+    bench.against_cp(source, ours | _other_converters(source, bench.out), target=TARGET)
 
     wordy = llama(bench.folder, "llama-128k-tokens", vocab_size=128256, num_hidden_layers=2)
     tokenizer = cached(bench.folder / "tokenizer-128k", lambda path: _grow_tokenizer(source, path))
@@ -37,6 +41,17 @@ def run(bench: Bench) -> None:
         bench.report(
             name, target, seconds=summary([timed([WEIGHTCAST, *arguments]) for _ in range(bench.runs)]).seconds
         )
+
+
+def _other_converters(source: Path, out: Path) -> dict[str, Command]:
+    ctranslate2 = Path(sys.executable).with_name("ct2-transformers-converter")
+    flags = ["--model", source, "--output_dir", out / "model", "--quantization", "float16", "--low_cpu_mem_usage"]
+    commands: dict[str, Command] = {RIVALS[0]: [ctranslate2, *flags]}
+    if script := os.environ.get("CONVERT_HF_TO_GGUF"):  # No package installs it.
+        commands[RIVALS[1]] = [sys.executable, script, source, "--outfile", out / "model.gguf", "--outtype", "f16"]
+    else:
+        print(f"{RIVALS[1]} is left out: set CONVERT_HF_TO_GGUF to the path of its convert_hf_to_gguf.py.")
+    return commands
 
 
 def _grow_tokenizer(source: Path, path: Path) -> None:

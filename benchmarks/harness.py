@@ -8,7 +8,8 @@ import shutil
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -89,32 +90,46 @@ class Bench:
         shutil.rmtree(self.out, ignore_errors=True)
         self.out.mkdir(parents=True)
 
-    def against_cp(self, name: str, command: Command, source: Path, *, target: str = "", cold: bool = False) -> float:
-        """Time a command that writes below `self.out`, in turns with `cp` of the larger of source and output."""
-        prepare: Callable[[Path], None] = evict if cold else warm
-        ours, copies = [], []
+    def command(self, kind: str, source: Path, *flags: object) -> Command:
+        """`weightcast export KIND`, into `self.out`."""
+        out = self.out / ("model" + {"opennmt": ".pt", "yalm": ".yalm"}.get(kind, ""))
+        return [WEIGHTCAST, "export", kind, source, out, *flags]
+
+    def against_cp(
+        self, source: Path, commands: Mapping[str, Command], *, target: str = "", cold: bool = False
+    ) -> dict[str, float]:
+        """Time commands that write below `self.out`, in turns with `cp` of the larger of source and output."""
+        prepare = evict if cold else warm
+        runs, source_copies, output_copies = defaultdict(list), [], defaultdict(list)
+
+        def copy(path: Path) -> Run:
+            self.clear()
+            prepare(path)
+            return timed(["cp", "-rL", "--reflink=never", path, self.out / "copy"])
+
         for _ in range(self.runs):
-            self.clear()
-            prepare(source)
-            ours.append(timed(command))
-            larger = self.out.rename(f"{self.out}-kept") if size_of(self.out) > 1.01 * size_of(source) else source
-            self.clear()
-            prepare(larger)
-            copies.append(timed(["cp", "-rL", "--reflink=never", larger, self.out / "copy"]))
-            shutil.rmtree(f"{self.out}-kept", ignore_errors=True)
+            for name, command in commands.items():
+                self.clear()
+                prepare(source)
+                runs[name].append(timed(command))
+                if size_of(self.out) > 1.01 * size_of(source):
+                    output_copies[name].append(copy(kept := self.out.rename(f"{self.out}-kept")))
+                    shutil.rmtree(kept)
+            if len(output_copies) < len(commands):
+                source_copies.append(copy(source))
         self.clear()
-        run, copy = summary(ours), summary(copies)
-        ratio = run.seconds / copy.seconds
-        figures = {"seconds": run.seconds, "cp_seconds": copy.seconds, "cpu_seconds": run.cpu_seconds}
-        self.report(name, target, times_cp=ratio, megabytes=run.megabytes, **figures)
-        return ratio
+        ratios = {}
+        for name, command in commands.items():
+            run, baseline = summary(runs[name]), summary(output_copies.get(name, source_copies))
+            ratios[name] = run.seconds / baseline.seconds
+            figures = {"seconds": run.seconds, "cp_seconds": baseline.seconds, "cpu_seconds": run.cpu_seconds}
+            ours = command[0] == WEIGHTCAST
+            self.report(name, target if ours else "", times_cp=ratios[name], megabytes=run.megabytes, **figures)
+        return ratios
 
     def export(self, name: str, kind: str, source: Path, *flags: object, target: str = "", cold: bool = False) -> float:
-        """`against_cp` for `weightcast export KIND`."""
-        out = self.out / ("model" + {"opennmt": ".pt", "yalm": ".yalm"}.get(kind, ""))
-        return self.against_cp(
-            name, [WEIGHTCAST, "export", kind, source, out, *flags], source, target=target, cold=cold
-        )
+        """`against_cp` for one export."""
+        return self.against_cp(source, {name: self.command(kind, source, *flags)}, target=target, cold=cold)[name]
 
     def report(self, name: str, target: str = "", **figures: float) -> None:
         """Print one result and keep it. `target` says what it is meant to reach."""

@@ -14,8 +14,11 @@ RANK = 16
 def run(bench: Bench) -> None:
     source = llama(bench.folder)
     adapter = cached(bench.folder / "lora-16", _write_adapter)
-    for name, kind, *flags in (("hf", "hf"), ("trtllm --tp 4", "trtllm", "--tp", 4)):
-        bench.export(f"{name}, LoRA of rank {RANK}", kind, source, "--lora", adapter, *flags, target="2.5x, 256 MB")
+    commands = {
+        f"hf, LoRA of rank {RANK}": bench.command("hf", source, "--lora", adapter),
+        f"trtllm --tp 4, LoRA of rank {RANK}": bench.command("trtllm", source, "--lora", adapter, "--tp", 4),
+    }
+    bench.against_cp(source, commands, target="2.5x, 256 MB")
 
 
 def _write_adapter(path: Path) -> None:
