@@ -6,6 +6,7 @@ Weights are read in blocks of rows as they are multiplied, so memory follows the
 from __future__ import annotations
 
 from collections.abc import Sequence
+from concurrent.futures import Executor
 
 import numpy as np
 
@@ -14,18 +15,21 @@ from ..canonical.dtypes import F32, Array
 from ..canonical.errors import InputError
 from ..canonical.model import Model
 from ..canonical.rope import LongRopeScaling
+from ..canonical.scratch import scratch
 from .forward_math import ACTIVATIONS, attend, rotate, soft_cap, softmax
 from .session import Floats
 
 KEEP_BYTES = 768 << 20
 """A model of up to this size in fp32 stays in memory between tokens."""
 _TOKENS_AT_ONCE = 512
+_BLOCK_BYTES = 4 << 20
 
 
 class NumpySession:
-    def __init__(self, model: Model, keep_bytes: int = KEEP_BYTES) -> None:
+    def __init__(self, model: Model, keep_bytes: int = KEEP_BYTES, pool: Executor | None = None) -> None:
+        """With a `pool`, blocks are read and multiplied side by side. BLAS should then be held to one thread."""
         self.context = model.config.context
-        self._model, self._config = model, model.config
+        self._model, self._config, self._pool = model, model.config, pool
         self._keeps = model.parameters * F32.itemsize <= keep_bytes
         self._kept: dict[str, Array] = {}
         self.reset()
@@ -156,7 +160,9 @@ class NumpySession:
             x = x - x.mean(axis=-1, keepdims=True)
         gain = self._whole(f"{name}.weight")
         x = x / np.sqrt(np.square(x).mean(axis=-1, keepdims=True) + norm.eps) * (gain + 1 if norm.offset else gain)
-        return x + self._whole(f"{name}.bias") if norm.kind == "layer" else x
+        if norm.kind == "layer":
+            x += self._whole(f"{name}.bias")
+        return x
 
     def _linear(self, name: str, x: Array) -> Array:
         result = self._product(f"{name}.weight", x)
@@ -167,9 +173,19 @@ class NumpySession:
     def _product(self, name: str, x: Array) -> Array:
         """x @ weight.T, computed as its transpose so that each block of the weight fills whole rows."""
         weight = self._model[name]
-        result = np.empty((weight.rows, len(x)), F32)
-        for row, block in [(0, self._whole(name))] if self._keeps else weight.blocks(F32):
-            np.matmul(block, x.T, out=result[row : row + len(block)])
+        columns, result = np.ascontiguousarray(x.T), np.empty((weight.rows, len(x)), F32)
+        step = max(1, _BLOCK_BYTES // (weight.columns * F32.itemsize))
+
+        def multiply(row: int) -> None:
+            out = result[row : row + step]
+            with scratch((len(out), weight.columns), F32) as block, np.errstate(all="ignore"):
+                weight.read_into(block, row)
+                np.matmul(block, columns, out=out)
+
+        if self._keeps:
+            np.matmul(self._whole(name), columns, out=result)
+        else:
+            list((self._pool.map if self._pool and weight.rows > step else map)(multiply, range(0, weight.rows, step)))
         return result.T
 
     def _whole(self, name: str) -> Array:

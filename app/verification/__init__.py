@@ -18,8 +18,8 @@ from ..runtime_formats.storage.resolve import locate
 from ..runtime_formats.threads import MOST_THREADS, usable_cores
 from .checksums import check_checksums
 from .comparison import check_values, expect
-from .logits import Reference, check_logits
-from .reference import transformers_reference
+from .logits import check_logits
+from .reference import Reference, transformers_reference
 from .report import STEPS, FailedVerificationError, Step, VerificationReport, judged
 from .structure import check_structure, target_of
 from .tokens import check_tokens
@@ -63,7 +63,7 @@ def verify(
             run.check(None)
             return run.finish(str(error))
         dropped = drop_features(model, ([drop] if isinstance(drop, str) else list(drop)) or (job.drop if job else ()))
-        run.check(dropped, (model, transformers_reference(model)) if reference == "transformers" else None)
+        run.check(dropped, transformers_reference(model) if reference == "transformers" else None)
         return run.finish()
 
 
@@ -132,7 +132,7 @@ class _Run:
             self._steps["checksums"] = Step("not checked", "there is no manifest")
         return manifest
 
-    def check(self, source: Model | None, reference: tuple[Model, Reference] | None = None) -> None:
+    def check(self, source: Model | None, reference: Reference | None = None) -> None:
         self._target = self._target or target_of(self._location)
         self._source = source.origin.source if source else None
         self._steps["structure"], export = check_structure(self._location, self._target, source, self._pool)
@@ -140,7 +140,7 @@ class _Run:
         if export and source:
             expectation = expect(source, export)
             self._steps["values"] = check_values(export, expectation, self._pool)
-            self._steps["logits"] = check_logits(export, expectation, reference)
+            self._steps["logits"] = check_logits(export, expectation, reference, self._pool)
             self._steps["tokens"] = check_tokens(export, source)
 
     def finish(self, why_not: str = "the export cannot be read") -> VerificationReport:

@@ -43,7 +43,9 @@ def within_limits(source: Model, stored: Config, target: str) -> tuple[Model, li
             source["positions.weight"][:TABLE_ROWS],
         )
         limits.append(f"OpenNMT-py has positions for {TABLE_ROWS:,} tokens only.")
-    return (replace(source, config=config, tensors=tensors) if limits else source), limits
+    if target == "trtllm" and config.layers[0].attention.qk_norm and config.norm.eps != 1e-5:
+        limits.append("TensorRT-LLM's norms on q and k use an epsilon of 1e-05, which the logits here leave out.")
+    return (replace(source, config=config, tensors=tensors) if config != source.config else source), limits
 
 
 def differences(stored: Config, expected: Config) -> list[str]:

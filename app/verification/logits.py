@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from concurrent.futures import Executor
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from ..canonical.dtypes import F32, F64, Array
 from ..canonical.errors import InputError, import_extra
 from ..canonical.model import Model
 from ..engines.forward import KEEP_BYTES, NumpySession
 from .comparison import Expectation
+from .reference import Reference
 from .report import Step, judged
 from .sample import Prompt, prompt_for
 from .structure import Export
 
-Reference = Callable[[Prompt], Array]
+_BLAS = ThreadpoolController()
 _SAME_ARITHMETIC = 1e-3
 """As a share of the largest logit: what the same sums may differ by in another order, in fp32."""
 _OTHER_PROGRAM = 1e-2
@@ -43,65 +46,72 @@ def distance(logits: Array, truth: Array) -> Distance:
     return Distance(float(np.abs(logits - truth).max()), max(0.0, divergence / len(truth)), agreement)
 
 
-def run(model: Model, prompt: Prompt) -> Array:
-    with np.errstate(all="ignore"):  # A faulty export may overflow, which shows in its logits.
-        return NumpySession(model, keep_bytes=0).feed(prompt.ids, all_logits=True, positions=prompt.positions)
-
-
-def check_logits(export: Export, expectation: Expectation, reference: tuple[Model, Reference] | None) -> Step:
-    """`reference` is another program's view of a model: of the source, before any feature was dropped."""
+def check_logits(export: Export, expectation: Expectation, reference: Reference | None, pool: Executor) -> Step:
     source, stored = expectation.source, export.model
-    prompt = prompt_for(source, expectation.reachable.config.context)
     if stored.config.vocab_size != source.config.vocab_size:
         return Step("not checked", "the vocabularies differ in size")
+    trial = _Trial(prompt_for(source, expectation.reachable.config.context), pool)
     try:
-        logits = run(stored, prompt)
+        logits = trial.run(stored)
     except InputError:
         return Step("not checked", "the export cannot run the source's prompt, for the reason that step 3 gives")
     if not np.isfinite(logits).all():
         return judged("", [f"{export.location} gives logits that are not finite."])
-    truth = run(source, prompt)
-    verdicts, not_checked = [], []
+    truth = trial.run(source)
+    verdicts, not_checked = [], list(export.later_rounding)
     if expectation.folded:
-        exact = truth if expectation.reachable is source else run(expectation.reachable, prompt)
-        verdicts.append(_differ("The folded tensors", run(expectation.expected, prompt), exact, _SAME_ARITHMETIC))
+        folded, exact = trial.run(expectation.expected), trial.run(expectation.reachable)
+        verdicts.append(_fault("Folding tensors for this target changes the logits", folded, exact, _SAME_ARITHMETIC))
     if reference:
-        undropped, theirs = reference[0], reference[1](prompt)
-        ours = truth if undropped is source else run(undropped, prompt)
-        verdicts.append(
-            _differ("Against transformers, weightcast's reader and forward pass", ours, theirs, _OTHER_PROGRAM)
-        )
-        truth = theirs if undropped is source else truth
+        ours, theirs = trial.run(reference.model), reference.logits(trial.prompt)
+        verdicts.append(_fault("weightcast and transformers disagree on the source", ours, theirs, _OTHER_PROGRAM))
+        truth = theirs if reference.model is source else truth
     if export.runtime and stored.parameters * F32.itemsize > KEEP_BYTES:
         not_checked.append("The graph in onnxruntime, which would hold the whole model in memory.")
     elif export.runtime:
-        verdicts.append(_runtime_differs(export, prompt))
+        verdicts.append(_runtime_fault(export, trial))
     cost = distance(logits, truth)
-    summary = f"{cost} ({len(prompt.ids)} tokens, up to position {prompt.positions[-1]:,})"
-    details = {"figures": cost._asdict(), "not_checked": tuple(not_checked)}
-    return judged(summary, filter(None, verdicts), **details) if verdicts else Step("reported", summary, **details)
+    summary = f"{cost} ({len(trial.prompt.ids)} tokens, up to position {trial.prompt.positions[-1]:,})"
+    step = judged(summary, filter(None, verdicts)) if verdicts else Step("reported", summary)
+    return replace(step, figures=cost._asdict(), not_checked=tuple(not_checked))
 
 
-def _differ(subject: str, logits: Array, truth: Array, share: float) -> str | None:
-    if np.abs(logits - truth).max() <= share * np.abs(truth).max():
-        return None
-    return f"{subject} give other logits than they should: {distance(logits, truth)}."
+class _Trial:
+    """Runs each model once on one prompt."""
+
+    def __init__(self, prompt: Prompt, pool: Executor) -> None:
+        self.prompt, self.pool = prompt, pool
+        self._logits: dict[Model, Array] = {}
+
+    def run(self, model: Model) -> Array:
+        if model not in self._logits:
+            session = NumpySession(model, keep_bytes=0, pool=self.pool)
+            # Reading a block takes half as long as multiplying it, and BLAS's own threads would idle meanwhile.
+            with _BLAS.limit(limits=1, user_api="blas"), np.errstate(all="ignore"):  # A faulty export may overflow.
+                self._logits[model] = session.feed(self.prompt.ids, all_logits=True, positions=self.prompt.positions)
+        return self._logits[model]
 
 
-def _runtime_differs(export: Export, prompt: Prompt) -> str | None:
+def _fault(claim: str, logits: Array, truth: Array, share: float) -> str | None:
+    is_close = np.abs(logits - truth).max() <= share * np.abs(truth).max()
+    return None if is_close else f"{claim}: {distance(logits, truth)}."
+
+
+def _runtime_fault(export: Export, trial: _Trial) -> str | None:
     """The real consumer against our forward pass over the same stored weights, so that their rounding cancels."""
     assert export.runtime
     import_extra("onnxruntime", "onnx")  # Its absence is no fault of the export.
-    truth = run(export.model, Prompt(prompt.ids, list(range(len(prompt.ids)))))
+    ids = trial.prompt.ids
+    truth = _Trial(Prompt(ids, list(range(len(ids)))), trial.pool).run(export.model)
     try:
         session = export.runtime()
-        parts = (prompt.ids[:-1], prompt.ids[-1:])  # The second goes through its kv cache.
+        parts = (ids[:-1], ids[-1:])  # The second goes through its kv cache.
         logits = np.concatenate([session.feed(part, all_logits=True) for part in parts if part])
     except InputError as error:
         return str(error)
     if export.model.dtype != F32 and distance(logits, truth).kl_divergence <= _HALF_PRECISION_KL:
         return None
-    return _differ(f"In onnxruntime, the weights of {export.location}", logits, truth, _SAME_ARITHMETIC)
+    return _fault(f"The graph in {export.location} does not compute its config", logits, truth, _SAME_ARITHMETIC)
 
 
 def _log_softmax(row: Array) -> Array:

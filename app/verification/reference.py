@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import importlib.util
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..canonical.dtypes import Array
 from ..canonical.errors import InputError, import_extra
 from ..canonical.model import Model
-from .logits import Reference
 from .sample import Prompt
+
+
+class Reference(NamedTuple):
+    model: Model
+    """The source before any feature was dropped, which is how transformers sees it."""
+    logits: Callable[[Prompt], Array]
 
 
 def transformers_reference(source: Model) -> Reference:
@@ -43,7 +48,7 @@ def transformers_reference(source: Model) -> Reference:
             result: Array = module.eval()(input_ids=ids, position_ids=positions, attention_mask=mask).logits[0].numpy()
         return result
 
-    return logits
+    return Reference(source, logits)
 
 
 def _without_revision(address: str) -> tuple[str, str | None]:

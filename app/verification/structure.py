@@ -14,8 +14,10 @@ from ..engines.session import Session
 from ..loading import load
 from ..readers.opennmt import model as opennmt
 from ..readers.trtllm import model as trtllm
+from ..readers.trtllm.config import read_checkpoint_config
 from ..readers.yalm import model as yalm
 from ..runtime_formats.storage.location import Location
+from ..runtime_formats.text import read_fields
 from .report import Step, counted, judged
 
 _AS_STORED = {"trtllm": trtllm.read_as_stored, "opennmt": opennmt.read_as_stored, "yalm": yalm.read_as_stored}
@@ -29,6 +31,8 @@ class Export:
     """What the consumer computes, with each tensor in the type that its file has."""
     runtime: Callable[[], Session] | None = None
     """Starts the real consumer, where that runs on a CPU."""
+    later_rounding: tuple[str, ...] = ()
+    """What the consumer will round, beyond the stored values."""
 
 
 def target_of(location: Location) -> str:
@@ -43,6 +47,8 @@ def target_of(location: Location) -> str:
 def check_structure(
     location: Location, target: str, source: Model | None, pool: Executor
 ) -> tuple[Step, Export | None]:
+    if target not in registry.TARGETS and not any(reader.detect(location) for reader in registry.readers()):
+        return Step("not checked", f"no reader is installed for the target {target}"), None
     if target == "onnx":
         import_extra("onnx", "onnx")  # Its absence is no fault of the export.
     try:
@@ -63,7 +69,19 @@ def _open(location: Location, target: str, source: Model | None) -> Export:
 
         opened = open_export(location.folder, source)
         return Export(location, target, opened.model, opened.session)
-    return Export(location, target, _AS_STORED.get(target, load)(location))
+    model = _AS_STORED.get(target, load)(location)
+    return Export(location, target, model, later_rounding=_later_rounding(location) if target == "trtllm" else ())
+
+
+def _later_rounding(checkpoint: Location) -> tuple[str, ...]:
+    quantization = read_checkpoint_config(read_fields(checkpoint.folder / "config.json")).quantization
+    scheme = quantization.scheme or ""
+    rounded = {
+        "the weights, which trtllm-build quantises": scheme in ("W8A16", "W4A16"),
+        "activations to fp8": scheme.startswith("FP8"),
+        "the kv cache": quantization.kv_cache,
+    }
+    return tuple(f"The cost of rounding {what}." for what, applies in rounded.items() if applies)
 
 
 def _read_through(tensor: Tensor) -> None:

@@ -19,12 +19,12 @@ def check_tokens(export: Export, source: Model) -> Step:
     ours, theirs = export.model.tokenizer, source.tokenizer
     if theirs is None:
         return Step("not checked", "the source has no tokenizer; give one with --tokenizer")
-    if export.target == "opennmt":
-        return check_vocabulary(export.location, source, theirs)
-    if ours is None:
-        return Step("not checked", "the export holds no tokenizer")
     expected = [theirs.encode(text) for text in texts_for(theirs)]  # The source's own faults are not the export's.
     try:
+        if export.target == "opennmt":
+            return check_vocabulary(export, source, theirs)
+        if ours is None:
+            return Step("not checked", "the export holds no tokenizer")
         if ours.kind == GREEDY:
             return _check_table(export, ours, source, expected)
         faults = [*_tokenizer_faults(ours, theirs, expected), *_stop_faults(export, ours, source)]

@@ -25,6 +25,8 @@ _COARSEST = 1 / 13
 """Of a row's peak, a little over half a step of int4. A step is only an excuse if the scale is not needlessly large."""
 _FINEST = 2.0**-27
 """Half the least step of fp8, whose scales have a floor."""
+_MOST_VALUES = 2 << 20
+"""In a block. Each thread holds several in fp32."""
 
 
 class Comparison(NamedTuple):
@@ -49,7 +51,7 @@ def _compare(name: str, stored: Tensor, expected: Tensor, is_folded: bool) -> Co
             if steps is None and _is_nearest(block, expected, row):
                 continue
             ours, theirs = block.astype(F32), _rows(expected, row, height)
-        allowed = _allowance(theirs, stored.dtype, is_folded, steps and _rows(steps, row, height))
+        allowed = _allowance(theirs, stored.dtype, is_folded, _rows(steps, row, height) if steps else None)
         wrong = np.abs(ours - theirs) > allowed
         if wrong.any():
             at = down, across = divmod(int(wrong.argmax()), stored.columns)
@@ -67,7 +69,8 @@ def _holds(stored: DType, source: DType) -> bool:
 
 
 def _spans(stored: Tensor, expected: Tensor) -> Iterator[tuple[int, int]]:
-    step = max(1, max(stored.block_bytes, expected.block_bytes) // (stored.columns * stored.dtype.itemsize))
+    size = min(max(stored.block_bytes, expected.block_bytes) // stored.dtype.itemsize, _MOST_VALUES)
+    step = max(1, size // stored.columns)
     return ((row, min(step, stored.rows - row)) for row in range(0, stored.rows, step))
 
 

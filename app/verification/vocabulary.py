@@ -9,25 +9,26 @@ from ..canonical.model import Model
 from ..canonical.tokenizer import Tokenizer
 from ..canonical.tokenizer.spelling import SPACE, spell_bytes
 from ..readers.opennmt.files import Vocabulary, read_saved
-from ..runtime_formats.storage.location import Location
+from ..readers.opennmt.tokenizer import read_merges, subword_model
 from .report import Step, first_difference, judged
-from .sample import TEXTS
+from .sample import PROSE, TEXTS
+from .structure import Export
 
 _RESERVED = ("<blank>", "<unk>", "<s>", "</s>")
 
 
-def check_vocabulary(file: Location, source: Model, tokenizer: Tokenizer) -> Step:
-    vocabulary = read_saved(file).vocabulary
+def check_vocabulary(export: Export, source: Model, tokenizer: Tokenizer) -> Step:
+    file, vocabulary = export.location, read_saved(export.location).vocabulary
     used = {id for text in TEXTS for id in tokenizer.encode(text, add_bos=False)}
     found = (*_renamings(vocabulary, tokenizer, used), *_roles(vocabulary, source, tokenizer))
     faults, not_checked = [f"{file}: {fault}" for fault in found], []
-    merges = file.parent / f"{file.name.removesuffix('.pt')}.bpe.model"
-    if merges.is_file():
-        lines = merges.read_bytes().decode(errors="replace").removesuffix("\n").split("\n")[1:]
-        if fault := first_difference(lines, [" ".join(pair) for pair in tokenizer.merges()]):
+    if merges := subword_model(file, "bpe"):
+        if fault := first_difference(read_merges(merges), [" ".join(pair) for pair in tokenizer.merges()]):
             faults.append(f"{merges}: merge {fault}")
-    else:
-        not_checked.append("The subword model, which is no part of the checkpoint.")
+    elif (ours := export.model.tokenizer) is None:
+        not_checked.append("The ids of any text, as there is no subword model beside the checkpoint.")
+    elif fault := first_difference(ours.encode(PROSE, add_bos=False), tokenizer.encode(PROSE, add_bos=False)):
+        faults.append(f"{ours.origin}: in plain prose, the id at place {fault}")
     limits = ["OpenNMT-py's transforms split text by rules of their own, so some texts get other ids."]
     if missed := [id for id in source.generation.stop_ids if id != vocabulary.id_of("</s>")]:
         limits.append(f"OpenNMT-py has one stop token, and does not stop at the ids {listing(missed)}.")

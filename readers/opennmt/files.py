@@ -44,6 +44,7 @@ class Saved:
     opt: Fields
     vocabulary: Vocabulary
     tensors: dict[str, Tensor]
+    warnings: tuple[str, ...]
 
 
 def read_saved(file: Location) -> Saved:
@@ -51,10 +52,11 @@ def read_saved(file: Location) -> Saved:
     opt = saved.get("opt") if isinstance(saved, dict) else None
     if not isinstance(opt, Record) or not isinstance(opt.state, dict):
         raise InputError(f"{file} has no argparse.Namespace under opt, as OpenNMT-py's checkpoints do. {AGAIN}")
-    tensors = _inside(saved, file) if "model" in saved else _beside(file)
+    tensors, warnings = (_inside(saved, file), ()) if "model" in saved else _beside(file)
     for old, new in _OLD_NAMES.items():
         tensors = {re.sub(old, new, name): tensor for name, tensor in tensors.items()}
-    return Saved(Fields(opt.state, str(file)), _vocabulary(Fields(saved.get("vocab"), str(file), "vocab.")), tensors)
+    vocabulary = _vocabulary(Fields(saved.get("vocab"), str(file), "vocab."))
+    return Saved(Fields(opt.state, str(file)), vocabulary, tensors, warnings)
 
 
 def _inside(saved: dict[str, Any], file: Location) -> dict[str, Tensor]:
@@ -67,10 +69,13 @@ def _inside(saved: dict[str, Any], file: Location) -> dict[str, Tensor]:
     return tensors
 
 
-def _beside(file: Location) -> dict[str, Tensor]:
+def _beside(file: Location) -> tuple[dict[str, Tensor], tuple[str, ...]]:
     """The loader takes every shard that matches, and lets the folder's order decide between two of one name."""
     stem = file.name.removesuffix(".pt")
     shards = [name for name in file.parent.names() if fnmatch.fnmatchcase(name, f"{glob.escape(stem)}.*.safetensors")]
+    if not shards and (whole := file.parent / f"{stem}.safetensors").is_file():
+        warning = f"OpenNMT-py's trainer writes {whole}, but its loader only finds it as {stem}.00.safetensors."
+        return read_safetensors(whole).tensors, (warning,)
     if not shards:
         raise InputError(f"{file} holds no weights, and there is no {stem}.00.safetensors beside it. Copy its shards.")
     tensors: dict[str, Tensor] = {}
@@ -82,7 +87,7 @@ def _beside(file: Location) -> dict[str, Tensor]:
                     "Remove the shards of other exports."
                 )
             tensors[name] = tensor
-    return tensors
+    return tensors, ()
 
 
 def _vocabulary(fields: Fields) -> Vocabulary:

@@ -19,6 +19,7 @@ from ..strict import Inventory, Padding, Same, is_zero
 from . import READER
 from .files import Saved, read_saved
 from .options import TABLE_ROWS, read_options
+from .tokenizer import tokenizer_beside
 
 _DTYPES = (F32, F16, BF16)
 _TABLE = "decoder.embeddings.make_embedding.pe.pe"
@@ -58,14 +59,16 @@ def read_as_stored(file: Location) -> Model:
         tensors |= {name: tensor[:-1] for name, tensor in tensors.items() if name.startswith(("embed.", "head."))}
     stop_id = vocabulary.id_of("</s>")
     generation = Generation(vocabulary.id_of(vocabulary.start or "<s>"), () if stop_id is None else (stop_id,))
-    return Model(config, tensors, READER.name, generation=generation, checks=tuple(checks))
+    tokenizer = tokenizer_beside(file, vocabulary)
+    return Model(config, tensors, READER.name, None, tokenizer, generation, saved.warnings, tuple(checks))
 
 
 def read(file: Location, overrides: Overrides) -> Model:
     model = fold_embedding_scale(_without_zero_biases(read_as_stored(file)))
-    lost = f"{file} stores a vocabulary, but no tokenizer. Restore the model's own with --tokenizer PATH."
-    has_table = model.config.embedding.learned_positions
-    return restore(replace(model, warnings=(lost,)), overrides, None if has_table else "max_position_embeddings")
+    lost = "the rules that split text into words, and the chat template" if model.tokenizer else "its tokenizer"
+    warning = f"{file} has lost {lost}. Restore the model's own tokenizer with --tokenizer PATH."
+    model = replace(model, warnings=(*model.warnings, warning))
+    return restore(model, overrides, None if model.config.embedding.learned_positions else "max_position_embeddings")
 
 
 def _claim_all(saved: Saved) -> tuple[Config, dict[str, Tensor], list[Check]]:

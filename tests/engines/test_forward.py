@@ -1,3 +1,4 @@
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -37,11 +38,14 @@ def test_dynamic_rope_grows_past_the_declared_context():
     close(NumpySession(weightcast.load(reference.path)).feed(ids, all_logits=True), reference.logits(ids))
 
 
-def test_long_prompts_run_in_parts(monkeypatch):
+def test_long_prompts_and_large_matrices_run_in_parts(monkeypatch):
     monkeypatch.setattr(forward, "_TOKENS_AT_ONCE", 17)
+    monkeypatch.setattr(forward, "_BLOCK_BYTES", 50_000)
     monkeypatch.setattr(forward_math, "_SCORES", 2000)
     reference = tiny("mistral-window")
-    close(NumpySession(weightcast.load(reference.path)).feed(IDS, all_logits=True), reference.logits())
+    with ThreadPoolExecutor(2) as pool:
+        session = NumpySession(weightcast.load(reference.path), keep_bytes=0, pool=pool)
+        close(session.feed(IDS, all_logits=True), reference.logits())
 
 
 @pytest.mark.parametrize(

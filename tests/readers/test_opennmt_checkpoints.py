@@ -3,7 +3,7 @@ import pytest
 
 import weightcast
 from support.exports import edit_torch, foreign_copy
-from support.models import IDS, reference_logits, tiny
+from support.models import CORPUS, IDS, reference_logits, tiny
 from weightcast.engines.forward import NumpySession
 
 ROTARY = "-max_relative_positions -1"
@@ -48,7 +48,9 @@ def test_a_checkpoint_of_the_real_opennmt_computes_the_same(name, tmp_path):
     model = weightcast.load(file)
     np.testing.assert_allclose(NumpySession(model).feed(IDS, all_logits=True), expected, atol=1e-4)
     assert (model.layout, model.generation.bos_id, model.generation.stop_ids) == ("opennmt", 2, (3,))
-    assert weightcast.verify(file).steps["structure"].status == "passed"
+    report = weightcast.verify(file)
+    assert report.steps["structure"].status == "passed"
+    assert len(report.warnings) == ("safetensors" in TRAINED[name])  # Its loader does not find its saver's file.
 
 
 @pytest.mark.parametrize(
@@ -76,6 +78,37 @@ def test_what_the_format_lost_is_said(tmp_path):
     tokenizer, context = weightcast.load(foreign_copy(tmp_path, "llama", "opennmt")).warnings
     assert "--tokenizer" in tokenizer
     assert "--set max_position_embeddings" in context
+
+
+def test_the_subword_model_beside_a_checkpoint_gives_it_a_tokenizer(tmp_path):
+    file = foreign_copy(tmp_path, "llama", "opennmt")
+    tokenizer = weightcast.load(file).tokenizer
+    assert tokenizer.encode(CORPUS) == weightcast.load(tiny().path).tokenizer.encode(CORPUS)
+    assert (tokenizer.decode(tokenizer.encode(CORPUS)), tokenizer.eos_id) == (CORPUS, 2)
+    (tmp_path / "model.bpe.model").unlink()
+    assert weightcast.load(file).tokenizer is None
+
+
+@pytest.mark.parametrize("kind", ["bpe", "unigram"])
+def test_a_sentencepiece_model_beside_a_checkpoint(kind, tmp_path):
+    import sentencepiece
+
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(CORPUS.split("\n")),
+        model_prefix=tmp_path / "tokenizer",
+        model_type=kind,
+        vocab_size=310,
+        hard_vocab_limit=False,
+        byte_fallback=True,
+        minloglevel=2,
+    )
+    original, file = tmp_path / "tokenizer.model", tmp_path / "out" / "model.pt"
+    weightcast.export(tiny().path, file, "opennmt", tokenizer=original)
+    text = "The lazy fox naps for 12 seconds, naïve."
+    expected = sentencepiece.SentencePieceProcessor(str(original)).encode(text)
+    assert weightcast.load(file).tokenizer.encode(text, add_bos=False) == expected
+    step = weightcast.verify(file).steps["tokens"]
+    assert (step.status, step.not_checked) == ("passed", ())
 
 
 def test_a_row_appended_for_padding_is_left_out(tmp_path):

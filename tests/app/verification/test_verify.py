@@ -6,7 +6,7 @@ import pytest
 
 import weightcast
 from support.cli import run
-from support.exports import NAMES, edit_safetensors, foreign_copy, source_of
+from support.exports import NAMES, edit_json, edit_safetensors, foreign_copy, source_of
 from support.models import CASES, CONTEXT, FAMILIES, tiny, write_tokenizer
 from weightcast.canonical import rewrite
 from weightcast.engines import forward
@@ -56,6 +56,9 @@ def test_quantised_values_pass_and_their_cost_is_reported(target, options, least
     report = weightcast.verify(out)
     assert "within their rounding step" in report.steps["values"].summary
     assert report.steps["logits"].status == "reported"
+    assert len(report.steps["logits"].not_checked) == {"fp8": 2, "int8-wo": 1}.get(options.get("quant"), 0) * (
+        target == "trtllm"
+    )
     assert least < report.steps["logits"].figures["kl_divergence"] < most
 
 
@@ -102,7 +105,7 @@ def test_transformers_agrees_at_far_positions(case, tmp_path, capfd):
 def test_transformers_catches_a_fault_in_our_forward_pass(out, monkeypatch):
     monkeypatch.setattr(forward, "rotate", lambda heads, *_: heads)
     assert weightcast.verify(out).ok
-    with pytest.raises(weightcast.VerificationError, match="Against transformers"):
+    with pytest.raises(weightcast.VerificationError, match="transformers disagree"):
         weightcast.verify(out, reference="transformers")
 
 
@@ -203,6 +206,15 @@ def test_a_model_in_memory_is_a_source(out):
         "passed",
         "not checked",
     )
+
+
+def test_a_target_without_a_reader_is_not_checked(tmp_path):
+    weightcast.export(tiny().path, tmp_path / "m.yalm", "yalm")
+    with edit_json(tmp_path / "m.yalm.weightcast.json") as manifest:
+        manifest["job"]["target"], manifest["files"][0]["name"] = "plug-in", "m.xyz"
+    for file in tmp_path.iterdir():
+        file.rename(file.with_name(file.name.replace("yalm", "xyz")))
+    assert list(statuses(weightcast.verify(tmp_path / "m.xyz")).values()) == ["passed", *["not checked"] * 4]
 
 
 def test_what_is_no_export_is_refused(out, tmp_path):
