@@ -86,10 +86,10 @@ def _unique(names: list[str | None], fixed: dict[str, int | None]) -> list[str]:
     taken = set(fixed)
     fillers = (name for n in itertools.count() if (name := f"{_FILLER}{n}") not in taken)
     tokens = []
-    for name in names:
-        tokens.append(name if name and name not in taken else next(fillers))
+    for given in names:
+        tokens.append(given if given and given not in taken else next(fillers))
         taken.add(tokens[-1])
-    for name, id in fixed.items():
+    for spelling, id in fixed.items():
         if id is not None:
-            tokens[id] = name
+            tokens[id] = spelling
     return tokens

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import re
 from dataclasses import replace
 
+from ...canonical.errors import InputError
 from ...canonical.fields import boolean, text
 from ...canonical.tokenizer import Settings, Spec, Tokenizer, build
 from ...canonical.tokenizer.spelling import WORD_END
@@ -58,7 +59,9 @@ def _is_qwen(sidecars: Sidecars) -> bool:
     return named.lower().startswith("qwen")
 
 
-def _merges(file: Location) -> Iterator[str]:
+def _merges(file: Location) -> list[str]:
     """Only a first line can be a comment: real merges begin with # too."""
-    lines = decode(file.read_bytes(), str(file)).replace("\r\n", "\n").split("\n")
-    yield from filter(None, lines[lines[0].startswith("#version") :])
+    lines = [line.strip(" \t") for line in re.split(r"[\r\n]+", decode(file.read_bytes(), str(file)))]
+    if not any(lines):
+        raise InputError(f"{file} is empty. Download it again.")
+    return list(filter(None, lines[lines[0].startswith("#version") :]))

@@ -97,14 +97,19 @@ def test_files_are_copied_as_they_are_but_in_utf8(tmp_path, encoding):
     assert find_tokenizer(LocalLocation(tmp_path)).files() == {name: text.encode() for name, text in texts.items()}
 
 
-def test_merges_saved_on_windows(tmp_path):
-    maker = made.byte_level()
+@pytest.mark.parametrize("line_end", ["\r\n", "\r", " \n\n"])
+def test_merges_as_an_editor_saved_them(tmp_path, line_end):
+    maker, merges = made.byte_level(), tmp_path / "merges.txt"
     made.write_vocab_and_merges(maker, tmp_path)
-    merges = tmp_path / "merges.txt"
-    clean = merges.read_bytes()
-    merges.write_bytes(clean.decode().replace("\n", "\r\n").encode("utf-8-sig"))
-    tokenizer = find_tokenizer(LocalLocation(merges))
-    assert tokenizer.encode(made.CODE) == maker.encode(made.CODE).ids
+    merges.write_bytes(merges.read_bytes().decode().replace("\n", line_end).encode("utf-8-sig"))
+    assert find_tokenizer(LocalLocation(merges)).encode(made.CODE) == maker.encode(made.CODE).ids
+
+
+def test_an_empty_file_of_merges_is_refused(tmp_path):
+    made.write_vocab_and_merges(made.byte_level(), tmp_path)
+    (tmp_path / "merges.txt").write_bytes(b"")
+    with pytest.raises(InputError, match=r"merges\.txt is empty"):
+        find_tokenizer(LocalLocation(tmp_path)).ids_beyond(10)
 
 
 @pytest.mark.parametrize(
