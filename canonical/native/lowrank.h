@@ -7,8 +7,8 @@
 /* out[rows][columns] += left[rows][rank] * right[rank][columns], all dense.
  *
  * Each element's products are rounded and summed in order of rank, and that sum is then added to it. Nothing is fused,
- * so the vector path (taken if `wide` and the processor has it), the plain one and numpy give the same bits. */
+ * so numpy and every path here give the same bits. The widest vectors of at most `lanes` floats are used. */
 void wc_add_product(float *out, const float *left, const float *right, size_t rows, size_t columns, size_t rank,
-                    int wide);
+                    int lanes);
 
 #endif

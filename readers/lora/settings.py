@@ -65,7 +65,7 @@ class Settings:
 def _refuse_variants(fields: Fields) -> None:
     kind = fields.get("peft_type", text)
     if kind.upper() != "LORA":
-        raise UnsupportedError(f"{fields.origin} describes a {kind} adapter, and --lora takes LORA. {MERGE_WITH_PEFT}")
+        raise UnsupportedError(f"{fields.origin} has the peft_type {kind!r}, and --lora takes LORA. {MERGE_WITH_PEFT}")
     start = fields.raw("init_lora_weights")
     if isinstance(start, str) and start.lower() not in _KEEP_THE_BASE:
         raise UnsupportedError(

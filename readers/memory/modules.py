@@ -80,7 +80,8 @@ class Walk:
         variant = getattr(layer, "lora_variant", {}).get(adapter)
         plain = type(layer).__name__ in ("Linear", "Embedding") and hasattr(layer, "lora_A")
         dora = plain and adapter in (layer.lora_magnitude_vector or ())
-        if not plain or (variant and not dora) or (dora and len(_active(layer)) > 1):
+        known = variant is None or type(variant).__name__.startswith(("Dora", "MiCA"))
+        if not plain or not known or (dora and len(_active(layer)) > 1):
             raise UnsupportedError(
                 f"{prefix[:-1]} has an adapter ({type(variant or layer).__name__}) that is not plain LoRA or a single "
                 f"DoRA. {MERGE_WITH_PEFT}"

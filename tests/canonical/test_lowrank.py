@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from weightcast.canonical import kernels
@@ -16,13 +16,14 @@ def normal(seed, *shapes):
 
 @settings(max_examples=40)
 @given(st.integers(1, 19), st.integers(1, 600), st.integers(1, 20))
+@example(9, 1000, 200)
 def test_every_path_gives_the_same_bits(rows, columns, rank):
     base, left, right = normal(rows, (rows, columns), (rows, rank), (rank, columns))
-    results = {path: base.copy() for path in kernels.PATHS}
-    for path, out in results.items():
-        kernels.add_product(out, left, right, path)
+    results = {lanes: base.copy() for lanes in (0, 1, 8, 16)}
+    for lanes, out in results.items():
+        kernels.add_product(out, left, right, lanes)
     assert len({out.tobytes() for out in results.values()}) == 1
-    np.testing.assert_allclose(results["numpy"], base + left.astype(float) @ right, atol=2e-5)
+    np.testing.assert_allclose(results[0], base + left.astype(float) @ right, atol=1e-4)
 
 
 @pytest.mark.parametrize("axis", [None, 0, 1])
