@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
-import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -12,6 +12,9 @@ from ..canonical.dtypes import Array
 from ..canonical.errors import InputError, import_extra
 from ..canonical.model import Model
 from .sample import Prompt
+
+_HUB_ADDRESS = re.compile(r"hf://(?P<repo>[^@]+)@(?P<revision>[^/]+)(/(?P<subfolder>.+))?")
+_NEEDS = "--reference transformers needs a local Hugging Face folder or a hub id as the source. Leave it out."
 
 
 class Reference(NamedTuple):
@@ -23,24 +26,21 @@ class Reference(NamedTuple):
 def transformers_reference(source: Model) -> Reference:
     """Refuses at once what it cannot do. The model is loaded, whole and in fp32, when its logits are asked for."""
     origin = source.origin
-    if source.layout != "hf" or origin.source is None or "://" in origin.source:
-        raise InputError("--reference transformers needs a Hugging Face folder or hub id as the source. Leave it out.")
+    if source.layout != "hf" or origin.source is None:
+        raise InputError(_NEEDS)
+    base, adapter = _loading_arguments(origin.source), origin.lora and _loading_arguments(origin.lora)
     torch, transformers = import_extra("torch", "torch"), import_extra("transformers", "torch")
     if origin.lora and not importlib.util.find_spec("peft"):
         raise InputError("--reference transformers needs peft to apply the adapter: run pip install peft.")
-    name, revision = _without_revision(origin.source)
 
     def logits(prompt: Prompt) -> Array:
         with _silenced(transformers), torch.no_grad():
             try:
                 module = transformers.AutoModelForCausalLM.from_pretrained(
-                    name, revision=revision, dtype=torch.float32, attn_implementation="eager", **origin.overrides
+                    base[0], dtype=torch.float32, attn_implementation="eager", **base[1], **origin.overrides
                 )
-                if origin.lora:
-                    adapter, version = _without_revision(origin.lora)
-                    module = importlib.import_module("peft").PeftModel.from_pretrained(
-                        module, adapter, revision=version
-                    )
+                if adapter:
+                    module = importlib.import_module("peft").PeftModel.from_pretrained(module, adapter[0], **adapter[1])
             except Exception as error:  # transformers raises every kind
                 raise InputError(f"transformers cannot load {origin.source}: {error}") from error
             ids, positions = torch.tensor([prompt.ids]), torch.tensor([prompt.positions])
@@ -51,9 +51,13 @@ def transformers_reference(source: Model) -> Reference:
     return Reference(source, logits)
 
 
-def _without_revision(address: str) -> tuple[str, str | None]:
-    name, _, revision = address.partition("@")
-    return (address, None) if os.path.exists(address) else (name, revision or None)
+def _loading_arguments(address: str) -> tuple[str, dict[str, str]]:
+    """The name and the keywords under which `from_pretrained` finds an address."""
+    if hub := _HUB_ADDRESS.fullmatch(address):
+        return hub["repo"], {key: hub[key] for key in ("revision", "subfolder") if hub[key]}
+    if "://" in address:
+        raise InputError(_NEEDS)
+    return address, {}
 
 
 def _mask(torch: Any, config: Any, positions: Any) -> Any:
