@@ -13,9 +13,10 @@ MSVC = sys.platform == "win32"
 def extension(name, patterns, flags, **settings):
     """Optional: without a compiler the package still installs, and numpy does the work."""
     sources = sorted(path for pattern in patterns for path in glob(pattern, recursive=True))
-    headers = sorted(glob(f"{name.split('.')[0]}/**/*.h", recursive=True))
+    layer = name.split(".")[0]
+    included = sorted(path for suffix in ("h", "cpp") for path in glob(f"{layer}/**/*.{suffix}", recursive=True))
     return Extension(
-        f"weightcast.{name}", sources, depends=headers, extra_compile_args=flags, optional=True, **settings
+        f"weightcast.{name}", sources, depends=included, extra_compile_args=flags, optional=True, **settings
     )
 
 
@@ -26,7 +27,7 @@ setup(
         extension("canonical._kernels", ["canonical/native/*.c"], [] if MSVC else ["-O3", "-ffp-contract=off"]),
         extension(
             "engines._engine",
-            ["engines/cpp/src/**/*.cpp", "engines/cpp/python/*.cpp"],
+            ["engines/cpp/python/*.cpp", "engines/cpp/src/cpu/simd/*.cpp"],
             ["/std:c++20"] if MSVC else ["-std=c++20", "-O3", "-g0"],
             include_dirs=["engines/cpp/src"],
             language="c++",

@@ -29,9 +29,10 @@ inline void store_some(float* to, size_t count, Vec value) { std::memcpy(to, &va
 inline Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 inline Vec smaller(Vec a, Vec b) { return a < b ? a : b; }
 
-// Into the second-level cache. The address is an integer because it may lie past the end of the file.
+// The address is an integer because it may lie past the end of the file.
+template <int CacheLevel>
 inline void prefetch(const char* base, size_t offset) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset), 0, 2);
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset), 0, 4 - CacheLevel);
 }
 
 template <Format F>
@@ -74,7 +75,7 @@ Vec ragged_dot(const char* group, const float* x, size_t count) {
 // The rows first, first + step, ...: one core only reaches its memory bandwidth on several distant streams at once.
 template <Format F, size_t Streams>
 inline void dot_rows(const Matrix& weights, size_t first, size_t step, const float* x, float* y) {
-  constexpr size_t kBytes = weight_bytes(F), kAhead = 1024;
+  constexpr size_t kBytes = weight_bytes(F), kAhead = 4096 / Streams;
   const size_t columns = weights.columns, whole = columns / kGroup * kGroup;
   Vec totals[Streams] = {};
   for (size_t column = 0; column < whole; column += kGroup) {
@@ -82,7 +83,7 @@ inline void dot_rows(const Matrix& weights, size_t first, size_t step, const flo
     for (size_t s = 0; s < Streams; ++s) {
       const size_t row = first + s * step;
       const char* group = weights.data + (row * columns + column) * kBytes;
-      for (size_t line = 0; line < kGroup * kBytes; line += kCacheLine) prefetch(group, kAhead + line);
+      for (size_t line = 0; line < kGroup * kBytes; line += kCacheLine) prefetch<1>(group, kAhead + line);
       totals[s] = fma(group_dot<F>(group, x + column), group_scale<F>(weights, row, column), totals[s]);
     }
   }
@@ -136,7 +137,7 @@ void tile(const float* panel, const float* x, size_t depth, float* sums, const c
 #pragma GCC unroll 32
   for (size_t i = 0; i < kTileRows * kTileVectors; ++i) totals[i] = load(sums + i * kLanes);
   for (size_t k = 0; k < depth; ++k) {
-    if (k % kPrefetchEvery == 0 && k / kPrefetchEvery < ahead_count) prefetch(ahead[k / kPrefetchEvery], 0);
+    if (k % kPrefetchEvery == 0 && k / kPrefetchEvery < ahead_count) prefetch<2>(ahead[k / kPrefetchEvery], 0);
     Vec tokens[kTileVectors];
 #pragma GCC unroll 4
     for (size_t v = 0; v < kTileVectors; ++v) tokens[v] = load(x + k * kTokens + v * kLanes);
