@@ -83,10 +83,12 @@ class HubFile(RangedFile):
         return bytes(out)
 
     def read_into(self, out: memoryview, offset: int) -> None:
-        (self._on_disk() or super()).read_into(out, offset)
+        local = self._on_disk()
+        return local.read_into(out, offset) if local else super().read_into(out, offset)
 
     def read_rows(self, out: Array, offset: int, stride: int) -> None:
-        (self._on_disk() or super()).read_rows(out, offset, stride)
+        local = self._on_disk()
+        return local.read_rows(out, offset, stride) if local else super().read_rows(out, offset, stride)
 
     def _ask_size(self) -> int:
         try:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import base64
 import functools
+import hashlib
 import os
 import re
 import threading
@@ -60,15 +62,25 @@ class Bucket:
 
     name: str
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Bucket, (self.name,)
+
+    @functools.cached_property
+    def _settings(self) -> int:
+        return hash(frozenset(item for item in os.environ.items() if item[0].startswith("AWS_")))
+
     def url(self, key: str) -> str:
         return f"s3://{self.name}/{key}".rstrip("/")
 
     def call(self, operation: str, /, tolerate: Collection[str] = (), **arguments: Any) -> Any:
         """The reply, or None if the server answered with an error code in `tolerate`."""
         exceptions = import_extra("botocore.exceptions", "s3")
+        if "Body" in arguments:
+            digest = hashlib.md5(arguments["Body"], usedforsecurity=False).digest()
+            arguments["ContentMD5"] = base64.b64encode(digest).decode()
         try:
             with _creating:
-                client = _client(os.getpid(), frozenset(item for item in os.environ.items() if "AWS_" in item[0]))
+                client = _client(os.getpid(), self._settings)
             return getattr(client, operation)(Bucket=self.name, **arguments)
         except (exceptions.ClientError, exceptions.BotoCoreError) as error:
             code = error.response["Error"].get("Code", "") if isinstance(error, exceptions.ClientError) else ""
@@ -102,15 +114,14 @@ class Bucket:
 
 
 @functools.lru_cache(1)
-def _client(process: int, settings: frozenset[tuple[str, str]]) -> Any:
+def _client(process: int, settings: int) -> Any:
     """The arguments only renew the client: after a fork, and when the settings change."""
     session = import_extra("boto3", "s3").Session()
     defaults: dict[str, Any] = {"max_pool_connections": CONNECTIONS, "connect_timeout": 10, "tcp_keepalive": True}
     if "AWS_MAX_ATTEMPTS" not in os.environ:
         defaults["retries"] = {"mode": os.environ.get("AWS_RETRY_MODE", "standard"), "total_max_attempts": ATTEMPTS}
-    if "AWS_REQUEST_CHECKSUM_CALCULATION" not in os.environ:
-        # Many stores reject the newer checksum headers. Without one, the signature covers the body's SHA-256.
-        defaults["request_checksum_calculation"] = "when_required"
+    # A signed Content-MD5 guards each body. Many stores reject the newer checksums, and SHA-256 is far slower.
+    defaults |= {"request_checksum_calculation": "when_required", "s3": {"payload_signing_enabled": False}}
     try:
         return session.client("s3", config=import_extra("botocore.config", "s3").Config(**defaults))
     except ValueError:

@@ -159,6 +159,6 @@ class S3Destination(Destination):
 
     def close(self, keep: bool) -> None:
         if self._published:
-            self._workspace.lease.notes.pop("leftovers", None)
+            self._workspace.note_published()
         with suppress(WeightcastError):  # The job's own outcome says more, and the next job tidies up.
             self._workspace.release(keep and not self._published)

@@ -13,7 +13,7 @@ import time
 from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple
 
-from ...canonical.errors import InputError, StorageError
+from ...canonical.errors import StorageError
 from .ranged import ATTEMPTS, Interrupted, back_off
 from .s3 import body_of
 from .s3_client import MISSING, Bucket
@@ -84,20 +84,20 @@ class Lease:
 
     def _write(self, over: Note | None, holder: str | None) -> bool:
         value = {"holder": holder, "beat": secrets.token_hex(8), "notes": self.notes}
-        request = {"Key": self.key, "Body": json.dumps(value).encode()}
+        request: dict[str, Any] = {"Key": self.key, "Body": json.dumps(value).encode()}
         if self._conditional:
             condition = {"IfMatch": over.etag} if over else {"IfNoneMatch": "*"}
             if self.bucket.call("put_object", (*_LOST_RACE, "NotImplemented"), **request, **condition):
                 return True
             latest = read_note(self.bucket, self.key)
             if (latest and latest.etag) != (over and over.etag):
-                return _field(latest, "beat") == value["beat"]  # Ours, if only the first attempt's reply was lost.
+                return bool(latest and latest.value == value)  # Ours, if only the first attempt's reply was lost.
             self._conditional = False  # The condition held, so this store has no conditional writes.
         self.bucket.call("put_object", **request)
         return True
 
-    def _busy(self) -> InputError:
-        return InputError(f"Another job is writing {self.output}. Wait for it to end, or choose another output.")
+    def _busy(self) -> StorageError:
+        return StorageError(f"Another job is writing {self.output}. Wait for it to end, or choose another output.")
 
 
 def _field(note: Note | None, name: str) -> Any:

@@ -66,7 +66,9 @@ class S3Workspace:
         self.lease.renew()
         with self._saving:
             if batch := [self._unsaved.get() for _ in range(self._unsaved.qsize())]:
-                self.bucket.call("put_object", Key=self._journal + secrets.token_hex(8), Body=json.dumps(batch))
+                self.bucket.call(
+                    "put_object", Key=self._journal + secrets.token_hex(8), Body=json.dumps(batch).encode()
+                )
 
     def receipts(self) -> dict[int, Receipt]:
         names = self.bucket.list(self._journal).files
@@ -79,6 +81,10 @@ class S3Workspace:
         in_parallel(Upload.abort, {upload.id: upload for upload in (*found, *self.uploads.values())}.values())
         hidden = {self.prefix + name for name in self.bucket.list(self.prefix, recursive=True).files}
         self.bucket.delete(hidden - {self.lease.key})
+
+    def note_published(self) -> None:
+        """No file is left over, and none of the noted uploads needs aborting."""
+        self.lease.notes |= {"leftovers": [], "uploads": dict.fromkeys(self.lease.notes["uploads"])}
 
     def release(self, keep: bool) -> None:
         """Does nothing more once it finds that the workspace has become another job's."""

@@ -9,7 +9,7 @@ import ray
 import weightcast
 from support.cli import run
 from support.cluster import RAY_SETTINGS, ray_cluster
-from support.sources import files_of, payload, plain_llama
+from support.sources import files_of, payload, plain_adapter, plain_llama
 from support.store import aws_settings
 from support.tools import LOOPBACK, free_ports
 from weightcast.runtime_formats.pieces import Piece
@@ -70,6 +70,13 @@ def test_on_a_shared_filesystem(connected, large, tmp_path, target, name, option
     weightcast.export(large, f"{tmp_path}/local{name}", target, **options)
     weightcast.export(large, f"{tmp_path}/ray{name}", target, ray=connected, **options)
     assert files_of(tmp_path / "ray") == files_of(tmp_path / "local") and ray.is_initialized()
+
+
+def test_an_adapter_from_the_store(connected, store, proxy, large, key, tmp_path):
+    adapter = plain_adapter(tmp_path / "adapter", hidden=512, layers=6)
+    weightcast.export(large, tmp_path / "local", "trtllm", tp=2, lora=adapter)
+    weightcast.export(large, tmp_path / "ray", "trtllm", tp=2, lora=store.upload(adapter, key), ray=connected)
+    assert payload(files_of(tmp_path / "ray")) == payload(files_of(tmp_path / "local"))
 
 
 def test_a_refusal_on_a_worker_reads_as_a_local_one(connected, tmp_path):

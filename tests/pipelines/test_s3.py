@@ -52,7 +52,7 @@ def test_parts_keep_to_the_limits_of_s3(proxy, large, key, monkeypatch):
         proxy.reset()
         weightcast.export(large, out, "trtllm", tp=2)
         parts = [part for part in proxy.requests if "partNumber" in part.query and "rank1" in part.path]
-        assert all(len(part.headers["X-Amz-Content-SHA256"]) == 64 for part in parts)
+        assert all(part.headers["Content-MD5"] and "content-md5" in part.headers["Authorization"] for part in parts)
         return [part.size for part in sorted(parts, key=lambda part: int(part.query["partNumber"]))]
 
     sizes = parts_of(f"s3://models/{key}/a")

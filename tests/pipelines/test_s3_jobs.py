@@ -21,7 +21,7 @@ def visible(store, key):
     return {name: store.read(f"{key}/{name}") for name in store.names(key) if not name.startswith(".")}
 
 
-def cut_off(proxy, changes, counts=lambda request: request.method not in ("GET", "HEAD")):
+def cut_off(proxy, changes, counts=lambda request: True):
     """Let so many requests through, and then none: to the store, that is a job killed at that moment."""
     seen, dead = itertools.count(1), threading.Event()
 
@@ -54,20 +54,30 @@ def interrupt(proxy, source, key):
         ("yalm", "/model.yalm", "model.yalm", None, {"verify": True}),
     ],
 )
-def test_a_kill_at_any_request_leaves_old_new_or_absent(
+def test_a_kill_at_any_step_leaves_old_new_or_absent(
     store, proxy, small, key, tmp_path, monkeypatch, target, name, entry, earlier, options
 ):
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    monkeypatch.setattr("weightcast.verification.verify_staged", lambda *arguments: None)  # It only reads.
     old = local(small, tmp_path / "old", target, name, **earlier) if earlier else {}
     new = local(small, tmp_path / "new", target, name)
     manifest = next(name for name in new if name.endswith("weightcast.json"))
     states = set()
+
+    def is_step(request):
+        """Each change to the entry file or the manifest, and each deletion. The other files fall in between."""
+        name = request.path.rpartition("/")[2]
+        watched = (
+            name in (entry, manifest) and request.method not in ("GET", "HEAD") and "partNumber" not in request.query
+        )
+        return watched or (request.method == "DELETE" and not request.query)
+
     for moment in itertools.count():
         folder = f"{key}/{moment}"
         for file, data in old.items():
             store.put(f"{folder}/{file}", data)
         arguments = small, f"s3://models/{folder}{name}", target
-        dead = cut_off(proxy, moment)
+        dead = cut_off(proxy, moment, is_step)
         try:
             weightcast.export(*arguments, **options)
         except weightcast.StorageError:
@@ -132,7 +142,7 @@ def test_a_second_job_is_refused_while_the_first_lives(store, proxy, small, key,
 
     def second_job(done, total):
         if not done:
-            with pytest.raises(weightcast.InputError, match="Another job is writing") as refusal:
+            with pytest.raises(weightcast.StorageError, match="Another job is writing") as refusal:
                 weightcast.export(small, f"s3://models/{key}", "trtllm", tp=2, force=True)
             refusals.append(refusal)
 

@@ -48,3 +48,19 @@ def files_of(folder):
 def payload(files):
     """Without the manifest, which names the source."""
     return {name: data for name, data in files.items() if not name.endswith("weightcast.json")}
+
+
+def plain_adapter(folder, hidden, layers):
+    """A PEFT adapter for `plain_llama`, on a matrix that ranks split by rows and one that they split by columns."""
+    random, modules = np.random.default_rng(0), ["q_proj", "o_proj"]
+    weights = {
+        f"base_model.model.model.layers.{index}.self_attn.{module}.lora_{side}.weight": random.normal(0, 0.1, shape)
+        for index in range(layers)
+        for module in modules
+        for side, shape in (("A", (4, hidden)), ("B", (hidden, 4)))
+    }
+    folder.mkdir()
+    save_file({name: values.astype("f4") for name, values in weights.items()}, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": 4, "lora_alpha": 8, "target_modules": modules}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return folder
