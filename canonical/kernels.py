@@ -80,15 +80,27 @@ def quantize(source: Array, group: int, scales: Array, target: Array, path: str 
         convert(quotients if fp8 else np.rint(quotients), target, path)
 
 
-def add_product(out: Array, left: Array, right: Array, path: str = PATHS[0]) -> None:
-    """out += left @ right for contiguous fp32 matrices, summing the rounded products in order."""
-    if _native and path != "numpy":
-        _native.add_product(out, left, right, path != "portable")
+def add_product(out: Array, left: Array, right: Array, lanes: int = 16) -> None:
+    """out += left @ right for contiguous fp32 matrices, summing the rounded products in order.
+
+    `lanes` bounds the width of the vectors that C may use. With none, numpy does the work.
+    """
+    if _native and lanes:
+        _native.add_product(out, left, right, lanes)
         return
     sums = np.zeros_like(out)
     for column, row in zip(left.T, right, strict=True):
         sums += column[:, None] * row
     out += sums
+
+
+def dequantize(codes: Array, groups: Array, zeros: Array, scales: Array, target: Array, path: str = PATHS[0]) -> None:
+    """(codes - zeros) * scales, from bytes to fp32. `groups` says which zero and scale each column takes."""
+    if _native and path != "numpy":
+        _native.dequantize(codes, groups.astype(np.uint32)[None], zeros, scales, bits(target))
+    else:
+        with np.errstate(over="ignore"):
+            np.multiply(codes - zeros[:, groups], scales[:, groups], out=target)
 
 
 def read_rows(descriptor: int, target: Array, offset: int, stride: int) -> int:

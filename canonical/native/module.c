@@ -124,18 +124,45 @@ static int is_floats(const struct matrix *matrix) { return matrix->size == 4 && 
 
 static PyObject *add_product(PyObject *self, PyObject *args) {
     struct matrix out, left, right;
-    int wide;
-    if (!PyArg_ParseTuple(args, "O&O&O&p", writable, &out, readable, &left, readable, &right, &wide)) return NULL;
+    int lanes;
+    if (!PyArg_ParseTuple(args, "O&O&O&i", writable, &out, readable, &left, readable, &right, &lanes)) return NULL;
     int valid = is_floats(&out) && is_floats(&left) && is_floats(&right) && left.rows == out.rows &&
                 left.columns == right.rows && right.columns == out.columns;
     if (valid) {
         Py_BEGIN_ALLOW_THREADS
-        wc_add_product(out.buffer.buf, left.buffer.buf, right.buffer.buf, out.rows, out.columns, right.rows, wide);
+        wc_add_product(out.buffer.buf, left.buffer.buf, right.buffer.buf, out.rows, out.columns, right.rows, lanes);
         Py_END_ALLOW_THREADS
     }
     PyBuffer_Release(&out.buffer);
     PyBuffer_Release(&left.buffer);
     PyBuffer_Release(&right.buffer);
+    return valid ? Py_NewRef(Py_None) : mismatch();
+}
+
+static int has_shape(const struct matrix *matrix, size_t rows, size_t columns, size_t size) {
+    return matrix->rows == rows && matrix->columns == columns && matrix->size == size;
+}
+
+static PyObject *dequantize(PyObject *self, PyObject *args) {
+    struct matrix codes, groups, zeros, scales, target;
+    if (!PyArg_ParseTuple(args, "O&O&O&O&O&", readable, &codes, readable, &groups, readable, &zeros, readable, &scales,
+                          writable, &target))
+        return NULL;
+    size_t rows = codes.rows, columns = codes.columns;
+    const uint32_t *group_of = (const uint32_t *)groups.data;
+    int valid = codes.size == 1 && has_shape(&groups, 1, columns, 4) && has_shape(&target, rows, columns, 4) &&
+                has_shape(&zeros, rows, scales.columns, 4) && has_shape(&scales, rows, zeros.columns, 4);
+    for (size_t column = 0; valid && column < columns; column++) valid = group_of[column] < scales.columns;
+    if (valid) {
+        Py_BEGIN_ALLOW_THREADS
+        for (size_t row = 0; row < rows; row++)
+            wc_dequantize((const uint8_t *)codes.data + row * codes.stride, group_of, columns,
+                          (const float *)(zeros.data + row * zeros.stride),
+                          (const float *)(scales.data + row * scales.stride), target.data + row * target.stride);
+        Py_END_ALLOW_THREADS
+    }
+    struct matrix *all[] = {&codes, &groups, &zeros, &scales, &target};
+    for (int i = 0; i < 5; i++) PyBuffer_Release(&all[i]->buffer);
     return valid ? Py_NewRef(Py_None) : mismatch();
 }
 
@@ -162,7 +189,8 @@ static PyMethodDef methods[] = {
     {"transpose", transpose, METH_VARARGS, "transpose(source, target)"},
     {"peaks", peaks, METH_VARARGS, "peaks(path, source, format, group, target)"},
     {"quantize", quantize, METH_VARARGS, "quantize(path, source, format, group, scales, target, fp8)"},
-    {"add_product", add_product, METH_VARARGS, "add_product(out, left, right, wide)"},
+    {"dequantize", dequantize, METH_VARARGS, "dequantize(codes, groups, zeros, scales, target)"},
+    {"add_product", add_product, METH_VARARGS, "add_product(out, left, right, lanes)"},
 #ifndef _WIN32
     {"read_rows", read_rows, METH_VARARGS, "read_rows(descriptor, target, offset, stride) -> rows read whole"},
 #endif

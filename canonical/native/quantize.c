@@ -1,7 +1,6 @@
 /* As in cast.c, the compiler vectorises branch-free loops once for each instruction set. */
 #include "quantize.h"
 
-#include <stdint.h>
 #include <string.h>
 
 enum { TILE = 1024 };
@@ -107,5 +106,13 @@ void wc_quantize(const struct wc_path *path, const char *source, enum wc_format 
             loops->round[fp8](floats + (at - start) * sizeof scale, least(group_end, end) - at, scale,
                               (uint8_t *)target + at);
         }
+    }
+}
+
+void wc_dequantize(const uint8_t *codes, const uint32_t *groups, size_t count, const float *zeros, const float *scales,
+                   char *target) {
+    for (size_t i = 0; i < count; i++) {
+        float value = (codes[i] - zeros[groups[i]]) * scales[groups[i]];
+        memcpy(target + i * sizeof value, &value, sizeof value);
     }
 }

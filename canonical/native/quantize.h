@@ -1,6 +1,8 @@
-/* The two loops of symmetric quantisation, over one row. Plain C99, with no dependency on Python. */
+/* The loops of quantisation, over one row. Plain C99, with no dependency on Python. */
 #ifndef WEIGHTCAST_QUANTIZE_H
 #define WEIGHTCAST_QUANTIZE_H
+
+#include <stdint.h>
 
 #include "cast.h"
 
@@ -12,5 +14,9 @@ void wc_peaks(const struct wc_path *path, const char *source, enum wc_format for
  * The scales must keep the quotients within range. */
 void wc_quantize(const struct wc_path *path, const char *source, enum wc_format format, size_t count, size_t group,
                  const char *scales, char *target, int fp8);
+
+/* Stores (code - zero) * scale, with the zero and the scale of each code's own group. `target` may be unaligned. */
+void wc_dequantize(const uint8_t *codes, const uint32_t *groups, size_t count, const float *zeros, const float *scales,
+                   char *target);
 
 #endif

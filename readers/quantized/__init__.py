@@ -13,10 +13,9 @@ from .declaration import Fp8, read_declaration, refuse_by_tensor_names
 from .fp8 import take_fp8
 from .packed import take_packed
 
-_RUN_TIME_SCALES = tuple(
-    f".{name}"
-    for name in ("input_scale", "input_scale_ub", "output_scale", "activation_scale", "kv_scale", "prob_scale")
-    + ("q_scale", "k_scale", "v_scale")
+_RUN_TIME_SCALES = (
+    *(f".{what}_scale" for what in ("input", "output", "activation", "q", "k", "v", "kv", "prob")),
+    ".input_scale_ub",
 )
 
 

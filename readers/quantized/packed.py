@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from ...canonical import kernels
 from ...canonical.dtypes import F32, FLOATS, U8, Array
 from ...canonical.errors import InputError, UnsupportedError
-from ...canonical.tensor import BLOCK_BYTES, Tensor
+from ...canonical.tensor import Tensor
 from .declaration import Packing
 
 I32 = np.dtype(np.int32)
@@ -34,6 +35,22 @@ class _Fields(Tensor):
         out[...] = fields.reshape(len(out), -1)[:, skipped : skipped + out.shape[1]]
 
 
+class _AwqFields(Tensor):
+    """The 4-bit integers in each column of words, eight rows to a word."""
+
+    def __init__(self, words: Tensor) -> None:
+        super().__init__((8 * words.rows, words.columns), U8, [words])
+        self.words = words
+
+    def produce(self, row: int, column: int, out: Array) -> None:
+        first, skipped = divmod(row, 8)
+        words = self.words[first : -(-(row + len(out)) // 8), column : column + out.shape[1]].numpy()
+        fields = np.empty((len(words), 8, out.shape[1]), U8)
+        for index, nibble in enumerate(_AWQ_NIBBLES):
+            fields[:, index] = words >> 4 * nibble
+        np.bitwise_and(fields.reshape(-1, out.shape[1])[skipped : skipped + len(out)], 15, out=out)
+
+
 class _Affine(Tensor):
     """scales[o, g] * (codes[o, i] - zeros[o, g]), where g is input i's entry in `groups`, or else i // `groups`."""
 
@@ -47,16 +64,12 @@ class _Affine(Tensor):
         rows, groups = slice(row, row + len(out)), self._groups(column, column + out.shape[1])
         codes = self.codes[rows, column : column + len(groups)].numpy()
         zeros, scales = self.zeros[rows].numpy(F32), self.scales[rows].numpy(F32)
-        step = max(1, BLOCK_BYTES // out[0].nbytes)
-        for part in (slice(start, start + step) for start in range(0, len(out), step)):
-            np.subtract(codes[part], zeros[part].take(groups, axis=1), out=out[part])
-            with np.errstate(over="ignore"):
-                out[part] *= scales[part].take(groups, axis=1)
+        kernels.dequantize(codes, groups, zeros, scales, out)
 
     def _groups(self, left: int, right: int) -> Array:
         if isinstance(self.groups, int):
             return np.arange(left, right) // self.groups
-        groups = self.groups[left:right].numpy().astype(np.intp)
+        groups = self.groups[left:right].numpy()
         if not 0 <= groups.min() <= groups.max() < self.scales.columns:
             raise InputError(f"{self.groups.label} names a group that has no scale. Download the file again.")
         return groups
@@ -111,9 +124,7 @@ def _awq(words: Tensor, zeros: Tensor, scales: Tensor, declared: Packing) -> Ten
     for packed, rows in ((words, words.rows), (zeros, scales.rows)):
         if (packed.rows, packed.columns * 8) != (rows, scales.columns):
             raise _misfit(packed, f"{rows} rows of {scales.columns} 4-bit values")
-    order = (np.arange(0, scales.columns, 8)[:, None] + _AWQ_NIBBLES).ravel()
-    codes, zeros = (_Fields(packed, 4).T.take(order) for packed in (words, zeros))
-    return _Affine(codes, zeros, scales.T, _group_size(scales, words.rows, declared))
+    return _Affine(_AwqFields(words.T), _AwqFields(zeros.T), scales.T, _group_size(scales, words.rows, declared))
 
 
 def _group_size(scales: Tensor, inputs: int, declared: Packing) -> int:

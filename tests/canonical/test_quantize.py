@@ -77,6 +77,14 @@ def test_every_path_gives_the_same_groups(path, dtype):
     np.testing.assert_array_equal(values, wanted_values)
 
 
+@pytest.mark.parametrize("path", kernels.PATHS)
+def test_every_path_takes_each_columns_own_zero_and_scale(path):
+    codes, target = np.array([[0, 255, 7], [3, 4, 5]], np.uint8), np.empty((2, 3), F32)
+    zeros, scales = np.array([[8, 1], [0, 2]], F32), np.array([[0.5, 2], [-1, 3]], F32)
+    kernels.dequantize(codes, np.array([1, 0, 1]), zeros, scales, target, path)
+    assert target.tolist() == [[-2, 123.5, 12], [3, -4, 9]]
+
+
 def test_int4_pairs_rows_with_the_even_one_in_the_low_nibble():
     values = np.array([[1, -8, 7], [-1, 7, -8], [0, 2, -3], [5, -6, 4]], I8)
     packed = pack_int4(from_array(values))
