@@ -1,0 +1,26 @@
+"""The ONNX export of the 1.17B model against `cp`, beside onnxruntime-genai's own builder."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from .harness import Bench, timed, warm
+from .models import llama
+
+TARGET = "1.5x, 300 MB"
+
+
+def run(bench: Bench) -> None:
+    source = llama(bench.folder)
+    bench.export("onnx --dtype fp16", "onnx", source, "--dtype", "fp16", target=TARGET)
+    bench.export("onnx (fp32)", "onnx", source, target=TARGET)
+
+    # One run, since the builder is slow and the gap is far wider than the noise.
+    builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "--input", source, "--precision", "fp32"]
+    builder += ["--execution_provider", "cpu", "--output", bench.out / "model", "--cache_dir", bench.out / "cache"]
+    bench.clear()
+    warm(source)
+    built = timed([*builder, "--extra_options", "hf_token=false"], env=os.environ | {"ORT_DISABLE_TELEMETRY": "1"})
+    figures = {"seconds": built.seconds, "cpu_seconds": built.cpu_seconds, "megabytes": built.megabytes}
+    bench.report("onnxruntime-genai's builder (fp32)", **figures)
