@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from .canonical.errors import InputError, suggestion
 
@@ -32,14 +32,13 @@ def targets() -> list[str]:
 
 
 def exporter(target: str) -> Exporter[Any]:
-    found: Exporter[Any]
     if target in TARGETS:
         found = importlib.import_module(f".exporters.{target}", __package__).EXPORTER
     elif entry := _added("weightcast.exporters").get(target):
         found = _load(entry)
     else:
         raise InputError(f"There is no target {target}. {suggestion(target, targets())}")
-    return found
+    return cast("Exporter[Any]", found)
 
 
 def _added(group: str) -> dict[str, EntryPoint]:

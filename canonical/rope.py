@@ -79,7 +79,7 @@ class Rope:
         if isinstance(scaling, DynamicScaling) and length > scaling.original_context:
             growth = scaling.factor * length / scaling.original_context - scaling.factor + 1
             theta *= growth ** (self.dims / (self.dims - 2))
-        plain = theta ** (-np.arange(0, self.dims, 2, dtype=np.float64) / self.dims)
+        plain = np.asarray(theta ** (-np.arange(0, self.dims, 2) / self.dims), np.float64)
         match scaling:
             case LinearScaling():
                 return plain / scaling.factor

@@ -162,7 +162,7 @@ class NumpySession:
         x = x / np.sqrt(np.square(x).mean(axis=-1, keepdims=True) + norm.eps) * (gain + 1 if norm.offset else gain)
         if norm.kind == "layer":
             x += self._whole(f"{name}.bias")
-        return x
+        return np.asarray(x)
 
     def _linear(self, name: str, x: Array) -> Array:
         result = self._product(f"{name}.weight", x)

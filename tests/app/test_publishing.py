@@ -56,7 +56,7 @@ def interrupt(done, total):
 def test_an_existing_output_needs_force(export, tmp_path):
     export()
     old = contents(tmp_path)
-    with pytest.raises(weightcast.InputError, match="already holds an export. Add --force"):
+    with pytest.raises(weightcast.InputError, match=r"already holds an export\. Add --force"):
         export(seed=1)
     assert contents(tmp_path) == old
     export(seed=1, force=True)
@@ -154,7 +154,7 @@ def test_a_full_disk_leaves_the_old_output_and_nothing_else(export, tmp_path, mo
         write_at(descriptor, data, offset)
 
     monkeypatch.setattr(disk, "write_at", until_full)
-    with pytest.raises(weightcast.StorageError, match="No space left on device. Free some room"):
+    with pytest.raises(weightcast.StorageError, match=r"No space left on device\. Free some room"):
         export(seed=1, force=True)
     assert contents(tmp_path) == old
 

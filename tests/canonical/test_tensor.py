@@ -30,7 +30,11 @@ def span(draw, length):
 def step(draw, tensor, values):
     """One more operation, on both sides."""
     matrix, axis = values.ndim == 2, draw(st.integers(0, 1)) if values.ndim == 2 else 0
-    match draw(st.sampled_from("rows columns index take transpose reshape pad concat stack cast map".split())):
+    match draw(
+        st.sampled_from(
+            ["rows", "columns", "index", "take", "transpose", "reshape", "pad", "concat", "stack", "cast", "map"]
+        )
+    ):
         case "columns" if matrix:
             key = span(draw, len(values)), span(draw, values.shape[1])
             return tensor[key], values[key]

@@ -73,7 +73,11 @@ def results(folder):
 
 
 def test_the_surface_is_the_pinned_one(tmp_path):
-    found = {*api(), *flags(cli, "weightcast"), *(key for path, value in results(tmp_path) for key in keys(value, path))}
+    found = {
+        *api(),
+        *flags(cli, "weightcast"),
+        *(key for path, value in results(tmp_path) for key in keys(value, path)),
+    }
     (tmp_path / "surface.txt").write_text("".join(f"{line}\n" for line in sorted(found)))
     pinned = set(PINNED.read_text().splitlines())
     assert not pinned - found, "These are public, and may not change."

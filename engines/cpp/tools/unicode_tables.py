@@ -22,7 +22,8 @@ Row = Sequence[int]
 
 def bert(**steps: bool) -> Callable[[str], str]:
     off = dict.fromkeys(("clean_text", "handle_chinese_chars", "strip_accents", "lowercase"), False)
-    return normalizers.BertNormalizer(**off | steps).normalize_str
+    normalizer = normalizers.BertNormalizer(**off | steps)
+    return lambda text: str(normalizer.normalize_str(text))
 
 
 def removed_by(normalize: Callable[[str], str]) -> set[str]:
