@@ -88,7 +88,8 @@ def _report(bench: Bench, rates: dict[str, float], files: dict[str, Path]) -> No
         ):
             rate = rates[f"{name} {phase}"]
             figures = {"tokens_per_second": rate, f"of_{key}": rate * cost / rates[key]}
-            if rival := rates.get(f"{name} {phase} rival"):
+            # conda-forge's build decodes F16 far below memory speed, so a ratio to that would flatter the engine.
+            if (rival := rates.get(f"{name} {phase} rival")) and (name, phase) != ("fp16", "decoding"):
                 figures |= {"llama_cpp": rival, "times_llama_cpp": rate / rival}
             bench.report(f"{name} {phase}", target, **figures)
 

@@ -27,7 +27,7 @@ def _extension() -> ModuleType | None:
 def available_kernels() -> list[str]:
     """The code paths that this processor can run, fastest first. Empty if the engine was not built."""
     extension = _extension()
-    return extension.kernels().split() if extension else []
+    return str(extension.kernels()).split() if extension else []
 
 
 class NativeSession:
