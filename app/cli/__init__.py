@@ -83,7 +83,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         kind, message, code = StorageError.__name__, str(error) or "Out of memory.", StorageError.exit_code
     except (click.Abort, KeyboardInterrupt, _Terminated) as error:
         code = 128 + (signal.SIGTERM if isinstance(error, _Terminated) else signal.SIGINT)
-        kind, message = "Interrupted", "Interrupted. No earlier output was changed; the same command resumes an export."
+        resumable = arguments[:1] in (["export"], ["apply"], ["compat"])
+        kind, message = "Interrupted", "Interrupted." + (" The same command resumes." if resumable else "")
     if "--json" in arguments:
         print_json({"error": {"type": kind, "message": message, "exit_code": code}}, ok=False)
     say(f"error: {message}")
