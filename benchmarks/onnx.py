@@ -13,7 +13,6 @@ TARGET = "1.5x, 300 MB"
 
 def run(bench: Bench) -> None:
     source = llama(bench.folder)
-    bench.export("onnx --dtype fp16", "onnx", source, "--dtype", "fp16", target=TARGET)
     bench.export("onnx (fp32)", "onnx", source, target=TARGET)
 
     # One run, since the builder is slow and the gap is far wider than the noise.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import signal
 import sys
@@ -67,6 +68,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     if argv is None:
         signal.signal(signal.SIGTERM, _terminate)  # The first process of a container would otherwise ignore it.
+        gc.set_threshold(200_000)  # Imports, tokenizers and plans make many objects, and hardly any garbage.
     try:
         return cli.main(arguments, "weightcast", standalone_mode=False) or 0
     except click.exceptions.NoArgsIsHelpError as error:

@@ -72,7 +72,7 @@ def swap_gate_and_up(graph):
         (last_value_of("rope.0.sin"), r"rope\.0\.sin"),
         (in_graph(widen_window), "sees 301 tokens"),
         (in_graph(change_epsilon), "epsilon"),
-        (in_graph(swap_gate_and_up), "In onnxruntime"),
+        (in_graph(swap_gate_and_up), "does not compute its config"),
         (in_graph(lambda graph: graph.node.remove(named(graph.node, "layers.2.attn"))), "not laid out"),
         (in_genai_config(eos_token_id=[7]), "stops at"),
         (in_genai_config(context_length=4096), "context_length"),

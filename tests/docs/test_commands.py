@@ -6,6 +6,7 @@ weightcast commands are still parsed. A block under `<!-- file: NAME -->` is sav
 """
 
 import copy
+import io
 import re
 import shlex
 import shutil
@@ -59,6 +60,7 @@ def parse(arguments):
 @pages
 def test_the_commands_run(page, starting_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(starting_folder, tmp_path / "work"))
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
     names = {}
     for marker, note, language, block in BLOCK.findall(page.read_text(encoding="utf-8")):
         if marker == "file":
