@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import compileall
 import importlib
 import json
 import os
@@ -28,6 +29,10 @@ parser.add_argument(
 arguments = parser.parse_args()
 if unknown := set(arguments.areas) - set(AREAS):
     parser.error(f"no such area: {', '.join(unknown)}")
+
+# pip compiles what it installs, but not an editable install, which would be compiled again by every command.
+for folder in ("app", "canonical", "engines", "exporters", "families", "readers", "runtime_formats"):
+    compileall.compile_dir(Path(__file__).parents[1] / folder, quiet=1)
 
 bench = Bench(arguments.folder.resolve(), arguments.runs)
 bench.clear()
