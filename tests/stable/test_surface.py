@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import operator
 from pathlib import Path
 
 import click
@@ -29,7 +30,9 @@ def api():
         else:
             yield f"api {name}"
     model = weightcast.load(tiny().path)
-    yield from (f"api Model.{name}" for name in ("layout", "family", "parameters", "warnings") if hasattr(model, name))
+    for name in ("layout", "family", "parameters", "warnings", "tokenizer.encode", "tokenizer.decode"):
+        operator.attrgetter(name)(model)
+        yield f"api Model.{name}"
 
 
 def flags(command, path):
