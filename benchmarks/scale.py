@@ -11,7 +11,7 @@ from pathlib import Path
 from .harness import WEIGHTCAST, Bench, size_of, timed
 from .models import llama
 
-FLAGS = ("--dtype", "fp16", "--tp", 4)
+FLAGS = ("--dtype", "fp16", "--tp", 4, "--parallel-embedding", "vocab")
 TEN_TIMES_THE_BYTES = {
     "hidden_size": 5120,
     "intermediate_size": 13824,

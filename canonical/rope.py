@@ -84,11 +84,12 @@ class Rope:
             case LinearScaling():
                 return plain / scaling.factor
             case LongRopeScaling():
-                return plain / np.array(scaling.long if length > scaling.original_context else scaling.short)
+                divisors = scaling.long if length > scaling.original_context else scaling.short
+                return plain / np.array(divisors, np.float64)
             case Llama3Scaling():
                 turns = scaling.original_context * plain / (2 * math.pi)
                 span = scaling.high_freq_factor - scaling.low_freq_factor
-                kept = np.clip((turns - scaling.low_freq_factor) / span, 0, 1)
+                kept: NDArray[np.float64] = np.clip((turns - scaling.low_freq_factor) / span, 0, 1)
                 return plain * (kept + (1 - kept) / scaling.factor)
             case YarnScaling():
                 scaled = self._yarn_ramp(scaling)
