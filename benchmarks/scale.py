@@ -25,7 +25,7 @@ TEN_TIMES_THE_TENSORS = {
     "num_attention_heads": 12,
     "num_hidden_layers": 222,
 }
-ONE_HUGE_TENSOR = {"vocab_size": 1_100_000, "num_hidden_layers": 1, "tie_word_embeddings": True}
+ONE_HUGE_TENSOR = {"vocab_size": 270_000, "hidden_size": 8192, "num_hidden_layers": 1, "tie_word_embeddings": True}
 
 # The real consumers read the last row of the embedding, which lies more than 4 GiB into its tensor.
 LAST_ROWS_AGREE = """
@@ -60,7 +60,7 @@ def _edges(bench: Bench) -> None:
         bench.clear()
         export = timed([WEIGHTCAST, "export", kind, source, out, "--dtype", "fp16"])
         _verify(out)
-        bench.report(f"{kind}, one tensor of 4.2 GiB", megabytes=export.megabytes)
+        bench.report(f"{kind}, one tensor of 4.1 GiB", megabytes=export.megabytes)
     subprocess.run([sys.executable, "-c", LAST_ROWS_AGREE, source / "model.safetensors", out], check=True)
     shutil.rmtree(source)
 
