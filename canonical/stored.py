@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -31,10 +32,11 @@ class ByteSource(ABC):
 
     def read(self, offset: int, size: int) -> bytes:
         """Up to `size` bytes: fewer at the end of the file."""
-        out = bytearray(max(0, min(size, self.size - offset)))
-        if out:
-            self.read_into(memoryview(out), offset)
-        return bytes(out)
+        out = io.BytesIO(bytes(max(0, min(size, self.size - offset))))  # Unlike a bytearray, it needs no copy.
+        with out.getbuffer() as view:
+            if view:
+                self.read_into(view, offset)
+        return out.getvalue()
 
     def read_rows(self, out: Array, offset: int, stride: int) -> None:
         """Fill the rows of a byte matrix from every `stride` bytes of the file, reading across the gaps."""

@@ -17,8 +17,8 @@ from .dtypes import F32, FLOATS, Array, DType, largest, name_of
 from .errors import InputError
 from .scratch import scratch
 
-BLOCK_BYTES = 512 << 10
-"""Small enough for a block to stay in the second-level cache from its read to its cast."""
+BLOCK_BYTES = 1 << 20
+"""A block should stay in cache from its read to its cast, yet dwarf the Python that it takes."""
 
 
 class Request(NamedTuple):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
 import gc
 import importlib
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -69,6 +71,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:
         signal.signal(signal.SIGTERM, _terminate)  # The first process of a container would otherwise ignore it.
         gc.set_threshold(200_000)  # Imports, tokenizers and plans make many objects, and hardly any garbage.
+        atexit.register(gc.freeze)  # Nor need they be searched for any at the end.
+        if arguments[:1] not in (["run"], ["build"]):  # The rest have threads of their own, and idle BLAS ones spin.
+            os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         return cli.main(arguments, "weightcast", standalone_mode=False) or 0
     except click.exceptions.NoArgsIsHelpError as error:

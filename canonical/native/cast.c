@@ -79,7 +79,7 @@ INLINE uint32_t narrow_bf16(uint32_t bits) {
         return carries > MAGNITUDE;                                                                                    \
     }
 
-#define PATH(ATTRIBUTES, P)                                                                                            \
+#define PATH(ATTRIBUTES, P, BF16_TO_F16)                                                                               \
     MAP(ATTRIBUTES, P##_widen_bf16, uint16_t, uint32_t, (uint32_t)x << 16)                                             \
     MAP(ATTRIBUTES, P##_widen_e5m2, uint8_t, uint32_t, widen_small(x, 8, 2, 15, 0x7c))                                 \
     MAP(ATTRIBUTES, P##_widen_e4m3, uint8_t, uint32_t, widen_small(x, 8, 3, 7, 0x7f))                                  \
@@ -96,12 +96,13 @@ INLINE uint32_t narrow_bf16(uint32_t bits) {
         {NULL, P##_widen_f16, P##_widen_bf16, P##_widen_e5m2, P##_widen_e4m3},                                         \
         {NULL, P##_narrow_f16, P##_narrow_bf16, P##_narrow_e5m2, P##_narrow_e4m3},                                     \
         {P##_scan_f32, P##_scan_f16, P##_scan_bf16, P##_scan_e5m2, P##_scan_e4m3},                                     \
+        BF16_TO_F16,                                                                                                   \
     };
 
 #define ANY_PROCESSOR
 MAP(ANY_PROCESSOR, portable_widen_f16, uint16_t, uint32_t, widen_small(x, 16, 10, 15, 0x7c00))
 MAP(ANY_PROCESSOR, portable_narrow_f16, uint32_t, uint16_t, narrow_small(x, 16, 10, 15, 0x7c00, 0x7e00))
-PATH(ANY_PROCESSOR, portable)
+PATH(ANY_PROCESSOR, portable, NULL)
 
 #if defined(__GNUC__) && defined(__x86_64__)
 #include <cpuid.h>
@@ -124,7 +125,22 @@ AVX2 static void avx2_narrow_f16(const char *floats, char *target, size_t count)
     portable_narrow_f16(floats + 4 * i, target + 2 * i, count - i);
 }
 
-PATH(AVX2, avx2)
+/* Takes a multiple of 16 values. Interleaving with zeros widens them, though it leaves the middle quarters swapped. */
+AVX2 static int avx2_bf16_to_f16(const char *source, char *target, size_t count) {
+    __m256i zero = _mm256_setzero_si256(), peak = zero;
+    for (size_t i = 0; i < count; i += 16) {
+        __m256i values = _mm256_permute4x64_epi64(_mm256_loadu_si256((const void *)(source + 2 * i)), 0xd8);
+        peak = _mm256_max_epu16(peak, _mm256_slli_epi16(values, 1));
+        __m256 low = _mm256_castsi256_ps(_mm256_unpacklo_epi16(zero, values));
+        __m256 high = _mm256_castsi256_ps(_mm256_unpackhi_epi16(zero, values));
+        _mm_storeu_si128((void *)(target + 2 * i), _mm256_cvtps_ph(low, _MM_FROUND_TO_NEAREST_INT));
+        _mm_storeu_si128((void *)(target + 2 * i + 16), _mm256_cvtps_ph(high, _MM_FROUND_TO_NEAREST_INT));
+    }
+    __m256i excess = _mm256_subs_epu16(peak, _mm256_set1_epi16((short)(0x477f << 1))); /* 65280, the last that fits */
+    return !_mm256_testz_si256(excess, excess);
+}
+
+PATH(AVX2, avx2, avx2_bf16_to_f16)
 
 const struct wc_path *const *wc_paths(void) {
     static const struct wc_path *const paths[] = {&avx2, &portable, NULL};
@@ -154,7 +170,7 @@ static void neon_narrow_f16(const char *floats, char *target, size_t count) {
     portable_narrow_f16(floats + 4 * i, target + 2 * i, count - i);
 }
 
-PATH(ANY_PROCESSOR, neon)
+PATH(ANY_PROCESSOR, neon, NULL)
 
 const struct wc_path *const *wc_paths(void) {
     static const struct wc_path *const paths[] = {&neon, &portable, NULL};
@@ -174,8 +190,9 @@ int wc_convert(const struct wc_path *path, const char *source, enum wc_format fr
                size_t count) {
     float storage[TILE + 16];
     char *tile = (char *)storage + (64 - (uintptr_t)storage % 64) % 64;
-    int not_finite = 0;
-    for (size_t done = 0; done < count; done += TILE) {
+    size_t done = from == WC_BF16 && to == WC_F16 && path->bf16_to_f16 ? count / 16 * 16 : 0;
+    int not_finite = done && path->bf16_to_f16(source, target, done);
+    for (; done < count; done += TILE) {
         size_t n = count - done < TILE ? count - done : TILE;
         const char *in = source + done * wc_format_size[from];
         char *out = target + done * wc_format_size[to];

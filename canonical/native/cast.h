@@ -14,6 +14,8 @@ struct wc_path {
     void (*widen[WC_FORMATS])(const char *source, char *floats, size_t count);
     void (*narrow[WC_FORMATS])(const char *floats, char *target, size_t count);
     int (*not_finite[WC_FORMATS])(const char *values, size_t count);
+    /* Optional: the commonest cast in one pass. Returns whether a result is not finite. */
+    int (*bf16_to_f16)(const char *source, char *target, size_t count);
 };
 
 /* The paths that this processor can run, fastest first, then NULL. */

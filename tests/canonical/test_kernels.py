@@ -99,6 +99,15 @@ def test_one_bad_value_is_noticed_at_any_position(path, dtype):
         assert not kernels.convert(values, np.empty(values.shape, "f2"), path)
 
 
+@pytest.mark.parametrize("path", kernels.PATHS)
+@pytest.mark.parametrize(("value", "fits"), [(65280, True), (-65280, True), (65536, False), (-65536, False)])
+def test_the_least_overflow_of_fp16_is_noticed_in_every_lane(path, value, fits):
+    for position in range(37):
+        values = np.ones((1, 37), ml_dtypes.bfloat16)
+        values[0, position] = value
+        assert kernels.convert(values, np.empty(values.shape, "f2"), path) == fits
+
+
 @pytest.mark.parametrize("dtype", ["u1", "u2", "u4", "u8"])
 def test_transpose_between_strided_views(dtype):
     source = np.random.default_rng(0).integers(0, 255, (45, 70)).astype(dtype)[1:44, 3:62]
