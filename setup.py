@@ -25,6 +25,7 @@ setup(
     packages=[*FOLDERS, *(f"{name}.{sub}" for name, folder in FOLDERS.items() for sub in find_packages(folder))],
     ext_modules=[
         extension("canonical._kernels", ["canonical/native/*.c"], [] if MSVC else ["-O3", "-ffp-contract=off"]),
+        extension("runtime_formats._scan", ["runtime_formats/native/*.c"], []),
         extension(
             "engines._engine",
             ["engines/cpp/python/*.cpp", "engines/cpp/src/cpu/simd/*.cpp"],

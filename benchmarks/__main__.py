@@ -13,7 +13,7 @@ from pathlib import Path
 
 from .harness import Bench
 
-AREAS = ("export", "layouts", "lora", "quantize", "onnx", "verify", "engine", "pipelines", "scale")
+AREAS = ("export", "layouts", "lora", "quantize", "onnx", "verify", "engine", "pipelines", "limits", "scale")
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument("areas", nargs="*", metavar="AREA", help=f"any of {', '.join(AREAS)}; default: all")

@@ -24,7 +24,8 @@ started = time.perf_counter()
 child = subprocess.Popen(sys.argv[1:], stdout=sys.stderr)
 _, status, usage = os.wait4(child.pid, 0)
 os.sync()
-print(json.dumps([status, time.perf_counter() - started, usage.ru_maxrss, usage.ru_utime + usage.ru_stime]))
+seconds, cpu = time.perf_counter() - started, usage.ru_utime + usage.ru_stime
+print(json.dumps([os.waitstatus_to_exitcode(status), seconds, usage.ru_maxrss, cpu]))
 """
 
 
@@ -37,11 +38,11 @@ class Run:
     cpu_seconds: float
 
 
-def timed(command: Command, **popen: Any) -> Run:
+def timed(command: Command, exit_code: int = 0, **popen: Any) -> Run:
     os.sync()
     done = subprocess.run([sys.executable, "-S", "-c", _LAUNCHER, *map(str, command)], capture_output=True, **popen)
     status, seconds, peak, cpu = json.loads(done.stdout) if done.returncode == 0 else (1, 0, 0, 0)
-    if status:
+    if status != exit_code:
         raise RuntimeError(f"{command} failed:\n{done.stderr.decode(errors='replace')[-2000:]}")
     return Run(seconds, peak * (1 if sys.platform == "darwin" else 1024) / 1e6, cpu)
 

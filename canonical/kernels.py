@@ -14,15 +14,15 @@ import numpy as np
 from .dtypes import BF16, E4M3, E5M2, F16, F32, FLOATS, Array
 
 
-def load_extension(name: str) -> ModuleType | None:
-    """An extension module of this package, or None if it was installed without a compiler."""
+def load_extension(name: str, package: str | None) -> ModuleType | None:
+    """An extension module, or None if weightcast was installed without a compiler."""
     try:
-        return importlib.import_module(name, __package__)
+        return importlib.import_module(name, package)
     except ImportError:
         return None
 
 
-_native = load_extension("._kernels")
+_native = load_extension("._kernels", __package__)
 _FORMATS = {F32: 0, F16: 1, BF16: 2, E5M2: 3, E4M3: 4}
 _UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 

@@ -2,32 +2,23 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 import threading
 from collections.abc import Sequence
-from functools import cache
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from ..canonical.errors import InputError
+from ..canonical.kernels import load_extension
 from .session import Floats
 
-
-@cache
-def _extension() -> ModuleType | None:
-    try:
-        return importlib.import_module("._engine", __package__)
-    except ImportError:
-        return None
+_extension = load_extension("._engine", __package__)
 
 
 def available_kernels() -> list[str]:
     """The code paths that this processor can run, fastest first. Empty if the engine was not built."""
-    extension = _extension()
-    return str(extension.kernels()).split() if extension else []
+    return str(_extension.kernels()).split() if _extension else []
 
 
 class NativeSession:
@@ -36,10 +27,8 @@ class NativeSession:
     def __init__(
         self, path: str | os.PathLike[str], threads: int | None = None, context: int | None = None, kernels: str = ""
     ) -> None:
-        extension = _extension()
-        if extension is None:
+        if _extension is None:
             raise InputError("The C++ engine was not built. Install a C++20 compiler, then install weightcast again.")
-        self._extension = extension
         self._lock = threading.Lock()  # The engine runs without the GIL.
         self._handle = self._call("open", os.fsencode(path), threads or 0, context or 0, kernels)
         vocab_size, context_size, stop_ids, caveat = self._call("describe", self._handle)
@@ -68,7 +57,7 @@ class NativeSession:
     def _call(self, function: str, *arguments: Any) -> Any:
         try:
             with self._lock:
-                return getattr(self._extension, function)(*arguments)
+                return getattr(_extension, function)(*arguments)
         except ValueError as error:
             raise InputError(f"{error}.") from None
 

@@ -7,7 +7,6 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 
-from ..canonical import limits
 from ..canonical.compose import concat, split
 from ..canonical.errors import InputError
 from ..canonical.fields import Fields, count
@@ -54,9 +53,8 @@ def read(source: Location, overrides: Overrides) -> Model:
 
 
 def _read_shapes(file: Location) -> list[tuple[int, ...]]:
-    listed = read_json(file)
+    listed = read_json(file, tensor_level=1)
     try:
-        limits.within(f"The tensor count of {file}", len(listed), limits.TENSORS)
         shapes = [tuple(map(count, shape)) for shape in listed if isinstance(shape, list) and len(shape) <= 3]
     except (TypeError, ValueError):
         shapes = []

@@ -69,8 +69,7 @@ def read_safetensors(file: Location) -> Contents:
     limits.within(f"The header size of {source.name}", header_size, limits.HEADER_BYTES)
     if 8 + header_size > source.size:
         raise InputError(f"{source.name} is cut short: it has only {source.size:,} bytes. Download or copy it again.")
-    entries = parse_json(source.read(8, header_size), f"The header of {source.name}")
-    limits.within(f"The tensor count of {source.name}", len(entries), limits.TENSORS)
+    entries = parse_json(source.read(8, header_size), f"The header of {source.name}", tensor_level=1)
     metadata = entries.pop("__metadata__", None) or {}
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
         raise _damaged(source, "its metadata is not a map of strings")

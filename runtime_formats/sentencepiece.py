@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
 
+from ..canonical import limits
 from ..canonical.errors import InputError, UnsupportedError
 
 # From sentencepiece_model.proto: the fields of the model, a piece, the trainer's spec and the normalizer's.
@@ -73,6 +74,7 @@ def is_sentencepiece(data: bytes) -> bool:
 
 
 def parse_sentencepiece(data: bytes, origin: str) -> SentencePieceModel:
+    limits.within(f"The size of {origin}", len(data), limits.SENTENCEPIECE_BYTES)
     try:
         fields = list(_fields(data))
         pieces = [_piece(value) for number, value in fields if number == _PIECE]

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Container
 from typing import Any
 
 from ..canonical import limits
 from ..canonical.errors import InputError
 from ..canonical.fields import Fields
+from .scan import json_levels
 from .storage.location import Location
 
 
@@ -20,40 +20,35 @@ def decode(data: bytes, name: str) -> str:
         raise InputError(f"{name} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
 
 
-def parse_json(data: bytes, name: str, shallow: Container[str] = ()) -> Any:
-    """The depth check passes over the keys in `shallow`: huge tables, whose entries the caller checks anyway."""
+def as_utf8(data: bytes, name: str) -> bytes:
+    """Without a byte-order mark, as transformers needs it."""
+    return data if json.detect_encoding(data) == "utf-8" else decode(data, name).encode(errors="replace")
+
+
+def parse_json(data: bytes, name: str, tensor_level: int | None = None) -> Any:
+    """`tensor_level` is how many lists or objects lie around each entry, in a file that lists tensors."""
+    levels = json_levels(as_utf8(data, name))
+    if len(levels) - 1 > limits.JSON_DEPTH:
+        raise limits.exceeded(f"{name} nests deeper than the limit of {limits.JSON_DEPTH} levels")
+    if tensor_level and sum(levels[tensor_level : tensor_level + 1]) > limits.TENSORS:
+        raise limits.exceeded(f"{name} lists over {limits.TENSORS:,} tensors, the limit")
+    if sum(levels) > limits.JSON_VALUES:
+        raise limits.exceeded(f"{name} has over {limits.JSON_VALUES:,} values, the limit")
     try:
-        value = json.loads(decode(data, name))
-    except RecursionError:
-        raise _too_deep(name) from None
+        return json.loads(decode(data, name))
     except ValueError as error:
         cause = f"is not valid JSON ({error})" if data.strip() else "is empty"
         raise InputError(f"{name} {cause}. Repair it, or download it again.") from None
 
-    def values(node: dict[str, Any]) -> list[Any]:
-        return [child for key, child in node.items() if key not in shallow]
 
-    level = [value] if isinstance(value, dict | list) else []
-    for _ in range(limits.JSON_DEPTH):
-        children = (child for node in level for child in (values(node) if type(node) is dict else node))
-        level = [child for child in children if type(child) is dict or type(child) is list]
-    if level:
-        raise _too_deep(name)
-    return value
+def read_json(file: Location, tensor_level: int | None = None) -> Any:
+    return parse_json(file.read_bytes(), str(file), tensor_level)
 
 
-def read_json(file: Location) -> Any:
-    return parse_json(file.read_bytes(), str(file))
-
-
-def read_fields(file: Location) -> Fields:
-    return Fields(read_json(file), str(file))
+def read_fields(file: Location, tensor_level: int | None = None) -> Fields:
+    return Fields(read_json(file, tensor_level), str(file))
 
 
 def json_bytes(value: Any) -> bytes:
     """JSON as we write it for people to read."""
     return (json.dumps(value, indent=2, allow_nan=False) + "\n").encode()
-
-
-def _too_deep(name: str) -> InputError:
-    return InputError(f"{name} nests deeper than the limit of {limits.JSON_DEPTH} levels. Download it again.")

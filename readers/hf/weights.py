@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-from ...canonical import limits
 from ...canonical.errors import InputError, listing
 from ...canonical.fields import Fields, text
 from ...canonical.tensor import Tensor
@@ -45,8 +44,7 @@ def read_weights(entry: Location) -> dict[str, Tensor]:
     """The tensors of one weight file, or of all the files that an index names."""
     if not entry.name.endswith(".json"):
         return read_file(entry)
-    index = read_fields(entry).section("weight_map")
-    limits.within(f"The tensor count of {entry}", len(index.values), limits.TENSORS)
+    index = read_fields(entry, tensor_level=2).section("weight_map")
     homes = {name: index.get(name, text) for name in index.values}
     if not homes:
         raise InputError(f"{entry} has no weight_map, so it names no tensors. Download it again.")

@@ -30,6 +30,7 @@ _TEKKEN_NAMES = (
 
 def llama3(data: bytes, file: Location) -> Spec:
     """A tiktoken file holds neither its split pattern nor its special tokens, so only Llama 3's can be read."""
+    limits.within(f"The line count of {file}", data.count(b"\n"), limits.VOCABULARY)
     try:
         ranks = _ranks((line.split() for line in data.splitlines() if line.strip()), 0)
     except ValueError:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
@@ -12,7 +11,7 @@ from ...canonical.fields import Fields, boolean, integer, text
 from ...canonical.tokenizer import Settings, build
 from ...canonical.tokenizer.settings import ROLES
 from ...runtime_formats.storage.location import Location
-from ...runtime_formats.text import decode, read_fields
+from ...runtime_formats.text import as_utf8, decode, read_fields
 
 _TEMPLATE = "chat_template.jinja"
 _NAMES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.json", _TEMPLATE)
@@ -73,8 +72,7 @@ class Sidecars:
 
 def utf8(file: Location) -> bytes:
     """A text file as transformers can read it, in whichever encoding an editor saved it."""
-    data = file.read_bytes()
-    return data if json.detect_encoding(data) == "utf-8" else decode(data, str(file)).encode(errors="replace")
+    return as_utf8(file.read_bytes(), str(file))
 
 
 def default_template(value: Any) -> str | None:

@@ -8,7 +8,7 @@ from ...canonical.errors import InputError, UnsupportedError
 from ...canonical.tokenizer import Spec, build
 from ...canonical.tokenizer.spec import steps
 from ...runtime_formats.storage.location import Location
-from ...runtime_formats.text import parse_json
+from ...runtime_formats.text import read_json
 from .sidecars import utf8
 
 _NEW_FORMAT = "2.0"
@@ -16,7 +16,7 @@ _GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\
 
 
 def load(file: Location) -> Spec:
-    spec = parse_json(file.read_bytes(), str(file), shallow=("vocab", "merges"))
+    spec = read_json(file)
     if not isinstance(spec, dict) or not isinstance(spec.get("model"), dict):
         raise InputError(f"{file} is not a tokenizer.json: it has no model. Give --tokenizer the right file.")
     return _downgraded(spec, str(file)) if spec.get("version") == _NEW_FORMAT else spec

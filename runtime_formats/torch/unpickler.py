@@ -13,9 +13,10 @@ from typing import IO, Any
 
 from ...canonical import limits
 from ...canonical.errors import InputError
+from ..scan import pickle_steps
 
 _FIRST_STEPS = 20_000
-"""After these the depth is checked once early, so that endless nesting is not first built in full."""
+"""A longer pickle has its depth checked and its steps counted at this point, so that it is not first built in full."""
 
 
 class Record:
@@ -55,7 +56,8 @@ class Unpickler:
         try:
             if not self._run(_FIRST_STEPS):
                 self._check_depth_so_far()
-                if not self._run(limits.PICKLE_STEPS - _FIRST_STEPS):
+                allowed = limits.PICKLE_STEPS - _FIRST_STEPS
+                if pickle_steps(self._stream) > allowed or not self._run(allowed):
                     raise limits.exceeded(
                         f"The pickle in {self.name} has over {limits.PICKLE_STEPS:,} steps, the limit"
                     )

@@ -31,25 +31,31 @@ _EPOCH = 33
 
 
 def torch_file(name: str, tree: Mapping[str, Any]) -> OutputFile:
-    """`tree` holds plain data, tensors, namespaces and dicts of them. A tensor that occurs twice is stored once."""
+    """`tree` holds plain data, tensors, namespaces and dicts of them. A tensor or list is stored only once."""
     keys: dict[Tensor, str] = {}
-    pickled = pickle.PROTO + b"\x02" + _pickled(tree, keys) + pickle.STOP  # torch's safe loader knows no later one.
+    pickled = (
+        pickle.PROTO + b"\x02" + _pickled(tree, keys, {}) + pickle.STOP
+    )  # torch's safe loader knows no later.
     members: dict[str, bytes | Tensor] = {"data.pkl": pickled, "byteorder": b"little", "version": b"3\n"}
     members |= {f"data/{key}": tensor for tensor, key in keys.items()}
     return OutputFile(name, _zip({f"archive/{path}": content for path, content in members.items()}))
 
 
-def _pickled(value: Any, keys: dict[Tensor, str]) -> bytes:
+def _pickled(value: Any, keys: dict[Tensor, str], memo: dict[int, bytes]) -> bytes:
     """Written as opcodes, since `pickle` can only name what it can import."""
     if isinstance(value, Tensor):
         return _tensor(value, keys.setdefault(value, str(len(keys))))
     if isinstance(value, Namespace):
         empty = _global("argparse", "Namespace") + pickle.EMPTY_TUPLE + pickle.NEWOBJ
-        return empty + _pickled(vars(value), keys) + pickle.BUILD
+        return empty + _pickled(vars(value), keys, memo) + pickle.BUILD
     if isinstance(value, Mapping):
-        items = b"".join(_plain(key) + _pickled(item, keys) for key, item in value.items())
+        items = b"".join(_plain(key) + _pickled(item, keys, memo) for key, item in value.items())
         return pickle.EMPTY_DICT + pickle.MARK + items + pickle.SETITEMS
-    return _plain(value)
+    if not isinstance(value, list):
+        return _plain(value)
+    if id(value) in memo:
+        return pickle.LONG_BINGET + memo[id(value)]
+    return _plain(value) + pickle.LONG_BINPUT + memo.setdefault(id(value), len(memo).to_bytes(4, "little"))
 
 
 def _tensor(tensor: Tensor, key: str) -> bytes:

@@ -167,7 +167,8 @@ def test_help_imports_no_numpy_and_an_export_no_torch(tmp_path):
 def test_without_native_code_the_bytes_are_the_same(tmp_path):
     script = """if True:
         import sys
-        sys.modules["weightcast.canonical._kernels"] = sys.modules["weightcast.engines._engine"] = None
+        for name in ("canonical._kernels", "runtime_formats._scan", "engines._engine"):
+            sys.modules[f"weightcast.{name}"] = None
         from weightcast.cli import main
         sys.exit(main())
     """

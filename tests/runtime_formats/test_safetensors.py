@@ -68,7 +68,7 @@ def test_damage_is_named(load, data, message):
 
 def test_the_tensor_count_is_limited(load, monkeypatch):
     monkeypatch.setattr(limits, "TENSORS", 2)
-    with pytest.raises(InputError, match=r"tensor count .* above the limit of 2"):
+    with pytest.raises(InputError, match="lists over 2 tensors, the limit"):
         load(GOOD)
 
 

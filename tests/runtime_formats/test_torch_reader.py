@@ -3,7 +3,6 @@
 import argparse
 import collections
 import os
-import pickle
 import random
 import subprocess
 import sys
@@ -17,6 +16,7 @@ from weightcast.canonical import limits
 from weightcast.canonical.errors import InputError
 from weightcast.canonical.stored import ByteSource
 from weightcast.canonical.tensor import Tensor
+from weightcast.runtime_formats import scan
 from weightcast.runtime_formats.storage.local import LocalLocation
 from weightcast.runtime_formats.torch.reader import Record, read_torch, state_dict
 
@@ -270,25 +270,29 @@ for path in sys.argv[1:]:
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces the cap.")
-def test_the_limits_hold_under_a_memory_cap(tmp_path):
-    legacy_start = b"".join(pickle.dumps(value, 2) for value in (0x1950A86A20F9469CFC6C, 1001, {}))
+def test_short_pickles_cannot_fill_the_memory(tmp_path):
     doubling = b")" + b"q\0h\0\x86" * 100
     cases = [
         (b"(" * 10**6, "deeper than the limit"),
-        (b")" + b"\x85" * 10**5 + b".", "deeper than the limit"),
         (b"})" + b"\x85" * 10**5 + b"Ns.", "deeper than the limit"),
         (b"]" * 10**7, "deeper than the limit"),
-        (b"(" + b"\x8f" * limits.PICKLE_STEPS, "steps, the limit"),
         (b"\x8e" + (2**40).to_bytes(8, "little"), "above the limit"),
         (b"Nr\xff\xff\xff\x7f.", "NoneType"),
         (b"}" + doubling + b"Ns.", "dict"),
     ]
     paths = [write_zip(tmp_path / f"{index}.pt", data) for index, (data, _) in enumerate(cases)]
-    (tmp_path / "legacy.pt").write_bytes(legacy_start + b"X\xff\xff\xff\xff")
-    command = [sys.executable, "-c", UNDER_A_MEMORY_CAP, *paths, tmp_path / "legacy.pt"]
+    command = [sys.executable, "-c", UNDER_A_MEMORY_CAP, *paths]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
-    for line, expected in zip(lines, [*(message for _, message in cases), "above the limit"], strict=True):
+    for line, (_, expected) in zip(lines, cases, strict=True):
         assert expected in line
+
+
+def test_without_c_the_parser_counts_the_steps(path, monkeypatch):
+    monkeypatch.setattr(scan, "_native", None)
+    monkeypatch.setattr(limits, "PICKLE_STEPS", 30_000)
+    assert len(read(write_zip(path, b"(" + b"N" * 29_997 + b"t."))) == 29_997
+    with pytest.raises(InputError, match="over 30,000 steps"):
+        read(write_zip(path, b"(" + b"N" * 29_998 + b"t."))
 
 
 @pytest.mark.parametrize(("limit", "message"), [("PICKLE_BYTES", "pickle size"), ("TENSORS", "tensor count")])

@@ -14,6 +14,7 @@ class Json::Parser {
   explicit Parser(std::string_view text) : text_(text) {}
 
   Json document() {
+    check_size();
     Json json = value(0);
     skip_space();
     if (at_ != text_.size()) malformed();
@@ -21,9 +22,22 @@ class Json::Parser {
   }
 
  private:
-  static constexpr int kMaxDepth = 64;
+  static constexpr int kMaxDepth = 64, kMaxValues = 1 << 22;
 
   [[noreturn]] void malformed() const { fail("malformed JSON at byte ", at_); }
+
+  // Building the values up to the limit would take a second.
+  void check_size() const {
+    int values = 0;
+    bool quoted = false;
+    for (size_t at = 0; at < text_.size(); at++) {
+      const char c = text_[at];
+      quoted ^= c == '"';
+      at += c == '\\';
+      if (!quoted && (c == ',' || c == '[' || c == '{') && ++values > kMaxValues)
+        fail("JSON with more than ", kMaxValues, " values");
+    }
+  }
 
   void skip_space() { at_ = std::min(text_.find_first_not_of(" \t\r\n", at_), text_.size()); }
 

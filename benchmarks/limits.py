@@ -1,0 +1,18 @@
+"""How long the whole command takes to refuse input past each limit, with its memory capped at 1 GB."""
+
+from __future__ import annotations
+
+from tests.support.oversized import CASES, cap_memory
+
+from .harness import WEIGHTCAST, Bench, summary, timed
+from .models import llama
+
+REFUSED = 2
+
+
+def run(bench: Bench) -> None:
+    for name, case in CASES.items():
+        bench.clear()
+        command = [WEIGHTCAST, *case.command(bench.out / "source", llama(bench.folder))]
+        result = summary([timed(command, REFUSED, preexec_fn=cap_memory) for _ in range(bench.runs)])
+        bench.report(name, "1 s", seconds=result.seconds, megabytes=result.megabytes)
