@@ -38,10 +38,8 @@ class Chat:
 
 def render(tokenizer: Tokenizer, messages: Messages) -> str:
     """The prompt that asks for the assistant's next message."""
-    roles = {"bos": tokenizer.bos_id, "eos": tokenizer.eos_id, "unk": tokenizer.unk_id, "pad": tokenizer.pad_id}
-    tokens = {f"{role}_token": tokenizer.spellings[id] for role, id in roles.items() if id is not None}
-    variables = {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None, **tokens}
-    request = json.dumps({"template": tokenizer.chat_template, "variables": variables})
+    variables = {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None}
+    request = json.dumps({"template": tokenizer.chat_template, "variables": variables | tokenizer.role_tokens})
     command = [sys.executable, str(Path(__file__).with_name("template_sandbox.py"))]
     try:
         done = subprocess.run(command, input=request, capture_output=True, text=True, timeout=RENDER_SECONDS)

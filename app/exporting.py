@@ -14,8 +14,8 @@ from . import registry
 from .canonical import kernels
 from .canonical.errors import InputError
 from .canonical.model import Model, Origin
-from .loading import PathLike, load
-from .planning import drop_features, judge, parse_options, vocabulary_warnings
+from .loading import PathLike, as_model
+from .planning import drop_features, feature_names, judge, parse_options, vocabulary_warnings
 from .runtime_formats.manifest import FileRecord, Input, Job, Manifest
 from .runtime_formats.pieces import Schedule
 from .runtime_formats.plan import Plan
@@ -93,14 +93,10 @@ def export(
     parsed = parse_options(exporter, options)
     if threads is not None and threads < 1:
         raise InputError(f"--threads must be 1 or more, not {threads}.")
-    dropped = tuple(sorted({drop} if isinstance(drop, str) else set(drop)))
+    dropped = feature_names(drop)
     destination = destination_for(out, single_file=exporter.suffix is not None, verify=verify)
-    if not isinstance(source, Model):
-        stream = stream or dry_run or ray is not None or "://" in str(out)
-        source = load(source, tokenizer=tokenizer, lora=lora, overrides=overrides, stream=stream)
-    elif tokenizer is not None or lora is not None or overrides:
-        raise InputError("This model is already loaded: give tokenizer=, lora= and overrides= to load().")
-    model = drop_features(source, dropped)
+    stream = stream or dry_run or ray is not None or "://" in str(out)
+    model = drop_features(as_model(source, tokenizer, lora, overrides, stream), dropped)
     caveats = judge(model, exporter, parsed)
     warnings = [*model.warnings, *caveats, *vocabulary_warnings(model)]
     plan = exporter.plan(model, parsed, destination.name)

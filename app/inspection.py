@@ -13,7 +13,7 @@ from .canonical.dtypes import name_of
 from .canonical.errors import InputError
 from .canonical.features import features_of
 from .canonical.model import Model
-from .loading import PathLike, load
+from .loading import PathLike, as_model
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,7 @@ def inspect(
     source: Any, *, tokenizer: Any = None, lora: PathLike | None = None, overrides: Mapping[str, Any] | None = None
 ) -> Inspection:
     """Describe a model from `load`, or anything that `load` takes. No weights are read or downloaded."""
-    loaded = isinstance(source, Model)
-    model = source if loaded else load(source, tokenizer=tokenizer, lora=lora, overrides=overrides, stream=True)
+    model = as_model(source, tokenizer, lora, overrides, stream=True)
     config, layer = model.config, model.config.layers[0]
     dtypes: Counter[str] = Counter()
     for tensor in model.tensors.values():

@@ -12,7 +12,7 @@ from .canonical.errors import InputError, listing
 from .canonical.model import Model, Origin
 from .canonical.tokenizer import Tokenizer
 from .readers.base import Reader
-from .readers.lora import adapter_as_source, adapter_beside, is_adapter, merge_lora
+from .readers.lora import adapter_as_source, adapter_beside, is_adapter
 from .runtime_formats.storage.location import Location, refuse_failed_download
 from .runtime_formats.storage.resolve import locate
 
@@ -52,6 +52,8 @@ def load(
 
         model = read_memory(source, config, overrides)
     if lora is not None:
+        from .readers.lora.merge import merge_lora
+
         model = merge_lora(model, inputs["lora"])
     if isinstance(tokenizer, str | os.PathLike):
         inputs["tokenizer"] = locate(tokenizer, stream)
@@ -63,6 +65,17 @@ def load(
     files = {role: location.opened for role, location in inputs.items()}
     in_memory = "source" not in inputs or (tokenizer is not None and "tokenizer" not in inputs)
     return replace(model, origin=Origin(**addresses, overrides=overrides, files=files, in_memory=in_memory))
+
+
+def as_model(
+    source: Any, tokenizer: Any, lora: PathLike | None, overrides: Mapping[str, Any] | None, stream: bool = False
+) -> Model:
+    """For the functions that take a model from `load` as well as all that `load` does."""
+    if not isinstance(source, Model):
+        return load(source, tokenizer=tokenizer, lora=lora, overrides=overrides, stream=stream)
+    if tokenizer is not None or lora is not None or overrides:
+        raise InputError("This model is already loaded: give tokenizer=, lora= and overrides= to load().")
+    return source
 
 
 def _read(location: Location, overrides: Mapping[str, Any], lora: Location | None) -> Model:
@@ -126,7 +139,7 @@ def _tokenizer(given: Any) -> Tokenizer:
     from .readers.tokenizers import find_tokenizer, from_object
 
     if not isinstance(given, Location):
-        return given if isinstance(given, Tokenizer) else from_object(given)
+        return from_object(given)
     if found := find_tokenizer(given):
         return found
     raise InputError(

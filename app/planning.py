@@ -43,6 +43,11 @@ def _parsed(name: str, value: Any, declared: Mapping[str, Any]) -> Any:
     return value
 
 
+def feature_names(drop: Iterable[str]) -> tuple[str, ...]:
+    """One name may stand for a list of one."""
+    return tuple(sorted({drop} if isinstance(drop, str) else set(drop)))
+
+
 def drop_features(model: Model, names: Iterable[str]) -> Model:
     """The model without these features, and with a warning for each that it had."""
     for name in names:

@@ -55,18 +55,17 @@ def _has_tokenizer_json(path: Path) -> bool:
 
 
 def _onnx(folder: Path, given: str | None, threads: int | None) -> Runner:
-    from .canonical.fields import Fields
     from .engines.onnx_session import OnnxSession
     from .readers.hf.generation import read_generation
     from .readers.tokenizers import find_tokenizer
     from .runtime_formats.storage.resolve import locate
-    from .runtime_formats.text import parse_json
+    from .runtime_formats.text import read_fields
 
     tokenizer = find_tokenizer(locate(given or folder))
     if tokenizer is None:
         raise InputError(f"{given or folder} holds no tokenizer. Give one with --tokenizer PATH.")
-    files = [file for name in ("generation_config.json", "config.json") if (file := folder / name).is_file()]
-    configs = [Fields(parse_json(file.read_bytes(), str(file)), str(file)) for file in files]
+    files = [locate(folder) / name for name in ("generation_config.json", "config.json")]
+    configs = [read_fields(file) for file in files if file.is_file()]
     stop_ids = read_generation(configs, None).stop_ids
     return _with_tokenizer("onnxruntime", OnnxSession(folder, threads), tokenizer, stop_ids)
 

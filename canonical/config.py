@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 from . import limits
 from .errors import InputError
@@ -13,6 +14,7 @@ from .rope import Llama3Scaling, LongRopeScaling, Rope
 
 Shape = tuple[int, ...]
 Activation = Literal["silu", "gelu-erf", "gelu-tanh", "quick-gelu", "relu", "relu2"]
+_NAME = re.compile(r"(?:layers\.(\d+)\.)?(?:(mlp\.experts\.)(\d+)\.)?(.+)\.(weight|bias)")
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,11 @@ class Attention:
     @property
     def score_scale(self) -> float:
         return self.head_dim**-0.5 if self.scale is None else self.scale
+
+    def in_effect(self, context: int) -> Attention:
+        """One spelling for each meaning: the scale stated, and no window if it holds the whole context."""
+        window = self.window if self.window and self.window < context else None
+        return replace(self, scale=self.score_scale, window=window)
 
 
 @dataclass(frozen=True)
@@ -119,6 +126,9 @@ class Config:
     def vocab_size(self) -> int:
         return self.embedding.vocab_size
 
+    def with_embedding(self, **changes: Any) -> Config:
+        return replace(self, embedding=replace(self.embedding, **changes))
+
     def map_attention(self, change: Callable[[Attention], Attention]) -> Config:
         """This config with `change` applied to every layer's attention."""
         return replace(self, layers=tuple(replace(each, attention=change(each.attention)) for each in self.layers))
@@ -193,6 +203,22 @@ class Config:
             experts = layer.mlp.experts
             if experts and not 0 < experts.active <= experts.count:
                 yield f"{experts.active} of {experts.count} experts are active"
+
+
+class TensorName(NamedTuple):
+    """The parts of a name of `Config.shapes`."""
+
+    layer: int | None
+    expert: int | None
+    module: str
+    """Without the numbers: "attn.q", "mlp.experts.up", "head"."""
+    kind: str
+    """"weight" or "bias"."""
+
+    @classmethod
+    def parse(cls, name: str) -> TensorName:
+        layer, experts, expert, module, kind = _NAME.findall(name)[0]
+        return cls(int(layer) if layer else None, int(expert) if expert else None, experts + module, kind)
 
 
 def _linear(name: str, rows: int, columns: int, bias: bool) -> Iterator[tuple[str, Shape]]:

@@ -38,6 +38,11 @@ class VerificationError(WeightcastError):
     exit_code = 3
 
 
+def damaged(name: object, cause: str, state: str = "damaged") -> InputError:
+    """For a file that a download or a copy has spoilt."""
+    return InputError(f"{name} is {state}: {cause}. Download or copy it again.")
+
+
 def listing(names: Iterable[object], limit: int = 6) -> str:
     """Join names for a message, counting those beyond `limit`."""
     items = [str(name) for name in names]

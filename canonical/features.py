@@ -89,7 +89,7 @@ FEATURES: dict[str, Feature] = {
     "logit-soft-cap": Feature(
         "a soft cap on logits",
         lambda c: c.embedding.logit_soft_cap is not None,
-        lambda c: replace(c, embedding=replace(c.embedding, logit_soft_cap=None)),
+        lambda c: c.with_embedding(logit_soft_cap=None),
     ),
     "mixed-layers": Feature("layers that differ in more than their window", _layers_differ),
 }

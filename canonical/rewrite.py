@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from .compose import zeros
 from .config import Config
@@ -21,18 +20,22 @@ def untie(model: Model) -> Model:
     """Give the head a name of its own. It stays the same recipe as the embedding."""
     if not model.config.embedding.tied:
         return model
-    return _rebuilt(model, _with_embedding(model.config, tied=False), {"head.weight": model.head})
+    return _rebuilt(model, model.config.with_embedding(tied=False), {"head.weight": model.head})
+
+
+def with_norm_offset(model: Model, offset: bool) -> Model:
+    """Store each norm's gain less 1, as Gemma does, or else whole."""
+    config, shift = model.config, -1 if offset else 1
+    if config.norm.offset == offset:
+        return model
+    gains = {
+        name: each.map(lambda w: w + shift) for name, each in model.tensors.items() if name.endswith("norm.weight")
+    }
+    return _rebuilt(model, replace(config, norm=replace(config.norm, offset=offset)), gains)
 
 
 def fold_norm_offset(model: Model) -> Model:
-    """Store each norm's whole gain, 1 + weight."""
-    config = model.config
-    if not config.norm.offset:
-        return model
-    gains = {
-        name: tensor.map(lambda w: w + 1) for name, tensor in model.tensors.items() if name.endswith("norm.weight")
-    }
-    return _rebuilt(model, replace(config, norm=replace(config.norm, offset=False)), gains)
+    return with_norm_offset(model, False)
 
 
 def fold_embedding_scale(model: Model) -> Model:
@@ -41,7 +44,7 @@ def fold_embedding_scale(model: Model) -> Model:
     if scale == 1:
         return model
     tensors = {"embed.weight": model["embed.weight"].map(lambda rows: rows * scale), "head.weight": model.head}
-    return _rebuilt(model, _with_embedding(model.config, scale=1.0, tied=False), tensors)
+    return _rebuilt(model, model.config.with_embedding(scale=1.0, tied=False), tensors)
 
 
 def fold_projections(model: Model) -> Model:
@@ -52,7 +55,7 @@ def fold_projections(model: Model) -> Model:
         "embed.weight": _Product(model["embed.weight"], model["project_in.weight"].T),
         "head.weight": _Product(model.head, model["project_out.weight"]),
     }
-    return _rebuilt(model, _with_embedding(model.config, projected_from=None, tied=False), tensors)
+    return _rebuilt(model, model.config.with_embedding(projected_from=None, tied=False), tensors)
 
 
 def with_zero_biases(
@@ -61,16 +64,12 @@ def with_zero_biases(
     """Add zeros for those of the chosen biases that the model lacks."""
     config = model.config.map_attention(lambda a: replace(a, qkv_bias=a.qkv_bias or qkv, out_bias=a.out_bias or out))
     config = config.map_mlp(lambda m: replace(m, bias=m.bias or mlp))
-    config = _with_embedding(config, head_bias=config.embedding.head_bias or head)
+    config = config.with_embedding(head_bias=config.embedding.head_bias or head)
     if config == model.config:
         return model
     dtype = model.dtype
     added = {name: zeros(shape, dtype) for name, shape in config.shapes().items() if name not in model.tensors}
     return _rebuilt(model, config, added)
-
-
-def _with_embedding(config: Config, **changes: Any) -> Config:
-    return replace(config, embedding=replace(config.embedding, **changes))
 
 
 def _rebuilt(model: Model, config: Config, changed: Mapping[str, Tensor]) -> Model:

@@ -107,6 +107,12 @@ class Rope:
         return np.clip((np.arange(self.dims // 2, dtype=np.float64) - first) / (last - first or 0.001), 0, 1)
 
 
+def rotary_share(dims: int, head_dim: int) -> float:
+    """A factor that gives `dims` again when a loader multiplies the head size by it and rounds down."""
+    share = dims / head_dim
+    return share if int(head_dim * share) == dims else math.nextafter(share, 1)
+
+
 def yarn_magnitude(factor: float, weight: float = 1.0) -> float:
     """YaRN's default factor on cos and sin."""
     return 1.0 + 0.1 * weight * math.log(factor) if factor > 1 else 1.0

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from .dtypes import U8, Array, DType
-from .errors import InputError
+from .errors import StorageError, damaged
 from .scratch import scratch
 from .tensor import BLOCK_BYTES, Tensor
 
@@ -38,6 +38,9 @@ class ByteSource(ABC):
                 self.read_into(view, offset)
         return out.getvalue()
 
+    def changed(self) -> StorageError:
+        return StorageError(f"{self.name} changed while it was being read. Run again once nothing writes to it.")
+
     def read_rows(self, out: Array, offset: int, stride: int) -> None:
         """Fill the rows of a byte matrix from every `stride` bytes of the file, reading across the gaps."""
         step = max(1, min(len(out), self.block_bytes // stride))
@@ -64,10 +67,8 @@ class Stored(Tensor):
         self.row_stride = row_stride or row_bytes
         end = offset + (self.rows - 1) * self.row_stride + row_bytes
         if self.size and end > source.size:
-            raise InputError(
-                f"{source.name} is cut short: it has {source.size:,} bytes, but tensor {name} ends at byte {end:,}. "
-                "Download or copy it again."
-            )
+            cause = f"it has {source.size:,} bytes, but tensor {name} ends at byte {end:,}"
+            raise damaged(source.name, cause, "cut short")
 
     def __getitem__(self, key: int | slice | tuple[int | slice, slice]) -> Tensor:
         part = super().__getitem__(key)

@@ -119,7 +119,7 @@ class Build:
         try:
             with disk.writing(engine):
                 workspace.acquire()
-                list(workspace.resume(None))
+                workspace.resume(None)
                 workspace.old.mkdir()
             self._build(program, workspace, log)
             with disk.writing(engine):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import shlex
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from ..canonical import dtypes, rewrite
@@ -68,9 +68,7 @@ def _forms(model: Model) -> Iterator[Model]:
     yield model
     config = model.config
     if not config.norm.offset and config.norm.kind == "rms":
-        gains = {name: t.map(lambda w: w - 1) for name, t in model.tensors.items() if name.endswith("norm.weight")}
-        offset = replace(config, norm=replace(config.norm, offset=True))
-        yield replace(model, config=offset, tensors={**model.tensors, **gains})
+        yield rewrite.with_norm_offset(model, True)
     model = rewrite.fold_embedding_scale(rewrite.fold_norm_offset(model))
     yield model
     for more in ({}, {"mlp": True}, {"mlp": True, "head": True}):

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
-import math
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from ..canonical.config import Attention, Config
+from ..canonical.config import Config
+from ..canonical.difference import compare
 from ..canonical.errors import InputError, UnsupportedError
 from ..canonical.fields import Fields
 from .draft import Draft
@@ -27,6 +26,8 @@ UNMODELLED: Mapping[str, Any] = {
     "pruned_heads": {},
 }
 """Keys that change the arithmetic, each with the value at which it does not. One that no rule reads must have it."""
+_FP32_ROUNDING = 2e-7
+"""Other formats' files hold their numbers no more exactly."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,8 @@ class Family:
             again = self.read_config(Fields(values, "its config"))
         except InputError as error:
             raise UnsupportedError(f"{self.model_type} cannot express this model: {error}") from None
-        if differing := dict.fromkeys(_differences(_plain(config), _plain(again))):
+        found = compare(_in_effect(config), _in_effect(again), _FP32_ROUNDING)
+        if differing := dict.fromkeys(each.path.removeprefix("layers.") for each in found):
             raise MismatchError(self.model_type, list(differing))
         return values
 
@@ -94,26 +96,5 @@ def _refuse_unmodelled(fields: Fields) -> None:
             )
 
 
-def _plain(config: Config) -> Config:
-    """One spelling for what can be said in two ways."""
-
-    def plain(attention: Attention) -> Attention:
-        window = attention.window if attention.window and attention.window < config.context else None
-        return replace(attention, scale=attention.score_scale, window=window)
-
-    return config.map_attention(plain)
-
-
-def _differences(ours: Any, theirs: Any, path: str = "") -> Iterator[str]:
-    """The paths at which two configs differ by more than a float32's rounding, which other formats' files have."""
-    if ours == theirs:
-        return
-    if dataclasses.is_dataclass(ours) and type(ours) is type(theirs):
-        for name in (each.name for each in dataclasses.fields(ours)):
-            below = "" if name == "layers" else f"{path}.{name}".lstrip(".")
-            yield from _differences(getattr(ours, name), getattr(theirs, name), below)
-    elif isinstance(ours, tuple) and len(ours) == len(theirs):
-        for pair in zip(ours, theirs, strict=True):
-            yield from _differences(*pair, path)
-    elif not (isinstance(ours, float) and isinstance(theirs, float) and math.isclose(ours, theirs, rel_tol=2e-7)):
-        yield path
+def _in_effect(config: Config) -> Config:
+    return config.map_attention(lambda attention: attention.in_effect(config.context))

@@ -9,12 +9,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ..canonical.compose import concat, split, zeros
-from ..canonical.config import Config, Shape
+from ..canonical.config import Config, Shape, TensorName
 from ..canonical.dtypes import Array
 from ..canonical.tensor import Tensor
 
 QKV = ("attn.q", "attn.k", "attn.v")
-_CANONICAL = re.compile(r"(?:layers\.(\d+)\.)?(?:(mlp\.experts)\.(\d+)\.)?(.+)\.(weight|bias)")
 
 
 @dataclass
@@ -109,16 +108,16 @@ class Naming:
         slots: dict[str, Slot] = {}
         end = self.first_layer + len(config.layers)
         for canonical, shape in config.shapes().items():
-            index, experts, expert, module, kind = _CANONICAL.findall(canonical)[0]
-            template = self.modules[f"{experts}.{module}" if experts else module]
+            layer, expert, module, kind = TensorName.parse(canonical)
+            template = self.modules[module]
             prefix = "" if module == "head" else self.base
-            prefix += self.layer.format(self.first_layer + int(index)) if index else ""
-            stacked = bool(experts) and "{expert}" not in template
+            prefix += "" if layer is None else self.layer.format(self.first_layer + layer)
+            stacked = 0 if expert is None or "{expert}" in template else expert + 1
             name = prefix + template.format(expert=expert, end=end) + ("" if stacked else f".{kind}")
             slot = slots.setdefault(name, Slot())
             slot.parts[canonical] = shape
-            slot.transposed = self.transposed and bool(index) and len(shape) == 2
+            slot.transposed = self.transposed and layer is not None and len(shape) == 2
             slot.spare_rows = self.position_offset if module == "positions" else 0
-            slot.stacked = int(expert) + 1 if stacked else 0
+            slot.stacked = stacked
             slot.interleaved = config.layers[0].attention.kv_heads if self.interleaved and module in QKV else 0
         return slots

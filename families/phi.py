@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ..canonical.fields import Fields, count
+from ..canonical.rope import rotary_share
 from . import llama
 from .family import Family
 from .naming import QKV
-from .rotary import SHARE, Rotary, rotary_share
+from .rotary import SHARE, Rotary
 from .rules import ALL_BIASES, Activation, epsilon
 
 

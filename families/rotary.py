@@ -19,6 +19,7 @@ from ..canonical.rope import (
     RopeScaling,
     YarnScaling,
     longrope_magnitude,
+    rotary_share,
     yarn_magnitude,
 )
 from .draft import Draft
@@ -100,12 +101,6 @@ def make_way(values: dict[str, Any], key: str) -> None:
 
 def _object(value: Any) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
-
-
-def rotary_share(dims: int, head_dim: int) -> float:
-    """A factor that gives `dims` again when transformers multiplies by it and rounds down."""
-    share = dims / head_dim
-    return share if int(head_dim * share) == dims else math.nextafter(share, 1)
 
 
 def _setting(fields: Fields, sections: list[Fields], inner: str, outer: str, *default: float) -> float:

@@ -6,7 +6,7 @@ import re
 
 from ..canonical.errors import InputError, UnsupportedError
 from ..runtime_formats.storage.location import Location
-from ..runtime_formats.torch.reader import is_torch_file, read_torch, state_dict
+from ..runtime_formats.torch.reader import is_torch_file, read_state_dict
 
 _BY_NAME = {
     r".*\.gguf": (
@@ -35,7 +35,7 @@ def refuse_foreign(source: Location) -> None:
     if found := _recognise(source):
         raise UnsupportedError(f"{source} is {found[0]}, which weightcast does not read. {found[1]}")
     if source.is_file() and is_torch_file(source.open().read(0, 32)):
-        state_dict(read_torch(source), str(source))  # This names TorchScript, pickled modules and damage.
+        read_state_dict(source)  # This names TorchScript, pickled modules and damage.
         raise InputError(f"{source} holds weights, but nothing says of which model. Put its config.json beside it.")
 
 

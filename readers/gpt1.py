@@ -9,14 +9,14 @@ from collections.abc import Iterator, Sequence
 
 from ..canonical.compose import concat, split
 from ..canonical.errors import InputError
-from ..canonical.fields import Fields, count
+from ..canonical.fields import count
 from ..canonical.model import Model
 from ..canonical.tensor import Tensor
-from ..families import family_for
 from ..runtime_formats.npy import read_npy
 from ..runtime_formats.storage.location import Location
 from ..runtime_formats.text import read_json
-from .base import Overrides, Reader, overridden
+from .base import Overrides, Reader
+from .described import described
 from .parts import count_numbered, guess, require_files
 from .tokenizers import find_tokenizer
 
@@ -45,11 +45,9 @@ def read(source: Location, overrides: Overrides) -> Model:
         "n_layer": len(in_layers) // (2 * len(_MODULES)),
         "n_head": _HEADS,
     }
-    with overridden(Fields(values, str(folder)), overrides) as fields:
-        family = family_for(fields)
-        config = family.read_config(fields)
+    config, family, generation = described(values, str(folder), overrides)
     warnings = guess(overrides, "n_head", _HEADS, "the number of heads")
-    return Model(config, tensors, "gpt1", family.model_type, find_tokenizer(folder), warnings=tuple(warnings))
+    return Model(config, tensors, "gpt1", family, find_tokenizer(folder), generation, tuple(warnings))
 
 
 def _read_shapes(file: Location) -> list[tuple[int, ...]]:

@@ -12,11 +12,10 @@ from ..canonical.errors import InputError, UnsupportedError, listing
 from ..canonical.fields import Fields, boolean, count, list_of, number, text
 from ..canonical.model import Model
 from ..canonical.tensor import Tensor
-from ..families import family_for
 from ..runtime_formats.storage.location import Location
-from ..runtime_formats.torch.reader import read_torch, state_dict
-from .base import Overrides, Reader, overridden
-from .hf.generation import read_generation
+from ..runtime_formats.torch.reader import read_state_dict
+from .base import Overrides, Reader
+from .described import described
 from .hf.weights import read_weights
 from .meta import read_parts
 from .meta.params import PARAMS, common_values, read_params, stated_context, unread_keys
@@ -57,12 +56,10 @@ def read(source: Location, overrides: Overrides) -> Model:
     slices = _read_slices(folder, values)
     tensors, check = joined(slices, values["hidden_size"])
     values["tie_word_embeddings"] |= shares_head(slices)
-    with overridden(Fields(values, params.origin), overrides) as fields:
-        family = family_for(fields)
-        config, generation = family.read_config(fields), read_generation([fields], None)
+    config, family, generation = described(values, params.origin, overrides)
     if len(windows) > 1 and "sliding_window" not in overrides:
         config = _with_windows(config, windows)
-    model = assemble(config, tensors, "mistral", family.model_type, check)
+    model = assemble(config, tensors, "mistral", family, check)
     return replace(model, tokenizer=find_tokenizer(folder), generation=generation, warnings=tuple(guesses))
 
 
@@ -121,7 +118,7 @@ def _read_layer_groups(folder: Location, total: int, experts: int) -> dict[str, 
     """Mixtral's first form on the hub: whole tensors in each file, and the experts of a layer in one matrix."""
     slices: dict[str, list[Tensor]] = {}
     for file in require_files(folder, (f"consolidated.{index:02}.pt" for index in range(total))):
-        for name, tensor in state_dict(read_torch(file), str(file)).items():
+        for name, tensor in read_state_dict(file).items():
             for own_name, own in _unstacked(name, tensor, experts).items():
                 if slices.setdefault(own_name, [own]) != [own]:
                     raise InputError(f"{tensor.label} is in an earlier file too. Fetch the checkpoint again.")

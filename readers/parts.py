@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..canonical import kernels
 from ..canonical.compose import concat
-from ..canonical.dtypes import F64, Array
+from ..canonical.dtypes import F64
 from ..canonical.errors import InputError, listing
 from ..canonical.tensor import Tensor
 from ..runtime_formats.storage.location import Location
 from .base import Overrides
+from .checks import differing_blocks
 
 MOST_FILES = 100_000
 
@@ -72,29 +72,6 @@ def matrix(tensors: Mapping[str, Tensor], name: str, origin: object) -> Tensor:
     return tensors[name]
 
 
-def _differing_blocks(first: Tensor, second: Tensor) -> Iterator[tuple[Array, Array]]:
-    dtype = first.dtype if first.dtype == second.dtype else F64
-    step = max(1, first.block_bytes // (first.columns * dtype.itemsize))
-    for row in range(0, first.rows, step):
-        ours, theirs = (each[row : row + step].numpy(dtype) for each in (first, second))
-        if not np.array_equal(kernels.bits(ours), kernels.bits(theirs)):
-            yield ours, theirs
-
-
-@dataclass(frozen=True)
-class Equal:
-    """A check that tensors of which only one is kept hold the same values."""
-
-    pairs: Sequence[tuple[Tensor, Tensor]]
-    advice: str
-
-    def __call__(self) -> Iterable[str]:
-        for kept, dropped in self.pairs:
-            if kept.shape != dropped.shape or any(_differing_blocks(kept, dropped)):
-                raise InputError(f"{dropped.label} differs from {kept.label}, which it should repeat. {self.advice}")
-        return ()
-
-
 @dataclass(frozen=True)
 class Replicas:
     """A check of the tensors that every part holds whole. Training lets such copies drift apart a little."""
@@ -114,7 +91,7 @@ class Replicas:
     @staticmethod
     def _drift(first: Tensor, other: Tensor) -> float:
         largest = 0.0
-        for ours, theirs in _differing_blocks(first, other):
+        for _, ours, theirs in differing_blocks(first, other):
             ours = ours.astype(F64)
             gap = np.abs(ours - theirs.astype(F64))
             largest = max(largest, float(gap.max()))

@@ -8,7 +8,7 @@ from ..canonical.fields import Fields
 from ..canonical.model import Model
 from ..families import family_expressing, family_for
 from .base import Overrides, overridden
-from .strict import Same
+from .checks import KEEP_BOTH, Same
 
 LOST = {
     "sliding_window": "The checkpoint stores no sliding window. If the model has one, add --set sliding_window=N.",
@@ -36,5 +36,5 @@ def restore(model: Model, overrides: Overrides, lost: str | None = None) -> Mode
         config = family.read_config(fields)
     tensors, checks = {**model.tensors, "head.weight": model.head}, model.checks
     if config.embedding.tied:
-        checks = (*checks, Same(model["embed.weight"], tensors.pop("head.weight")))
+        checks = (*checks, Same(model["embed.weight"], tensors.pop("head.weight"), KEEP_BOTH))
     return replace(model, config=config, tensors=tensors, family=family.model_type, checks=checks)

@@ -3,17 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 
-import numpy as np
-
-from ..canonical import kernels
 from ..canonical.config import Shape
 from ..canonical.dtypes import DType, name_of
 from ..canonical.errors import InputError, listing
 from ..canonical.tensor import Tensor
-
-AGAIN = "Export the model again."
+from .checks import AGAIN
 
 
 class Inventory:
@@ -44,38 +39,3 @@ class Inventory:
                 f"{self.origin} holds tensors that its config has no place for, and that would be lost: "
                 f"{listing(self._left)}. Correct the config, or export the model again."
             )
-
-
-@dataclass(frozen=True)
-class Same:
-    """A deferred check that `copy` holds the values of `original`."""
-
-    original: Tensor
-    copy: Tensor
-
-    def __call__(self) -> tuple[()]:
-        dtype = self.original.dtype
-        for (row, first), (_, second) in zip(self.original.blocks(dtype), self.copy.blocks(dtype), strict=True):
-            differs = kernels.bits(first) != kernels.bits(second)
-            if differs.any():
-                raise InputError(
-                    f"{self.copy.label} must be a copy of {self.original.label[:1].lower()}{self.original.label[1:]}, "
-                    f"but differs from it in row {row + np.argmax(differs.any(axis=1))}. {AGAIN}"
-                )
-        return ()
-
-
-@dataclass(frozen=True)
-class Padding:
-    """A deferred check that `tensor` holds only zeros."""
-
-    tensor: Tensor
-
-    def __call__(self) -> tuple[()]:
-        if not is_zero(self.tensor):
-            raise InputError(f"{self.tensor.label} has padding that is not zero. {AGAIN}")
-        return ()
-
-
-def is_zero(tensor: Tensor) -> bool:
-    return not any(block.any() for _, block in tensor.blocks())

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from zlib_ng.zlib_ng import crc32
+from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from ..canonical.dtypes import U8
 from ..canonical.errors import InputError
@@ -94,6 +94,14 @@ def parse_manifest(fields: Fields) -> Manifest:
 
 def _input(fields: Fields) -> Input:
     return Input(fields.get("path", text, None), fields.get("identity", text, None))
+
+
+def file_crc32(checksums: Iterable[int], sizes: Iterable[int]) -> str:
+    """That of a `FileRecord`, from those of the file's consecutive parts."""
+    whole = 0
+    for checksum, size in zip(checksums, sizes, strict=True):
+        whole = crc32_combine(whole, checksum, size)
+    return f"{whole:08x}"
 
 
 def crc32_of(source: ByteSource, offset: int = 0, size: int | None = None) -> int:

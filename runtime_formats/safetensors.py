@@ -16,7 +16,7 @@ import numpy as np
 
 from ..canonical import limits
 from ..canonical.dtypes import BF16, E4M3, E5M2, DType
-from ..canonical.errors import InputError
+from ..canonical.errors import InputError, damaged
 from ..canonical.stored import ByteSource, Stored
 from ..canonical.tensor import Tensor
 from .plan import OutputFile
@@ -64,23 +64,23 @@ def read_safetensors(file: Location) -> Contents:
     start = source.read(0, 64)
     refuse_failed_download(start, source.name)
     if len(start) > 8 and start[8:9] != b"{":
-        raise _damaged(source, "it does not start as a safetensors file does")
+        raise damaged(source.name, "it does not start as a safetensors file does")
     header_size = int.from_bytes(start[:8], "little")
     limits.within(f"The header size of {source.name}", header_size, limits.HEADER_BYTES)
     if 8 + header_size > source.size:
-        raise InputError(f"{source.name} is cut short: it has only {source.size:,} bytes. Download or copy it again.")
+        raise damaged(source.name, f"it has only {source.size:,} bytes", "cut short")
     entries = parse_json(source.read(8, header_size), f"The header of {source.name}", tensor_level=1)
     metadata = entries.pop("__metadata__", None) or {}
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
-        raise _damaged(source, "its metadata is not a map of strings")
+        raise damaged(source.name, "its metadata is not a map of strings")
     tensors = {name: _tensor(source, 8 + header_size, name, entry) for name, entry in entries.items()}
     end = 8 + header_size
     for tensor in sorted(tensors.values(), key=lambda tensor: (tensor.offset, tensor.nbytes)):
         if tensor.offset != end:
-            raise _damaged(source, f"tensor {tensor.name} does not start where the one before it ends")
+            raise damaged(source.name, f"tensor {tensor.name} does not start where the one before it ends")
         end += tensor.nbytes
     if end != source.size:
-        raise _damaged(source, f"{source.size - end:,} bytes follow its last tensor")
+        raise damaged(source.name, f"{source.size - end:,} bytes follow its last tensor")
     return Contents(dict(tensors), metadata)
 
 
@@ -95,10 +95,6 @@ def _tensor(source: ByteSource, data_start: int, name: str, entry: Any) -> Store
                     "Export from the unquantised model."
                 )
             if math.prod(shape) * DTYPES[code].itemsize != end - begin:
-                raise _damaged(source, f"tensor {name} has {end - begin:,} bytes, which is not {code} {shape}")
+                raise damaged(source.name, f"tensor {name} has {end - begin:,} bytes, which is not {code} {shape}")
             return Stored(source, data_start + begin, shape, DTYPES[code], name)
-    raise _damaged(source, f"the entry of tensor {name} is malformed")
-
-
-def _damaged(source: ByteSource, cause: str) -> InputError:
-    return InputError(f"{source.name} is damaged: {cause}. Download or copy it again.")
+    raise damaged(source.name, f"the entry of tensor {name} is malformed")

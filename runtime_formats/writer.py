@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from ..canonical.errors import DiskFullError, InputError, VerificationError
-from .manifest import FileRecord, Manifest
+from .manifest import FileRecord, Manifest, file_crc32
 from .pieces import Piece, Receipt, Schedule, cut
 from .plan import Late, OutputFile, Plan, size_of
 from .storage.destination import Destination, Patch
@@ -44,8 +44,7 @@ def write(
             for position, data in _late_bytes(file, checksums[file]).items():
                 patches.append(Patch(file.name, file.offsets[position], data))
                 checksums[file][position] = crc32(data)
-            whole = _combined(zip(checksums[file], map(size_of, file.segments), strict=True))
-            records.append(FileRecord(file.name, file.size, f"{whole:08x}"))
+            records.append(FileRecord(file.name, file.size, file_crc32(checksums[file], map(size_of, file.segments))))
         manifest = replace(manifest, files=tuple(records))
         destination.complete(receipts, patches, manifest.to_bytes())
         if approve:
@@ -86,13 +85,6 @@ def _segment_checksums(
             for (position, _, begin, end), checksum in zip(piece.fragments(file), parts, strict=True):
                 so_far[position] = crc32_combine(so_far[position], checksum, end - begin)
     return checksums
-
-
-def _combined(parts: Iterable[tuple[int, int]]) -> int:
-    whole = 0
-    for checksum, size in parts:
-        whole = crc32_combine(whole, checksum, size)
-    return whole
 
 
 def _late_bytes(file: OutputFile, checksums: Sequence[int]) -> dict[int, bytes]:

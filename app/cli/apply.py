@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from ..recipes import checked_steps
-from .common import json_flag, print_json, quiet_flag
+from .common import dry_run_flag, json_flag, print_json, quiet_flag, ray_flag, threads_flag
 from .export import print_report
 from .progress import progress_display
 
@@ -26,10 +26,10 @@ A recipe:
 
 @click.command("apply", epilog=EXAMPLE)
 @click.argument("recipe", metavar="RECIPE.toml")
-@click.option("--dry-run", is_flag=True, help="Check and list what would be written, reading no weights.")
+@dry_run_flag
 @click.option("--force", is_flag=True, help="Write every output again, even one that is up to date or damaged.")
-@click.option("--threads", type=int, metavar="N", help="Default: by the cores and memory available.")
-@click.option("--ray", metavar="ADDRESS", help="Run on this Ray cluster.")
+@threads_flag
+@ray_flag
 @json_flag
 @quiet_flag
 def command(recipe: str, as_json: bool, quiet: bool, **arguments: Any) -> None:

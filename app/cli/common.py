@@ -66,11 +66,15 @@ def source_flags(command: F) -> F:
         help="Supply or override a config value, by its key in a Hugging Face config.json.",
     )(command)
     command = click.option("--lora", metavar="PATH", help="Merge this PEFT adapter.")(command)
-    return click.option("--tokenizer", metavar="PATH", help="Use this tokenizer file or folder.")(command)
+    return tokenizer_flag(command)
 
 
 drop_flag = click.option(
     "--drop", metavar="FEATURE", multiple=True, help="Leave out a feature that the target lacks, such as rope-scaling."
 )
+dry_run_flag = click.option("--dry-run", is_flag=True, help="Check and list what would be written, reading no weights.")
+threads_flag = click.option("--threads", type=int, metavar="N", help="Default: by the cores and memory available.")
+ray_flag = click.option("--ray", metavar="ADDRESS", help="Run on this Ray cluster.")
+tokenizer_flag = click.option("--tokenizer", metavar="PATH", help="Use this tokenizer file or folder.")
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
 quiet_flag = click.option("--quiet", "-q", is_flag=True, help="Print only warnings and errors.")

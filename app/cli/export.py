@@ -10,7 +10,20 @@ import click
 from .. import registry
 from ..exporters.base import Exporter
 from ..exporting import ExportReport, export
-from .common import drop_flag, human_bytes, json_flag, print_json, quiet_flag, say, show, source_flags, warn
+from .common import (
+    drop_flag,
+    dry_run_flag,
+    human_bytes,
+    json_flag,
+    print_json,
+    quiet_flag,
+    ray_flag,
+    say,
+    show,
+    source_flags,
+    threads_flag,
+    warn,
+)
 from .progress import progress_display
 
 
@@ -40,11 +53,11 @@ def _command_for(exporter: Exporter[Any]) -> click.Command:
     @source_flags
     @drop_flag
     @click.option("--verify", is_flag=True, help="Prove the export against the source before publishing it.")
-    @click.option("--dry-run", is_flag=True, help="Check and list what would be written, reading no weights.")
+    @dry_run_flag
     @click.option("--force", is_flag=True, help="Replace an earlier export, once the new one is whole.")
     @click.option("--stream", is_flag=True, help="Read a hub model by ranges instead of downloading it.")
-    @click.option("--threads", type=int, metavar="N", help="Default: by the cores and memory available.")
-    @click.option("--ray", metavar="ADDRESS", help="Run on this Ray cluster.")
+    @threads_flag
+    @ray_flag
     @json_flag
     @quiet_flag
     def run(source: str, out: str, as_json: bool, quiet: bool, **arguments: Any) -> None:

@@ -15,7 +15,7 @@ from ..chat import Chat
 from ..run import Completion, Runner
 from ..runners import open_runner
 from ..sampling import Sampler
-from .common import json_flag, plain, print_json, say, show, warn
+from .common import json_flag, plain, print_json, say, show, tokenizer_flag, warn
 
 EXAMPLES = """\b
 Examples:
@@ -39,7 +39,7 @@ Examples:
 )
 @click.option("--top-p", type=float, metavar="P", help="Sample among the likeliest tokens that hold this probability.")
 @click.option("--seed", type=click.IntRange(0), metavar="N", help="Make sampling repeatable.")
-@click.option("--tokenizer", metavar="PATH", help="Use this tokenizer file or folder.")
+@tokenizer_flag
 @click.option("--threads", type=click.IntRange(1, 1024), metavar="N", help="Default: every available processor.")
 @json_flag
 def command(

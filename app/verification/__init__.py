@@ -10,8 +10,8 @@ from typing import Any
 
 from ..canonical.errors import InputError
 from ..canonical.model import Model
-from ..loading import PathLike, load
-from ..planning import drop_features
+from ..loading import PathLike, as_model
+from ..planning import drop_features, feature_names
 from ..runtime_formats.manifest import Job, Manifest, read_manifest
 from ..runtime_formats.storage.location import Location
 from ..runtime_formats.storage.resolve import locate
@@ -62,7 +62,7 @@ def verify(
         except _NoSourceError as error:
             run.check(None)
             return run.finish(str(error))
-        dropped = drop_features(model, ([drop] if isinstance(drop, str) else list(drop)) or (job.drop if job else ()))
+        dropped = drop_features(model, feature_names(drop) or (job.drop if job else ()))
         run.check(dropped, transformers_reference(model) if reference == "transformers" else None)
         return run.finish()
 
@@ -82,11 +82,7 @@ class _NoSourceError(Exception):
 def _load_source(
     source: Any, job: Job | None, tokenizer: Any, lora: PathLike | None, overrides: Mapping[str, Any] | None
 ) -> Model:
-    if isinstance(source, Model):
-        if tokenizer is not None or lora is not None or overrides:
-            raise InputError("This model is already loaded: give tokenizer=, lora= and overrides= to load().")
-        return source
-    if job:
+    if job and not isinstance(source, Model):
         tokenizer = job.tokenizer.path if tokenizer is None and job.tokenizer else tokenizer
         lora = job.lora.path if lora is None and job.lora else lora
         overrides = {**job.overrides, **(overrides or {})}
@@ -96,7 +92,7 @@ def _load_source(
         source = job.source.path
         if os.path.isabs(source) and not os.path.exists(source):
             raise _NoSourceError(f"the source is no longer at {source}; give it with --source")
-    return load(source, tokenizer=tokenizer, lora=lora, overrides=overrides)
+    return as_model(source, tokenizer, lora, overrides)
 
 
 class _Run:

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from concurrent.futures import Executor
 
-from zlib_ng.zlib_ng import crc32_combine
-
-from ..runtime_formats.manifest import FileRecord, Manifest, crc32_of
+from ..runtime_formats.manifest import FileRecord, Manifest, crc32_of, file_crc32
 from ..runtime_formats.storage.location import Location
 from .report import Step, counted, judged
 
@@ -26,9 +24,7 @@ def _fault(file: Location, record: FileRecord, pool: Executor) -> str | None:
         return f"{file} has {source.size:,} bytes, but was written with {record.size:,}. Copy it again."
     starts = range(0, source.size, _PART_BYTES)
     sizes = [min(_PART_BYTES, source.size - start) for start in starts]
-    whole = 0
-    for size, part in zip(sizes, pool.map(crc32_of, [source] * len(sizes), starts, sizes), strict=True):
-        whole = crc32_combine(whole, part, size)
-    if f"{whole:08x}" != record.crc32:
-        return f"{file} has changed since it was written: its CRC-32 is {whole:08x}, not {record.crc32}. Copy it again."
+    whole = file_crc32(pool.map(crc32_of, [source] * len(sizes), starts, sizes), sizes)
+    if whole != record.crc32:
+        return f"{file} has changed since it was written: its CRC-32 is {whole}, not {record.crc32}. Copy it again."
     return None

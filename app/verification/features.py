@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ..canonical.config import Attention, Config
+from ..canonical.config import Config
+from ..canonical.difference import compare
 from ..canonical.model import Model
 from ..canonical.rope import Rope
 from ..readers.opennmt.options import TABLE_ROWS
@@ -52,8 +52,8 @@ def differences(stored: Config, expected: Config) -> list[str]:
     """One sentence for each feature that differs, however many layers it differs in."""
     found = {path: f"{path} is {ours}, but the source's is {theirs}" for path, ours, theirs in _outer(stored, expected)}
     for index, (layer, original) in enumerate(zip(stored.layers, expected.layers, strict=False)):
-        attention = _in_effect(original.attention, expected.context)
-        ours = _in_effect(layer.attention, stored.context)
+        attention = original.attention.in_effect(expected.context)
+        ours = layer.attention.in_effect(stored.context)
         if ours.rope and attention.rope and _turn_alike(ours.rope, attention.rope, expected.context):
             ours = replace(ours, rope=attention.rope)
         for path, got, wanted in _compare(replace(layer, attention=ours), replace(original, attention=attention), ""):
@@ -67,25 +67,14 @@ def _outer(stored: Config, expected: Config) -> Iterator[tuple[str, Any, Any]]:
         yield from _compare(getattr(stored, name), getattr(expected, name), name)
 
 
-def _compare(ours: Any, theirs: Any, path: str) -> Iterator[tuple[str, Any, Any]]:
-    if dataclasses.is_dataclass(ours) and type(ours) is type(theirs):
-        for field in dataclasses.fields(ours):
-            yield from _compare(getattr(ours, field.name), getattr(theirs, field.name), f"{path}.{field.name}")
-    elif ours != theirs:
-        rounded = isinstance(ours, float) and isinstance(theirs, float) and math.isclose(ours, theirs, rel_tol=_CLOSE)
-        if not rounded:
-            yield path.lstrip("."), f"{ours!s:.150}", f"{theirs!s:.150}"
+def _compare(ours: Any, theirs: Any, path: str) -> Iterator[tuple[str, str, str]]:
+    for found in compare(ours, theirs, _CLOSE, path):
+        yield found.path, f"{found.ours!s:.150}", f"{found.theirs!s:.150}"
 
 
 def _narrowest_window(config: Config) -> int | None:
-    windows = (_in_effect(layer.attention, config.context).window for layer in config.layers)
+    windows = (layer.attention.in_effect(config.context).window for layer in config.layers)
     return min(filter(None, windows), default=None)
-
-
-def _in_effect(attention: Attention, context: int) -> Attention:
-    """One spelling for each meaning: the scale stated, and no window if it holds the whole context."""
-    window = attention.window if attention.window and attention.window < context else None
-    return replace(attention, scale=attention.score_scale, window=window)
 
 
 def _turn_alike(ours: Rope, theirs: Rope, context: int) -> bool:

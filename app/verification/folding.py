@@ -44,7 +44,7 @@ def _with_embedding_scale(model: Model, scale: float) -> Model:
     if math.isclose(factor, 1):
         return model
     model = rewrite.untie(model)
-    config = replace(model.config, embedding=replace(model.config.embedding, scale=scale))
+    config = model.config.with_embedding(scale=scale)
     return _changed(model, config, {"embed.weight": _times(model["embed.weight"], factor)})
 
 

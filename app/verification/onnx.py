@@ -22,8 +22,8 @@ from ..canonical.tensor import Tensor
 from ..engines.onnx_session import OnnxSession
 from ..engines.session import Session
 from ..families import family_for
+from ..readers.checks import AGAIN
 from ..readers.hf.generation import read_generation
-from ..readers.strict import AGAIN
 from ..readers.tokenizers import find_tokenizer
 from ..runtime_formats.onnx import GRAPH_FILE, Contents, Node, read_onnx
 from ..runtime_formats.storage.location import Location

@@ -77,19 +77,24 @@ class Tokenizer:
 
     @property
     def bos_id(self) -> int | None:
-        return self._roles["bos"]
+        return self.roles["bos"]
 
     @property
     def eos_id(self) -> int | None:
-        return self._roles["eos"]
+        return self.roles["eos"]
 
     @property
     def unk_id(self) -> int | None:
-        return self._roles["unk"]
+        return self.roles["unk"]
 
     @property
     def pad_id(self) -> int | None:
-        return self._roles["pad"]
+        return self.roles["pad"]
+
+    @property
+    def role_tokens(self) -> dict[str, str | None]:
+        """The spellings of those, under transformers' names: bos_token and so on."""
+        return {f"{role}_token": self.spellings[id] for role, id in self.roles.items() if id is not None}
 
     @property
     def adds_bos(self) -> bool:
@@ -201,7 +206,8 @@ class Tokenizer:
             return outline(self._read(), self.origin)
 
     @cached_property
-    def _roles(self) -> dict[str, int | None]:
+    def roles(self) -> dict[str, int | None]:
+        """The id for each key of `ROLES`."""
         special = {self.spellings[id]: id for id in self.special_ids}
         named: dict[str, str | int | None] = {
             role: next((special[text] for text in custom if text in special), None) for role, custom in ROLES.items()
@@ -230,8 +236,7 @@ class Tokenizer:
     def _config(self) -> dict[str, Any]:
         config: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
         config["model_input_names"] = ["input_ids", "attention_mask"]
-        config |= {f"{role}_token": self.spellings[id] for role, id in self._roles.items() if id is not None}
-        return config | ({"chat_template": self.chat_template} if self.chat_template else {})
+        return config | self.role_tokens | ({"chat_template": self.chat_template} if self.chat_template else {})
 
     def _dump(self, value: Any, indent: int | None = None) -> bytes:
         with self._damage():

@@ -12,9 +12,10 @@ from ...canonical.config import Config
 from ...canonical.errors import UnsupportedError
 from ...canonical.features import features_of
 from ...canonical.model import Model
+from ...canonical.rope import rotary_share
 from ..base import MissingFeatureError
 from . import gemma
-from .rotary import rotary_share, scaling_objections
+from .rotary import scaling_objections
 
 FIXED_EPSILON = 1e-5
 """That of every q and k norm, and of all norms in the Phi and OPT classes, whatever the config says."""
@@ -101,7 +102,9 @@ def _qwen_keys(kind: str) -> Callable[[Config], dict[str, Any]]:
 
 
 def _phi_keys(config: Config) -> dict[str, Any]:
-    return {"rotary_pct": rotary_share(config)}
+    attention = config.layers[0].attention
+    assert attention.rope
+    return {"rotary_pct": rotary_share(attention.rope.dims, attention.head_dim)}
 
 
 def _gpt_keys(config: Config) -> dict[str, Any]:

@@ -55,14 +55,6 @@ def _scaling_keys(scaling: RopeScaling) -> dict[str, Any]:
     return keys
 
 
-def rotary_share(config: Config) -> float:
-    """`rotary_pct`. The loader truncates its product with the head size, so it must not fall short by a rounding."""
-    attention = config.layers[0].attention
-    assert attention.rope
-    share = attention.rope.dims / attention.head_dim
-    return share if int(share * attention.head_dim) == attention.rope.dims else math.nextafter(share, 1)
-
-
 def scaling_objections(config: Config, kinds: tuple[str, ...]) -> Iterator[str]:
     """What a class that takes these kinds of scaling cannot express of the model's."""
     rope = config.layers[0].attention.rope

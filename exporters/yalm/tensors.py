@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 
 from ...canonical import dtypes
 from ...canonical.compose import stack, to_adjacent_pairs
+from ...canonical.config import TensorName
 from ...canonical.model import Model
 from ...canonical.quantize import quantize
 from ...canonical.tensor import Tensor
@@ -40,17 +40,14 @@ def model_tensors(model: Model, weights: str) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     experts: dict[str, list[Tensor]] = defaultdict(list)
     for name in model.config.shapes():
-        plain, is_expert = re.subn(r"experts\.\d+\.", "", name)
-        layer = re.match(r"layers\.(\d+)\.", plain)
-        prefix = layer[0] if layer else ""
-        role, _, kind = plain.removeprefix(prefix).rpartition(".")
-        tensor = model[name]
-        if layer and role in _ROTATED and (attention := model.config.layers[int(layer[1])].attention).rope:
+        layer, expert, module, kind = TensorName.parse(name)
+        prefix, role, tensor = "" if layer is None else f"layers.{layer}.", module.replace(".experts", ""), model[name]
+        if layer is not None and role in _ROTATED and (attention := model.config.layers[layer].attention).rope:
             tensor = to_adjacent_pairs(tensor, attention.head_dim, attention.rope.dims)
         for suffix, stored in _stored(tensor, role, kind, weights):
             key = f"model.{prefix}{_NAMES[role]}.{suffix}"
             tensors[key] = stored
-            if is_expert:
+            if expert is not None:
                 experts[key].append(stored)
     return tensors | {key: stack(parts) for key, parts in experts.items()}
 

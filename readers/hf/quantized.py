@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from ...canonical.config import Config
-from ...canonical.errors import InputError
 from ...canonical.model import Model
 from ...canonical.tensor import Tensor
 from ...families import Family
+from ..checks import Zero
 from ..quantized import Dequantized
-from ..strict import is_zero
-from .tensors import assemble, best_naming, with_tie
+from .tensors import assemble, best_naming
+
+_SPARE_BIAS = "is not zero, but the config has no place for it. Correct the config with --set KEY=VALUE."
+"""Early GPTQ tools gave every module a bias, of zeros where the model has none."""
 
 
 def assemble_dequantized(family: Family, config: Config, found: Dequantized, where: str) -> Model:
@@ -23,7 +25,7 @@ def assemble_dequantized(family: Family, config: Config, found: Dequantized, whe
     return replace(
         model,
         warnings=(*model.warnings, *found.warnings),
-        checks=(*model.checks, *map(_ZeroBias, spare)),
+        checks=(*model.checks, *(Zero(bias, _SPARE_BIAS) for bias in spare)),
         source_dtype=model["embed.weight"].dtype if found.scaled or found.unpacked else None,
     )
 
@@ -32,22 +34,7 @@ def _fit_unpacked(
     family: Family, config: Config, tensors: dict[str, Tensor], unpacked: Mapping[str, Tensor]
 ) -> list[Tensor]:
     """Turn the weights that the family stores as [in, out], and remove and return the biases that it lacks."""
-    _, slots = best_naming(family, with_tie(config, False), tensors)
+    _, slots = best_naming(family, config.with_embedding(tied=False), tensors)
     tensors.update((name, tensor.T) for name, tensor in unpacked.items() if name in slots and slots[name].transposed)
     biases = (name.removesuffix("weight") + "bias" for name in unpacked)
     return [tensors.pop(name) for name in biases if name in tensors and name not in slots]
-
-
-@dataclass(frozen=True)
-class _ZeroBias:
-    """Early GPTQ tools gave every module a bias, of zeros where the model has none."""
-
-    bias: Tensor
-
-    def __call__(self) -> tuple[()]:
-        if not is_zero(self.bias):
-            raise InputError(
-                f"{self.bias.label} is not zero, but the config has no place for it. "
-                "Correct the config with --set KEY=VALUE."
-            )
-        return ()

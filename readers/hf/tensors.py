@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import replace
 
 from ...canonical.config import Config
 from ...canonical.errors import InputError, listing
@@ -15,7 +14,7 @@ from ...families.naming import Naming, Slot
 
 def assemble(family: Family, config: Config, raw: Mapping[str, Tensor], where: str) -> Model:
     """The model that `raw` holds. Whether its head is tied goes by what is stored as well as by the config."""
-    naming, slots = best_naming(family, with_tie(config, False), raw)
+    naming, slots = best_naming(family, config.with_embedding(tied=False), raw)
     left_out = [name for name in raw if naming.is_left_out(name)]
     stored = {
         name: raw[name] for name in raw if name in slots or not (naming.is_buffer(name) or naming.is_left_out(name))
@@ -32,12 +31,10 @@ def assemble(family: Family, config: Config, raw: Mapping[str, Tensor], where: s
     for name, slot in slots.items():
         check_shape(stored[name], slot, config)
         tensors.update(slot.read(stored[name]))
-    warnings = [f"Only the text model is read. {len(left_out)} tensors are left out: {listing(left_out, 2)}."]
-    return Model(with_tie(config, tied), tensors, "hf", family.model_type, warnings=tuple(warnings) if left_out else ())
-
-
-def with_tie(config: Config, tied: bool) -> Config:
-    return replace(config, embedding=replace(config.embedding, tied=tied))
+    warning = f"Only the text model is read. {len(left_out)} tensors are left out: {listing(left_out, 2)}."
+    return Model(
+        config.with_embedding(tied=tied), tensors, "hf", family.model_type, warnings=(warning,) if left_out else ()
+    )
 
 
 def name_holding(slots: Mapping[str, Slot], canonical: str) -> str:

@@ -11,8 +11,6 @@ from ...canonical.tensor import Tensor
 from ...runtime_formats.safetensors import read_safetensors
 from ...runtime_formats.storage.location import Location
 from ...runtime_formats.text import read_fields
-from ...runtime_formats.torch.reader import read_torch, state_dict
-from ..foreign import refuse_foreign
 
 INDEX = ".index.json"
 ENTRIES = ("model.safetensors", f"model.safetensors{INDEX}", "pytorch_model.bin", f"pytorch_model.bin{INDEX}")
@@ -35,6 +33,8 @@ def entry_file(source: Location, config: Fields) -> Location:
     others = [name for name in names if name.endswith(SUFFIXES)]
     if shard := next(filter(None, map(_SHARD.fullmatch, others)), None):
         return _index_of(folder, shard)
+    from ..foreign import refuse_foreign
+
     refuse_foreign(folder)
     hint = f"If the weights are in {listing(others)}, give that file as the source." if others else "Fetch them."
     raise InputError(f"{folder} has a config.json but no weights: none of {listing(ENTRIES)}. {hint}")
@@ -59,7 +59,9 @@ def read_weights(entry: Location) -> dict[str, Tensor]:
 def read_file(file: Location) -> dict[str, Tensor]:
     if file.name.endswith(".safetensors"):
         return read_safetensors(file).tensors
-    return state_dict(read_torch(file), str(file))
+    from ...runtime_formats.torch.reader import read_state_dict  # slow to import, and seldom needed
+
+    return read_state_dict(file)
 
 
 def _gather(

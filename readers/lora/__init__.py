@@ -1,53 +1,21 @@
-"""PEFT LoRA adapters: merged into a model of any layout, and never passed over in silence."""
+"""PEFT LoRA adapters, which are never passed over in silence. Every load looks for one; only `merge` reads it."""
 
 from __future__ import annotations
 
 import shlex
-from dataclasses import replace
 
 from ...canonical.errors import InputError
 from ...canonical.fields import text
-from ...canonical.model import Generation, Model
 from ...runtime_formats.storage.location import Location
 from ...runtime_formats.text import read_fields
-from ..hf.generation import generation_file, read_generation
-from ..tokenizers import find_tokenizer
-from .adapter import CONFIG, is_adapter, read_adapter
-from .merge import merge
 
-__all__ = ["adapter_as_source", "adapter_beside", "is_adapter", "merge_lora"]
-
-_TOKENIZER_SETTINGS = ("added_tokens.json", "chat_template.jinja", "tokenizer_config.json")
+CONFIG = "adapter_config.json"
+WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 
-def merge_lora(model: Model, adapter: Location) -> Model:
-    """The model with the adapter merged. The adapter's tokenizer and stop ids beat the base's."""
-    folder = adapter.folder
-    model = merge(model, read_adapter(adapter), str(adapter))
-    tokenizer, warnings = find_tokenizer(folder), model.warnings
-    if not tokenizer and (orphans := [name for name in folder.names() if name in _TOKENIZER_SETTINGS]):
-        warnings += (
-            f"{folder / orphans[0]} is not used, as no tokenizer lies beside it. "
-            "Copy the base's tokenizer.json there, or give --tokenizer.",
-        )
-    generation = model.generation
-    if file := generation_file(folder):
-        own = read_generation([file], file)
-        generation = _over(replace(own, stop_ids=own.stop_ids or generation.stop_ids), generation)
-    if tokenizer:
-        eos = () if tokenizer.eos_id is None else (tokenizer.eos_id,)
-        stop_ids = tuple(dict.fromkeys((*eos, *generation.stop_ids)))
-        generation = _over(Generation(tokenizer.bos_id, stop_ids, tokenizer.pad_id), generation)
-    return replace(model, tokenizer=tokenizer or model.tokenizer, generation=generation, warnings=warnings)
-
-
-def _over(new: Generation, old: Generation) -> Generation:
-    return Generation(
-        old.bos_id if new.bos_id is None else new.bos_id,
-        new.stop_ids,
-        old.pad_id if new.pad_id is None else new.pad_id,
-        new.settings or old.settings,
-    )
+def is_adapter(location: Location) -> bool:
+    """Whether this is an adapter's folder, or one of its files."""
+    return location.name in (CONFIG, *WEIGHTS) if location.is_file() else CONFIG in location.names()
 
 
 def adapter_as_source(adapter: Location) -> InputError:

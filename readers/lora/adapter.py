@@ -12,11 +12,10 @@ from ...canonical.tensor import Tensor
 from ...runtime_formats.storage.location import Location
 from ...runtime_formats.text import read_fields
 from ..hf.weights import SUFFIXES, read_file
+from . import CONFIG, WEIGHTS, is_adapter
 from .settings import MERGE_WITH_PEFT, Settings
 from .update import LowRank, with_rows
 
-CONFIG = "adapter_config.json"
-WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _NAME = r"(?:\.(?!weight$|bias$)[^.]+)?"
 """The adapter's own name, such as "default", which only raw state dicts have."""
 _ROLES = {
@@ -81,11 +80,6 @@ class Change:
             )
         scale = self.settings.scale(self.module, tensors[a].rows)
         return LowRank(tensors[a], tensors[b], scale, embedding, tensors.get("magnitude"), tensors.get("b_bias"))
-
-
-def is_adapter(location: Location) -> bool:
-    """Whether this is an adapter's folder, or one of its files."""
-    return location.name in (CONFIG, *WEIGHTS) if location.is_file() else CONFIG in location.names()
 
 
 def read_adapter(location: Location) -> dict[str, Change]:

@@ -13,18 +13,18 @@ from ...canonical.fields import Fields, boolean, count, number
 from ...canonical.model import Model
 from ...canonical.tensor import Tensor
 from ...canonical.tokenizer import Tokenizer
-from ...families import family_for
 from ...runtime_formats.storage.location import Location
-from ...runtime_formats.torch.reader import read_torch, state_dict
-from ..base import Overrides, Reader, overridden
-from ..hf.generation import read_generation
+from ...runtime_formats.torch.reader import read_state_dict
+from ..base import Overrides, Reader
+from ..described import described
 from ..parts import MOST_FILES, by_name, count_numbered, guess, matrix, require_files
 from ..tokenizers import find_tokenizer
+from ..tokenizers.ranks import LLAMA3_RANKS, LLAMA3_SPECIALS
 from .params import PARAMS, common_values, read_params, stated_context, unread_keys
 from .tensors import assemble, joined, shares_head
 
 _PART = re.compile(r"consolidated\.(\d{2,3})\.pth")
-_LLAMA3_RANKS, _LLAMA3_VOCABULARY = 128_000, 128_256
+_LLAMA3_VOCABULARY = LLAMA3_RANKS + LLAMA3_SPECIALS
 _LLAMA32_SIZES = {(2048, 16), (3072, 28)}
 _LLAMA_405B = (16384, 126)
 
@@ -49,10 +49,8 @@ def read(source: Location, overrides: Overrides) -> Model:
         guesses += guess(overrides, "eos_token_id", values["eos_token_id"], "which tokens end a reply")
     if unread := unread_keys(params):  # Meta's own loader passes over them too.
         guesses.append(f"{params.origin} has keys that weightcast does not know, and ignores: {listing(unread)}.")
-    with overridden(Fields(values, params.origin), overrides) as fields:
-        family = family_for(fields)
-        config, generation = family.read_config(fields), read_generation([fields], None)
-    model = assemble(config, tensors, "meta", family.model_type, check)
+    config, family, generation = described(values, params.origin, overrides)
+    model = assemble(config, tensors, "meta", family, check)
     return replace(model, tokenizer=tokenizer, generation=generation, warnings=tuple(guesses))
 
 
@@ -62,7 +60,7 @@ def read_parts(folder: Location, query_rows: int) -> dict[str, list[Tensor]]:
     def files(total: int) -> Iterator[Location]:
         return require_files(folder, (f"consolidated.{index:02}.pth" for index in range(total)))
 
-    parts = {str(file): state_dict(read_torch(file), str(file)) for file in files(count_numbered(folder, _PART) or 1)}
+    parts = {str(file): read_state_dict(file) for file in files(count_numbered(folder, _PART) or 1)}
     name, first = next(iter(parts.items()))
     total, rest = divmod(query_rows, matrix(first, "layers.0.attention.wq.weight", name).rows)
     if len(parts) < total < MOST_FILES and not rest:
@@ -119,7 +117,7 @@ def _tokenizer(folder: Location, vocabulary: int) -> Tokenizer | None:
 def _token_ids(values: dict[str, Any], tokenizer: Tokenizer | None) -> dict[str, Any]:
     """A real model's ids follow from its vocabulary, which spares parsing the tokenizer."""
     if (values["vocab_size"] or 0) >= _LLAMA3_VOCABULARY:
-        return _llama3_ids(_LLAMA3_RANKS, "rope_scaling" in values)
+        return _llama3_ids(LLAMA3_RANKS, "rope_scaling" in values)
     with contextlib.suppress(InputError):  # A damaged tokenizer stops only the targets that need one.
         if tokenizer and tokenizer.kind == "tiktoken" and tokenizer.bos_id is not None:
             return _llama3_ids(tokenizer.bos_id, "rope_scaling" in values)

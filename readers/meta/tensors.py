@@ -10,7 +10,8 @@ from ...canonical.compose import concat, from_adjacent_pairs, split
 from ...canonical.config import Config
 from ...canonical.model import Check, Model
 from ...canonical.tensor import Tensor
-from ..parts import Equal, Replicas, join
+from ..checks import KEEP_BOTH, Same
+from ..parts import Replicas, join
 
 EMBEDDING, HEAD = "tok_embeddings.weight", "output.weight"
 _NAME = re.compile(r"(?P<layer>layers\.\d+\.)?(?P<module>.+?)(?P<expert>\.experts\.\d+)?(?P<matrix>\.w[123])?\.weight")
@@ -61,8 +62,7 @@ def assemble(config: Config, tensors: Mapping[str, Tensor], layout: str, family:
     """Drop what only repeats other values, and put the rows of q and k in the canonical order."""
     tensors, checks = dict(tensors), [check]
     if config.embedding.tied and "head.weight" in tensors and "embed.weight" in tensors:
-        pair = tensors["embed.weight"], tensors.pop("head.weight")
-        checks.append(Equal([pair], "To keep both, use --set tie_word_embeddings=false."))
+        checks.append(Same(tensors["embed.weight"], tensors.pop("head.weight"), KEEP_BOTH))
     checks += _drop_repeated_heads(config, tensors)
     model = Model(config, tensors, layout, family, checks=tuple(checks))  # checks the shapes that the rest relies on
     ordered = {
@@ -90,4 +90,4 @@ def _drop_repeated_heads(config: Config, tensors: dict[str, Tensor]) -> list[Che
             tensors[name] = concat(heads[::repeats])
             tensors[name].label = tensor.label
     advice = f"The config gives {attention.kv_heads} kv heads: to keep all, use --set num_key_value_heads={stored}."
-    return [Equal(pairs, advice)] if pairs else []
+    return [Same(kept, repeat, advice) for kept, repeat in pairs]

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import math
-from dataclasses import replace
 
 from ...canonical.errors import InputError
 from ...canonical.fields import Fields, boolean
 from ...canonical.model import Check, Model
 from ...canonical.tensor import Tensor
 from ...canonical.tokenizer import Tokenizer
-from ...families import family_for
 from ...runtime_formats.storage.location import Location
-from ..base import Overrides, Reader, overridden
-from ..hf.generation import read_generation
-from ..parts import Equal, by_name, guess, matrix
+from ..base import Overrides, Reader
+from ..checks import KEEP_BOTH, Same
+from ..described import described
+from ..parts import by_name, guess, matrix
 from ..tokenizers import find_tokenizer
 from .files import Checkpoint, FileSet, find_files, is_checkpoint_file
 from .flat import Part, count_shards, described_layout, flat_lengths
@@ -42,19 +41,16 @@ def read(source: Location, overrides: Overrides) -> Model:
     tensors, replicas = joined(slices)
     settings = Fields(first.settings, first.name)
     values, guesses = config_values(settings, tensors, overrides)
-    with overridden(Fields(values, first.name), overrides) as fields:
-        family = family_for(fields)
-        config, generation = family.read_config(fields), read_generation([fields], None)
+    config, family, generation = described(values, first.name, overrides)
     if not settings.get("no_scale_embedding", boolean, True):
-        config = replace(config, embedding=replace(config.embedding, scale=math.sqrt(config.hidden_size)))
+        config = config.with_embedding(scale=math.sqrt(config.hidden_size))
     if config.embedding.tied and "head.weight" in tensors:
-        pair = tensors["embed.weight"], tensors.pop("head.weight")
-        checks.append(Equal([pair], "To keep both, use --set tie_word_embeddings=false."))
+        checks.append(Same(tensors["embed.weight"], tensors.pop("head.weight"), KEEP_BOTH))
     if flat_lengths(first) and not first.metadata and config.vocab_size != VOCABULARY:
         guesses += guess(overrides, "vocab_size", config.vocab_size, "its vocabulary size")
     tokenizer, warnings = _tokenizer(files.folder)
     warnings, checks = guesses + warnings, [*checks, replicas]
-    return Model(config, tensors, "metaseq", family.model_type, tokenizer, generation, tuple(warnings), tuple(checks))
+    return Model(config, tensors, "metaseq", family, tokenizer, generation, tuple(warnings), tuple(checks))
 
 
 def _named_parts(files: FileSet, first: Checkpoint) -> dict[str, dict[str, Tensor]]:

@@ -15,7 +15,7 @@ from ...canonical.tensor import Tensor
 from ...runtime_formats.safetensors import read_safetensors
 from ...runtime_formats.storage.location import Location
 from ...runtime_formats.torch.reader import Record, read_torch
-from ..strict import AGAIN
+from ..checks import AGAIN
 
 _OLD_NAMES = {
     r"(layer_norm\w*)\.a_2$": r"\1.weight",

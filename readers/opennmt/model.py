@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import bisect
-import re
 from dataclasses import replace
 
 from ...canonical.compose import from_adjacent_pairs
-from ...canonical.config import Config
+from ...canonical.config import Config, TensorName
 from ...canonical.dtypes import BF16, F16, F32
 from ...canonical.model import Check, Generation, Model
 from ...canonical.rewrite import fold_embedding_scale
 from ...canonical.tensor import Tensor
 from ...runtime_formats.storage.location import Location
 from ..base import Overrides
+from ..checks import Same, Zero, is_zero
 from ..restore import restore
-from ..strict import Inventory, Padding, Same, is_zero
+from ..strict import Inventory
 from . import READER
 from .files import Saved, read_saved
 from .options import TABLE_ROWS, read_options
@@ -39,7 +39,6 @@ _INNER = {
     "mlp.down": "feed_forward.w_2",
     "mlp.up": "feed_forward.w_3",
 }
-_CANONICAL = re.compile(r"(?:layers\.(\d+)\.)?(.+)\.(weight|bias)")
 _NEVER = -1000
 """A generator bias below this keeps its token from ever being chosen."""
 
@@ -53,9 +52,9 @@ def read_as_stored(file: Location) -> Model:
         table = tensors["positions.weight"]
         rows = bisect.bisect_left(range(TABLE_ROWS), True, lo=1, key=lambda row: is_zero(table[row : row + 1]))
         config, tensors["positions.weight"] = replace(config, context=rows), table[:rows]
-        checks.append(Padding(table[rows:]))
+        checks.append(Zero(table[rows:]))
     if vocabulary.tokens[-1] == "<blank>" and tensors["head.bias"][-1:].numpy(F32).item() < _NEVER:
-        config = replace(config, embedding=replace(config.embedding, vocab_size=config.vocab_size - 1))
+        config = config.with_embedding(vocab_size=config.vocab_size - 1)
         tensors |= {name: tensor[:-1] for name, tensor in tensors.items() if name.startswith(("embed.", "head."))}
     stop_id = vocabulary.id_of("</s>")
     generation = Generation(vocabulary.id_of(vocabulary.start or "<s>"), () if stop_id is None else (stop_id,))
@@ -80,17 +79,15 @@ def _claim_all(saved: Saved) -> tuple[Config, dict[str, Tensor], list[Check]]:
     if shape := shapes.pop("positions.weight", None):
         tensors["positions.weight"] = inventory.claim(_TABLE, (shape[0], 1, shape[1]), _DTYPES).reshape(*shape)
     for name, shape in {**shapes, "head.weight": shapes["embed.weight"]}.items():
-        parsed = _CANONICAL.fullmatch(name)
-        assert parsed
-        index, module, kind = parsed.groups()
-        stem = f"decoder.transformer_layers.{index}.{inner[module]}" if index else _OUTER[module]
+        layer, _, module, kind = TensorName.parse(name)
+        stem = _OUTER[module] if layer is None else f"decoder.transformer_layers.{layer}.{inner[module]}"
         tensors[name] = inventory.claim(f"{stem}.{kind}", shape, _DTYPES)
         if interleaved and module in ("attn.q", "attn.k"):
             tensors[name] = from_adjacent_pairs(tensors[name], attention.head_dim, attention.head_dim)
     inventory.finish()
     if tensors["head.weight"] is tensors["embed.weight"]:
         del tensors["head.weight"]
-        return replace(config, embedding=replace(config.embedding, tied=True)), tensors, []
+        return config.with_embedding(tied=True), tensors, []
     # Under share_decoder_embeddings the generator overwrites the embedding as it loads.
     return config, tensors, [Same(tensors["embed.weight"], tensors.pop("head.weight"))] if config.embedding.tied else []
 
@@ -99,7 +96,7 @@ def _without_zero_biases(model: Model) -> Model:
     """OpenNMT-py insists on a head bias, and on an output bias beside those of q, k and v. Few families have them."""
     config = model.config
     if config.norm.placement != "parallel" and is_zero(model["head.bias"]):
-        config = replace(config, embedding=replace(config.embedding, head_bias=False))
+        config = config.with_embedding(head_bias=False)
     outputs = [tensor for name, tensor in model.tensors.items() if name.endswith("attn.o.bias")]
     if config.norm.kind == "rms" and all(map(is_zero, outputs)):
         config = config.map_attention(lambda attention: replace(attention, out_bias=False))

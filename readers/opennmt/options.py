@@ -11,7 +11,7 @@ from ...canonical.config import Activation, Attention, Config, Embedding, Layer,
 from ...canonical.errors import InputError, UnsupportedError, suggestion
 from ...canonical.fields import Fields, boolean, count, integer, number, text
 from ...canonical.rope import Rope
-from ..strict import AGAIN
+from ..checks import AGAIN
 
 TABLE_ROWS = 5000
 """The rows of every position table."""

@@ -25,8 +25,7 @@ def from_object(tokenizer: Any) -> Tokenizer:
                 f"Cannot read what {origin} saves. Pass a fast tokenizer, or the path of a tokenizer.json."
             )
         text, files = saved.json(), saved.files()
-        roles = {"bos": saved.bos_id, "eos": saved.eos_id, "unk": saved.unk_id, "pad": saved.pad_id}
-        settings = Settings(roles, saved.adds_bos, saved.chat_template)
+        settings = Settings(saved.roles, saved.adds_bos, saved.chat_template)
     return Tokenizer("object", origin, lambda: json.loads(text), lambda: settings, lambda: files)
 
 

@@ -18,7 +18,7 @@ LLAMA3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-_LLAMA3_RANKS, _LLAMA3_SPECIALS = 128_000, 256
+LLAMA3_RANKS, LLAMA3_SPECIALS = 128_000, 256
 _LLAMA3_NAMES = {0: "begin_of_text", 1: "end_of_text", 6: "start_header_id", 7: "end_header_id", 9: "eot_id"}
 _LLAMA31_NAMES = _LLAMA3_NAMES | {4: "finetune_right_pad_id", 8: "eom_id", 10: "python_tag"}
 _TEKKEN_NAMES = (
@@ -37,15 +37,15 @@ def llama3(data: bytes, file: Location) -> Spec:
         raise InputError(
             f"{file} is neither a sentencepiece model nor a tiktoken table of ranks from 0. Download it again."
         ) from None
-    if len(ranks) > _LLAMA3_RANKS or file.name.endswith(".tiktoken"):
+    if len(ranks) > LLAMA3_RANKS or file.name.endswith(".tiktoken"):
         raise UnsupportedError(
             f"{file} is a tiktoken table, but not Llama 3's, so its split pattern and special tokens are unknown. "
             "Give the model's tokenizer.json with --tokenizer PATH."
         )
     params = Sidecars(file.parent).fields("params.json")
     names = _LLAMA3_NAMES if "dim" in params and not params.raw("use_scaled_rope") else _LLAMA31_NAMES
-    reserved = (f"reserved_special_token_{n}" for n in range(_LLAMA3_SPECIALS))
-    special = {f"<|{names.get(n) or next(reserved)}|>": len(ranks) + n for n in range(_LLAMA3_SPECIALS)}
+    reserved = (f"reserved_special_token_{n}" for n in range(LLAMA3_SPECIALS))
+    special = {f"<|{names.get(n) or next(reserved)}|>": len(ranks) + n for n in range(LLAMA3_SPECIALS)}
     return _spec(ranks, special, LLAMA3_PATTERN, "<|begin_of_text|>")
 
 

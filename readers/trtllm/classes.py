@@ -103,7 +103,7 @@ def _phi(fields: Fields) -> Graph:
     config = _config(
         fields, replace(attention, rope=rope), _plain_mlp(fields, True), replace(norm, placement="parallel")
     )
-    return Graph(replace(config, embedding=replace(config.embedding, head_bias=True)), has_pipeline=False)
+    return Graph(config.with_embedding(head_bias=True), has_pipeline=False)
 
 
 def _phi3(fields: Fields) -> Graph:

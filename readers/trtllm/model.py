@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from ...canonical.errors import InputError
 from ...canonical.model import Model
+from ...canonical.rewrite import with_norm_offset
 from ...runtime_formats.storage.location import Location
 from ...runtime_formats.text import read_fields
 from ..base import Overrides
-from ..hf.generation import read_generation
+from ..hf.generation import generation_file, read_generation
 from ..restore import restore
 from ..tokenizers import find_tokenizer
 from . import RANK_FILE, READER
@@ -38,7 +37,7 @@ def read_as_stored(location: Location) -> Model:
         )
     assembly = Assembly(folder, checkpoint)
     tensors = assembly.tensors()
-    generation = read_fields(folder / "generation_config.json") if "generation_config.json" in names else None
+    generation = generation_file(folder)
     return Model(
         checkpoint.config,
         tensors,
@@ -54,12 +53,5 @@ def read_as_stored(location: Location) -> Model:
 def read(location: Location, overrides: Overrides) -> Model:
     model = read_as_stored(location)
     if model.family in ("gemma", "gemma2", "gemma3_text"):
-        model = _with_norm_offset(model)
+        model = with_norm_offset(model, True)  # as every other format stores them
     return restore(model, overrides, "sliding_window" if model.family in ("mistral", "phi3", "gemma2") else None)
-
-
-def _with_norm_offset(model: Model) -> Model:
-    """Gemma's norms as every other format stores them: without the 1 that the checkpoint has added."""
-    gains = {name: tensor.map(lambda w: w - 1) for name, tensor in model.tensors.items() if "norm." in name}
-    config = replace(model.config, norm=replace(model.config.norm, offset=True))
-    return replace(model, config=config, tensors={**model.tensors, **gains})

@@ -11,7 +11,7 @@ from ...canonical.errors import InputError
 from ...canonical.model import Check
 from ...canonical.tensor import Tensor
 from ...runtime_formats.storage.location import Location
-from ..strict import AGAIN, Padding, Same
+from ..checks import AGAIN, Same, Zero
 from .config import Checkpoint
 from .rank import Rank
 
@@ -152,7 +152,7 @@ class Assembly:
         height = -(-rows // len(stage))
         shares = [rank.plain(name, height, *rest) for rank in stage]
         used = [max(0, rows - index * height) for index in range(len(shares))]
-        self.checks += [Padding(share[end:]) for share, end in zip(shares, used, strict=True) if end < height]
+        self.checks += [Zero(share[end:]) for share, end in zip(shares, used, strict=True) if end < height]
         return concat(shares)[:rows]
 
 

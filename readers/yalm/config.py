@@ -16,7 +16,7 @@ from ...canonical.features import FEATURES, features_of
 from ...canonical.fields import Fields, boolean, count, integer, list_of, number, text
 from ...canonical.rope import Rope
 from ...runtime_formats.text import parse_json
-from ..strict import AGAIN
+from ..checks import AGAIN
 
 _ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "gelu": "gelu-tanh"}
 _SCALARS: dict[Any, Callable[[Any], Any]] = {int: integer, float: number, bool: boolean}

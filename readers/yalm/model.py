@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import re
-
 from ...canonical.compose import from_adjacent_pairs
-from ...canonical.config import Config, Shape
+from ...canonical.config import Config, Shape, TensorName
 from ...canonical.dtypes import BF16, E5M2, F16, F32, I8, DType
 from ...canonical.errors import InputError, suggestion
 from ...canonical.fields import Fields, text
@@ -35,8 +33,6 @@ _STORED = {
     "mlp.router": "moegate",
 }
 """The modules whose names are not the canonical ones."""
-_CANONICAL = re.compile(r"(layers\.(\d+)\.)?(.+)\.(weight|bias)")
-_EXPERT = re.compile(r"experts\.(\d+)\.")
 
 
 def read_as_stored(file: Location) -> Model:
@@ -63,17 +59,15 @@ def _read_tensors(inventory: Inventory, config: Config, dtype: DType) -> dict[st
     tensors: dict[str, Tensor] = {}
     stacks: dict[str, Tensor] = {}
     for name, shape in config.shapes().items():
-        parsed = _CANONICAL.fullmatch(name)
-        assert parsed
-        prefix, index, module, kind = parsed.groups("")
-        layer, expert, module = config.layers[int(index or 0)], _EXPERT.search(module), _EXPERT.sub("", module)
-        stem = f"model.{prefix}{_STORED.get(module, module)}"
+        index, expert, module, kind = TensorName.parse(name)
+        layer, module = config.layers[index or 0], module.replace(".experts", "")
+        stem = ("model." if index is None else f"model.layers.{index}.") + _STORED.get(module, module)
         is_plain = len(shape) == 1 or (dtype == I8 and module in ("mlp.router", "positions"))
-        if expert and layer.mlp.experts:
-            if expert[1] == "0":
+        if expert is not None and layer.mlp.experts:
+            if expert == 0:
                 stacked = (layer.mlp.experts.count, *shape)
                 stacks[stem + kind] = _claim(inventory, stem, kind, stacked, F32 if is_plain else dtype)
-            tensor = stacks[stem + kind][int(expert[1])]
+            tensor = stacks[stem + kind][expert]
         else:
             tensor = _claim(inventory, stem, kind, shape, F32 if is_plain else dtype)
         if module in ("attn.q", "attn.k", "attn.q_norm", "attn.k_norm") and layer.attention.rope:

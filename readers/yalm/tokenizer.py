@@ -17,7 +17,8 @@ from ...canonical.tokenizer.spelling import spell_bytes
 from ...runtime_formats.safetensors import read_safetensors
 from ...runtime_formats.storage.location import Location
 from ...runtime_formats.text import parse_json
-from ..strict import AGAIN, Inventory
+from ..checks import AGAIN
+from ..strict import Inventory
 from .config import embedded_json
 
 GREEDY = "yalm's table"

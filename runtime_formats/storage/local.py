@@ -12,6 +12,7 @@ from ...canonical import kernels
 from ...canonical.dtypes import Array
 from ...canonical.errors import InputError, StorageError
 from ...canonical.stored import ByteSource
+from .disk import BINARY
 from .location import Location
 
 OPEN_FILES = 48
@@ -43,7 +44,7 @@ class _Descriptor:
 @functools.lru_cache(OPEN_FILES)
 def _descriptor(path: str, token: bytes) -> _Descriptor:
     """`token` keeps apart the files that have stood at one path."""
-    return _Descriptor(os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0)))
+    return _Descriptor(os.open(path, os.O_RDONLY | BINARY))
 
 
 def close_files() -> None:
@@ -77,7 +78,7 @@ class LocalFile(ByteSource):
         except OSError as error:
             raise StorageError(f"Cannot read {self.name}: {error.strerror}.") from None
         if changed:
-            raise StorageError(f"{self.name} changed while it was being read. Run again once nothing writes to it.")
+            raise self.changed()
 
     def read_rows(self, out: Array, offset: int, stride: int) -> None:
         if stride - out.shape[1] < 4096:  # Reading across so small a gap costs less than a system call.

@@ -62,6 +62,10 @@ def files_to_replace(output: Location, single_file: bool, plan: Plan, force: boo
     return replaced
 
 
+def overlaps_source(culprit: object, relation: str) -> InputError:
+    return InputError(f"{culprit} {relation} the source, which is never written to. Choose another output.")
+
+
 def _of_neighbours(folder: Location, present: set[str], names: list[str]) -> set[str]:
     """Those of `names` that belong to another export in the folder."""
     manifests = (_readable(folder / name) for name in present if names and name.endswith(FOLDER_MANIFEST))

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from typing import Any
 
-from ...canonical.errors import InputError, StorageError, suggestion
+from ...canonical.errors import InputError, suggestion
 from ...canonical.stored import ByteSource
 from .location import Location
 from .ranged import CHUNK_BYTES, Interrupted, RangedFile
@@ -24,15 +24,12 @@ class S3File(RangedFile):
             "get_object", (*MISSING, "InvalidRange"), Key=self.key, Range=f"bytes={start}-{stop - 1}"
         )
         if reply is None:
-            raise self._changed()
+            raise self.changed()
         with closing(reply["Body"]):
             if reply["ETag"].strip('"') != self.etag.strip('"'):
-                raise self._changed()
+                raise self.changed()
             self.check_range(reply.get("ContentRange"), start, stop)
             yield from body_of(reply)
-
-    def _changed(self) -> StorageError:
-        return StorageError(f"{self.name} changed while it was being read. Run again once nothing writes to it.")
 
 
 def body_of(reply: Any) -> Iterator[bytes]:

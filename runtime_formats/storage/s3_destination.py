@@ -14,7 +14,7 @@ from ..pieces import Piece, Receipt, Sink
 from ..plan import Plan
 from .destination import Destination, Patch
 from .location import Location
-from .overwrite import STAGING, files_to_replace, whole_export
+from .overwrite import STAGING, files_to_replace, overlaps_source, whole_export
 from .s3 import S3Location
 from .s3_client import in_parallel, split_url
 from .s3_upload import PartSink, Upload, least_part, part_number
@@ -54,7 +54,7 @@ class S3Destination(Destination):
         self._plan, self._force, self._sources = plan, force, sources
         self._names = [*(file.name for file in plan.files), self._manifest]
         if not self.single_file and any(source.startswith(f"{self}/") for source in sources):
-            raise InputError(f"{self} holds the source, which is never written to. Choose another output.")
+            raise overlaps_source(self, "holds")
         self._recover()
         self._replaced()
 
@@ -76,7 +76,7 @@ class S3Destination(Destination):
         replaced = [*files_to_replace(output, self.single_file, self._plan, self._force), *leftovers]
         for name in replaced:
             if self.bucket.url(self._prefix + name) in self._sources:
-                raise InputError(f"{name} is part of the source, which is never written to. Choose another output.")
+                raise overlaps_source(name, "is part of")
         return list(dict.fromkeys(replaced))
 
     def begin(self, plan: Plan, pieces: Sequence[Piece], key: str | None) -> tuple[Sink, dict[int, Receipt]]:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ...canonical.errors import DiskFullError, InputError
+from ...canonical.errors import DiskFullError
 from ..manifest import Manifest, crc32_of, manifest_name
 from ..pieces import Piece, Receipt, Sink
 from ..plan import Plan
@@ -16,7 +16,7 @@ from . import disk
 from .destination import Destination, Patch
 from .local import LocalFile, LocalLocation, close_files
 from .location import Location
-from .overwrite import CLUTTER, STAGING, files_to_replace, whole_export
+from .overwrite import CLUTTER, STAGING, files_to_replace, overlaps_source, whole_export
 from .workspace import Workspace
 
 
@@ -69,11 +69,11 @@ class LocalDestination(Destination):
 
     def _replaced(self) -> list[str]:
         if not self.single_file and any(self.path in source.parents for source in self._sources):
-            raise InputError(f"{self} holds the source, which is never written to. Choose another output.")
+            raise overlaps_source(self, "holds")
         replaced = files_to_replace(LocalLocation(self.given), self.single_file, self._plan, self._force)
         for name in replaced:
             if (self.folder / name).resolve() in self._sources:
-                raise InputError(f"{name} is part of the source, which is never written to. Choose another output.")
+                raise overlaps_source(name, "is part of")
         return replaced
 
     def shortage(self, plan: Plan) -> str | None:
@@ -94,7 +94,7 @@ class LocalDestination(Destination):
         with disk.writing(self):
             workspace.acquire()
             self._replaced()  # Another job may have published since the check.
-            journal = dict(workspace.resume(key))
+            journal = workspace.resume(key)
             if message := self.shortage(plan):
                 raise DiskFullError(message)
             for file in plan.files:

@@ -6,7 +6,7 @@ import errno
 import json
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -64,18 +64,20 @@ class Workspace:
                     self._lock.unlink()
                 self.path.rmdir()
 
-    def resume(self, key: str | None) -> Iterator[tuple[int, Receipt]]:
-        """Yield the receipts that a job with this key left, or else start afresh."""
+    def resume(self, key: str | None) -> dict[int, Receipt]:
+        """The receipts that a job with this key left. Without such a job, start afresh."""
+        receipts = {}
         if key is not None and self.new.is_dir() and _first_line(self._journal) == key:
             for line in self._journal.read_bytes().splitlines()[1:]:
                 with suppress(ValueError):  # A kill may have torn a line.
                     index, checksums, tokens = json.loads(line)
-                    yield index, Receipt(checksums, tokens)
+                    receipts[index] = Receipt(checksums, tokens)
         else:
             self._clear()
             self._probe()
             self.new.mkdir()
             self._journal.write_text(json.dumps(key))
+        return receipts
 
     @property
     def resumable(self) -> bool:

@@ -9,9 +9,8 @@ from typing import Any
 
 from ...canonical import limits
 from ...canonical.dtypes import Array
-from ...canonical.errors import InputError
+from ...canonical.errors import InputError, damaged
 from ...canonical.stored import ByteSource
-from .unpickler import damaged
 
 ZIP_MAGIC = b"PK\x03\x04"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
@@ -102,7 +101,5 @@ def zip_entries(file: ByteSource) -> dict[str, zipfile.ZipInfo]:
         with zipfile.ZipFile(_DirectoryStream(file)) as archive:
             return {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
     except (zipfile.BadZipFile, NotImplementedError, OSError, OverflowError, ValueError, struct.error):
-        raise InputError(
-            f"{file.name} is cut short or damaged: its {file.size:,} bytes do not end in a zip directory. "
-            "Download or copy it again."
-        ) from None
+        cause = f"its {file.size:,} bytes do not end in a zip directory"
+        raise damaged(file.name, cause, "cut short or damaged") from None

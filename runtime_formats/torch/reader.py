@@ -12,15 +12,16 @@ import numpy as np
 
 from ...canonical import limits
 from ...canonical.dtypes import DType
-from ...canonical.errors import InputError
+from ...canonical.errors import InputError, damaged
 from ...canonical.stored import ByteSource
+from ...canonical.tensor import Tensor
 from ..storage.location import Location, refuse_failed_download
 from .archive import ZIP_MAGIC, Member, Span, Stream, zip_entries
 from .state import state_dict
-from .unpickler import Record, Unpickler, damaged
+from .unpickler import Record, Unpickler
 from .view import View
 
-__all__ = ["Record", "is_torch_file", "read_torch", "state_dict"]
+__all__ = ["Record", "is_torch_file", "read_state_dict", "read_torch", "state_dict"]
 
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _STORAGE_CLASSES = {
@@ -65,6 +66,10 @@ def read_torch(file: Location) -> Any:
         cause = "it does not start as a file from torch.save does" if start else "it is empty"
         raise damaged(source.name, cause)
     return _read_zip(source) if start.startswith(ZIP_MAGIC) else _read_legacy(source)
+
+
+def read_state_dict(file: Location) -> dict[str, Tensor]:
+    return state_dict(read_torch(file), str(file))
 
 
 class _Storage:
@@ -186,10 +191,7 @@ def _read_legacy(file: ByteSource) -> Any:
         span.start = end + 8
         end = span.start + span.size
     if end > file.size:
-        raise InputError(
-            f"{file.name} is cut short: it has {file.size:,} bytes, but its tensors end at byte {end:,}. "
-            "Download or copy it again."
-        )
+        raise damaged(file.name, f"it has {file.size:,} bytes, but its tensors end at byte {end:,}", "cut short")
     if keys:  # One wrong size would shift all that follows it, and so the last count too.
         last = unpickler.storages[keys[-1]]
         if int.from_bytes(file.read(last.span.start - 8, 8), "little") * last.dtype.itemsize != last.span.size:

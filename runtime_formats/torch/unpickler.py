@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from typing import IO, Any
 
 from ...canonical import limits
-from ...canonical.errors import InputError
+from ...canonical.errors import InputError, damaged
 from ..scan import pickle_steps
 
 _FIRST_STEPS = 20_000
@@ -32,10 +32,6 @@ class Record:
 
     def __repr__(self) -> str:
         return f"<{self.name[:100]}>"
-
-
-def damaged(name: str, cause: str) -> InputError:
-    return InputError(f"{name} is damaged: {cause}. Download or copy it again.")
 
 
 class Unpickler:

@@ -33,9 +33,7 @@ _EPOCH = 33
 def torch_file(name: str, tree: Mapping[str, Any]) -> OutputFile:
     """`tree` holds plain data, tensors, namespaces and dicts of them. A tensor or list is stored only once."""
     keys: dict[Tensor, str] = {}
-    pickled = (
-        pickle.PROTO + b"\x02" + _pickled(tree, keys, {}) + pickle.STOP
-    )  # torch's safe loader knows no later.
+    pickled = pickle.PROTO + b"\x02" + _pickled(tree, keys, {}) + pickle.STOP  # torch's safe loader knows no later.
     members: dict[str, bytes | Tensor] = {"data.pkl": pickled, "byteorder": b"little", "version": b"3\n"}
     members |= {f"data/{key}": tensor for tensor, key in keys.items()}
     return OutputFile(name, _zip({f"archive/{path}": content for path, content in members.items()}))

@@ -164,6 +164,19 @@ def test_help_imports_no_numpy_and_an_export_no_torch(tmp_path):
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.parametrize("given", [{"tokenizer": "t"}, {"lora": "a"}, {"overrides": {"rope_theta": 5}}], ids=str)
+def test_a_loaded_model_takes_no_arguments_of_load(tmp_path, given):
+    model = weightcast.load(tiny("llama").path)
+    weightcast.export(model, tmp_path / "out", "hf")
+    for function, arguments in (
+        (weightcast.inspect, [model]),
+        (weightcast.export, [model, tmp_path / "other", "hf"]),
+        (weightcast.verify, [tmp_path / "out", model]),
+    ):
+        with pytest.raises(weightcast.InputError, match="already loaded"):
+            function(*arguments, **given)
+
+
 def test_without_native_code_the_bytes_are_the_same(tmp_path):
     script = """if True:
         import sys

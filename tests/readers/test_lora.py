@@ -59,6 +59,16 @@ def test_trained_rows_reach_a_stored_copy_of_a_tied_head(tmp_path):
     assert_computes(source, expected, lora=folder)
 
 
+def test_a_head_that_differs_from_the_embedding_in_one_row_is_kept(tmp_path):
+    source = copied(tmp_path, "llama-tied")
+    head = load_file(source / "model.safetensors")["model.embed_tokens.weight"].clone()
+    head[-1] += 1
+    edit_tensors(source / "model.safetensors", lambda t: t | {"lm_head.weight": head})
+    edit_json(source / "config.json", tie_word_embeddings=False)
+    folder, _ = saved(tmp_path / "adapter", "llama-tied", **ADAPTERS["embedding-tied"][1])
+    assert np.array_equal(weightcast.load(source, lora=folder).head.numpy(), head.numpy())
+
+
 def test_trained_rows_alone_can_lengthen_a_tied_table_but_not_an_untied_head(tmp_path):
     options = {"saving": {"save_embedding_layers": False}, **ADAPTERS["grown-rows"][1]}
     folder, expected = saved(tmp_path / "tied", "llama-tied", **options)
