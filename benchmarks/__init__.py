@@ -1,1 +1,1 @@
-"""Every speed and memory figure of the docs: `python -m benchmarks --help`."""
+"""Every figure of the docs: `python -m benchmarks --help`."""

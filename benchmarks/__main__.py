@@ -13,7 +13,8 @@ from pathlib import Path
 
 from .harness import Bench
 
-AREAS = ("export", "layouts", "lora", "quantize", "onnx", "verify", "engine", "pipelines", "limits", "scale")
+AREAS = ("export", "layouts", "lora", "quantize", "onnx", "verify", "engine", "pipelines")
+AREAS += ("limits", "scale", "accuracy")
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument("areas", nargs="*", metavar="AREA", help=f"any of {', '.join(AREAS)}; default: all")
@@ -35,10 +36,10 @@ for folder in ("app", "canonical", "engines", "exporters", "families", "readers"
     compileall.compile_dir(Path(__file__).parents[1] / folder, quiet=1)
 
 bench = Bench(arguments.folder.resolve(), arguments.runs)
-bench.clear()
 try:
     for area in arguments.areas or AREAS:
         print(f"\n{area}", flush=True)
+        bench.clear()
         importlib.import_module(f".{area}", __package__).run(bench)
 finally:
     shutil.rmtree(bench.out, ignore_errors=True)

@@ -7,9 +7,10 @@ import json
 import os
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
-from .harness import WEIGHTCAST, Bench, Command, summary, timed
+from .harness import WEIGHTCAST, Bench, Command, timed
 from .models import cached, llama
 
 TARGET = "1.3x, 256 MB"
@@ -23,12 +24,19 @@ EXPORTS = {
     "hf": ("hf",),
 }
 RIVALS = ("CTranslate2's converter", "llama.cpp's converter")
+MEMORY = Path("/dev/shm")
+"""Where no disk sets the pace."""
 
 
 def run(bench: Bench) -> None:
     source = llama(bench.folder)
     ours = {name: bench.command(kind, source, "--dtype", "fp16", *flags) for name, (kind, *flags) in EXPORTS.items()}
     bench.against_cp(source, ours | _other_converters(source, bench.out), target=TARGET)
+
+    if MEMORY.is_dir():
+        with tempfile.TemporaryDirectory(dir=MEMORY) as folder:
+            in_memory = Bench(Path(folder), bench.runs, bench.results)
+            in_memory.export("trtllm, into memory (tmpfs)", "trtllm", source, "--dtype", "fp16")
 
     wordy = llama(bench.folder, "llama-128k-tokens", vocab_size=128256, num_hidden_layers=2)
     tokenizer = cached(bench.folder / "tokenizer-128k", lambda path: _grow_tokenizer(source, path))
@@ -37,10 +45,8 @@ def run(bench: Bench) -> None:
         export = timed([WEIGHTCAST, "export", kind, wordy, bench.out / out, "--tokenizer", tokenizer])
         bench.report(f"{kind}, tokenizer of Llama 3's size", "400 MB", megabytes=export.megabytes)
 
-    for name, arguments, target in (("--help", ["--help"], "0.2 s"), ("inspect", ["inspect", source], "1 s")):
-        bench.report(
-            name, target, seconds=summary([timed([WEIGHTCAST, *arguments]) for _ in range(bench.runs)]).seconds
-        )
+    bench.seconds("--help", "0.2 s", [WEIGHTCAST, "--help"])
+    bench.seconds("inspect", "1 s", [WEIGHTCAST, "inspect", source])
 
 
 def _other_converters(source: Path, out: Path) -> dict[str, Command]:

@@ -91,7 +91,7 @@ class Bench:
         shutil.rmtree(self.out, ignore_errors=True)
         self.out.mkdir(parents=True)
 
-    def command(self, kind: str, source: Path, *flags: object) -> Command:
+    def command(self, kind: str, source: Path | str, *flags: object) -> Command:
         """`weightcast export KIND`, into `self.out`."""
         out = self.out / ("model" + {"opennmt": ".pt", "yalm": ".yalm"}.get(kind, ""))
         return [WEIGHTCAST, "export", kind, source, out, *flags]
@@ -132,8 +132,13 @@ class Bench:
         """`against_cp` for one export."""
         return self.against_cp(source, {name: self.command(kind, source, *flags)}, target=target, cold=cold)[name]
 
+    def seconds(self, name: str, target: str, command: Command, exit_code: int = 0, **popen: Any) -> None:
+        """Time a command whose goal is in seconds, as it moves no weights."""
+        run = summary([timed(command, exit_code, **popen) for _ in range(self.runs)])
+        self.report(name, target, seconds=run.seconds, megabytes=run.megabytes)
+
     def report(self, name: str, target: str = "", **figures: float) -> None:
         """Print one result and keep it. `target` says what it is meant to reach."""
         self.results.append({"name": name, "target": target, **figures})
-        shown = "  ".join(f"{key} {value:.{0 if value >= 100 else 2}f}" for key, value in figures.items())
-        print(f"{name:<44}{shown}" + (f"  [target: {target}]" if target else ""), flush=True)
+        shown = "  ".join(f"{key} {value:{'.0f' if value >= 1000 else '.4g'}}" for key, value in figures.items())
+        print(f"{name:<43} {shown}" + (f"  [target: {target}]" if target else ""), flush=True)

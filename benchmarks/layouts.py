@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch._subclasses import FakeTensorMode
 
-from .harness import WEIGHTCAST, Bench, summary, timed
+from .harness import WEIGHTCAST, Bench
 from .models import Shapes, cached, copy_tokenizer, write_safetensors
 
 TARGET = "1.5x, 256 MB"
@@ -53,9 +53,8 @@ def run(bench: Bench) -> None:
     }
     for name, build in hollow.items():
         source = cached(bench.folder / f"sparse-{name}", build)
-        command = [WEIGHTCAST, "export", "trtllm", source, bench.out / "model", "--tp", 8, "--dry-run"]
-        result = summary([timed(command) for _ in range(bench.runs)])
-        bench.report(f"--dry-run of {name}", "5 s", seconds=result.seconds, megabytes=result.megabytes)
+        bench.seconds(f"--dry-run of {name}", "5 s", bench.command("trtllm", source, "--tp", 8, "--dry-run"))
+        bench.seconds(f"inspect of {name}", "1 s", [WEIGHTCAST, "inspect", source])
 
 
 def _meta(path: Path, params: dict[str, Any], width: int, save: Save) -> None:

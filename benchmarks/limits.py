@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tests.support.oversized import CASES, cap_memory
 
-from .harness import WEIGHTCAST, Bench, summary, timed
+from .harness import WEIGHTCAST, Bench
 from .models import llama
 
 REFUSED = 2
@@ -14,5 +14,4 @@ def run(bench: Bench) -> None:
     for name, case in CASES.items():
         bench.clear()
         command = [WEIGHTCAST, *case.command(bench.out / "source", llama(bench.folder))]
-        result = summary([timed(command, REFUSED, preexec_fn=cap_memory) for _ in range(bench.runs)])
-        bench.report(name, "1 s", seconds=result.seconds, megabytes=result.megabytes)
+        bench.seconds(name, "1 s", command, REFUSED, preexec_fn=cap_memory)

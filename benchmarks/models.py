@@ -16,6 +16,7 @@ from huggingface_hub import hf_hub_download
 
 Shapes = Mapping[str, tuple[int, ...]]
 
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA_1B: dict[str, Any] = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -61,7 +62,7 @@ def llama(folder: Path, name: str = "llama-1.17b", **changes: Any) -> Path:
 
 def copy_tokenizer(path: Path) -> None:
     for file in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copyfile(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", file), path / file)
+        shutil.copyfile(hf_hub_download(SMOLLM2, file), path / file)
 
 
 def llama_shapes(config: Mapping[str, Any]) -> Shapes:

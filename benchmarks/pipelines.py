@@ -116,10 +116,6 @@ def _state(files: Files, old: Files, new: Files) -> str:
     visible = {name: data for name, data in files.items() if not name.startswith(".")}
     if "config.json" not in visible:
         return "absent"
-    return (
-        "old"
-        if visible == old
-        else "new"
-        if {"weightcast.json": new["weightcast.json"]} | visible == new
-        else "half_visible"
-    )
+    if visible == old:
+        return "old"
+    return "new" if {"weightcast.json": new["weightcast.json"]} | visible == new else "half_visible"

@@ -60,7 +60,7 @@ def _edges(bench: Bench) -> None:
         bench.clear()
         export = timed([WEIGHTCAST, "export", kind, source, out, "--dtype", "fp16"])
         _verify(out)
-        bench.report(f"{kind}, one tensor of 4.1 GiB", megabytes=export.megabytes)
+        bench.report(f"{kind}, one tensor of 4.1 GiB", megabytes=export.megabytes, gigabytes=size_of(out) / 1e9)
     subprocess.run([sys.executable, "-c", LAST_ROWS_AGREE, source / "model.safetensors", out], check=True)
     shutil.rmtree(source)
 

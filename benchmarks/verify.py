@@ -48,19 +48,8 @@ def run(bench: Bench) -> None:
         transformers_megabytes=baseline.megabytes,
     )
     bench.clear()
-    timed(
-        [
-            WEIGHTCAST,
-            "export",
-            "trtllm",
-            llama(bench.folder, "llama-70b-layer", **WIDTH_70B),
-            out,
-            "--tp",
-            8,
-            "--parallel-embedding",
-            "vocab",
-        ]
-    )
+    layer = llama(bench.folder, "llama-70b-layer", **WIDTH_70B)
+    timed(bench.command("trtllm", layer, "--tp", 8, "--parallel-embedding", "vocab"))
     wide = timed([WEIGHTCAST, "verify", out])
     bench.report("verify one layer of 70B, trtllm at tp 8", "1000 MB", megabytes=wide.megabytes, seconds=wide.seconds)
     bench.clear()

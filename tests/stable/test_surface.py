@@ -30,7 +30,8 @@ def api():
         else:
             yield f"api {name}"
     model = weightcast.load(tiny().path)
-    for name in ("layout", "family", "parameters", "warnings", "tokenizer.encode", "tokenizer.decode"):
+    methods = (f"tokenizer.{name}" for name in ("encode", "decode", "tokens", "backend"))
+    for name in ("layout", "family", "parameters", "warnings", *methods):
         operator.attrgetter(name)(model)
         yield f"api Model.{name}"
 
