@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -32,11 +31,10 @@ class ByteSource(ABC):
 
     def read(self, offset: int, size: int) -> bytes:
         """Up to `size` bytes: fewer at the end of the file."""
-        out = io.BytesIO(bytes(max(0, min(size, self.size - offset))))  # Unlike a bytearray, it needs no copy.
-        with out.getbuffer() as view:
-            if view:
-                self.read_into(view, offset)
-        return out.getvalue()
+        out = bytearray(max(0, min(size, self.size - offset)))
+        if out:
+            self.read_into(memoryview(out), offset)
+        return bytes(out)
 
     def changed(self) -> StorageError:
         return StorageError(f"{self.name} changed while it was being read. Run again once nothing writes to it.")

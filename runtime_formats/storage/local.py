@@ -6,6 +6,7 @@ import functools
 import os
 import stat
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 from ...canonical import kernels
@@ -68,6 +69,17 @@ class LocalFile(ByteSource):
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}.") from None
         self.size, self.identity = status.st_size, _identity(status)
+
+    def read(self, offset: int, size: int) -> bytes:
+        """A large header is spared its copy. The general way reports errors and changes."""
+        size = min(size, self.size - offset)
+        if size > self.block_bytes and hasattr(os, "pread"):
+            with suppress(OSError):
+                descriptor = _descriptor(self.path, self._token)
+                data = os.pread(descriptor.number, size, offset)
+                if len(data) == size and _identity(os.fstat(descriptor.number)) == self.identity:
+                    return data
+        return super().read(offset, size)
 
     def read_into(self, out: memoryview, offset: int) -> None:
         try:
