@@ -13,10 +13,10 @@ from typing import IO, Any
 
 from ...canonical import limits
 from ...canonical.errors import InputError, damaged
-from ..scan import pickle_steps
+from ..scan import pickle_extent
 
 _FIRST_STEPS = 20_000
-"""A longer pickle has its depth checked and its steps counted at this point, so that it is not first built in full."""
+"""A longer pickle is measured at this point, so that one past a limit is not first built in full."""
 
 
 class Record:
@@ -48,15 +48,12 @@ class Unpickler:
 
     def load(self) -> Any:
         """The next object of the stream."""
-        self._memo = {}
+        self._memo, start = {}, self._stream.tell()
         try:
             if not self._run(_FIRST_STEPS):
-                self._check_depth_so_far()
-                allowed = limits.PICKLE_STEPS - _FIRST_STEPS
-                if pickle_steps(self._stream) > allowed or not self._run(allowed):
-                    raise limits.exceeded(
-                        f"The pickle in {self.name} has over {limits.PICKLE_STEPS:,} steps, the limit"
-                    )
+                self._check_extent(start)
+                if not self._run(limits.PICKLE_STEPS - _FIRST_STEPS):
+                    raise self._too_long()
             value = self._stack.pop()
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, struct.error):
             raise damaged(self.name, "its pickle is malformed or cut short") from None
@@ -98,12 +95,14 @@ class Unpickler:
                 _ACTIONS[code](self)
         return False
 
-    def _check_depth_so_far(self) -> None:
-        """Outside a mark, each level that is still open keeps at most three items on the stack."""
-        outermost = self._below_marks[0] if self._below_marks else self._stack
-        if len(outermost) > 3 * limits.PICKLE_DEPTH:
+    def _check_extent(self, start: int) -> None:
+        extent = pickle_extent(self._stream, start)
+        if extent.size > limits.PICKLE_BYTES:
+            raise limits.exceeded(f"The pickle size of {self.name} is above the limit of {limits.PICKLE_BYTES:,}")
+        if extent.depth > limits.PICKLE_DEPTH:
             raise self._too_deep()
-        self._check_depth(self._stack)
+        if extent.steps > limits.PICKLE_STEPS:
+            raise self._too_long()
 
     def _check_depth(self, value: Any) -> None:
         level = [value]
@@ -115,6 +114,9 @@ class Unpickler:
             seen.update(nodes)
             level = [child for node in nodes.values() for child in _children(node) if child]
         raise self._too_deep()
+
+    def _too_long(self) -> InputError:
+        return limits.exceeded(f"The pickle in {self.name} has over {limits.PICKLE_STEPS:,} steps, the limit")
 
     def _too_deep(self) -> InputError:
         return limits.exceeded(f"The pickle in {self.name} nests deeper than the limit of {limits.PICKLE_DEPTH} levels")

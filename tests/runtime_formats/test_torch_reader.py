@@ -275,7 +275,7 @@ def test_short_pickles_cannot_fill_the_memory(tmp_path):
     cases = [
         (b"(" * 10**6, "deeper than the limit"),
         (b"})" + b"\x85" * 10**5 + b"Ns.", "deeper than the limit"),
-        (b"]" * 10**7, "deeper than the limit"),
+        (b"]" * 10**7, "steps, the limit"),
         (b"\x8e" + (2**40).to_bytes(8, "little"), "above the limit"),
         (b"Nr\xff\xff\xff\x7f.", "NoneType"),
         (b"}" + doubling + b"Ns.", "dict"),
@@ -285,6 +285,15 @@ def test_short_pickles_cannot_fill_the_memory(tmp_path):
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
     for line, (_, expected) in zip(lines, cases, strict=True):
         assert expected in line
+
+
+@pytest.mark.parametrize("native", [scan._native, None], ids=["c", "python"])
+def test_late_nesting_is_read_up_to_the_limit(path, monkeypatch, native):
+    monkeypatch.setattr(scan, "_native", native)
+    at_the_limit = b"(" + b"N" * 30_000 + b"\x85" * (limits.PICKLE_DEPTH - 1)
+    assert len(read(write_zip(path, at_the_limit + b"t."))) == 30_000
+    with pytest.raises(InputError, match="deeper than the limit"):
+        read(write_zip(path, at_the_limit + b"\x85t."))
 
 
 def test_without_c_the_parser_counts_the_steps(path, monkeypatch):

@@ -88,6 +88,11 @@ def _many_steps():
     return b"(" + b"X\1\0\0\0a\x8f" * (limits.PICKLE_STEPS // 2) + b"t."
 
 
+def _late(ending):
+    """After nearly as many steps as are allowed."""
+    return b"(" + b"X\1\0\0\0a\x8f" * (limits.PICKLE_STEPS // 2 - 1000) + ending + b"t."
+
+
 def _ranks():
     return b"".join([b"%s %d\n" % (base64.b64encode(n.to_bytes(3, "big")), n) for n in range(limits.VOCABULARY + 1)])
 
@@ -100,8 +105,8 @@ CASES = {
     "JSON values": Oversized(WEIGHTS, _many_values, "values, the limit"),
     "JSON values, in the engine": Oversized("model.yalm", _many_values, "values"),
     "pickle size": Oversized(PICKLED, _pickled(lambda: bytes(limits.PICKLE_BYTES + 1)), ABOVE),
-    "pickle size, legacy": Oversized(PICKLED, lambda: LEGACY_START + b"X\xff\xff\xff\xff", ABOVE),
-    "pickle depth": Oversized(PICKLED, _pickled(lambda: b")" + b"\x85" * 10**6 + b"."), DEEP),
+    "pickle size, legacy": Oversized(PICKLED, lambda: LEGACY_START + _late(b"X\xff\xff\xff\xff"), ABOVE),
+    "pickle depth": Oversized(PICKLED, _pickled(lambda: _late(b"N" + b"\x85" * limits.PICKLE_DEPTH)), DEEP),
     "pickle steps": Oversized(PICKLED, _pickled(_many_steps), "steps, the limit"),
     "pickle steps, legacy": Oversized(PICKLED, lambda: LEGACY_START + _many_steps(), "steps, the limit"),
     "tensors, in a header": Oversized(WEIGHTS, _many_tensors, "tensors, the limit"),
