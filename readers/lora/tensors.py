@@ -90,7 +90,7 @@ def _with_vocabulary(config: Config, changes: list[Change]) -> Config:
     """A saved embedding or head sets the size, and trained rows that continue the table raise it."""
     size = next((saved.rows for change in changes if (saved := change.saved("weight"))), config.vocab_size)
     ids = (id for change in changes if "rows" in change.tensors for id in change.settings.token_ids(change.module))
-    return replace(config, embedding=replace(config.embedding, vocab_size=max(size, max(ids, default=0) + 1)))
+    return config.with_embedding(vocab_size=max(size, max(ids, default=0) + 1))
 
 
 def _all_alike(tables: list[Tensor]) -> bool:

@@ -72,8 +72,7 @@ def _qwen(fields: Fields) -> Graph:
 
 def _gemma(fields: Fields) -> Graph:
     config = _llama(fields).config
-    embedding = replace(config.embedding, scale=math.sqrt(config.hidden_size))
-    return Graph(replace(config, embedding=embedding), always_splits_embedding=True)
+    return Graph(config.with_embedding(scale=math.sqrt(config.hidden_size)), always_splits_embedding=True)
 
 
 def _gemma2(fields: Fields, has_attention_cap: bool = True) -> Graph:
@@ -81,8 +80,8 @@ def _gemma2(fields: Fields, has_attention_cap: bool = True) -> Graph:
     scale = fields.get("query_pre_attn_scalar", count) ** -0.5
     cap = fields.get("attn_logit_softcapping", number, None) if has_attention_cap else None
     config = graph.config.map_attention(lambda attention: replace(attention, scale=scale, soft_cap=cap or None))
-    embedding = replace(config.embedding, logit_soft_cap=fields.get("final_logit_softcapping", number, None) or None)
-    return replace(graph, config=replace(config, embedding=embedding, norm=replace(config.norm, on_outputs=True)))
+    config = config.with_embedding(logit_soft_cap=fields.get("final_logit_softcapping", number, None) or None)
+    return replace(graph, config=replace(config, norm=replace(config.norm, on_outputs=True)))
 
 
 def _gemma3(fields: Fields) -> Graph:
@@ -126,8 +125,7 @@ def _gpt(fields: Fields) -> Graph:
         attention = replace(attention, rope=read_rope(fields, dims))
     norm = replace(_rms(fields), kind="layer")
     config = _config(fields, _biased(attention) if bias else attention, _plain_mlp(fields, bias), norm)
-    embedding = replace(config.embedding, scale=fields.get("embedding_scale", number, 1.0))
-    return Graph(replace(config, embedding=embedding))
+    return Graph(config.with_embedding(scale=fields.get("embedding_scale", number, 1.0)))
 
 
 def _opt(fields: Fields) -> Graph:

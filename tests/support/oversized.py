@@ -84,13 +84,13 @@ def _pickled(make):
     return lambda: {"data.pkl": make()}
 
 
-def _many_steps():
-    return b"(" + b"X\1\0\0\0a\x8f" * (limits.PICKLE_STEPS // 2) + b"t."
+def _many_steps(steps=limits.PICKLE_STEPS, ending=b""):
+    return b"(" + b"X\1\0\0\0a\x8f" * (steps // 2) + ending + b"t."
 
 
 def _late(ending):
     """After nearly as many steps as are allowed."""
-    return b"(" + b"X\1\0\0\0a\x8f" * (limits.PICKLE_STEPS // 2 - 1000) + ending + b"t."
+    return _many_steps(limits.PICKLE_STEPS - 2000, ending)
 
 
 def _ranks():
