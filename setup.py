@@ -5,8 +5,7 @@ from glob import glob
 
 from setuptools import Extension, find_packages, setup
 
-LAYERS = ["canonical", "families", "runtime_formats", "readers", "exporters", "engines"]
-FOLDERS = {"weightcast": "app", **{f"weightcast.{layer}": layer for layer in LAYERS}}
+SUBPACKAGES = find_packages(exclude=["benchmarks", "tests", "tests.*"])
 MSVC = sys.platform == "win32"
 
 
@@ -21,10 +20,10 @@ def extension(name, patterns, flags, **settings):
 
 
 setup(
-    package_dir=FOLDERS,
-    packages=[*FOLDERS, *(f"{name}.{sub}" for name, folder in FOLDERS.items() for sub in find_packages(folder))],
+    package_dir={"weightcast": "."},
+    packages=["weightcast", *(f"weightcast.{name}" for name in SUBPACKAGES)],
     ext_modules=[
-        extension("canonical._kernels", ["canonical/native/*.c"], [] if MSVC else ["-O3", "-ffp-contract=off"]),
+        extension("tensors._kernels", ["tensors/native/*.c"], [] if MSVC else ["-O3", "-ffp-contract=off"]),
         extension("runtime_formats._scan", ["runtime_formats/native/*.c"], []),
         extension(
             "engines._engine",

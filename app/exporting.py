@@ -10,20 +10,20 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ..canonical.model import Model, Origin
+from ..common.errors import InputError
+from ..jobs.destinations import destination_for
+from ..jobs.pieces import Schedule
+from ..jobs.threads import on_threads
+from ..jobs.writer import Progress, write
+from ..runtime_formats.manifest import FileRecord, Input, Job, Manifest
+from ..runtime_formats.plan import Plan
+from ..storage.location import Location
+from ..tensors import kernels
+from ..version import __version__
 from . import registry
-from .canonical import kernels
-from .canonical.errors import InputError
-from .canonical.model import Model, Origin
 from .loading import PathLike, as_model
 from .planning import drop_features, feature_names, judge, parse_options, vocabulary_warnings
-from .runtime_formats.manifest import FileRecord, Input, Job, Manifest
-from .runtime_formats.pieces import Schedule
-from .runtime_formats.plan import Plan
-from .runtime_formats.storage.location import Location
-from .runtime_formats.storage.resolve import destination_for
-from .runtime_formats.threads import on_threads
-from .runtime_formats.writer import Progress, write
-from .version import __version__
 
 NO_KERNELS = "The C kernels are not installed, so numpy casts, several times slower. Reinstall with a C compiler."
 
@@ -163,13 +163,13 @@ def _warned(manifest: Manifest, warnings: Iterable[str]) -> Manifest:
 def _schedule(threads: int | None, ray: str | None, network: bool) -> Schedule:
     if ray is None:
         return on_threads(threads, network)
-    from .runtime_formats.ray_schedule import on_ray
+    from ..jobs.ray_schedule import on_ray
 
     return on_ray(ray)
 
 
 def _verifier(model: Model, target: str) -> Callable[[Location], None]:
-    from .verification import verify_staged
+    from ..verification import verify_staged
 
     def approve(staged: Location) -> None:
         verify_staged(staged, model, target)

@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ..canonical.features import features_of
+from ..canonical.model import Model
+from ..common.errors import InputError
+from ..tensors.dtypes import name_of
 from . import registry
-from .canonical.dtypes import name_of
-from .canonical.errors import InputError
-from .canonical.features import features_of
-from .canonical.model import Model
 from .loading import PathLike, as_model
 
 

@@ -7,14 +7,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from ..canonical.model import Model, Origin
+from ..canonical.tokenizer import Tokenizer
+from ..common.errors import InputError, listing
+from ..readers.base import Reader
+from ..readers.lora import adapter_as_source, adapter_beside, is_adapter
+from ..storage.location import Location, refuse_failed_download
+from ..storage.resolve import locate
 from . import registry
-from .canonical.errors import InputError, listing
-from .canonical.model import Model, Origin
-from .canonical.tokenizer import Tokenizer
-from .readers.base import Reader
-from .readers.lora import adapter_as_source, adapter_beside, is_adapter
-from .runtime_formats.storage.location import Location, refuse_failed_download
-from .runtime_formats.storage.resolve import locate
 
 PathLike = str | os.PathLike[str]
 MOST_SUBFOLDERS = 64
@@ -48,11 +48,11 @@ def load(
         inputs["source"] = source if isinstance(source, Location) else locate(source, stream)
         model = _read(inputs["source"], overrides, inputs.get("lora"))
     else:
-        from .readers.memory import read_memory
+        from ..readers.memory import read_memory
 
         model = read_memory(source, config, overrides)
     if lora is not None:
-        from .readers.lora.merge import merge_lora
+        from ..readers.lora.merge import merge_lora
 
         model = merge_lora(model, inputs["lora"])
     if isinstance(tokenizer, str | os.PathLike):
@@ -99,7 +99,7 @@ def _find(location: Location) -> tuple[Location, Reader]:
     if len(found) > 1:
         raise InputError(f"{location} holds several models: {listing(place.name for place, _ in found)}. Name one.")
     if not found:
-        from .readers.foreign import refuse_foreign
+        from ..readers.common.unreadable import refuse_foreign
 
         refuse_foreign(location)
         raise _unrecognised(location)
@@ -136,7 +136,7 @@ def _unrecognised(location: Location) -> InputError:
 
 
 def _tokenizer(given: Any) -> Tokenizer:
-    from .readers.tokenizers import find_tokenizer, from_object
+    from ..readers.tokenizers import find_tokenizer, from_object
 
     if not isinstance(given, Location):
         return from_object(given)

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from ..canonical.features import FEATURES, without
+from ..canonical.model import Model
+from ..common.errors import InputError, UnsupportedError, listing, suggestion
+from ..exporters.base import Exporter, Options
+from ..tensors import dtypes
 from . import registry
-from .canonical import dtypes
-from .canonical.errors import InputError, UnsupportedError, listing, suggestion
-from .canonical.features import FEATURES, without
-from .canonical.model import Model
-from .exporters.base import Exporter, Options
 
 
 def parse_options(exporter: Exporter[Any], given: Mapping[str, Any]) -> Options:

@@ -12,16 +12,17 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from ..common.errors import InputError, WeightcastError, suggestion
+from ..common.fields import Fields, boolean, count, list_of, text
+from ..jobs.destinations import destination_for
+from ..jobs.writer import Progress
+from ..runtime_formats.text import decode
+from ..storage.local import LocalLocation
+from ..storage.resolve import is_hub_id, scheme_of
 from . import registry
-from .canonical.errors import InputError, WeightcastError, suggestion
-from .canonical.fields import Fields, boolean, count, list_of, text
 from .exporting import ExportReport, export
 from .loading import PathLike
 from .planning import parse_options
-from .runtime_formats.storage.local import LocalLocation
-from .runtime_formats.storage.resolve import destination_for, is_hub_id, scheme_of
-from .runtime_formats.text import decode
-from .runtime_formats.writer import Progress
 
 if sys.version_info >= (3, 11):
     import tomllib

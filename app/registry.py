@@ -6,13 +6,13 @@ import importlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, cast
 
-from .canonical.errors import InputError, suggestion
+from ..common.errors import InputError, suggestion
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
-    from .exporters.base import Exporter
-    from .readers.base import Reader
+    from ..exporters.base import Exporter
+    from ..readers.base import Reader
 
 TARGETS = ("trtllm", "opennmt", "yalm", "onnx", "hf")
 LAYOUTS = ("trtllm", "yalm", "opennmt", "hf", "mistral", "meta", "metaseq", "gpt1")
@@ -22,7 +22,7 @@ LAYOUTS = ("trtllm", "yalm", "opennmt", "hf", "mistral", "meta", "metaseq", "gpt
 def readers() -> Iterator[Reader]:
     """Each is imported only when those before it have not recognised the source."""
     for name in LAYOUTS:
-        yield importlib.import_module(f".readers.{name}", __package__).READER
+        yield importlib.import_module(f"..readers.{name}", __package__).READER
     for entry in _added("weightcast.readers").values():
         yield _load(entry)
 
@@ -33,7 +33,7 @@ def targets() -> list[str]:
 
 def exporter(target: str) -> Exporter[Any]:
     if target in TARGETS:
-        found = importlib.import_module(f".exporters.{target}", __package__).EXPORTER
+        found = importlib.import_module(f"..exporters.{target}", __package__).EXPORTER
     elif entry := _added("weightcast.exporters").get(target):
         found = _load(entry)
     else:

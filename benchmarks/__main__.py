@@ -7,9 +7,12 @@ import compileall
 import importlib
 import json
 import os
+import pkgutil
 import shutil
 import tempfile
 from pathlib import Path
+
+import weightcast
 
 from .harness import Bench
 
@@ -32,8 +35,9 @@ if unknown := set(arguments.areas) - set(AREAS):
     parser.error(f"no such area: {', '.join(unknown)}")
 
 # pip compiles what it installs, but not an editable install, which would be compiled again by every command.
-for folder in ("app", "canonical", "engines", "exporters", "families", "readers", "runtime_formats"):
-    compileall.compile_dir(Path(__file__).parents[1] / folder, quiet=1)
+for module in pkgutil.iter_modules(weightcast.__path__):
+    if module.ispkg:
+        compileall.compile_dir(Path(weightcast.__path__[0], module.name), quiet=1)
 
 bench = Bench(arguments.folder.resolve(), arguments.runs)
 try:

@@ -23,7 +23,7 @@ from safetensors import safe_open
 
 import weightcast
 from weightcast.engines.native import NativeSession, available_kernels
-from weightcast.runtime_formats.threads import usable_cores
+from weightcast.jobs.threads import usable_cores
 
 from .harness import Bench
 from .models import LLAMA_1B, cached, llama, llama_shapes

@@ -16,7 +16,7 @@ import weightcast
 from tests.support.servers import Proxy
 from tests.support.sources import files_of
 from tests.support.store import BUCKET, Store, aws_settings, seaweed
-from weightcast.runtime_formats.storage import s3_lease
+from weightcast.jobs.destinations import s3_lease
 
 from .harness import WEIGHTCAST, Bench, Run, size_of, summary, timed
 from .models import llama

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-from . import limits
-from .errors import InputError
+from ..common import limits
+from ..common.errors import InputError
 from .rope import Llama3Scaling, LongRopeScaling, Rope
 
 Shape = tuple[int, ...]

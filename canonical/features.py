@@ -10,8 +10,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from ..common.errors import InputError, listing, suggestion
 from .config import Attention, Config, Mlp
-from .errors import InputError, listing, suggestion
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from ..common.errors import InputError, listing
+from ..tensors.dtypes import FLOATS, DType
+from ..tensors.tensor import Tensor
 from .config import Config
-from .dtypes import FLOATS, DType
-from .errors import InputError, listing
-from .tensor import Tensor
 
 if TYPE_CHECKING:
     from .tokenizer import Tokenizer

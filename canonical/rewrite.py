@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from .compose import zeros
+from ..tensors.compose import zeros
+from ..tensors.dtypes import F32, F64, Array
+from ..tensors.tensor import Tensor
 from .config import Config
-from .dtypes import F32, F64, Array
 from .model import Model
-from .tensor import Tensor
 
 
 def untie(model: Model) -> Model:

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ..canonical.errors import InputError
-from ..canonical.kernels import load_extension
+from ..common.errors import InputError
+from ..tensors.kernels import load_extension
 from .session import Floats
 
 _extension = load_extension("._engine", __package__)

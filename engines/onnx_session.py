@@ -10,9 +10,9 @@ from types import ModuleType
 
 import numpy as np
 
-from ..canonical.dtypes import F16, F32, Array
-from ..canonical.errors import InputError, import_extra
+from ..common.errors import InputError, import_extra
 from ..runtime_formats.onnx import GRAPH_FILE
+from ..tensors.dtypes import F16, F32, Array
 from .session import Floats
 
 _TOKENS_AT_ONCE = 256

@@ -16,10 +16,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..canonical.errors import InputError, StorageError, listing
-from ..runtime_formats.storage import disk
-from ..runtime_formats.storage.overwrite import CLUTTER, STAGING
-from ..runtime_formats.storage.workspace import Workspace
+from ..common.errors import InputError, StorageError, listing
+from ..jobs.destinations.overwrite import CLUTTER, STAGING
+from ..jobs.destinations.workspace import Workspace
+from ..storage import disk
 
 PROGRAM = "trtllm-build"
 IMAGE = "nvcr.io/nvidia/tensorrt-llm/release:1.2.1"

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from ..canonical import dtypes
-from ..canonical.dtypes import DType
-from ..canonical.errors import UnsupportedError
 from ..canonical.features import FEATURES, features_of
 from ..canonical.model import Model
+from ..common.errors import UnsupportedError
 from ..runtime_formats.plan import Plan
+from ..tensors import dtypes
+from ..tensors.dtypes import DType
 
 
 def option(default: Any, help: str, *, kind: Callable[[Any], Any] | None = None, choices: Sequence[str] = ()) -> Any:

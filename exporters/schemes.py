@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ..canonical.errors import UnsupportedError
+from ..common.errors import UnsupportedError
 
 CALIBRATED = "needs activation ranges, which only calibration on data gives: NVIDIA's ModelOpt does that"
 _GPU_LAYOUT = "is stored in a layout that depends on the GPU, so only the machine that builds the engine can write it"

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..canonical.config import Config
-from ..canonical.errors import InputError, UnsupportedError, listing
-from ..canonical.fields import Fields, list_of, text
+from ..common.errors import InputError, UnsupportedError, listing
+from ..common.fields import Fields, list_of, text
 from . import gemma, gpt, llama, mistral, opt, phi, phi3, qwen
-from .family import Family, MismatchError
+from .base.family import Family, MismatchError
 from .naming import Naming
 
 __all__ = ["Family", "Naming", "all_families", "families_expressing", "family_expressing", "family_for", "family_named"]

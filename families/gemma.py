@@ -7,13 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 from ..canonical.config import Config
-from ..canonical.fields import Fields, count, number
 from ..canonical.rope import Rope
+from ..common.fields import Fields, count, number
 from . import llama
-from .draft import Draft
-from .family import Family
-from .rotary import Rotary, write_scaling
+from .base.family import Family
 from .rules import ACTIVATIONS, FULL, SLIDING, Activation, Key, Rule, WholeHeads, Window
+from .rules.draft import Draft
+from .rules.rope import Rotary, write_scaling
 
 
 class ScaledEmbedding:

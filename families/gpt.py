@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..canonical.config import Config
-from ..canonical.fields import Fields, boolean
-from .draft import Draft
-from .family import Family
+from ..common.fields import Fields, boolean
+from .base.family import Family
 from .naming import QKV, Naming
 from .rules import ALL_BIASES, Activation, Key, epsilon, sizes
+from .rules.draft import Draft
 
 
 class ScoreScale:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from .family import Family
+from .base.family import Family
 from .naming import Naming
-from .rotary import Rotary
 from .rules import Activation, Key, Rule, WholeHeads, epsilon, flag, sizes
+from .rules.rope import Rotary
 
 SIZES = sizes("hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
 SHAPES = (

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from . import llama
-from .family import Family
+from .base.family import Family
 from .rules import ExpertLayers, Window
 
 DEFAULTS = llama.DEFAULTS | {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072}

@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from ..canonical.config import Config
-from ..canonical.fields import Fields, boolean, count
+from ..common.fields import Fields, boolean, count
 from . import llama
-from .draft import Draft
-from .family import Family
+from .base.family import Family
 from .rules import ALL_BIASES, Activation, Key, flag
+from .rules.draft import Draft
 
 
 class Structure:

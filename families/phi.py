@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..canonical.fields import Fields, count
 from ..canonical.rope import rotary_share
+from ..common.fields import Fields, count
 from . import llama
-from .family import Family
+from .base.family import Family
 from .naming import QKV
-from .rotary import SHARE, Rotary
 from .rules import ALL_BIASES, Activation, epsilon
+from .rules.rope import SHARE, Rotary
 
 
 def upgrade(fields: Fields) -> Fields:

@@ -7,10 +7,10 @@ from typing import Any
 
 from ..canonical.config import Config
 from . import llama
-from .family import Family
+from .base.family import Family
 from .naming import QKV
-from .rotary import ORIGINAL, Rotary
 from .rules import Activation, Window
+from .rules.rope import ORIGINAL, Rotary
 
 
 class LongRope(Rotary):

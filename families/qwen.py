@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from ..canonical.config import Config
-from ..canonical.fields import Fields, boolean, count, integer, list_of
+from ..common.fields import Fields, boolean, count, integer, list_of
 from . import llama
-from .draft import Draft
-from .family import Family
+from .base.family import Family
 from .rules import ExpertLayers, Window
+from .rules.draft import Draft
 
 
 class SparseLayers:

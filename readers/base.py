@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from ..canonical.errors import InputError, suggestion
-from ..canonical.fields import Fields
 from ..canonical.model import Model
-from ..families.rotary import make_way
-from ..runtime_formats.storage.location import Location
+from ..common.errors import InputError, suggestion
+from ..common.fields import Fields
+from ..families.rules.rope import make_way
+from ..storage.location import Location
 
 Overrides = Mapping[str, Any]
 """From `--set`: keys of a Hugging Face config.json, dotted where they are nested, whatever the layout."""

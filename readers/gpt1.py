@@ -7,17 +7,17 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 
-from ..canonical.compose import concat, split
-from ..canonical.errors import InputError
-from ..canonical.fields import count
 from ..canonical.model import Model
-from ..canonical.tensor import Tensor
+from ..common.errors import InputError
+from ..common.fields import count
 from ..runtime_formats.npy import read_npy
-from ..runtime_formats.storage.location import Location
 from ..runtime_formats.text import read_json
+from ..storage.location import Location
+from ..tensors.compose import concat, split
+from ..tensors.tensor import Tensor
 from .base import Overrides, Reader
-from .described import described
-from .parts import count_numbered, guess, require_files
+from .common.config_keys import described
+from .common.sharded import count_numbered, guess, require_files
 from .tokenizers import find_tokenizer
 
 SHAPES = "params_shapes.json"

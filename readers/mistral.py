@@ -6,21 +6,21 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from ..canonical.compose import split
 from ..canonical.config import Config
-from ..canonical.errors import InputError, UnsupportedError, listing
-from ..canonical.fields import Fields, boolean, count, list_of, number, text
 from ..canonical.model import Model
-from ..canonical.tensor import Tensor
-from ..runtime_formats.storage.location import Location
+from ..common.errors import InputError, UnsupportedError, listing
+from ..common.fields import Fields, boolean, count, list_of, number, text
 from ..runtime_formats.torch.reader import read_state_dict
+from ..storage.location import Location
+from ..tensors.compose import split
+from ..tensors.tensor import Tensor
 from .base import Overrides, Reader
-from .described import described
+from .common.config_keys import described
+from .common.sharded import count_numbered, guess, require_files
 from .hf.weights import read_weights
 from .meta import read_parts
 from .meta.params import PARAMS, common_values, read_params, stated_context, unread_keys
 from .meta.tensors import assemble, joined, shares_head
-from .parts import count_numbered, guess, require_files
 from .tokenizers import find_tokenizer
 
 _SAFETENSORS = ("consolidated.safetensors", "consolidated.safetensors.index.json")

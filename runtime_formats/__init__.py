@@ -1,1 +1,1 @@
-"""Bytes: containers, storage, the plan and the streaming writer. Nothing here knows a model family."""
+"""File formats, and the plan that lists an export's files. Nothing here knows a model."""

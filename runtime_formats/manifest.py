@@ -8,12 +8,12 @@ from typing import Any
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from ..canonical.dtypes import U8
-from ..canonical.errors import InputError
-from ..canonical.fields import Fields, count, integer, list_of, text
-from ..canonical.scratch import scratch
-from ..canonical.stored import ByteSource
-from .storage.location import Location
+from ..common.errors import InputError
+from ..common.fields import Fields, count, integer, list_of, text
+from ..storage.location import Location
+from ..tensors.dtypes import U8
+from ..tensors.scratch import scratch
+from ..tensors.stored import ByteSource
 from .text import json_bytes, read_fields
 
 FORMAT_VERSION = 1

@@ -8,11 +8,11 @@ import warnings
 
 from numpy.lib import format as npy
 
-from ..canonical.dtypes import FLOATS
-from ..canonical.errors import InputError
-from ..canonical.stored import Stored
-from ..canonical.tensor import Tensor
-from .storage.location import Location, refuse_failed_download
+from ..common.errors import InputError
+from ..storage.location import Location, refuse_failed_download
+from ..tensors.dtypes import FLOATS
+from ..tensors.stored import Stored
+from ..tensors.tensor import Tensor
 
 _HEADER_BYTES = 4096
 

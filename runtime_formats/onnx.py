@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..canonical.compose import from_array
-from ..canonical.dtypes import Array, DType
-from ..canonical.errors import InputError, import_extra
-from ..canonical.stored import Stored
-from ..canonical.tensor import Tensor
+from ..common.errors import InputError, import_extra
+from ..storage.location import Location
+from ..tensors.compose import from_array
+from ..tensors.dtypes import Array, DType
+from ..tensors.stored import Stored
+from ..tensors.tensor import Tensor
 from .plan import OutputFile, Segment
-from .storage.location import Location
 
 OPSET, IR_VERSION = 23, 11
 ALIGNMENT = 64

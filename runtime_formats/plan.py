@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from ..canonical.tensor import Tensor
+from ..tensors.tensor import Tensor
 
 
 @dataclass(frozen=True)

@@ -14,13 +14,13 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ..canonical import limits
-from ..canonical.dtypes import BF16, E4M3, E5M2, DType
-from ..canonical.errors import InputError, damaged
-from ..canonical.stored import ByteSource, Stored
-from ..canonical.tensor import Tensor
+from ..common import limits
+from ..common.errors import InputError, damaged
+from ..storage.location import Location, refuse_failed_download
+from ..tensors.dtypes import BF16, E4M3, E5M2, DType
+from ..tensors.stored import ByteSource, Stored
+from ..tensors.tensor import Tensor
 from .plan import OutputFile
-from .storage.location import Location, refuse_failed_download
 from .text import parse_json
 
 DTYPES: dict[str, DType] = {

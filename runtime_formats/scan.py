@@ -9,8 +9,8 @@ import functools
 import re
 from typing import IO, NamedTuple
 
-from ..canonical import limits
-from ..canonical.kernels import load_extension
+from ..common import limits
+from ..tensors.kernels import load_extension
 
 _native = load_extension("._scan", __package__)
 _NOT_STRUCTURE = re.compile(rb'(?:"[^"\\]*(?:\\.[^"\\]*)*"?|[^"\[\]{},]+)', re.DOTALL)

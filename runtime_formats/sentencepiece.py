@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from ..canonical import limits
-from ..canonical.errors import InputError, UnsupportedError
+from ..common import limits
+from ..common.errors import InputError, UnsupportedError
 
 # From sentencepiece_model.proto: the fields of the model, a piece, the trainer's spec and the normalizer's.
 _PIECE, _TRAINER, _NORMALIZER = 1, 2, 3

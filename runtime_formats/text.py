@@ -5,11 +5,11 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from ..canonical import limits
-from ..canonical.errors import InputError
-from ..canonical.fields import Fields
+from ..common import limits
+from ..common.errors import InputError
+from ..common.fields import Fields
+from ..storage.location import Location
 from .scan import json_levels
-from .storage.location import Location
 
 
 def decode(data: bytes, name: str) -> str:

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from .. import limits
-from ..errors import UnsupportedError
+from ...common import limits
+from ...common.errors import UnsupportedError
 from .spelling import WORD_END, Spelling
 
 Spec = dict[str, Any]

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
-from ..errors import InputError, UnsupportedError, WeightcastError
+from ...common.errors import InputError, UnsupportedError, WeightcastError
 from . import build
 from .settings import ROLES, Settings
 from .spec import Outline, Spec, merge_lines, merge_pairs, outline

@@ -6,12 +6,12 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ...canonical.dtypes import BF16, F16, F32, DType, name_of
-from ...canonical.errors import UnsupportedError
 from ...canonical.model import Model
+from ...common.errors import UnsupportedError
 from ...runtime_formats.onnx import onnx_files
 from ...runtime_formats.plan import Plan, small_files
 from ...runtime_formats.text import json_bytes
+from ...tensors.dtypes import BF16, F16, F32, DType, name_of
 from ..base import Exporter, Options, option
 from ..companions import companion_files
 from ..hf import config_file, fit

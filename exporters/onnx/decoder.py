@@ -11,9 +11,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...canonical.config import Activation, Attention, Experts, Mlp
-from ...canonical.dtypes import F32, DType
 from ...canonical.model import Model
 from ...runtime_formats.onnx import Graph, Value
+from ...tensors.dtypes import F32, DType
 from .positions import masks, rope_inputs, ropes, switch_length, usable_context
 
 FEATURES = frozenset(

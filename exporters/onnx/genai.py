@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...canonical.fields import Fields, boolean, integer, number
 from ...canonical.model import Model
+from ...common.fields import Fields, boolean, integer, number
 from ...runtime_formats.onnx import GRAPH_FILE
 from .positions import usable_context
 

@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ...canonical.compose import concat
 from ...canonical.config import Config
-from ...canonical.dtypes import F32, Array, DType
 from ...canonical.rope import DynamicScaling, LongRopeScaling, Rope
-from ...canonical.tensor import Tensor
 from ...runtime_formats.onnx import Graph
+from ...tensors.compose import concat
+from ...tensors.dtypes import F32, Array, DType
+from ...tensors.tensor import Tensor
 
 
 def ropes(config: Config) -> list[Rope]:

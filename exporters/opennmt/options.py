@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ...canonical.errors import InputError
-from ...canonical.fields import count
+from ...common.errors import InputError
+from ...common.fields import count
 from ..base import Options, option
 
 

@@ -5,17 +5,17 @@ from __future__ import annotations
 import glob
 from collections.abc import Mapping
 
-from ...canonical.dtypes import name_of
-from ...canonical.errors import InputError
 from ...canonical.model import Model
-from ...canonical.tensor import Tensor
+from ...common.errors import InputError
 from ...runtime_formats.plan import OutputFile, Plan, small_files
 from ...runtime_formats.safetensors import safetensors_file
 from ...runtime_formats.torch.writer import torch_file
-from .fitting import fit
+from ...tensors.dtypes import name_of
+from ...tensors.tensor import Tensor
 from .inference import command, inference_yaml
-from .opt import model_opt
+from .model_options import model_opt
 from .options import OpenNmtOptions
+from .rewrite import fit
 from .subwords import subwords
 from .tensors import decoder_and_generator
 from .vocabulary import vocabulary

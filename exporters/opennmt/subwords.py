@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ...canonical.errors import UnsupportedError
 from ...canonical.tokenizer import Spelling, Tokenizer
 from ...canonical.tokenizer.spec import steps
+from ...common.errors import UnsupportedError
 from .sentencepiece import sentencepiece_model
 
 _BPE_HEADER = "v3;false;false;false;Ġ;Ġ"

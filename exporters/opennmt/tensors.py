@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from ...canonical.compose import concat, full, pad
 from ...canonical.model import Model
-from ...canonical.tensor import Tensor
-from .fitting import POSITIONS
+from ...tensors.compose import concat, full, pad
+from ...tensors.tensor import Tensor
+from .rewrite import POSITIONS
 
 _EMBEDDINGS = "decoder.embeddings.make_embedding"
 _IN_LAYER = {

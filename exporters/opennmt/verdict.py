@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...canonical.errors import UnsupportedError
 from ...canonical.model import Model
+from ...common.errors import UnsupportedError
 from ..base import MissingFeatureError
-from .fitting import POSITIONS, fitted_head_dim
-from .opt import ACTIVATIONS
+from .model_options import ACTIVATIONS
 from .options import OpenNmtOptions
+from .rewrite import POSITIONS, fitted_head_dim
 
 FEATURES = frozenset(
     {

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...canonical.config import Config
-from ...canonical.dtypes import name_of
 from ...canonical.model import Model
 from ...runtime_formats.plan import Plan, small_files
 from ...runtime_formats.safetensors import safetensors_file
 from ...runtime_formats.text import json_bytes
+from ...tensors.dtypes import name_of
 from ..base import Exporter
 from ..companions import companion_files
 from .architectures import FEATURES, FIXED_EPSILON

@@ -9,10 +9,10 @@ from typing import Any
 
 from ...canonical import rewrite
 from ...canonical.config import Config
-from ...canonical.errors import UnsupportedError
 from ...canonical.features import features_of
 from ...canonical.model import Model
 from ...canonical.rope import rotary_share
+from ...common.errors import UnsupportedError
 from ..base import MissingFeatureError
 from . import gemma
 from .rotary import scaling_objections

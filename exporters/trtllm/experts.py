@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from ...canonical.dtypes import Array
-from ...canonical.tensor import Request, Tensor
+from ...tensors.dtypes import Array
+from ...tensors.reading import Request
+from ...tensors.tensor import Tensor
 from .mapping import Mapping
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from ...canonical.config import Config
-from ...canonical.dtypes import DType
-from ...canonical.errors import InputError, UnsupportedError, listing
 from ...canonical.model import Model
+from ...common.errors import InputError, UnsupportedError, listing
+from ...tensors.dtypes import DType
 from .architectures import Architecture, architectures_for
 from .mapping import Mapping, divisors
 from .options import TrtllmOptions

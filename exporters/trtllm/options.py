@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ...canonical.dtypes import F16, F32, DType
-from ...canonical.errors import InputError
-from ...canonical.fields import count
 from ...canonical.model import Model
+from ...common.errors import InputError
+from ...common.fields import count
+from ...tensors.dtypes import F16, F32, DType
 from ..base import Options, option
 from ..schemes import parse_scheme
 from .quantization import KV_CACHE_SCHEMES, SCHEMES, parse_kv_cache

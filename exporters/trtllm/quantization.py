@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ...canonical.compose import full
 from ...canonical.config import Config
-from ...canonical.dtypes import DType
-from ...canonical.errors import UnsupportedError
-from ...canonical.quantize import pack_int4, quantize
-from ...canonical.tensor import Tensor
+from ...common.errors import UnsupportedError
+from ...tensors.compose import full
+from ...tensors.dtypes import DType
+from ...tensors.quantize import pack_int4, quantize
+from ...tensors.tensor import Tensor
 from ..schemes import CALIBRATED
 from .mapping import Mapping
 

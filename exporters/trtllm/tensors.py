@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from ...canonical.compose import concat, full, pad, split
-from ...canonical.dtypes import F32
 from ...canonical.model import Model
-from ...canonical.tensor import Tensor
+from ...tensors.compose import concat, full, pad, split
+from ...tensors.dtypes import F32
+from ...tensors.tensor import Tensor
 from .experts import expert_shards
 from .layout import Layout
 

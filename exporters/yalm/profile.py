@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ...canonical.config import Config
-from ...canonical.errors import InputError, UnsupportedError
 from ...canonical.features import FEATURES, features_of
+from ...common.errors import InputError, UnsupportedError
 from ..base import MissingFeatureError, Options, option
 
 UPSTREAM_FEATURES = frozenset({"partial-rotary", "head-size", "qkv-clip", "experts", "gelu-tanh", "sliding-window"})

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ...canonical import dtypes
-from ...canonical.compose import stack, to_adjacent_pairs
 from ...canonical.config import TensorName
 from ...canonical.model import Model
-from ...canonical.quantize import quantize
-from ...canonical.tensor import Tensor
+from ...tensors import dtypes
+from ...tensors.compose import stack, to_adjacent_pairs
+from ...tensors.quantize import quantize
+from ...tensors.tensor import Tensor
 
 _GROUP = 64
 _NAMES = {

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...canonical.compose import from_array
-from ...canonical.dtypes import U8
-from ...canonical.errors import listing
 from ...canonical.model import Model
-from ...canonical.tensor import Tensor
 from ...canonical.tokenizer import Token
-from .coverage import unimplemented_steps
+from ...common.errors import listing
+from ...tensors.compose import from_array
+from ...tensors.dtypes import U8
+from ...tensors.tensor import Tensor
+from .tokenizer_support import unimplemented_steps
 
 
 class PackedTokenizer(NamedTuple):

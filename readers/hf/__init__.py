@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from ...canonical.config import Config
-from ...canonical.errors import InputError
-from ...canonical.fields import Fields, integer
 from ...canonical.model import Model
-from ...canonical.tensor import Tensor
+from ...common.errors import InputError
+from ...common.fields import Fields, integer
 from ...families import Family, family_for
-from ...runtime_formats.storage.location import Location
 from ...runtime_formats.text import read_fields
+from ...storage.location import Location
+from ...tensors.tensor import Tensor
 from ..base import Overrides, Reader, overridden
 from ..quantized import dequantized
 from ..tokenizers import find_tokenizer

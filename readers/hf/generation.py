@@ -8,12 +8,12 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from ...canonical.errors import InputError
-from ...canonical.fields import Fields, boolean, integer, list_of, number
 from ...canonical.model import Generation
 from ...canonical.tokenizer import Tokenizer
-from ...runtime_formats.storage.location import Location
+from ...common.errors import InputError
+from ...common.fields import Fields, boolean, integer, list_of, number
 from ...runtime_formats.text import read_fields
+from ...storage.location import Location
 
 _NOT_SETTINGS = ("bos_token_id", "eos_token_id", "pad_token_id", "transformers_version")
 _KINDS: dict[str, Callable[[Any], Any]] = {

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from ...canonical.config import Config
 from ...canonical.model import Model
-from ...canonical.tensor import Tensor
 from ...families import Family
-from ..checks import Zero
+from ...tensors.tensor import Tensor
+from ..common.checks import Zero
 from ..quantized import Dequantized
 from .tensors import assemble, best_naming
 

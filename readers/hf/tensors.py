@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping
 
 from ...canonical.config import Config
-from ...canonical.errors import InputError, listing
 from ...canonical.model import Model
-from ...canonical.tensor import Tensor
+from ...common.errors import InputError, listing
 from ...families import Family
 from ...families.naming import Naming, Slot
+from ...tensors.tensor import Tensor
 
 
 def assemble(family: Family, config: Config, raw: Mapping[str, Tensor], where: str) -> Model:

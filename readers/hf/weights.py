@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-from ...canonical.errors import InputError, listing
-from ...canonical.fields import Fields, text
-from ...canonical.tensor import Tensor
+from ...common.errors import InputError, listing
+from ...common.fields import Fields, text
 from ...runtime_formats.safetensors import read_safetensors
-from ...runtime_formats.storage.location import Location
 from ...runtime_formats.text import read_fields
+from ...storage.location import Location
+from ...tensors.tensor import Tensor
 
 INDEX = ".index.json"
 ENTRIES = ("model.safetensors", f"model.safetensors{INDEX}", "pytorch_model.bin", f"pytorch_model.bin{INDEX}")
@@ -33,7 +33,7 @@ def entry_file(source: Location, config: Fields) -> Location:
     others = [name for name in names if name.endswith(SUFFIXES)]
     if shard := next(filter(None, map(_SHARD.fullmatch, others)), None):
         return _index_of(folder, shard)
-    from ..foreign import refuse_foreign
+    from ..common.unreadable import refuse_foreign
 
     refuse_foreign(folder)
     hint = f"If the weights are in {listing(others)}, give that file as the source." if others else "Fetch them."

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import shlex
 
-from ...canonical.errors import InputError
-from ...canonical.fields import text
-from ...runtime_formats.storage.location import Location
+from ...common.errors import InputError
+from ...common.fields import text
 from ...runtime_formats.text import read_fields
+from ...storage.location import Location
 
 CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")

@@ -6,11 +6,11 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
-from ...canonical.dtypes import BF16, F16, F32, F64
-from ...canonical.errors import InputError, UnsupportedError, listing
-from ...canonical.tensor import Tensor
-from ...runtime_formats.storage.location import Location
+from ...common.errors import InputError, UnsupportedError, listing
 from ...runtime_formats.text import read_fields
+from ...storage.location import Location
+from ...tensors.dtypes import BF16, F16, F32, F64
+from ...tensors.tensor import Tensor
 from ..hf.weights import SUFFIXES, read_file
 from . import CONFIG, WEIGHTS, is_adapter
 from .settings import MERGE_WITH_PEFT, Settings

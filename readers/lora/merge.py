@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ...canonical.model import Generation, Model
-from ...runtime_formats.storage.location import Location
+from ...storage.location import Location
 from ..hf.generation import generation_file, read_generation
 from ..tokenizers import find_tokenizer
 from .adapter import read_adapter

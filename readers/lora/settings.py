@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ...canonical.errors import InputError, UnsupportedError
-from ...canonical.fields import Fields, boolean, count, integer, list_of, number, text
+from ...common.errors import InputError, UnsupportedError
+from ...common.fields import Fields, boolean, count, integer, list_of, number, text
 
 T = TypeVar("T")
 MERGE_WITH_PEFT = "Merge it with peft's merge_and_unload(), and export the result."

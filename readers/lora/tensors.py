@@ -12,12 +12,12 @@ from dataclasses import replace
 
 from ...canonical import rewrite
 from ...canonical.config import Config
-from ...canonical.errors import InputError, UnsupportedError, listing
 from ...canonical.model import Model
-from ...canonical.tensor import Tensor
+from ...common.errors import InputError, UnsupportedError, listing
 from ...families import Family, families_expressing
 from ...families.naming import QKV, Naming, Slot
-from ..checks import differing_blocks
+from ...tensors.tensor import Tensor
+from ..common.checks import differing_blocks
 from ..hf.tensors import best_naming, name_holding
 from .adapter import Change
 from .update import expect_shape

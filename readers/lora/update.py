@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ...canonical.compose import concat, full
 from ...canonical.config import Shape
-from ...canonical.dtypes import F32
-from ...canonical.errors import InputError
-from ...canonical.lowrank import ColumnsRescaled, LowRankSum, RowsRescaled
-from ...canonical.tensor import Tensor
+from ...common.errors import InputError
+from ...tensors.compose import concat, full
+from ...tensors.dtypes import F32
+from ...tensors.lowrank import ColumnsRescaled, LowRankSum, RowsRescaled
+from ...tensors.tensor import Tensor
 
 
 @dataclass(frozen=True)

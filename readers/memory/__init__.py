@@ -10,13 +10,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ...canonical.errors import InputError
-from ...canonical.fields import Fields
 from ...canonical.model import Model
-from ...canonical.tensor import Tensor
-from ...runtime_formats.storage.resolve import locate
+from ...common.errors import InputError
+from ...common.fields import Fields
 from ...runtime_formats.text import read_fields
 from ...runtime_formats.torch.reader import state_dict
+from ...storage.resolve import locate
+from ...tensors.tensor import Tensor
 from ..base import Overrides
 from ..hf import read_model
 from .modules import Walk, unwrapped

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...canonical.errors import UnsupportedError
-from ...canonical.tensor import Tensor
+from ...common.errors import UnsupportedError
+from ...tensors.tensor import Tensor
 from ..lora.settings import MERGE_WITH_PEFT
 from ..lora.update import LowRank, with_rows
 from .tensors import GATHER, Holder

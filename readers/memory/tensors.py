@@ -7,10 +7,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ...canonical.compose import from_array
-from ...canonical.dtypes import Array, DType
-from ...canonical.errors import InputError, UnsupportedError, import_extra
-from ...canonical.tensor import Tensor
+from ...common.errors import InputError, UnsupportedError, import_extra
+from ...tensors.compose import from_array
+from ...tensors.dtypes import Array, DType
+from ...tensors.tensor import Tensor
 
 GATHER = (
     "Gather it first, with torch.distributed.checkpoint.state_dict.get_model_state_dict(model, "

@@ -8,16 +8,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from ...canonical.errors import InputError, listing
-from ...canonical.fields import Fields, boolean, count, number
 from ...canonical.model import Model
-from ...canonical.tensor import Tensor
 from ...canonical.tokenizer import Tokenizer
-from ...runtime_formats.storage.location import Location
+from ...common.errors import InputError, listing
+from ...common.fields import Fields, boolean, count, number
 from ...runtime_formats.torch.reader import read_state_dict
+from ...storage.location import Location
+from ...tensors.tensor import Tensor
 from ..base import Overrides, Reader
-from ..described import described
-from ..parts import MOST_FILES, by_name, count_numbered, guess, matrix, require_files
+from ..common.config_keys import described
+from ..common.sharded import MOST_FILES, by_name, count_numbered, guess, matrix, require_files
 from ..tokenizers import find_tokenizer
 from ..tokenizers.ranks import LLAMA3_RANKS, LLAMA3_SPECIALS
 from .params import PARAMS, common_values, read_params, stated_context, unread_keys

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ...canonical.errors import UnsupportedError
-from ...canonical.fields import Fields, count, integer, number
-from ...canonical.tensor import Tensor
-from ...runtime_formats.storage.location import Location
+from ...common.errors import UnsupportedError
+from ...common.fields import Fields, count, integer, number
 from ...runtime_formats.text import read_fields
+from ...storage.location import Location
+from ...tensors.tensor import Tensor
 
 PARAMS = "params.json"
 _OTHER_MODELS = {

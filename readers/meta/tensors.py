@@ -6,12 +6,12 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from ...canonical.compose import concat, from_adjacent_pairs, split
 from ...canonical.config import Config
 from ...canonical.model import Check, Model
-from ...canonical.tensor import Tensor
-from ..checks import KEEP_BOTH, Same
-from ..parts import Replicas, join
+from ...tensors.compose import concat, from_adjacent_pairs, split
+from ...tensors.tensor import Tensor
+from ..common.checks import KEEP_BOTH, Same
+from ..common.sharded import Replicas, join
 
 EMBEDDING, HEAD = "tok_embeddings.weight", "output.weight"
 _NAME = re.compile(r"(?P<layer>layers\.\d+\.)?(?P<module>.+?)(?P<expert>\.experts\.\d+)?(?P<matrix>\.w[123])?\.weight")

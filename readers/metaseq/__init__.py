@@ -5,16 +5,16 @@ from __future__ import annotations
 import contextlib
 import math
 
-from ...canonical.errors import InputError
-from ...canonical.fields import Fields, boolean
 from ...canonical.model import Check, Model
-from ...canonical.tensor import Tensor
 from ...canonical.tokenizer import Tokenizer
-from ...runtime_formats.storage.location import Location
+from ...common.errors import InputError
+from ...common.fields import Fields, boolean
+from ...storage.location import Location
+from ...tensors.tensor import Tensor
 from ..base import Overrides, Reader
-from ..checks import KEEP_BOTH, Same
-from ..described import described
-from ..parts import by_name, guess, matrix
+from ..common.checks import KEEP_BOTH, Same
+from ..common.config_keys import described
+from ..common.sharded import by_name, guess, matrix
 from ..tokenizers import find_tokenizer
 from .files import Checkpoint, FileSet, find_files, is_checkpoint_file
 from .flat import Part, count_shards, described_layout, flat_lengths

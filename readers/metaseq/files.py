@@ -6,11 +6,11 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from ...canonical.errors import InputError, listing
-from ...canonical.tensor import Tensor
-from ...runtime_formats.storage.location import Location
+from ...common.errors import InputError, listing
 from ...runtime_formats.torch.reader import Record, read_torch, state_dict
-from ..parts import MOST_FILES, require_files
+from ...storage.location import Location
+from ...tensors.tensor import Tensor
+from ..common.sharded import MOST_FILES, require_files
 
 _FILE = re.compile(r"(?P<stem>.+?)(-model_part-(?P<part>\d{1,3}))?(-shard(?P<shard>\d{1,4}))?\.pt")
 _UNNUMBERED = re.compile(r"reshard.*|restored|.*consolidated")

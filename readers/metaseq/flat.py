@@ -8,10 +8,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from ...canonical import limits
-from ...canonical.dtypes import Array
-from ...canonical.errors import InputError, listing
-from ...canonical.tensor import Request, Tensor
+from ...common import limits
+from ...common.errors import InputError, listing
+from ...tensors.dtypes import Array
+from ...tensors.reading import Request
+from ...tensors.tensor import Tensor
 from .files import Checkpoint, FileSet
 from .sizes import Layout, lengths_of
 

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...canonical.config import Config
-from ...canonical.errors import InputError, UnsupportedError
-from ...canonical.fields import Fields, boolean, count, text
-from ...canonical.tensor import Tensor
+from ...common.errors import InputError, UnsupportedError
+from ...common.fields import Fields, boolean, count, text
 from ...families import family_for
+from ...tensors.tensor import Tensor
 from ..base import Overrides
-from ..parts import guess, matrix
+from ..common.sharded import guess, matrix
 from .files import Checkpoint, FileSet
 from .flat import flat_lengths
 from .sizes import CONTEXT, PUBLISHED, ROOT, VOCABULARY, Layout, fits, lengths_of, standard_layout

@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 
-from ...canonical.compose import split
 from ...canonical.model import Check
-from ...canonical.tensor import Tensor
-from ..parts import Replicas, join
+from ...tensors.compose import split
+from ...tensors.tensor import Tensor
+from ..common.sharded import Replicas, join
 from .sizes import POSITION_OFFSET
 
 _NAME = re.compile(r"decoder\.(?P<layer>layers\.\d+\.)?(?P<module>.+)\.(?P<kind>weight|bias)")

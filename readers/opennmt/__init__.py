@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from ...canonical.errors import InputError
 from ...canonical.model import Model
-from ...runtime_formats.storage.location import Location
+from ...common.errors import InputError
+from ...storage.location import Location
 from ..base import Overrides, Reader
 
 

@@ -9,13 +9,13 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from ...canonical.errors import InputError
-from ...canonical.fields import Fields, list_of, text
-from ...canonical.tensor import Tensor
+from ...common.errors import InputError
+from ...common.fields import Fields, list_of, text
 from ...runtime_formats.safetensors import read_safetensors
-from ...runtime_formats.storage.location import Location
 from ...runtime_formats.torch.reader import Record, read_torch
-from ..checks import AGAIN
+from ...storage.location import Location
+from ...tensors.tensor import Tensor
+from ..common.checks import AGAIN
 
 _OLD_NAMES = {
     r"(layer_norm\w*)\.a_2$": r"\1.weight",

@@ -5,17 +5,17 @@ from __future__ import annotations
 import bisect
 from dataclasses import replace
 
-from ...canonical.compose import from_adjacent_pairs
 from ...canonical.config import Config, TensorName
-from ...canonical.dtypes import BF16, F16, F32
 from ...canonical.model import Check, Generation, Model
 from ...canonical.rewrite import fold_embedding_scale
-from ...canonical.tensor import Tensor
-from ...runtime_formats.storage.location import Location
+from ...storage.location import Location
+from ...tensors.compose import from_adjacent_pairs
+from ...tensors.dtypes import BF16, F16, F32
+from ...tensors.tensor import Tensor
 from ..base import Overrides
-from ..checks import Same, Zero, is_zero
-from ..restore import restore
-from ..strict import Inventory
+from ..common.checks import Same, Zero, is_zero
+from ..common.inventory import Inventory
+from ..common.overrides import restore
 from . import READER
 from .files import Saved, read_saved
 from .options import TABLE_ROWS, read_options

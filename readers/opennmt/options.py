@@ -6,12 +6,12 @@ import difflib
 import math
 from typing import Any
 
-from ...canonical import limits
 from ...canonical.config import Activation, Attention, Config, Embedding, Layer, Mlp, Norm
-from ...canonical.errors import InputError, UnsupportedError, suggestion
-from ...canonical.fields import Fields, boolean, count, integer, number, text
 from ...canonical.rope import Rope
-from ..checks import AGAIN
+from ...common import limits
+from ...common.errors import InputError, UnsupportedError, suggestion
+from ...common.fields import Fields, boolean, count, integer, number, text
+from ..common.checks import AGAIN
 
 TABLE_ROWS = 5000
 """The rows of every position table."""

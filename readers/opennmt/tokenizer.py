@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 import re
 
-from ...canonical.errors import InputError
 from ...canonical.tokenizer import Settings, Spec, Tokenizer, build
-from ...runtime_formats.storage.location import Location
+from ...common.errors import InputError
 from ...runtime_formats.text import decode
+from ...storage.location import Location
 from ..tokenizers import find_tokenizer
 from .files import Vocabulary
 

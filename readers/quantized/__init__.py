@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ...canonical.errors import InputError
-from ...canonical.fields import Fields
-from ...canonical.tensor import Tensor
-from ...runtime_formats.storage.location import Location
+from ...common.errors import InputError
+from ...common.fields import Fields
+from ...storage.location import Location
+from ...tensors.tensor import Tensor
 from .declaration import Fp8, read_declaration, refuse_by_tensor_names
 from .fp8 import take_fp8
 from .packed import take_packed

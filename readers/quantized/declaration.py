@@ -6,10 +6,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
-from ...canonical.errors import InputError, UnsupportedError
-from ...canonical.fields import Fields, boolean, count, integer, list_of, text
-from ...runtime_formats.storage.location import Location
+from ...common.errors import InputError, UnsupportedError
+from ...common.fields import Fields, boolean, count, integer, list_of, text
 from ...runtime_formats.text import read_fields
+from ...storage.location import Location
 
 _SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 """These count where config.json says nothing."""

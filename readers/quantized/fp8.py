@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from ...canonical.compose import stack
-from ...canonical.dtypes import E4M3, E5M2, name_of
-from ...canonical.errors import InputError
-from ...canonical.quantize import dequantize
-from ...canonical.tensor import Tensor
+from ...common.errors import InputError
+from ...tensors.compose import stack
+from ...tensors.dtypes import E4M3, E5M2, name_of
+from ...tensors.quantize import dequantize
+from ...tensors.tensor import Tensor
 from .declaration import Fp8
 
 _SCALES = ("_scale_inv", "_scale")

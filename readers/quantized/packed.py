@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...canonical import kernels
-from ...canonical.dtypes import F32, FLOATS, U8, Array
-from ...canonical.errors import InputError, UnsupportedError
-from ...canonical.tensor import Tensor
+from ...common.errors import InputError, UnsupportedError
+from ...tensors import kernels
+from ...tensors.dtypes import F32, FLOATS, U8, Array
+from ...tensors.tensor import Tensor
 from .declaration import Packing
 
 I32 = np.dtype(np.int32)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
-from ...canonical.errors import InputError
 from ...canonical.tokenizer import Spec, Tokenizer
+from ...common.errors import InputError
 from ...runtime_formats.sentencepiece import is_sentencepiece, parse_sentencepiece
-from ...runtime_formats.storage.location import Location
 from ...runtime_formats.text import read_json
+from ...storage.location import Location
 from . import ranks, sentencepiece, tokenizer_json, vocab_merges
 from .sidecars import Sidecars
 

@@ -7,9 +7,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from ...canonical.errors import InputError
 from ...canonical.tokenizer import Settings, Tokenizer
-from ...runtime_formats.storage.local import LocalLocation
+from ...common.errors import InputError
+from ...storage.local import LocalLocation
 from .find import find_tokenizer
 
 

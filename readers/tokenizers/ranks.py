@@ -6,12 +6,12 @@ import base64
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ...canonical import limits
-from ...canonical.errors import InputError, UnsupportedError
-from ...canonical.fields import Fields, count, integer, text
 from ...canonical.tokenizer import Spec, build
 from ...canonical.tokenizer.spelling import spell_bytes
-from ...runtime_formats.storage.location import Location
+from ...common import limits
+from ...common.errors import InputError, UnsupportedError
+from ...common.fields import Fields, count, integer, text
+from ...storage.location import Location
 from .sidecars import Sidecars
 
 LLAMA3_PATTERN = (

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
-from ...canonical.errors import InputError
-from ...canonical.fields import Fields, boolean, integer, text
 from ...canonical.tokenizer import Settings, build
 from ...canonical.tokenizer.settings import ROLES
-from ...runtime_formats.storage.location import Location
+from ...common.errors import InputError
+from ...common.fields import Fields, boolean, integer, text
 from ...runtime_formats.text import as_utf8, decode, read_fields
+from ...storage.location import Location
 
 _TEMPLATE = "chat_template.jinja"
 _NAMES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.json", _TEMPLATE)

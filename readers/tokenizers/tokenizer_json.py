@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...canonical.errors import InputError, UnsupportedError
 from ...canonical.tokenizer import Spec, build
 from ...canonical.tokenizer.spec import steps
-from ...runtime_formats.storage.location import Location
+from ...common.errors import InputError, UnsupportedError
 from ...runtime_formats.text import read_json
+from ...storage.location import Location
 from .sidecars import utf8
 
 _NEW_FORMAT = "2.0"

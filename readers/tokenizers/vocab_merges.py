@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from ...canonical.errors import InputError
-from ...canonical.fields import boolean, text
 from ...canonical.tokenizer import Settings, Spec, Tokenizer, build
 from ...canonical.tokenizer.spelling import WORD_END
-from ...runtime_formats.storage.location import Location
+from ...common.errors import InputError
+from ...common.fields import boolean, text
 from ...runtime_formats.text import decode, read_fields
+from ...storage.location import Location
 from .ranks import LLAMA3_PATTERN
 from .sidecars import Sidecars, utf8
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 
 from ...canonical.model import Model
-from ...runtime_formats.storage.location import Location
 from ...runtime_formats.text import read_json
+from ...storage.location import Location
 from ..base import Overrides, Reader
 
 RANK_FILE = re.compile(r"rank\d+\.(safetensors|engine)")

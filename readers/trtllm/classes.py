@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from ...canonical import limits
 from ...canonical.config import Activation, Attention, Config, Embedding, Experts, Layer, Mlp, Norm
-from ...canonical.errors import InputError, UnsupportedError, suggestion
-from ...canonical.fields import Fields, boolean, count, integer, number, text
+from ...common import limits
+from ...common.errors import InputError, UnsupportedError, suggestion
+from ...common.fields import Fields, boolean, count, integer, number, text
 from .rope import read_long_rope, read_rope
 
 _TANH_GELUS = ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "openai-gelu")

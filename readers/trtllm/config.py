@@ -8,11 +8,11 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ...canonical import limits
 from ...canonical.config import Config
-from ...canonical.dtypes import BF16, F16, F32, DType
-from ...canonical.errors import InputError, UnsupportedError, suggestion
-from ...canonical.fields import Fields, boolean, count, integer, list_of, text
+from ...common import limits
+from ...common.errors import InputError, UnsupportedError, suggestion
+from ...common.fields import Fields, boolean, count, integer, list_of, text
+from ...tensors.dtypes import BF16, F16, F32, DType
 from .classes import read_class
 
 _DTYPES = {"float16": F16, "bfloat16": BF16, "float32": F32}

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from ...canonical.errors import InputError
 from ...canonical.model import Model
 from ...canonical.rewrite import with_norm_offset
-from ...runtime_formats.storage.location import Location
+from ...common.errors import InputError
 from ...runtime_formats.text import read_fields
+from ...storage.location import Location
 from ..base import Overrides
+from ..common.overrides import restore
 from ..hf.generation import generation_file, read_generation
-from ..restore import restore
 from ..tokenizers import find_tokenizer
 from . import RANK_FILE, READER
 from .config import read_checkpoint_config

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from ...canonical.config import Shape
-from ...canonical.dtypes import E4M3, F32, I8, Array
-from ...canonical.errors import InputError, UnsupportedError
-from ...canonical.quantize import dequantize, unpack_int4
-from ...canonical.stored import Stored
-from ...canonical.tensor import Tensor
+from ...common.errors import InputError, UnsupportedError
 from ...runtime_formats.safetensors import read_safetensors
-from ...runtime_formats.storage.location import Location
-from ..strict import Inventory
+from ...storage.location import Location
+from ...tensors.dtypes import E4M3, F32, I8, Array
+from ...tensors.quantize import dequantize, unpack_int4
+from ...tensors.stored import Stored
+from ...tensors.tensor import Tensor
+from ..common.inventory import Inventory
 from .config import Checkpoint
 
 _TABLES = ("rotary_inv_freq", "embed_positions", "long_rope_", "mscale", "kv_cache_rcp_scaling_factor")

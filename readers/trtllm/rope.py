@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from ...canonical.errors import InputError, UnsupportedError, suggestion
-from ...canonical.fields import Fields, count, list_of, number, text
 from ...canonical.rope import (
     DynamicScaling,
     LinearScaling,
@@ -15,6 +13,8 @@ from ...canonical.rope import (
     longrope_magnitude,
     yarn_magnitude,
 )
+from ...common.errors import InputError, UnsupportedError, suggestion
+from ...common.fields import Fields, count, list_of, number, text
 
 _ORIGINAL = "original_max_position_embeddings"
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ...canonical.compose import concat, split
 from ...canonical.config import Attention, Layer, Mlp
-from ...canonical.errors import InputError
 from ...canonical.model import Check
-from ...canonical.tensor import Tensor
-from ...runtime_formats.storage.location import Location
-from ..checks import AGAIN, Same, Zero
+from ...common.errors import InputError
+from ...storage.location import Location
+from ...tensors.compose import concat, split
+from ...tensors.tensor import Tensor
+from ..common.checks import AGAIN, Same, Zero
 from .config import Checkpoint
 from .rank import Rank
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...canonical.model import Model
-from ...runtime_formats.storage.location import Location
+from ...storage.location import Location
 from ..base import Overrides, Reader
 
 

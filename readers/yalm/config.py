@@ -9,14 +9,14 @@ import typing
 from collections.abc import Callable
 from typing import Any
 
-from ...canonical import limits
 from ...canonical.config import Activation, Attention, Config, Embedding, Experts, Layer, Mlp, Norm
-from ...canonical.errors import InputError, UnsupportedError, listing, suggestion
 from ...canonical.features import FEATURES, features_of
-from ...canonical.fields import Fields, boolean, count, integer, list_of, number, text
 from ...canonical.rope import Rope
+from ...common import limits
+from ...common.errors import InputError, UnsupportedError, listing, suggestion
+from ...common.fields import Fields, boolean, count, integer, list_of, number, text
 from ...runtime_formats.text import parse_json
-from ..checks import AGAIN
+from ..common.checks import AGAIN
 
 _ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "gelu": "gelu-tanh"}
 _SCALARS: dict[Any, Callable[[Any], Any]] = {int: integer, float: number, bool: boolean}

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from ...canonical.compose import from_adjacent_pairs
 from ...canonical.config import Config, Shape, TensorName
-from ...canonical.dtypes import BF16, E5M2, F16, F32, I8, DType
-from ...canonical.errors import InputError, suggestion
-from ...canonical.fields import Fields, text
 from ...canonical.model import Model
-from ...canonical.quantize import dequantize
-from ...canonical.tensor import Tensor
+from ...common.errors import InputError, suggestion
+from ...common.fields import Fields, text
 from ...runtime_formats.safetensors import read_safetensors
-from ...runtime_formats.storage.location import Location
+from ...storage.location import Location
+from ...tensors.compose import from_adjacent_pairs
+from ...tensors.dtypes import BF16, E5M2, F16, F32, I8, DType
+from ...tensors.quantize import dequantize
+from ...tensors.tensor import Tensor
 from ..base import Overrides
-from ..restore import restore
-from ..strict import Inventory
+from ..common.inventory import Inventory
+from ..common.overrides import restore
 from . import READER
 from .config import read_extended_config, read_upstream_config
 from .tokenizer import read_text_parts

@@ -6,19 +6,19 @@ import functools
 import re
 from dataclasses import dataclass
 
-from ...canonical import limits
-from ...canonical.dtypes import U8
-from ...canonical.errors import InputError
-from ...canonical.fields import Fields, boolean, integer, list_of, text
 from ...canonical.model import Check, Generation
-from ...canonical.tensor import Tensor
 from ...canonical.tokenizer import Settings, Spec, Token, Tokenizer, build
 from ...canonical.tokenizer.spelling import spell_bytes
+from ...common import limits
+from ...common.errors import InputError
+from ...common.fields import Fields, boolean, integer, list_of, text
 from ...runtime_formats.safetensors import read_safetensors
-from ...runtime_formats.storage.location import Location
 from ...runtime_formats.text import parse_json
-from ..checks import AGAIN
-from ..strict import Inventory
+from ...storage.location import Location
+from ...tensors.dtypes import U8
+from ...tensors.tensor import Tensor
+from ..common.checks import AGAIN
+from ..common.inventory import Inventory
 from .config import embedded_json
 
 GREEDY = "yalm's table"

@@ -7,10 +7,10 @@ import struct
 import zipfile
 from typing import Any
 
-from ...canonical import limits
-from ...canonical.dtypes import Array
-from ...canonical.errors import InputError, damaged
-from ...canonical.stored import ByteSource
+from ...common import limits
+from ...common.errors import InputError, damaged
+from ...tensors.dtypes import Array
+from ...tensors.stored import ByteSource
 
 ZIP_MAGIC = b"PK\x03\x04"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")

@@ -10,12 +10,12 @@ from typing import IO, Any
 import ml_dtypes
 import numpy as np
 
-from ...canonical import limits
-from ...canonical.dtypes import DType
-from ...canonical.errors import InputError, damaged
-from ...canonical.stored import ByteSource
-from ...canonical.tensor import Tensor
-from ..storage.location import Location, refuse_failed_download
+from ...common import limits
+from ...common.errors import InputError, damaged
+from ...storage.location import Location, refuse_failed_download
+from ...tensors.dtypes import DType
+from ...tensors.stored import ByteSource
+from ...tensors.tensor import Tensor
 from .archive import ZIP_MAGIC, Member, Span, Stream, zip_entries
 from .state import state_dict
 from .unpickler import Record, Unpickler

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...canonical.errors import InputError, listing
-from ...canonical.tensor import Tensor
+from ...common.errors import InputError, listing
+from ...tensors.tensor import Tensor
 from .unpickler import Record
 
 _WRAPPER_KEYS = ("state_dict", "model_state_dict", "model", "module")

@@ -11,8 +11,8 @@ import struct
 from collections.abc import Callable, Iterable
 from typing import IO, Any
 
-from ...canonical import limits
-from ...canonical.errors import InputError, damaged
+from ...common import limits
+from ...common.errors import InputError, damaged
 from ..scan import pickle_extent
 
 _FIRST_STEPS = 20_000

@@ -7,9 +7,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ...canonical.dtypes import Array, DType
-from ...canonical.stored import ByteSource, Stored
-from ...canonical.tensor import Request, Tensor
+from ...tensors.dtypes import Array, DType
+from ...tensors.reading import Request
+from ...tensors.stored import ByteSource, Stored
+from ...tensors.tensor import Tensor
 
 
 class View(Tensor):

@@ -16,8 +16,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ...canonical.dtypes import BF16, F16, F32
-from ...canonical.tensor import Tensor
+from ...tensors.dtypes import BF16, F16, F32
+from ...tensors.tensor import Tensor
 from ..plan import Late, OutputFile, Segment, size_of
 
 ALIGNMENT = 64

@@ -8,10 +8,10 @@ import pytest
 
 from support.models import tiny
 from support.oversized import CASES, cap_memory
-from weightcast.canonical import limits
-from weightcast.runtime_formats.storage.local import LocalLocation
+from weightcast.common import limits
 from weightcast.runtime_formats.torch.reader import read_torch
 from weightcast.runtime_formats.torch.writer import torch_file
+from weightcast.storage.local import LocalLocation
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces the cap.")

@@ -14,7 +14,7 @@ PLUGIN = """
 from dataclasses import dataclass, replace
 
 import weightcast
-from weightcast.canonical.fields import count
+from weightcast.common.fields import count
 from weightcast.exporters.base import Exporter, Options, option
 from weightcast.readers.base import Reader
 from weightcast.runtime_formats.plan import OutputFile, Plan

@@ -13,8 +13,8 @@ import pytest
 import weightcast
 from support.cli import run
 from support.models import tiny
-from weightcast.runtime_formats import pieces
-from weightcast.runtime_formats.storage import disk
+from weightcast.jobs import pieces
+from weightcast.storage import disk
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's processes and mounts")
 OUTPUTS = {

@@ -9,7 +9,7 @@ import pytest
 import weightcast
 from support.cli import run
 from support.sources import files_of, plain_llama
-from weightcast.recipes import read_recipe
+from weightcast.app.recipes import read_recipe
 
 RECIPE = """
 version = 1

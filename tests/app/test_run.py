@@ -9,9 +9,9 @@ import weightcast
 from support.cli import run
 from support.exports import edit_safetensors, foreign_copy
 from support.models import CONTEXT, CORPUS, tiny
-from weightcast import chat, runners
-from weightcast.runners import open_runner
-from weightcast.sampling import Sampler
+from weightcast.generation import chat, runners
+from weightcast.generation.runners import open_runner
+from weightcast.generation.sampling import Sampler
 
 PROMPT = "The quick brown fox"
 

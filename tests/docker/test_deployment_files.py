@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from support.tools import ROOT, tool
-from weightcast.recipes import read_recipe
+from weightcast.app.recipes import read_recipe
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,9 @@ import pytest
 
 import weightcast
 from support.models import CASES, CONTEXT, IDS, VOCAB, tiny
-from weightcast.engines import forward, forward_math
+from weightcast.engines import forward
 from weightcast.engines.forward import NumpySession
+from weightcast.engines.forward import functions
 
 
 def close(actual, expected):
@@ -41,7 +42,7 @@ def test_dynamic_rope_grows_past_the_declared_context():
 def test_long_prompts_and_large_matrices_run_in_parts(monkeypatch):
     monkeypatch.setattr(forward, "_TOKENS_AT_ONCE", 17)
     monkeypatch.setattr(forward, "_BLOCK_BYTES", 50_000)
-    monkeypatch.setattr(forward_math, "_SCORES", 2000)
+    monkeypatch.setattr(functions, "_SCORES", 2000)
     reference = tiny("mistral-window")
     with ThreadPoolExecutor(2) as pool:
         session = NumpySession(weightcast.load(reference.path), keep_bytes=0, pool=pool)
@@ -57,7 +58,7 @@ def test_activations(name, activation):
     from transformers.activations import ACT2FN
 
     x = np.linspace(-100, 100, 20001, dtype=np.float32)
-    result = forward_math.ACTIVATIONS[activation](x)
+    result = functions.ACTIVATIONS[activation](x)
     assert result.dtype == np.float32
     np.testing.assert_allclose(result, ACT2FN[name](torch.from_numpy(x)).numpy(), rtol=1e-6, atol=2e-6)
 

@@ -14,7 +14,7 @@ from support.cli import run
 from support.folders import assert_computes, copied, edit_json, edit_tensors, refusal
 from support.models import CASES, CHAT_TEMPLATE, IDS, LONGROPE, ORIGINAL, VOCAB, reference_logits, tiny
 from weightcast.canonical import rewrite
-from weightcast.canonical.compose import zeros
+from weightcast.tensors.compose import zeros
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 YARN = ORIGINAL | {"rope_type": "yarn", "factor": 8.0}

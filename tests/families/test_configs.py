@@ -7,8 +7,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import weightcast
 from support.folders import assert_computes
 from support.models import IDS, LLAMA, reference_logits, tiny
-from weightcast.canonical.fields import Fields
 from weightcast.canonical.rope import LongRopeScaling
+from weightcast.common.fields import Fields
 from weightcast.families import BUILT_IN, family_for
 
 

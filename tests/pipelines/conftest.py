@@ -7,7 +7,8 @@ from botocore.retries.standard import ExponentialBackoff
 from support.servers import Proxy
 from support.sources import plain_llama
 from support.store import aws_settings, seaweed
-from weightcast.runtime_formats.storage import ranged, s3_lease
+from weightcast.jobs.destinations import s3_lease
+from weightcast.storage import ranged
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,7 @@ import weightcast
 from support.cli import run
 from support.hub import REPO, SIGNATURE, Hub, Storage
 from support.sources import files_of, payload
-from weightcast.runtime_formats.storage.resolve import locate
+from weightcast.storage.resolve import locate
 
 TOKEN = "hf_dummytoken"
 

@@ -12,7 +12,7 @@ from support.cluster import RAY_SETTINGS, ray_cluster
 from support.sources import files_of, payload, plain_adapter, plain_llama
 from support.store import aws_settings
 from support.tools import LOOPBACK, free_ports
-from weightcast.runtime_formats.pieces import Piece
+from weightcast.jobs.pieces import Piece
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +38,7 @@ def test_a_worker_killed_midway(cluster, store, proxy, large, large_in_store, ke
             return Piece.write(self, sink)
 
     weightcast.export(large, tmp_path / "local", "trtllm", tp=2, dtype="bf16")
-    monkeypatch.setattr("weightcast.runtime_formats.pieces.Piece", Fatal)
+    monkeypatch.setattr("weightcast.jobs.pieces.Piece", Fatal)
     handler = signal.getsignal(signal.SIGTERM)
     weightcast.export(large_in_store, f"s3://models/{key}", "trtllm", tp=2, dtype="bf16", ray=cluster)
     assert int(victim.read_text()) != os.getpid()

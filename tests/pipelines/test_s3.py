@@ -12,9 +12,9 @@ from support.cli import run
 from support.servers import FAULTS
 from support.sources import files_of, payload, plain_llama
 from support.store import ACCESS_KEY, SECRET_KEY
-from weightcast.runtime_formats.storage import s3_upload
-from weightcast.runtime_formats.storage.resolve import locate
-from weightcast.runtime_formats.storage.s3_client import Bucket
+from weightcast.jobs.destinations import s3_upload
+from weightcast.storage.resolve import locate
+from weightcast.storage.s3_client import Bucket
 
 
 def bytes_read(proxy):

@@ -9,7 +9,7 @@ import pytest
 import weightcast
 from support.sources import files_of, plain_llama
 from support.store import BUCKET
-from weightcast.runtime_formats.storage import s3_lease
+from weightcast.jobs.destinations import s3_lease
 
 
 def local(source, folder, target="trtllm", name="", **options):

@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from weightcast import InputError
-from weightcast.canonical import limits
+from weightcast.common import limits
 from weightcast.runtime_formats.safetensors import read_safetensors
-from weightcast.runtime_formats.storage.local import LocalLocation
 from weightcast.runtime_formats.text import parse_json
+from weightcast.storage.local import LocalLocation
 
 ARRAYS = {"a": np.arange(12, dtype="f4").reshape(3, 4), "b": np.ones((0, 2), "i1"), "c": np.array(2.5, "f2")}
 GOOD = safetensors.numpy.save(ARRAYS, {"key": "value"})

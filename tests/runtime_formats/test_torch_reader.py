@@ -12,13 +12,13 @@ import numpy as np
 import pytest
 import torch
 
-from weightcast.canonical import limits
-from weightcast.canonical.errors import InputError
-from weightcast.canonical.stored import ByteSource
-from weightcast.canonical.tensor import Tensor
+from weightcast.common import limits
+from weightcast.common.errors import InputError
 from weightcast.runtime_formats import scan
-from weightcast.runtime_formats.storage.local import LocalLocation
 from weightcast.runtime_formats.torch.reader import Record, read_torch, state_dict
+from weightcast.storage.local import LocalLocation
+from weightcast.tensors.stored import ByteSource
+from weightcast.tensors.tensor import Tensor
 
 both_forms = pytest.mark.parametrize("zipped", [True, False], ids=["zip", "legacy"])
 
@@ -257,8 +257,8 @@ def test_other_files_are_refused_by_cause(path, write, message):
 
 UNDER_A_MEMORY_CAP = """
 import resource, sys
-from weightcast.canonical.errors import InputError
-from weightcast.runtime_formats.storage.local import LocalLocation
+from weightcast.common.errors import InputError
+from weightcast.storage.local import LocalLocation
 from weightcast.runtime_formats.torch.reader import read_torch
 resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30))
 for path in sys.argv[1:]:

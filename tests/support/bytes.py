@@ -1,6 +1,6 @@
 """A file in memory that counts what is read from it."""
 
-from weightcast.canonical.stored import ByteSource, Stored
+from weightcast.tensors.stored import ByteSource, Stored
 
 
 class CountingSource(ByteSource):

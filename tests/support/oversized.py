@@ -9,7 +9,7 @@ import zipfile
 from collections.abc import Callable
 from typing import NamedTuple
 
-from weightcast.canonical import limits
+from weightcast.common import limits
 
 CONFIG = {"model_type": "llama", "hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
 LEGACY_START = b"".join(pickle.dumps(value, 2) for value in (0x1950A86A20F9469CFC6C, 1001, {}))

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from weightcast.canonical import rope
-from weightcast.canonical.compose import from_array
 from weightcast.canonical.config import Attention, Config, Embedding, Experts, Layer, Mlp, Norm
 from weightcast.canonical.model import Generation, Model
 from weightcast.readers.tokenizers import find_tokenizer
-from weightcast.runtime_formats.storage.resolve import locate
+from weightcast.storage.resolve import locate
+from weightcast.tensors.compose import from_array
 
 from .models import VOCAB, write_tokenizer
 

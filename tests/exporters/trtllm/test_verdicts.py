@@ -14,9 +14,9 @@ import weightcast
 from oracles import trtllm
 from support.cli import run
 from support.models import IDS, LLAMA3, ORIGINAL, tiny
-from weightcast.canonical.compose import from_array
-from weightcast.canonical.stored import Stored
 from weightcast.exporters.trtllm import EXPORTER
+from weightcast.tensors.compose import from_array
+from weightcast.tensors.stored import Stored
 
 YARN = ORIGINAL | {"rope_type": "yarn", "factor": 8.0}
 

@@ -10,7 +10,7 @@ from support import vocabularies as made
 from support.vocabularies import write_json
 from weightcast import InputError
 from weightcast.readers.tokenizers import find_tokenizer, from_object
-from weightcast.runtime_formats.storage.local import LocalLocation
+from weightcast.storage.local import LocalLocation
 
 MAKER = made.byte_level(special=["<s>", "<end>"], pattern=made.TEKKEN_PATTERN)
 SIZE = MAKER.get_vocab_size()

@@ -10,7 +10,7 @@ from support import vocabularies as made
 from support.vocabularies import TEXTS, write_json
 from weightcast import UnsupportedError
 from weightcast.readers.tokenizers import find_tokenizer, from_object
-from weightcast.runtime_formats.storage.local import LocalLocation
+from weightcast.storage.local import LocalLocation
 
 
 def assert_same_ids(path, encode, texts=TEXTS, first=()):

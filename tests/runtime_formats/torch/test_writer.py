@@ -7,11 +7,11 @@ from argparse import Namespace
 import numpy as np
 import torch
 
-from weightcast.canonical.compose import from_array, zeros
-from weightcast.canonical.dtypes import BF16, F16, F32
-from weightcast.canonical.tensor import Tensor
 from weightcast.runtime_formats.plan import Late
 from weightcast.runtime_formats.torch.writer import torch_file
+from weightcast.tensors.compose import from_array, zeros
+from weightcast.tensors.dtypes import BF16, F16, F32
+from weightcast.tensors.tensor import Tensor
 
 VALUES = np.arange(30, dtype=F32).reshape(5, 2, 3)
 

@@ -1,0 +1,61 @@
+"""Export LLM checkpoints for inference engines: right or refused, at copy speed, in constant memory.
+
+model = weightcast.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+report = weightcast.export(model, "out/", target="trtllm", tp=3)
+weightcast.verify("out/")
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .common.errors import InputError, StorageError, UnsupportedError, VerificationError, WeightcastError
+from .version import __version__
+
+if TYPE_CHECKING:
+    from .app.exporting import ExportReport, export
+    from .app.inspection import Inspection, inspect
+    from .app.loading import load
+    from .app.recipes import apply
+    from .canonical.model import Model
+    from .verification import VerificationReport, verify
+
+__all__ = [
+    "ExportReport",
+    "InputError",
+    "Inspection",
+    "Model",
+    "StorageError",
+    "UnsupportedError",
+    "VerificationError",
+    "VerificationReport",
+    "WeightcastError",
+    "__version__",
+    "apply",
+    "export",
+    "inspect",
+    "load",
+    "verify",
+]
+
+# Imported on first use, so that `weightcast --help` does not wait for numpy.
+_MODULES = {
+    "ExportReport": "app.exporting",
+    "Inspection": "app.inspection",
+    "Model": "canonical.model",
+    "VerificationReport": "verification",
+    "apply": "app.recipes",
+    "export": "app.exporting",
+    "inspect": "app.inspection",
+    "load": "app.loading",
+    "verify": "verification",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'weightcast' has no attribute {name!r}")
+        return getattr(importlib.import_module(f".{_MODULES[name]}", __name__), name)
+
+    def __dir__() -> list[str]:
+        return __all__

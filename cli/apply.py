@@ -1,0 +1,43 @@
+"""`weightcast apply RECIPE`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from ..app.recipes import checked_steps
+from .common import dry_run_flag, json_flag, print_json, quiet_flag, ray_flag, threads_flag
+from .export import print_report
+from .progress import progress_display
+
+EXAMPLE = """\b
+A recipe:
+  version = 1
+  source = "models/llama"
+  verify = true
+
+\b
+  [[export]]
+  target = "trtllm"
+  out = "out/llama-tp2"
+  tp = 2"""
+
+
+@click.command("apply", epilog=EXAMPLE)
+@click.argument("recipe", metavar="RECIPE.toml")
+@dry_run_flag
+@click.option("--force", is_flag=True, help="Write every output again, even one that is up to date or damaged.")
+@threads_flag
+@ray_flag
+@json_flag
+@quiet_flag
+def command(recipe: str, as_json: bool, quiet: bool, **arguments: Any) -> None:
+    """Make the exports of a recipe file. Those that are up to date are skipped, and outdated ones are replaced."""
+    reports = []
+    for step in checked_steps(recipe, **arguments):
+        with progress_display(quiet) as progress:
+            reports.append(step(progress))
+        print_report(reports[-1], quiet=quiet or as_json)
+    if as_json:
+        print_json({"exports": [report.to_dict() for report in reports]})

@@ -1,0 +1,112 @@
+"""`weightcast build`: check a TensorRT-LLM checkpoint, then drive trtllm-build."""
+
+from __future__ import annotations
+
+import shlex
+from pathlib import Path
+
+import click
+
+from ..canonical.config import Config
+from ..canonical.model import Model
+from ..canonical.rope import DynamicScaling
+from ..common.errors import InputError
+from ..common.fields import count
+from ..engines.trtllm_build import PROGRAM, Build
+from ..exporters.companions import companion_files
+from ..exporters.trtllm import builder_settings
+from ..readers.trtllm import READER
+from ..readers.trtllm.model import read_as_stored
+from ..runtime_formats.manifest import read_manifest
+from ..runtime_formats.text import read_fields
+from ..storage.local import LocalLocation
+from .common import human_bytes, json_flag, print_json, say, show, warn
+
+EXAMPLES = """\b
+Examples:
+  weightcast build ckpt/ engine/ --max-seq-len 4096
+  weightcast build ckpt/ engine/ --dry-run
+  weightcast build ckpt/ engine/ -- --gather_context_logits"""
+_COUNT = click.IntRange(min=1)
+
+
+@click.command("build", epilog=EXAMPLES)
+@click.argument("checkpoint", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.argument("engine", metavar="ENGINE_DIR", type=click.Path(path_type=Path))
+@click.argument("passed", metavar="[-- FLAGS]", nargs=-1)
+@click.option("--max-seq-len", type=_COUNT, metavar="N", help="Prompt plus output. Default: the context, up to 8192.")
+@click.option("--max-batch-size", type=_COUNT, metavar="N", help="Requests served at once. Default: 8.")
+@click.option("--workers", type=_COUNT, metavar="N", help="Ranks built at once, each on its own GPU. Default: 1.")
+@click.option("--dry-run", is_flag=True, help="Print the command and the weight bytes per GPU, and build nothing.")
+@click.option("--force", is_flag=True, help="Replace an earlier engine, once the new one is whole.")
+@json_flag
+def command(
+    checkpoint: Path,
+    engine: Path,
+    passed: tuple[str, ...],
+    max_seq_len: int | None,
+    max_batch_size: int | None,
+    workers: int | None,
+    dry_run: bool,
+    force: bool,
+    as_json: bool,
+) -> None:
+    """Build a TensorRT-LLM engine from an export, with trtllm-build of release 1.2. FLAGS go to it as they are."""
+    folder = LocalLocation(checkpoint)
+    model = _read(folder)
+    _check_length(model.config, max_seq_len)
+    defaults = builder_settings(model.config.context, max_seq_len, max_batch_size) | {"--workers": workers or 1}
+    ranks = read_fields(folder / "config.json").section("mapping").get("world_size", count, 1)
+    build = Build(checkpoint, engine, ranks, defaults, passed, companion_files(model))
+    for flag, value in (("--max_seq_len", max_seq_len), ("--max_batch_size", max_batch_size), ("--workers", workers)):
+        if value and build.passes(flag):
+            raise InputError(f"{flag} is given both before and after `--`. Leave one out.")
+    build.replaced(force)
+    program = None if dry_run else build.find_program()
+    manifest = read_manifest(folder)
+    warnings = [*(manifest.warnings if manifest else ()), *model.warnings]
+    if program:
+        warnings += [warning for check in model.checks for warning in check()]
+    warn(warnings)
+    _announce(build)
+    if program:
+        build.run(program, force, say)
+    _report(build, warnings, dry_run, as_json)
+
+
+def _read(folder: LocalLocation) -> Model:
+    if not READER.detect(folder):
+        raise InputError(f"{folder} is not a TensorRT-LLM checkpoint. Make one with `weightcast export trtllm`.")
+    return read_as_stored(folder)
+
+
+def _check_length(config: Config, length: int | None) -> None:
+    """Only dynamic rope scaling reaches past the table of positions."""
+    rope = config.layers[0].attention.rope
+    stretch = rope.scaling.factor if rope and isinstance(rope.scaling, DynamicScaling) else 1
+    if length and length > (longest := int(config.context * stretch)):
+        raise InputError(f"--max-seq-len {length} is more than the {longest} positions of this checkpoint. Lower it.")
+
+
+def _announce(build: Build) -> None:
+    say("Settings: " + ", ".join(f"{flag[2:]} {value}" for flag, value in build.settings.items()))
+    gpus = f"{build.ranks} GPUs" if build.ranks > 1 else "1 GPU"
+    say(f"Weights: {human_bytes(max(build.weight_bytes))} per GPU at most, on {gpus}")
+
+
+def _report(build: Build, warnings: list[str], dry_run: bool, as_json: bool) -> None:
+    line, engine = shlex.join([PROGRAM, *build.arguments(build.engine)]), str(build.engine)
+    usage = shlex.join(["trtllm-serve", engine, "--backend", "trt", "--tokenizer", engine])
+    if as_json:
+        print_json(
+            {
+                "status": "planned" if dry_run else "built",
+                "output": engine,
+                "command": line,
+                "weight_bytes": build.weight_bytes,
+                "warnings": warnings,
+                "usage": [usage],
+            }
+        )
+    else:
+        show(line if dry_run else f"Built {engine}. Use it with:\n  {usage}")

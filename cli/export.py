@@ -1,0 +1,98 @@
+"""`weightcast export TARGET`: a subcommand for each exporter, with flags made from its options."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import click
+
+from ..app import registry
+from ..app.exporting import ExportReport, export
+from ..exporters.base import Exporter
+from .common import (
+    drop_flag,
+    dry_run_flag,
+    human_bytes,
+    json_flag,
+    print_json,
+    quiet_flag,
+    ray_flag,
+    say,
+    show,
+    source_flags,
+    threads_flag,
+    warn,
+)
+from .progress import progress_display
+
+
+class _Targets(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return registry.targets()
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
+        return _command_for(registry.exporter(cmd_name))
+
+
+@click.group("export", cls=_Targets, subcommand_metavar="TARGET SOURCE OUT")
+def command() -> None:
+    """Write a model for a target. See `weightcast export TARGET --help`."""
+
+
+def _command_for(exporter: Exporter[Any]) -> click.Command:
+    @click.command(
+        exporter.name,
+        help=f"{exporter.summary}\n\nSOURCE is a folder, a file, a Hugging Face id (org/name[@revision]) or a URL.",
+        short_help=exporter.summary,
+        epilog="\n  ".join(["\b\nExamples:", *exporter.examples]) if exporter.examples else None,
+        params=[_flag(field) for field in dataclasses.fields(exporter.options)],
+    )
+    @click.argument("source")
+    @click.argument("out", metavar=f"OUT{exporter.suffix or '_DIR'}")
+    @source_flags
+    @drop_flag
+    @click.option("--verify", is_flag=True, help="Prove the export against the source before publishing it.")
+    @dry_run_flag
+    @click.option("--force", is_flag=True, help="Replace an earlier export, once the new one is whole.")
+    @click.option("--stream", is_flag=True, help="Read a hub model by ranges instead of downloading it.")
+    @threads_flag
+    @ray_flag
+    @json_flag
+    @quiet_flag
+    def run(source: str, out: str, as_json: bool, quiet: bool, **arguments: Any) -> None:
+        with progress_display(quiet) as progress:
+            report = export(source, out, exporter.name, progress=progress, **arguments)
+        print_report(report, quiet=quiet or as_json)
+        if as_json:
+            print_json(report.to_dict())
+
+    return run
+
+
+def _flag(field: dataclasses.Field[Any]) -> click.Option:
+    """Values pass through as text: `export` checks them, as it does those of keywords and recipes."""
+    name, choices = "--" + field.name.replace("_", "-"), field.metadata["choices"]
+    if isinstance(field.default, bool):
+        return click.Option([name], is_flag=True, help=field.metadata["help"])
+    metavar = "{" + ",".join(choices) + "}" if choices else "SIZE" if name.endswith("size") else "N"
+    return click.Option([name], metavar=metavar, help=field.metadata["help"])
+
+
+def print_report(report: ExportReport, quiet: bool = False) -> None:
+    warn(report.warnings)
+    if quiet:
+        return
+    for note in report.notes:
+        say(f"note: {note}")
+    what = f"{report.output} ({human_bytes(report.size)}, {report.options['dtype']})"
+    if report.status == "skipped":
+        show(f"{what} is up to date.")
+    elif report.status == "planned":
+        show(f"Would write {what}:")
+        for file in report.files:
+            show(f"  {human_bytes(file.size):>9}  {file.name}")
+    else:
+        show(f"Wrote {'and verified ' if report.verified else ''}{what} in {report.seconds:.1f} s. Use it with:")
+        for line in report.usage:
+            show(f"  {line}")

@@ -1,0 +1,48 @@
+"""`weightcast inspect`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from ..app.inspection import Inspection, inspect
+from .common import human_bytes, json_flag, print_json, show, source_flags, warn
+
+
+@click.command("inspect", epilog="\b\nExample:\n  weightcast inspect HuggingFaceTB/SmolLM2-135M-Instruct")
+@click.argument("path")
+@source_flags
+@json_flag
+def command(path: str, as_json: bool, **arguments: Any) -> None:
+    """Show what a checkpoint is, and which targets can take it or why not. No weights are read."""
+    found = inspect(path, **arguments)
+    warn(found.warnings)
+    if as_json:
+        print_json(found.to_dict())
+    else:
+        _print(found)
+
+
+def _print(found: Inspection) -> None:
+    rows = {
+        "layout": found.layout,
+        "family": found.family or "not recorded",
+        "parameters": f"{found.parameters:,} ({human_bytes(found.size)}, {', '.join(found.dtypes)})",
+        "sizes": ", ".join(f"{name.replace('_', ' ')} {size}" for name, size in found.sizes.items() if size),
+        "features": ", ".join([*found.features, *(["tied head"] if found.tied else [])]) or "none beyond a plain Llama",
+        "tokenizer": found.tokenizer or "none",
+        "stop ids": _joined(found.stop_ids) or "none",
+    }
+    for name, value in rows.items():
+        show(f"{name:<12}{value}")
+    show()
+    for target, verdict in found.targets.items():
+        facts = "; ".join(f"{name} {_joined(value)}" for name, value in verdict.facts.items())
+        show(f"{target:<12}{verdict.verdict:<9}{facts}".rstrip())
+        for reason in verdict.reasons:
+            show(f"{'':<12}- {reason}")
+
+
+def _joined(value: object) -> str:
+    return ", ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)

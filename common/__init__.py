@@ -1,0 +1,1 @@
+"""What every layer uses: errors, limits, and typed access to config files."""

@@ -1,0 +1,92 @@
+"""Rewriting a model, without changing what it computes, into one that OpenNMT-py can hold.
+
+There the head size is always hidden size / heads, scores are scaled by it, and some biases come only together.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from ...canonical import rewrite
+from ...canonical.config import Config
+from ...canonical.model import Model
+from ...tensors.compose import concat, pad, split
+from ...tensors.dtypes import F32, DType
+from ...tensors.tensor import Tensor
+
+POSITIONS = 5000
+"""The rows of OpenNMT-py's position table."""
+
+
+def fitted_head_dim(config: Config) -> int:
+    """The least head size to which both the heads and the hidden size can be padded."""
+    attention = config.layers[0].attention
+    return max(attention.head_dim, -(-config.hidden_size // attention.heads))
+
+
+def fit(model: Model, dtype: DType) -> Model:
+    """Tensors come out in `dtype`, except that rescaled ones are fp32, so that they are not rounded a second time."""
+    attention = model.config.layers[0].attention
+    biased = attention.qkv_bias or attention.out_bias
+    stored = rewrite.with_zero_biases(model, qkv=biased, out=biased, head=True)
+    folded = _fold_score_scale(rewrite.fold_norm_offset(rewrite.fold_projections(stored)))
+    folded = _fold_hidden_padding(_fold_embedding_scale(folded))
+    plain = {tensor: tensor.astype(dtype) for tensor in stored.tensors.values()}
+    tensors = {name: plain.get(tensor) or tensor.astype(F32) for name, tensor in folded.tensors.items()}
+    return _padded(replace(folded, tensors=tensors))
+
+
+def _scaled(model: Model, factor: float, *endings: str) -> dict[str, Tensor]:
+    if math.isclose(factor, 1):
+        return dict(model.tensors)
+    return {
+        name: tensor.map(lambda values: values * factor) if name.endswith(endings) else tensor
+        for name, tensor in model.tensors.items()
+    }
+
+
+def _padded_hidden_size(config: Config) -> int:
+    return config.layers[0].attention.heads * fitted_head_dim(config)
+
+
+def _fold_score_scale(model: Model) -> Model:
+    """Put into q whatever the model's scale differs from that of a padded head."""
+    scale = fitted_head_dim(model.config) ** -0.5
+    tensors = _scaled(model, model.config.layers[0].attention.score_scale / scale, ".q.weight", ".q.bias")
+    return replace(model, config=model.config.map_attention(lambda a: replace(a, scale=scale)), tensors=tensors)
+
+
+def _fold_embedding_scale(model: Model) -> Model:
+    """With a position table OpenNMT-py multiplies the embedding by sqrt(hidden size), so divide by that first."""
+    config, embedding = model.config, model.config.embedding
+    if embedding.learned_positions:
+        embedding = replace(embedding, scale=embedding.scale / math.sqrt(_padded_hidden_size(config)))
+    return rewrite.fold_embedding_scale(replace(model, config=replace(config, embedding=embedding)))
+
+
+def _fold_hidden_padding(model: Model) -> Model:
+    """Zeros in the hidden state lower its mean square, which each RMS norm's gain and epsilon must make up for."""
+    config = model.config
+    share = config.hidden_size / _padded_hidden_size(config)
+    norm = replace(config.norm, eps=config.norm.eps * share)
+    return replace(model, config=replace(config, norm=norm), tensors=_scaled(model, math.sqrt(share), "norm.weight"))
+
+
+def _padded(model: Model) -> Model:
+    """Zeros fill each head, and then the hidden axis, to the fitted size."""
+    old, head_dim = model.config.layers[0].attention.head_dim, fitted_head_dim(model.config)
+    config = model.config.map_attention(lambda a: replace(a, head_dim=head_dim))
+    config = replace(config, hidden_size=_padded_hidden_size(config))
+    tensors = {}
+    for name, shape in config.shapes().items():
+        tensor = model[name]
+        if head_dim > old and ".attn." in name and not name.endswith(".o.bias"):
+            axis = int(name.endswith(".o.weight"))
+            tensor = concat(
+                [pad(head, head_dim, axis) for head in split(tensor, tensor.shape[axis] // old, axis)], axis
+            )
+        for axis, length in enumerate(shape):
+            tensor = pad(tensor, length, axis)
+        tensors[name] = tensor
+    return replace(model, config=config, tensors=tensors)

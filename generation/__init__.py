@@ -1,0 +1,1 @@
+"""Generating and scoring text, for `weightcast run`."""

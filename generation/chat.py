@@ -1,0 +1,51 @@
+"""A conversation in the model's own chat template."""
+
+from __future__ import annotations
+
+import json
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from ..canonical.tokenizer import Tokenizer
+from ..common.errors import InputError
+from .generate import Completion, Runner
+from .sampling import Sampler
+
+RENDER_SECONDS = 20
+Messages = list[dict[str, str]]
+
+
+class Chat:
+    def __init__(self, runner: Runner, system: str | None = None) -> None:
+        tokenizer = runner.tokenizer()
+        if tokenizer is None or not tokenizer.chat_template:
+            raise InputError(
+                "This model has no chat template. Leave out --chat, and give --prompt the text to continue."
+            )
+        self._runner, self._tokenizer = runner, tokenizer
+        self.messages: Messages = [{"role": "system", "content": system}] if system is not None else []
+
+    def reply(self, text: str, sampler: Sampler, max_tokens: int, write: Callable[[str], None]) -> Completion:
+        self.messages.append({"role": "user", "content": text})
+        ids = self._runner.encode(render(self._tokenizer, self.messages), False)
+        completion = self._runner.complete(ids, sampler, max_tokens, write)
+        # A sentencepiece model starts its reply with a space, which the template puts back itself.
+        self.messages.append({"role": "assistant", "content": completion.text.removeprefix(" ")})
+        return completion
+
+
+def render(tokenizer: Tokenizer, messages: Messages) -> str:
+    """The prompt that asks for the assistant's next message."""
+    variables = {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None}
+    request = json.dumps({"template": tokenizer.chat_template, "variables": variables | tokenizer.role_tokens})
+    command = [sys.executable, str(Path(__file__).with_name("template_sandbox.py"))]
+    try:
+        done = subprocess.run(command, input=request, capture_output=True, text=True, timeout=RENDER_SECONDS)
+        answer = {"error": done.stderr.strip().rpartition("\n")[2]} if done.returncode else json.loads(done.stdout)
+    except subprocess.TimeoutExpired:
+        answer = {"error": f"it ran for more than {RENDER_SECONDS} seconds"}
+    if "error" in answer:
+        raise InputError(f"The model's chat template failed: {answer['error']}. Use --prompt without --chat.")
+    return str(answer["text"])

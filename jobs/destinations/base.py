@@ -1,0 +1,69 @@
+"""What the writer asks of the place that an export goes to.
+
+An output is old, new or visibly absent, never mixed. Between `begin` and `publish`, nothing shows under its name.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from ...runtime_formats.manifest import Manifest
+from ...runtime_formats.plan import Plan
+from ...storage.location import Location
+from ..pieces import Piece, Receipt, Sink
+
+
+class Patch(NamedTuple):
+    name: str
+    offset: int
+    data: bytes
+
+
+class Destination(ABC):
+    """A folder, or a single file with its neighbours. `str()` gives the path as the user did."""
+
+    name: str
+    """The last component of the path."""
+    can_patch = True
+    """If not, the writer makes files with late segments twice: first only to learn their checksums."""
+
+    def least_span(self, size: int) -> int:
+        """The shortest write allowed in a file of `size` bytes, except at its end."""
+        return 0
+
+    def shortage(self, plan: Plan) -> str | None:
+        """A message, if it is known that there is too little room."""
+        return None
+
+    @abstractmethod
+    def current(self) -> Manifest | None:
+        """The manifest of the export that stands here, if all its files do too, with their sizes."""
+
+    @abstractmethod
+    def check(self, plan: Plan, force: bool, sources: Collection[str]) -> None:
+        """Raise InputError unless `plan` may be written here. `sources` are the addresses of the files being read."""
+
+    @abstractmethod
+    def begin(self, plan: Plan, pieces: Sequence[Piece], key: str | None) -> tuple[Sink, dict[int, Receipt]]:
+        """Stage the files. Returns the pieces that an interrupted job with the same `key` had safely written."""
+
+    @abstractmethod
+    def record(self, index: int, receipt: Receipt) -> None:
+        """Note that a piece is written, for a later job to resume from. Called from one thread."""
+
+    @abstractmethod
+    def complete(self, receipts: Mapping[int, Receipt], patches: Sequence[Patch], manifest: bytes) -> None:
+        """Finish the staged files, durably."""
+
+    @abstractmethod
+    def staged(self) -> Location:
+        """The completed output, to verify before it is published."""
+
+    @abstractmethod
+    def publish(self) -> None: ...
+
+    @abstractmethod
+    def close(self, keep: bool) -> None:
+        """End the job, however far it came. `keep` leaves unpublished work to resume from."""

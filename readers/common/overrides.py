@@ -1,0 +1,40 @@
+"""`--set` for the layouts that are our own targets, whose files have no Hugging Face config to lay it over."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ...canonical.model import Model
+from ...common.fields import Fields
+from ...families import family_expressing, family_for
+from ..base import Overrides, overridden
+from .checks import KEEP_BOTH, Same
+
+LOST = {
+    "sliding_window": "The checkpoint stores no sliding window. If the model has one, add --set sliding_window=N.",
+    "max_position_embeddings": "The checkpoint stores no context length, so {:,} is assumed. "
+    "Give the true one with --set max_position_embeddings=N.",
+}
+"""By the key that restores it, a warning about what a format cannot hold."""
+
+
+def restore(model: Model, overrides: Overrides, lost: str | None = None) -> Model:
+    """Apply `overrides` to the config that the model's family would write. `lost` is a key of `LOST`."""
+    if lost and lost not in overrides:
+        model = replace(model, warnings=(*model.warnings, LOST[lost].format(model.config.context)))
+    if not overrides:
+        return model
+    adds_window = "sliding_window" in overrides and not any(layer.attention.window for layer in model.config.layers)
+    hint = "mistral" if adds_window and model.family in (None, "llama") else model.family
+    family, values = family_expressing(model.config, hint)
+    if adds_window:
+        values.pop("layer_types", None)
+    with overridden(
+        Fields({**values, "model_type": family.model_type}, "The checkpoint's config"), overrides
+    ) as fields:
+        family = family_for(fields)
+        config = family.read_config(fields)
+    tensors, checks = {**model.tensors, "head.weight": model.head}, model.checks
+    if config.embedding.tied:
+        checks = (*checks, Same(model["embed.weight"], tensors.pop("head.weight"), KEEP_BOTH))
+    return replace(model, config=config, tensors=tensors, family=family.model_type, checks=checks)

@@ -1,1 +1,0 @@
-"""Where checkpoints are read from and exports are written to."""

@@ -1,0 +1,1 @@
+"""Where files lie: on a disk, on the Hugging Face hub, or in S3."""

@@ -1,0 +1,104 @@
+"""Recipes that make tensors from constants, join them and cut them up."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from .dtypes import F32, F64, Array, DType
+from .reading import Request
+from .tensor import Tensor
+
+
+class _Constant(Tensor):
+    unchecked = True
+
+    def __init__(self, values: Array, label: str) -> None:
+        super().__init__(values.shape, values.dtype, label=label)
+        self.values = values.reshape(self.rows, self.columns)
+
+    def produce(self, row: int, column: int, out: Array) -> None:
+        out[...] = self.values[row : row + out.shape[0], column : column + out.shape[1]]
+
+
+def from_array(values: Array, label: str = "") -> Tensor:
+    """A tensor over memory, which must not change afterwards."""
+    return _Constant(values, label)
+
+
+def full(shape: Sequence[int], value: float, dtype: DType) -> Tensor:
+    return from_array(np.broadcast_to(np.array(value, dtype), tuple(shape)))
+
+
+def zeros(shape: Sequence[int], dtype: DType) -> Tensor:
+    return full(shape, 0, dtype)
+
+
+class Joined(Tensor):
+    def __init__(self, parts: Sequence[Tensor], axis: int, shape: Sequence[int]) -> None:
+        dtypes = {part.dtype for part in parts}
+        super().__init__(shape, dtypes.pop() if len(dtypes) == 1 else F64 if F64 in dtypes else F32, parts)
+        self.parts, self.axis = parts, axis
+        self.starts = [0, *itertools.accumulate(part.columns if axis else part.rows for part in parts)]
+
+    def route(self, row: int, column: int, out: Array) -> Iterable[Request]:
+        begin = column if self.axis else row
+        end = begin + out.shape[self.axis]
+        for index in range(bisect.bisect_right(self.starts, begin) - 1, bisect.bisect_left(self.starts, end)):
+            start = self.starts[index]
+            low, high = max(begin, start), min(end, self.starts[index + 1])
+            if self.axis:
+                yield Request(self.parts[index], row, low - start, out[:, low - begin : high - begin])
+            else:
+                yield Request(self.parts[index], low - start, column, out[low - begin : high - begin])
+
+
+def concat(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
+    """Join along the first axis, or matrices along the second. Mixed float dtypes widen, so nothing is rounded."""
+    shape = list(parts[0].shape)
+    others = {part.shape[:axis] + part.shape[axis + 1 :] for part in parts}
+    if len(others) > 1 or not (axis == 0 or (axis == 1 and len(shape) == 2)):
+        raise ValueError(f"cannot join {list(parts)} on axis {axis}")
+    shape[axis] = sum(part.shape[axis] for part in parts)
+    return parts[0] if len(parts) == 1 else Joined(parts, axis, shape)
+
+
+def stack(parts: Sequence[Tensor]) -> Tensor:
+    """Join along a new first axis."""
+    return concat([part.reshape(1, *part.shape) for part in parts])
+
+
+def split(tensor: Tensor, sizes: int | Sequence[int], axis: int = 0) -> list[Tensor]:
+    """Cut into a number of equal parts, or into parts of the given sizes."""
+    total = tensor.shape[axis]
+    sizes = [total // sizes] * sizes if isinstance(sizes, int) else sizes
+    if sum(sizes) != total:
+        raise ValueError(f"cannot split axis {axis} of {tensor} into {sizes}")
+    bounds = itertools.pairwise([0, *itertools.accumulate(sizes)])
+    return [tensor[:, begin:end] if axis else tensor[begin:end] for begin, end in bounds]
+
+
+def pad(tensor: Tensor, length: int, axis: int = 0) -> Tensor:
+    """Append zeros until `axis` has `length` entries."""
+    missing = list(tensor.shape)
+    missing[axis] = length - missing[axis]
+    return concat([tensor, zeros(missing, tensor.dtype)], axis) if missing[axis] else tensor
+
+
+def to_adjacent_pairs(tensor: Tensor, head_dim: int, rotary_dims: int) -> Tensor:
+    """Reorder the rows of each q or k head from canonical rope pairs (i, i + dims/2) to (2i, 2i + 1)."""
+    return tensor.take(_adjacent_order(tensor.rows, head_dim, rotary_dims))
+
+
+def from_adjacent_pairs(tensor: Tensor, head_dim: int, rotary_dims: int) -> Tensor:
+    """The inverse of `to_adjacent_pairs`."""
+    return tensor.take(np.argsort(_adjacent_order(tensor.rows, head_dim, rotary_dims)))
+
+
+def _adjacent_order(rows: int, head_dim: int, rotary_dims: int) -> Array:
+    head = np.arange(head_dim)
+    head[:rotary_dims] = np.arange(rotary_dims).reshape(2, -1).T.ravel()
+    return (np.arange(0, rows, head_dim)[:, None] + head).ravel()

@@ -1,0 +1,91 @@
+"""Tensors that lie in a file, and what they ask of that file."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..common.errors import StorageError, damaged
+from .dtypes import U8, Array, DType
+from .reading import BLOCK_BYTES
+from .scratch import scratch
+from .tensor import Tensor
+
+
+class ByteSource(ABC):
+    """A file that threads can read at any offset. It can be pickled, so that other machines can read it too."""
+
+    name: str
+    """For messages. It holds no credentials."""
+    size: int
+    identity: str
+    """Changes when the contents do."""
+    block_bytes = BLOCK_BYTES
+    """How much is best read at once."""
+
+    @abstractmethod
+    def read_into(self, out: memoryview, offset: int) -> None:
+        """Fill all of `out`, or raise StorageError."""
+
+    def read(self, offset: int, size: int) -> bytes:
+        """Up to `size` bytes: fewer at the end of the file."""
+        out = bytearray(max(0, min(size, self.size - offset)))
+        if out:
+            self.read_into(memoryview(out), offset)
+        return bytes(out)
+
+    def changed(self) -> StorageError:
+        return StorageError(f"{self.name} changed while it was being read. Run again once nothing writes to it.")
+
+    def read_rows(self, out: Array, offset: int, stride: int) -> None:
+        """Fill the rows of a byte matrix from every `stride` bytes of the file, reading across the gaps."""
+        step = max(1, min(len(out), self.block_bytes // stride))
+        with scratch((step, stride), U8) as buffer:
+            for start in range(0, len(out), step):
+                rows = out[start : start + step]
+                span = (len(rows) - 1) * stride + out.shape[1]
+                self.read_into(buffer.reshape(-1)[:span].data, offset + start * stride)
+                np.copyto(rows, buffer[: len(rows), : out.shape[1]])
+
+
+class Stored(Tensor):
+    """Row-major, little-endian values from `offset` on. `row_stride`, in bytes, allows gaps between rows."""
+
+    unchecked = True
+
+    def __init__(
+        self, source: ByteSource, offset: int, shape: Sequence[int], dtype: DType, name: str, row_stride: int = 0
+    ) -> None:
+        super().__init__(shape, dtype, label=f"Tensor {name} in {source.name}")
+        self.source, self.offset, self.name = source, offset, name
+        self.block_bytes = source.block_bytes
+        row_bytes = self.columns * dtype.itemsize
+        self.row_stride = row_stride or row_bytes
+        end = offset + (self.rows - 1) * self.row_stride + row_bytes
+        if self.size and end > source.size:
+            cause = f"it has {source.size:,} bytes, but tensor {name} ends at byte {end:,}"
+            raise damaged(source.name, cause, "cut short")
+
+    def __getitem__(self, key: int | slice | tuple[int | slice, slice]) -> Tensor:
+        part = super().__getitem__(key)
+        if len(self.shape) > 1 or not isinstance(key, slice):
+            return part
+        # A piece of a flat tensor stays a range of the file, so that it can still be reshaped at no cost.
+        offset = self.offset + range(self.rows)[key].start * self.row_stride
+        return Stored(self.source, offset, part.shape, self.dtype, self.name, self.row_stride)
+
+    def reshape(self, *shape: int) -> Tensor:
+        if self.row_stride == self.columns * self.dtype.itemsize and math.prod(shape) == self.size:
+            return Stored(self.source, self.offset, shape, self.dtype, self.name)
+        return super().reshape(*shape)
+
+    def produce(self, row: int, column: int, out: Array) -> None:
+        raw = out.view(U8)
+        offset = self.offset + row * self.row_stride + column * self.dtype.itemsize
+        if len(raw) == 1 or raw.shape[1] == self.row_stride:
+            self.source.read_into(raw.reshape(-1).data, offset)
+        else:
+            self.source.read_rows(raw, offset, self.row_stride)

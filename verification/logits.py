@@ -1,0 +1,119 @@
+"""Step 4: the logits of both models. Rounding and a target's limits have a cost, which is reported and not judged."""
+
+from __future__ import annotations
+
+from concurrent.futures import Executor
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from ..canonical.model import Model
+from ..common.errors import InputError, import_extra
+from ..engines.forward import KEEP_BYTES, NumpySession
+from ..tensors.dtypes import F32, F64, Array
+from .comparison import Expectation
+from .reference import Reference
+from .report import Step, judged
+from .sample import Prompt, prompt_for
+from .structure import Export
+
+_BLAS = ThreadpoolController()
+_SAME_ARITHMETIC = 1e-3
+"""As a share of the largest logit: what the same sums may differ by in another order, in fp32."""
+_OTHER_PROGRAM = 1e-2
+"""transformers takes rope's angles in fp32, which at far positions costs more."""
+_HALF_PRECISION_KL = 0.02
+
+
+class Distance(NamedTuple):
+    max_error: float
+    kl_divergence: float
+    """The mean over positions, in nats."""
+    top1_agreement: float
+
+    def __str__(self) -> str:
+        return f"largest error {self.max_error:.2g}, KL {self.kl_divergence:.2g}, top-1 {self.top1_agreement:.0%}"
+
+
+def distance(logits: Array, truth: Array) -> Distance:
+    divergence = 0.0
+    for row, true_row in zip(logits, truth, strict=True):  # One at a time: a row can have 262,144 entries.
+        ours, theirs = _log_softmax(row), _log_softmax(true_row)
+        divergence += float(np.exp(theirs) @ (theirs - ours))
+    agreement = float(np.mean(logits.argmax(axis=1) == truth.argmax(axis=1)))
+    return Distance(float(np.abs(logits - truth).max()), max(0.0, divergence / len(truth)), agreement)
+
+
+def check_logits(export: Export, expectation: Expectation, reference: Reference | None, pool: Executor) -> Step:
+    source, stored = expectation.source, export.model
+    if stored.config.vocab_size != source.config.vocab_size:
+        return Step("not checked", "the vocabularies differ in size")
+    trial = _Trial(prompt_for(source, expectation.reachable.config.context), pool)
+    try:
+        logits = trial.run(stored)
+    except InputError:
+        return Step("not checked", "the export cannot run the source's prompt, for the reason that step 3 gives")
+    if not np.isfinite(logits).all():
+        return judged("", [f"{export.location} gives logits that are not finite."])
+    truth = trial.run(source)
+    verdicts, not_checked = [], list(export.later_rounding)
+    if expectation.folded:
+        folded, exact = trial.run(expectation.expected), trial.run(expectation.reachable)
+        verdicts.append(_fault("Folding tensors for this target changes the logits", folded, exact, _SAME_ARITHMETIC))
+    if reference:
+        ours, theirs = trial.run(reference.model), reference.logits(trial.prompt)
+        verdicts.append(_fault("weightcast and transformers disagree on the source", ours, theirs, _OTHER_PROGRAM))
+        truth = theirs if reference.model is source else truth
+    if export.runtime and stored.parameters * F32.itemsize > KEEP_BYTES:
+        not_checked.append("The graph in onnxruntime, which would hold the whole model in memory.")
+    elif export.runtime:
+        verdicts.append(_runtime_fault(export, trial))
+    cost = distance(logits, truth)
+    summary = f"{cost} ({len(trial.prompt.ids)} tokens, up to position {trial.prompt.positions[-1]:,})"
+    step = judged(summary, filter(None, verdicts)) if verdicts else Step("reported", summary)
+    return replace(step, figures=cost._asdict(), not_checked=tuple(not_checked))
+
+
+class _Trial:
+    """Runs each model once on one prompt."""
+
+    def __init__(self, prompt: Prompt, pool: Executor) -> None:
+        self.prompt, self.pool = prompt, pool
+        self._logits: dict[Model, Array] = {}
+
+    def run(self, model: Model) -> Array:
+        if model not in self._logits:
+            session = NumpySession(model, keep_bytes=0, pool=self.pool)
+            # Reading a block takes half as long as multiplying it, and BLAS's own threads would idle meanwhile.
+            with _BLAS.limit(limits=1, user_api="blas"), np.errstate(all="ignore"):  # A faulty export may overflow.
+                self._logits[model] = session.feed(self.prompt.ids, all_logits=True, positions=self.prompt.positions)
+        return self._logits[model]
+
+
+def _fault(claim: str, logits: Array, truth: Array, share: float) -> str | None:
+    is_close = np.abs(logits - truth).max() <= share * np.abs(truth).max()
+    return None if is_close else f"{claim}: {distance(logits, truth)}."
+
+
+def _runtime_fault(export: Export, trial: _Trial) -> str | None:
+    """The real consumer against our forward pass over the same stored weights, so that their rounding cancels."""
+    assert export.runtime
+    import_extra("onnxruntime", "onnx")  # Its absence is no fault of the export.
+    ids = trial.prompt.ids
+    truth = _Trial(Prompt(ids, list(range(len(ids)))), trial.pool).run(export.model)
+    try:
+        session = export.runtime()
+        parts = (ids[:-1], ids[-1:])  # The second goes through its kv cache.
+        logits = np.concatenate([session.feed(part, all_logits=True) for part in parts if part])
+    except InputError as error:
+        return str(error)
+    if export.model.dtype != F32 and distance(logits, truth).kl_divergence <= _HALF_PRECISION_KL:
+        return None
+    return _fault(f"The graph in {export.location} does not compute its config", logits, truth, _SAME_ARITHMETIC)
+
+
+def _log_softmax(row: Array) -> Array:
+    shifted: Array = row.astype(F64) - row.max()
+    return shifted - float(np.log(np.exp(shifted).sum()))

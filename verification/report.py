@@ -1,0 +1,81 @@
+"""What `verify` found. These fields are the keys of its JSON."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ..common.errors import VerificationError
+
+STEPS = ("checksums", "structure", "values", "logits", "tokens")
+Status = Literal["passed", "failed", "reported", "not checked"]
+_MOST_FAILURES = 12
+
+
+@dataclass(frozen=True)
+class Step:
+    status: Status
+    """ "reported" is for figures that are not judged."""
+    summary: str
+    failures: tuple[str, ...] = ()
+    limits: tuple[str, ...] = ()
+    """Where the target is known to differ from the source."""
+    not_checked: tuple[str, ...] = ()
+    figures: Mapping[str, float] = field(default_factory=dict)
+
+
+def judged(summary: str, failures: Iterable[str], **details: Any) -> Step:
+    """A step that passes with `summary` unless there are failures."""
+    found = list(failures)
+    if not found:
+        return Step("passed", summary, **details)
+    more = [f"{len(found) - _MOST_FAILURES} more are not shown."] if len(found) > _MOST_FAILURES else []
+    return Step("failed", counted(len(found), "fault"), (*found[:_MOST_FAILURES], *more), **details)
+
+
+def first_difference(ours: Sequence[object], theirs: Sequence[object]) -> str | None:
+    for index, (got, wanted) in enumerate(itertools.zip_longest(ours, theirs)):
+        if got != wanted:
+            return f"{index} is {got!r}, but the source's is {wanted!r}."
+    return None
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+@dataclass(frozen=True)
+class VerificationReport:
+    output: str
+    target: str | None
+    source: str | None
+    steps: Mapping[str, Step]
+    """By the names of `STEPS`, in that order."""
+    warnings: tuple[str, ...]
+    seconds: float
+
+    @property
+    def ok(self) -> bool:
+        return not self.failures
+
+    @property
+    def failures(self) -> list[str]:
+        return [failure for step in self.steps.values() for failure in step.failures]
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+
+class FailedVerificationError(VerificationError):
+    """Carries the whole report."""
+
+    def __init__(self, report: VerificationReport) -> None:
+        super().__init__(report)  # as the one argument, so that the error can be pickled
+        self.report = report
+
+    def __str__(self) -> str:
+        failed = {name: step for name, step in self.report.steps.items() if step.failures}
+        return f"Verification failed ({', '.join(failed)}): {self.report.failures[0]}"
