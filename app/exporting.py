@@ -12,6 +12,7 @@ from typing import Any
 
 from ..canonical.model import Model, Origin
 from ..common.errors import InputError
+from ..exporters.base import Options
 from ..jobs.destinations import destination_for
 from ..jobs.pieces import Schedule
 from ..jobs.threads import on_threads
@@ -100,12 +101,12 @@ def export(
     caveats = judge(model, exporter, parsed)
     warnings = [*model.warnings, *caveats, *vocabulary_warnings(model)]
     plan = exporter.plan(model, parsed, destination.name)
-    job = _job(model.origin, target, {**dataclasses.asdict(parsed), **plan.chosen}, dropped)
+    job = _job(model.origin, target, {**_flags(parsed), **plan.chosen}, dropped)
     manifest = Manifest(__version__, job, tuple(dict.fromkeys([*warnings, *plan.warnings])), files=())
     notes = [*plan.notes, *([NO_KERNELS] if kernels.PATHS == ("numpy",) else [])]
 
     current = destination.current() if skip_unchanged and not model.origin.in_memory else None
-    if current and current.job == job:
+    if current and _is_same_job(current.job, job, parsed):
         status, manifest = "skipped", current
     else:
         destination.check(plan, force, [address for files in model.origin.files.values() for address in files])
@@ -135,6 +136,23 @@ def export(
         verified=verify and status == "written",
         seconds=round(time.perf_counter() - started, 3),
     )
+
+
+def _flags(options: Options) -> dict[str, Any]:
+    """The value of each of the target's flags, by the flag's name."""
+    return {flag.name: getattr(options, flag.name) for flag in dataclasses.fields(options)}
+
+
+def _is_same_job(stored: Job, job: Job, options: Options) -> bool:
+    """Whether an earlier export did what `job` asks for.
+
+    A manifest lacks the options that its target gained later. Such an option matches as long as it is at its default,
+    so the default of a new option must keep the bytes that the target wrote without it.
+    """
+    defaults = _flags(type(options)())
+    changed = {name for name, value in _flags(options).items() if value != defaults[name]}
+    at_default = {name: value for name, value in job.options.items() if name not in changed}
+    return replace(stored, options={**at_default, **stored.options}) == job
 
 
 def _job(origin: Origin, target: str, options: Mapping[str, Any], drop: tuple[str, ...]) -> Job:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
@@ -14,6 +14,7 @@ from ..storage.location import Location
 from ..tensors.dtypes import U8
 from ..tensors.scratch import scratch
 from ..tensors.stored import ByteSource
+from .schema import Key, ListOf, Schema, mapping
 from .text import json_bytes, read_fields
 
 FORMAT_VERSION = 1
@@ -42,6 +43,7 @@ class Job:
 
     target: str
     options: Mapping[str, Any]
+    """The target's flags by name, with the defaults filled in."""
     source: Input
     lora: Input | None
     tokenizer: Input | None
@@ -57,7 +59,47 @@ class Manifest:
     files: tuple[FileRecord, ...]
 
     def to_bytes(self) -> bytes:
-        return json_bytes({"format_version": FORMAT_VERSION, **asdict(self)})
+        return json_bytes({"format_version": FORMAT_VERSION, **MANIFEST_V1.write(self)})
+
+
+# Version 1 as it is stored. No key is ever renamed or removed.
+# A new key is one line: a `Key` with a default and without `always_written`.
+FILE_V1 = Schema(
+    FileRecord,
+    [
+        Key("name", text),
+        Key("size", integer),
+        Key("crc32", text),
+    ],
+)
+INPUT_V1 = Schema(
+    Input,
+    [
+        Key("path", text, None, always_written=True),
+        Key("identity", text, None, always_written=True),
+    ],
+)
+JOB_V1 = Schema(
+    Job,
+    [
+        Key("target", text),
+        Key("options", mapping, {}, always_written=True),
+        Key("source", INPUT_V1),
+        Key("lora", INPUT_V1, None, always_written=True),
+        Key("tokenizer", INPUT_V1, None, always_written=True),
+        Key("overrides", mapping, {}, always_written=True),
+        Key("drop", list_of(text), (), always_written=True),
+    ],
+)
+MANIFEST_V1 = Schema(
+    Manifest,
+    [
+        Key("tool_version", text),
+        Key("job", JOB_V1),
+        Key("warnings", list_of(text), (), always_written=True),
+        Key("files", ListOf(FILE_V1)),
+    ],
+)
 
 
 def manifest_name(output_name: str, single_file: bool) -> str:
@@ -74,26 +116,7 @@ def parse_manifest(fields: Fields) -> Manifest:
     version = fields.get("format_version", count)
     if version > FORMAT_VERSION:
         raise InputError(f"{fields.origin} has format version {version}, from a newer weightcast. Upgrade weightcast.")
-    job = fields.section("job")
-    files = fields.get("files", list_of(lambda entry: Fields(entry, fields.origin, "files.")))
-    return Manifest(
-        fields.get("tool_version", text),
-        Job(
-            job.get("target", text),
-            job.section("options").values,
-            _input(job.section("source")),
-            _input(job.section("lora")) if job.raw("lora") else None,
-            _input(job.section("tokenizer")) if job.raw("tokenizer") else None,
-            job.section("overrides").values,
-            job.get("drop", list_of(text), ()),
-        ),
-        fields.get("warnings", list_of(text), ()),
-        tuple(FileRecord(file.get("name", text), file.get("size", integer), file.get("crc32", text)) for file in files),
-    )
-
-
-def _input(fields: Fields) -> Input:
-    return Input(fields.get("path", text, None), fields.get("identity", text, None))
+    return MANIFEST_V1.read(fields)
 
 
 def file_crc32(checksums: Iterable[int], sizes: Iterable[int]) -> str:

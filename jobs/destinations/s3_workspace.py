@@ -23,7 +23,7 @@ class S3Workspace:
     def __init__(self, bucket: Bucket, prefix: str, output: str) -> None:
         self.bucket, self.prefix = bucket, prefix
         self.lease = Lease(bucket, f"{prefix}lease.json", output)
-        self._unsaved: queue.SimpleQueue[tuple[int, Receipt]] = queue.SimpleQueue()
+        self._unsaved: queue.SimpleQueue[list[object]] = queue.SimpleQueue()
         self._saving = threading.Lock()
         self._stop = threading.Event()
         self._heart: threading.Thread | None = None
@@ -59,7 +59,7 @@ class S3Workspace:
     def record(self, index: int, receipt: Receipt) -> None:
         if self._failure:
             raise self._failure
-        self._unsaved.put((index, receipt))
+        self._unsaved.put([index, [receipt.checksums, receipt.tokens]])
 
     def save(self) -> None:
         """Renew the lease, and store the new receipts. Objects cannot grow, so each batch is one of its own."""
@@ -73,7 +73,8 @@ class S3Workspace:
     def receipts(self) -> dict[int, Receipt]:
         names = self.bucket.list(self._journal).files
         batches = in_parallel(lambda name: read_note(self.bucket, self._journal + name), names)
-        return {index: Receipt(*receipt) for batch in batches if batch for index, receipt in batch.value or ()}
+        entries = (entry for batch in batches if batch for entry in batch.value or ())
+        return {index: Receipt(checksums, tokens) for index, (checksums, tokens) in entries}
 
     def clear(self) -> None:
         """Remove everything but the lease."""

@@ -85,7 +85,7 @@ class Workspace:
 
     def record(self, index: int, receipt: Receipt) -> None:
         with self._journal.open("a") as journal:
-            journal.write("\n" + json.dumps([index, *receipt]))
+            journal.write("\n" + json.dumps([index, receipt.checksums, receipt.tokens]))
 
     def move(self, moves: Sequence[tuple[Path, Path]]) -> None:
         """Do all of these renames or none. They are written down first, so that the next job can undo a half."""

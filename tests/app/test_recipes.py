@@ -1,5 +1,6 @@
 """`weightcast apply`."""
 
+import dataclasses
 import json
 import os
 import shutil
@@ -9,7 +10,9 @@ import pytest
 import weightcast
 from support.cli import run
 from support.sources import files_of, plain_llama
-from weightcast.app.recipes import read_recipe
+from weightcast.app import registry
+from weightcast.app.recipe_file import read_recipe
+from weightcast.exporters.base import option
 
 RECIPE = """
 version = 1
@@ -71,6 +74,28 @@ def test_only_what_changed_is_written_again(recipe):
     assert statuses(recipe, force=True) == ["written", "written"]
 
 
+@pytest.mark.parametrize("chosen", [{}, {"planted": "a"}], ids=["plain default", "default that the plan chooses"])
+def test_an_option_that_a_target_gains_outdates_nothing_until_it_is_set(recipe, monkeypatch, chosen):
+    assert statuses(recipe) == ["written", "written"]
+    find, yalm = registry.exporter, registry.exporter("yalm")
+
+    @dataclasses.dataclass(frozen=True)
+    class LaterOptions(yalm.options):
+        planted: str | None = option(None, "New in a later release.")
+
+    def later_plan(model, options, name):
+        plan = yalm.plan(model, options, name)
+        return plan if options.planted else dataclasses.replace(plan, chosen={**plan.chosen, **chosen})
+
+    later = dataclasses.replace(yalm, options=LaterOptions, plan=later_plan)
+    monkeypatch.setattr(registry, "exporter", lambda target: later if target == "yalm" else find(target))
+    assert statuses(recipe) == ["skipped", "skipped"]
+    recipe.write_text(RECIPE + 'planted = "b"')
+    assert statuses(recipe) == ["skipped", "written"]
+    recipe.write_text(RECIPE)
+    assert statuses(recipe) == ["skipped", "written"]
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
@@ -81,6 +106,7 @@ def test_only_what_changed_is_written_again(recipe):
         ("verify = true", "tp = 2", "export 2: unknown key tp."),
         ("verify = true", 'source = "x"', "above the first [[export]]"),
         ("verify = true", 'verify = "maybe"', "export 2: verify must be true or false"),
+        ("verify = true", "set = 3", "export 2: set must be an object"),
         ("verify = true", 'dtype = "fp12"', "export 2: --dtype must be one of"),
         ("verify = true", 'lora = "./absent"', "does not exist"),
         ('"yalm"', '"yaml"', "Did you mean yalm?"),
