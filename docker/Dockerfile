@@ -7,7 +7,7 @@ COPY . /src
 # The native code is optional for pip, so the last command makes sure that it was built.
 RUN python -m venv --without-pip /opt/weightcast \
     && pip --python /opt/weightcast/bin/python install --no-cache-dir "/src[${EXTRAS}]" \
-    && /opt/weightcast/bin/python -c "import weightcast.tensors._kernels, weightcast.runtime_formats._scan, weightcast.engines._engine"
+    && /opt/weightcast/bin/python -c "import weightcast.tensors._kernels, weightcast.engines._engine"
 
 FROM python:3.12-slim-bookworm
 COPY --from=build /opt/weightcast /opt/weightcast

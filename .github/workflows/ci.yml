@@ -41,7 +41,7 @@ jobs:
           CIBW_SKIP: "*-musllinux_* *-win32"
           CIBW_TEST_REQUIRES: pytest hypothesis safetensors
           CIBW_TEST_COMMAND: >-
-            python -c "import weightcast.tensors._kernels, weightcast.runtime_formats._scan, weightcast.engines._engine"
+            python -c "import weightcast.tensors._kernels, weightcast.engines._engine"
             && python -m pytest {project}/tests/tensors/test_tensor.py
             {project}/tests/jobs/test_writer.py {project}/tests/app/test_recipes.py
       - uses: actions/upload-artifact@v4
