@@ -19,6 +19,24 @@ from support.sources import files_of, payload, plain_llama
 from support.tools import ROOT
 
 
+def is_ignored(name):
+    """As Docker reads .dockerignore: a rule matches a path or a folder above it, and the last match decides."""
+    rules = [line for line in (ROOT / ".dockerignore").read_text().splitlines() if line and not line.startswith("#")]
+    for rule in reversed(rules):
+        pattern = re.escape(rule.removeprefix("!")).replace(r"\*\*/", "(.*/)?").replace(r"\*", "[^/]*")
+        if re.fullmatch(f"{pattern}(/.*)?", name):
+            return not rule.startswith("!")
+    return False
+
+
+def build_context():
+    """The files that Docker gets. A folder that is ignored is not entered, as by its classic builder."""
+    for folder, folders, files in os.walk(ROOT):
+        prefix = "".join(f"{part}/" for part in Path(folder).relative_to(ROOT).parts)
+        folders[:] = [name for name in folders if not is_ignored(prefix + name)]
+        yield from (prefix + name for name in files if not is_ignored(prefix + name))
+
+
 class Image:
     def __init__(self, root):
         self.root, self.user = root, {}
@@ -46,13 +64,9 @@ class Image:
             shutil.copytree(self.root / "build" / Path(source).relative_to(self.root), target, symlinks=True)
             shutil.rmtree(self.root / "build")
             return
-        rules = (ROOT / ".dockerignore").read_text().splitlines()
-        ignored = shutil.ignore_patterns(*(rule[3:] for rule in rules if rule.startswith("**/")))
-        os.makedirs(target)
-        for path in (ROOT / rule[1:] for rule in rules if rule.startswith("!")):
-            shutil.copytree(path, Path(target, path.name), ignore=ignored) if path.is_dir() else shutil.copy(
-                path, target
-            )
+        for name in build_context():
+            Path(target, name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, Path(target, name))
 
     def run_(self, rest):
         programs = f'python() {{ {public_python()} "$@"; }}; pip() {{ {shlex.quote(sys.executable)} -m pip "$@"; }}'
@@ -99,6 +113,11 @@ def image():
         subprocess.run(["chmod", "-R", "a-w,a+rX", folder], check=True)
         (built.workdir / "out").chmod(0o777)  # A mounted volume: the one place that may be written to.
         yield built
+
+
+def test_docker_gets_a_new_folder_of_the_package_but_no_models_or_leftovers():
+    assert not any(map(is_ignored, ["new", "new/__init__.py", "new/native/fast.c", "LICENSE"]))
+    assert all(map(is_ignored, ["model/model.safetensors", ".venv/a.py", "build/lib/a.py", "out/a.py", "app/a.so"]))
 
 
 def test_the_image_is_small_and_not_root(image):

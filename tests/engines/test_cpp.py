@@ -9,31 +9,14 @@ import pytest
 
 import weightcast
 from support.cli import run
+from support.cpp import SOURCES, call, checked_build, succeed
 from support.models import CORPUS
 from support.synthetic import CONFIGS, random_model
-
-ROOT = Path(__file__).parents[2]
-SOURCES = ROOT / "engines/cpp"
-
-
-def call(*command):
-    return subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace", timeout=900)
-
-
-def succeed(*command):
-    done = call(*command)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 @pytest.fixture(scope="module")
 def build():
-    """Kept between runs, so that only changes are compiled. One translation unit halves the time."""
-    folder = ROOT / "build/engine-checked"
-    flags = ("-DWEIGHTCAST_CHECKED=ON", "-DCMAKE_UNITY_BUILD=ON", "-DCMAKE_UNITY_BUILD_BATCH_SIZE=0")
-    succeed("cmake", "-S", SOURCES, "-B", folder, *flags)
-    succeed("cmake", "--build", folder, "--parallel", 2)
-    return folder
+    return checked_build()
 
 
 @pytest.fixture(scope="module")
