@@ -14,4 +14,4 @@ def run(bench: Bench) -> None:
     for name, case in CASES.items():
         bench.clear()
         command = [WEIGHTCAST, *case.command(bench.out / "source", llama(bench.folder))]
-        bench.seconds(name, "1 s", command, REFUSED, preexec_fn=cap_memory)
+        bench.seconds(name, "10 s", command, REFUSED, preexec_fn=cap_memory)

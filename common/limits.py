@@ -11,6 +11,8 @@ JSON_VALUES = 1 << 22
 SENTENCEPIECE_BYTES = 16 << 20
 PICKLE_BYTES = 128 << 20
 PICKLE_DEPTH = 200
+PICKLE_GLOBALS = 500_000
+"""How often a pickle spells out a class or function. A real one does so once for each, and then refers back."""
 PICKLE_STEPS = 5_000_000
 TENSORS = 500_000
 LAYERS = 2048

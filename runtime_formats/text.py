@@ -9,7 +9,8 @@ from ..common import limits
 from ..common.errors import InputError
 from ..common.fields import Fields
 from ..storage.location import Location
-from .scan import json_levels
+
+_CONTAINERS = frozenset({list, dict})
 
 
 def decode(data: bytes, name: str) -> str:
@@ -27,18 +28,44 @@ def as_utf8(data: bytes, name: str) -> bytes:
 
 def parse_json(data: bytes, name: str, tensor_level: int | None = None) -> Any:
     """`tensor_level` is how many lists or objects lie around each entry, in a file that lists tensors."""
-    levels = json_levels(as_utf8(data, name))
-    if len(levels) - 1 > limits.JSON_DEPTH:
-        raise limits.exceeded(f"{name} nests deeper than the limit of {limits.JSON_DEPTH} levels")
-    if tensor_level and sum(levels[tensor_level : tensor_level + 1]) > limits.TENSORS:
-        raise limits.exceeded(f"{name} lists over {limits.TENSORS:,} tensors, the limit")
-    if sum(levels) > limits.JSON_VALUES:
-        raise limits.exceeded(f"{name} has over {limits.JSON_VALUES:,} values, the limit")
+    text = decode(data, name)
+    _check_value_count(text, name)
     try:
-        return json.loads(decode(data, name))
+        value = json.loads(text)
+    except RecursionError:
+        raise _too_deep(name) from None
     except ValueError as error:
         cause = f"is not valid JSON ({error})" if data.strip() else "is empty"
         raise InputError(f"{name} {cause}. Repair it, or download it again.") from None
+    _check_levels(value, name, tensor_level)
+    return value
+
+
+def _check_value_count(text: str, name: str) -> None:
+    """Before parsing, which can take 25 bytes of memory for each character.
+
+    Every value follows a bracket, a brace or a comma. Those inside strings count too, as real files have few.
+    """
+    if len(text) > limits.JSON_VALUES and sum(text.count(mark) for mark in "[{,") > limits.JSON_VALUES:
+        raise limits.exceeded(f"{name} has over {limits.JSON_VALUES:,} values, the limit")
+
+
+def _check_levels(value: Any, name: str, tensor_level: int | None) -> None:
+    values, level = [value], 0
+    while not _CONTAINERS.isdisjoint(map(type, values)):
+        level += 1
+        if level > limits.JSON_DEPTH:
+            raise _too_deep(name)
+        containers = [each for each in values if type(each) in _CONTAINERS]
+        values = []
+        for container in containers:
+            values += container.values() if type(container) is dict else container
+        if level == tensor_level and len(values) > limits.TENSORS:
+            raise limits.exceeded(f"{name} lists over {limits.TENSORS:,} tensors, the limit")
+
+
+def _too_deep(name: str) -> InputError:
+    return limits.exceeded(f"{name} nests deeper than the limit of {limits.JSON_DEPTH} levels")
 
 
 def read_json(file: Location, tensor_level: int | None = None) -> Any:

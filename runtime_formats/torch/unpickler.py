@@ -13,10 +13,6 @@ from typing import IO, Any
 
 from ...common import limits
 from ...common.errors import InputError, damaged
-from ..scan import pickle_extent
-
-_FIRST_STEPS = 20_000
-"""A longer pickle is measured at this point, so that one past a limit is not first built in full."""
 
 
 class Record:
@@ -45,18 +41,17 @@ class Unpickler:
         self._memo: dict[int, Any] = {}
         self._encoded: dict[str, bytes] = {}
         self._string_bytes = 0
+        self._globals = 0
 
     def load(self) -> Any:
         """The next object of the stream."""
         self._memo, start = {}, self._stream.tell()
         try:
-            if not self._run(_FIRST_STEPS):
-                self._check_extent(start)
-                if not self._run(limits.PICKLE_STEPS - _FIRST_STEPS):
-                    raise self._too_long()
+            self._run()
             value = self._stack.pop()
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, struct.error):
             raise damaged(self.name, "its pickle is malformed or cut short") from None
+        self._check_size(self._stream.tell() - start)
         self._check_depth(value)
         return value
 
@@ -80,29 +75,24 @@ class Unpickler:
                 return self._encoded.get(text) or self._encoded.setdefault(text, text.encode("latin1"))
         return Record(name, args)
 
-    def _run(self, steps: int) -> bool:
-        """Whether the pickle ended within so many steps."""
+    def _run(self) -> None:
         read, memo = self._read, self._memo
-        for _ in range(steps):
+        for _ in range(limits.PICKLE_STEPS):
             code = read(1)
-            if code == op.LONG_BINPUT:  # This and the next are nearly half of all steps.
+            if code == op.LONG_BINPUT:  # This and the next two are among the commonest steps, so they save a call.
                 memo[int.from_bytes(read(4), "little")] = self._stack[-1]
+            elif code == op.BINUNICODE:
+                self._stack.append(self._bytes(4).decode("utf-8", "surrogatepass"))
             elif code == op.BINGET:
                 self._stack.append(memo[read(1)[0]])
             elif code == op.STOP:
-                return True
+                return
             else:
                 _ACTIONS[code](self)
-        return False
+        raise limits.exceeded(f"The pickle in {self.name} has over {limits.PICKLE_STEPS:,} steps, the limit")
 
-    def _check_extent(self, start: int) -> None:
-        extent = pickle_extent(self._stream, start)
-        if extent.size > limits.PICKLE_BYTES:
-            raise limits.exceeded(f"The pickle size of {self.name} is above the limit of {limits.PICKLE_BYTES:,}")
-        if extent.depth > limits.PICKLE_DEPTH:
-            raise self._too_deep()
-        if extent.steps > limits.PICKLE_STEPS:
-            raise self._too_long()
+    def _check_size(self, size: int) -> None:
+        limits.within(f"The pickle size of {self.name}", size, limits.PICKLE_BYTES)
 
     def _check_depth(self, value: Any) -> None:
         level = [value]
@@ -115,9 +105,6 @@ class Unpickler:
             level = [child for node in nodes.values() for child in _children(node) if child]
         raise self._too_deep()
 
-    def _too_long(self) -> InputError:
-        return limits.exceeded(f"The pickle in {self.name} has over {limits.PICKLE_STEPS:,} steps, the limit")
-
     def _too_deep(self) -> InputError:
         return limits.exceeded(f"The pickle in {self.name} nests deeper than the limit of {limits.PICKLE_DEPTH} levels")
 
@@ -126,11 +113,15 @@ class Unpickler:
         size = int.from_bytes(self._read(width), "little")
         self._string_bytes += size
         if self._string_bytes > limits.PICKLE_BYTES:
-            limits.within(f"The pickle size of {self.name}", self._string_bytes, limits.PICKLE_BYTES)
+            self._check_size(self._string_bytes)
         return self._read(size)
 
     def _line(self) -> str:
-        return self._stream.readline(1024).decode()[:-1]
+        line = self._stream.readline(1024)
+        self._string_bytes += len(line)
+        if self._string_bytes > limits.PICKLE_BYTES:
+            self._check_size(self._string_bytes)
+        return line.decode()[:-1]
 
     def _mark(self) -> None:
         self._below_marks.append(self._stack)
@@ -155,8 +146,12 @@ class Unpickler:
     def _remember(self, index: int) -> None:
         self._memo[index] = self._stack[-1]
 
-    def _global(self, module: str, name: str) -> None:
-        self._push(Record(f"{'builtins' if module == '__builtin__' else module[:200]}.{name[:200]}"))
+    def _global(self, module: str, name: str, *args: Any) -> None:
+        """Counted apart, as no other step takes so much time and memory."""
+        self._globals += 1
+        if self._globals > limits.PICKLE_GLOBALS:
+            raise limits.exceeded(f"The pickle in {self.name} has over {limits.PICKLE_GLOBALS:,} globals, the limit")
+        self._push(Record(f"{'builtins' if module == '__builtin__' else module[:200]}.{name[:200]}", args))
 
     def _reduce(self, function: Any, args: Any, *_keywords: Any) -> None:
         if type(function) is not Record or type(args) is not tuple:
@@ -213,10 +208,9 @@ _ACTIONS: dict[bytes, Callable[[Unpickler], object]] = {
     op.BININT: lambda u: u._stack.append(int.from_bytes(u._read(4), "little", signed=True)),
     op.INT: lambda u: u._stack.append(int(u._line())),  # Python 2's spelling of 33 to 64 bits
     op.LONG1: lambda u: u._stack.append(int.from_bytes(u._bytes(1), "little", signed=True)),
-    op.LONG4: lambda u: u._stack.append(Record("builtins.int", (u._bytes(4),))),
+    op.LONG4: lambda u: u._global("builtins", "int", u._bytes(4)),
     op.BINFLOAT: lambda u: u._stack.append(struct.unpack(">d", u._read(8))[0]),
     op.SHORT_BINUNICODE: lambda u: u._stack.append(_text(u._bytes(1))),
-    op.BINUNICODE: lambda u: u._stack.append(_text(u._bytes(4))),
     op.BINUNICODE8: lambda u: u._stack.append(_text(u._bytes(8))),
     op.SHORT_BINSTRING: lambda u: u._stack.append(u._bytes(1).decode(errors="replace")),
     op.BINSTRING: lambda u: u._stack.append(u._bytes(4).decode(errors="replace")),

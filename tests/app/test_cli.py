@@ -180,7 +180,7 @@ def test_a_loaded_model_takes_no_arguments_of_load(tmp_path, given):
 def test_without_native_code_the_bytes_are_the_same(tmp_path):
     script = """if True:
         import sys
-        for name in ("tensors._kernels", "runtime_formats._scan", "engines._engine"):
+        for name in ("tensors._kernels", "engines._engine"):
             sys.modules[f"weightcast.{name}"] = None
         from weightcast.cli import main
         sys.exit(main())

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import io
 import os
 import random
 import subprocess
@@ -14,8 +15,8 @@ import torch
 
 from weightcast.common import limits
 from weightcast.common.errors import InputError
-from weightcast.runtime_formats import scan
 from weightcast.runtime_formats.torch.reader import Record, read_torch, state_dict
+from weightcast.runtime_formats.torch.unpickler import Unpickler
 from weightcast.storage.local import LocalLocation
 from weightcast.tensors.stored import ByteSource
 from weightcast.tensors.tensor import Tensor
@@ -287,21 +288,25 @@ def test_short_pickles_cannot_fill_the_memory(tmp_path):
         assert expected in line
 
 
-@pytest.mark.parametrize("native", [scan._native, None], ids=["c", "python"])
-def test_late_nesting_is_read_up_to_the_limit(path, monkeypatch, native):
-    monkeypatch.setattr(scan, "_native", native)
+def test_late_nesting_is_read_up_to_the_limit(path):
     at_the_limit = b"(" + b"N" * 30_000 + b"\x85" * (limits.PICKLE_DEPTH - 1)
     assert len(read(write_zip(path, at_the_limit + b"t."))) == 30_000
     with pytest.raises(InputError, match="deeper than the limit"):
         read(write_zip(path, at_the_limit + b"\x85t."))
 
 
-def test_without_c_the_parser_counts_the_steps(path, monkeypatch):
-    monkeypatch.setattr(scan, "_native", None)
+def test_steps_are_read_up_to_the_limit(path, monkeypatch):
     monkeypatch.setattr(limits, "PICKLE_STEPS", 30_000)
     assert len(read(write_zip(path, b"(" + b"N" * 29_997 + b"t."))) == 29_997
     with pytest.raises(InputError, match="over 30,000 steps"):
         read(write_zip(path, b"(" + b"N" * 29_998 + b"t."))
+
+
+@pytest.mark.parametrize("step", [b"N", b"ca\nb\n", b"U\1a"], ids=["plain", "lines", "string"])
+def test_every_byte_of_a_pickle_counts_towards_its_size(monkeypatch, step):
+    monkeypatch.setattr(limits, "PICKLE_BYTES", 100)
+    with pytest.raises(InputError, match=r"pickle size of .* above the limit"):
+        Unpickler(io.BytesIO(step * 101 + b"."), "file").load()
 
 
 @pytest.mark.parametrize(("limit", "message"), [("PICKLE_BYTES", "pickle size"), ("TENSORS", "tensor count")])

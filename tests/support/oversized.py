@@ -109,6 +109,7 @@ CASES = {
     "pickle depth": Oversized(PICKLED, _pickled(lambda: _late(b"N" + b"\x85" * limits.PICKLE_DEPTH)), DEEP),
     "pickle steps": Oversized(PICKLED, _pickled(_many_steps), "steps, the limit"),
     "pickle steps, legacy": Oversized(PICKLED, lambda: LEGACY_START + _many_steps(), "steps, the limit"),
+    "pickle globals": Oversized(PICKLED, _pickled(lambda: b"ca\nb\n" * limits.PICKLE_STEPS), "globals, the limit"),
     "tensors, in a header": Oversized(WEIGHTS, _many_tensors, "tensors, the limit"),
     "tensors, in an index": Oversized("model.safetensors.index.json", _long_index, "tensors, the limit"),
     "tensors, in a zip": Oversized(PICKLED, _zip_directory, ABOVE),
