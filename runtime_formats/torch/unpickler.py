@@ -76,13 +76,17 @@ class Unpickler:
         return Record(name, args)
 
     def _run(self) -> None:
-        read, memo = self._read, self._memo
+        read, memo, from_bytes = self._read, self._memo, int.from_bytes
         for _ in range(limits.PICKLE_STEPS):
             code = read(1)
             if code == op.LONG_BINPUT:  # This and the next two are among the commonest steps, so they save a call.
-                memo[int.from_bytes(read(4), "little")] = self._stack[-1]
+                memo[from_bytes(read(4), "little")] = self._stack[-1]
             elif code == op.BINUNICODE:
-                self._stack.append(self._bytes(4).decode("utf-8", "surrogatepass"))
+                size = from_bytes(read(4), "little")
+                self._string_bytes += size
+                if self._string_bytes > limits.PICKLE_BYTES:
+                    self._check_size(self._string_bytes)
+                self._stack.append(read(size).decode("utf-8", "surrogatepass"))
             elif code == op.BINGET:
                 self._stack.append(memo[read(1)[0]])
             elif code == op.STOP:
