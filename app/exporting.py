@@ -13,6 +13,7 @@ from typing import Any
 from ..canonical.model import Model, Origin
 from ..common.errors import InputError
 from ..exporters.base import Options
+from ..exporters.unused import refuse_unused
 from ..jobs.destinations import destination_for
 from ..jobs.pieces import Schedule
 from ..jobs.threads import on_threads
@@ -101,6 +102,8 @@ def export(
     caveats = judge(model, exporter, parsed)
     warnings = [*model.warnings, *caveats, *vocabulary_warnings(model)]
     plan = exporter.plan(model, parsed, destination.name)
+    if target in registry.TARGETS:  # Another package's target may mean to write only a part of the model.
+        refuse_unused(model, plan, target)
     job = _job(model.origin, target, {**_flags(parsed), **plan.chosen}, dropped)
     manifest = Manifest(__version__, job, tuple(dict.fromkeys([*warnings, *plan.warnings])), files=())
     notes = [*plan.notes, *([NO_KERNELS] if kernels.PATHS == ("numpy",) else [])]

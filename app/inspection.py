@@ -8,8 +8,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ..canonical.config import Config
 from ..canonical.features import features_of
 from ..canonical.model import Model
+from ..canonical.parts.attention import Attention
+from ..canonical.parts.experts import Experts
+from ..canonical.parts.latent_attention import LatentAttention
+from ..canonical.parts.mlp import Mlp
 from ..common.errors import InputError
 from ..tensors.dtypes import name_of
 from . import registry
@@ -35,7 +40,7 @@ class Inspection:
     dtypes: Mapping[str, int]
     """Parameters by dtype."""
     sizes: Mapping[str, int]
-    """Those of the first layer, where layers differ."""
+    """Those of the first layer that has such a part, or 0. Latent attention counts as one kv head."""
     features: tuple[str, ...]
     tied: bool
     tokenizer: str | None
@@ -52,21 +57,10 @@ def inspect(
 ) -> Inspection:
     """Describe a model from `load`, or anything that `load` takes. No weights are read or downloaded."""
     model = as_model(source, tokenizer, lora, overrides, stream=True)
-    config, layer = model.config, model.config.layers[0]
+    config = model.config
     dtypes: Counter[str] = Counter()
     for tensor in model.tensors.values():
         dtypes[name_of(tensor.dtype)] += tensor.size
-    sizes = {
-        "layers": len(config.layers),
-        "hidden": config.hidden_size,
-        "mlp": layer.mlp.width,
-        "heads": layer.attention.heads,
-        "kv_heads": layer.attention.kv_heads,
-        "head_dim": layer.attention.head_dim,
-        "experts": max(each.mlp.experts.count if each.mlp.experts else 0 for each in config.layers),
-        "vocabulary": config.vocab_size,
-        "context": config.context,
-    }
     return Inspection(
         source=model.origin.source,
         layout=model.layout,
@@ -74,14 +68,30 @@ def inspect(
         parameters=model.parameters,
         size=sum(tensor.nbytes for tensor in model.tensors.values()),
         dtypes=dict(dtypes.most_common()),
-        sizes=sizes,
+        sizes=_sizes(config),
         features=tuple(features_of(config)),
-        tied=config.embedding.tied,
+        tied=config.head.tied,
         tokenizer=model.tokenizer.kind if model.tokenizer else None,
         stop_ids=model.generation.stop_ids,
         warnings=model.warnings,
         targets={target: _verdict(model, target) for target in registry.targets()},
     )
+
+
+def _sizes(config: Config) -> dict[str, int]:
+    attention, latent = config.find(Attention), config.find(LatentAttention)
+    mlp, either = config.find(Mlp), attention or latent
+    return {
+        "layers": len(config.layers),
+        "hidden": config.hidden_size,
+        "mlp": mlp.width if mlp else 0,
+        "heads": either.heads if either else 0,
+        "kv_heads": attention.kv_heads if attention else int(latent is not None),
+        "head_dim": either.head_dim if either else 0,
+        "experts": max((experts.count for experts in config.find_all(Experts)), default=0),
+        "vocabulary": config.vocab_size,
+        "context": config.context,
+    }
 
 
 def _verdict(model: Model, target: str) -> Verdict:

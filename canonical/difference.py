@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
+
+from .parts.base import Part
 
 
 class Difference(NamedTuple):
@@ -15,12 +16,12 @@ class Difference(NamedTuple):
 
 
 def compare(ours: Any, theirs: Any, tolerance: float, path: str = "") -> Iterator[Difference]:
-    """Paths are dotted field names, without positions in tuples. `tolerance` is relative, for floats."""
+    """Paths are dotted field names, from the nearest part that has a `GROUP`. `tolerance` is relative, for floats."""
     if ours == theirs:
         return
-    if dataclasses.is_dataclass(ours) and type(ours) is type(theirs):
-        for name in (field.name for field in dataclasses.fields(ours)):
-            yield from compare(getattr(ours, name), getattr(theirs, name), tolerance, f"{path}.{name}".lstrip("."))
+    if isinstance(ours, Part) and type(ours) is type(theirs):
+        for name, value in ours.values().items():
+            yield from compare(value, getattr(theirs, name), tolerance, f"{ours.GROUP or path}.{name}".lstrip("."))
     elif isinstance(ours, tuple) and len(ours) == len(theirs):
         for mine, other in zip(ours, theirs, strict=True):
             yield from compare(mine, other, tolerance, path)

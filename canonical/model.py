@@ -99,7 +99,7 @@ class Model:
     @property
     def head(self) -> Tensor:
         """The output matrix, which is the embedding if they are tied."""
-        return self["embed.weight" if self.config.embedding.tied else "head.weight"]
+        return self["embed.weight" if self.config.head.tied else "head.weight"]
 
     @property
     def parameters(self) -> int:

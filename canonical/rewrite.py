@@ -1,7 +1,7 @@
 """Rewrites that remove a feature from a model, or add an empty one, without changing what it computes.
 
-They let a target take a model that it could not express as stored. Folded tensors are fp32 recipes, so the exporter's
-cast is their only rounding. Each rewrite returns the model itself if there is nothing to do.
+They let a target take a model that it could not express as stored. Folded tensors are computed in fp32, so the
+exporter's cast is their only rounding. Each rewrite returns the model itself if there is nothing to do.
 """
 
 from __future__ import annotations
@@ -9,29 +9,34 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
+from ..common.errors import UnsupportedError
 from ..tensors.compose import zeros
 from ..tensors.dtypes import F32, F64, Array
 from ..tensors.tensor import Tensor
 from .config import Config
 from .model import Model
+from .parts.mlp import Mlp
+from .parts.norm import Norm
 
 
 def untie(model: Model) -> Model:
-    """Give the head a name of its own. It stays the same recipe as the embedding."""
-    if not model.config.embedding.tied:
+    """Give the head a name of its own. It stays the same tensor as the embedding."""
+    if not model.config.head.tied:
         return model
-    return _rebuilt(model, model.config.with_embedding(tied=False), {"head.weight": model.head})
+    return _rebuilt(model, model.config.with_head(tied=False), {"head.weight": model.head})
 
 
 def with_norm_offset(model: Model, offset: bool) -> Model:
     """Store each norm's gain less 1, as Gemma does, or else whole."""
-    config, shift = model.config, -1 if offset else 1
-    if config.norm.offset == offset:
+    norms = [norm for norm in model.config.find_all(Norm) if norm.gain]
+    if all(norm.offset == offset for norm in norms):
         return model
-    gains = {
-        name: each.map(lambda w: w + shift) for name, each in model.tensors.items() if name.endswith("norm.weight")
-    }
-    return _rebuilt(model, replace(config, norm=replace(config.norm, offset=offset)), gains)
+    if len({norm.offset for norm in norms}) > 1:
+        raise UnsupportedError("Some of this model's norms store their gain less 1, and others store it whole.")
+    shift = -1 if offset else 1
+    gains = (spec.name for spec in model.config.tensors() if (spec.role, spec.kind) == ("norm", "weight"))
+    config = model.config.map(Norm, lambda norm: replace(norm, offset=offset and norm.gain))
+    return _rebuilt(model, config, {name: model[name].map(lambda gain: gain + shift) for name in gains})
 
 
 def fold_norm_offset(model: Model) -> Model:
@@ -44,7 +49,7 @@ def fold_embedding_scale(model: Model) -> Model:
     if scale == 1:
         return model
     tensors = {"embed.weight": model["embed.weight"].map(lambda rows: rows * scale), "head.weight": model.head}
-    return _rebuilt(model, model.config.with_embedding(scale=1.0, tied=False), tensors)
+    return _rebuilt(model, model.config.with_embedding(scale=1.0).with_head(tied=False), tensors)
 
 
 def fold_projections(model: Model) -> Model:
@@ -55,7 +60,7 @@ def fold_projections(model: Model) -> Model:
         "embed.weight": _Product(model["embed.weight"], model["project_in.weight"].T),
         "head.weight": _Product(model.head, model["project_out.weight"]),
     }
-    return _rebuilt(model, model.config.with_embedding(projected_from=None, tied=False), tensors)
+    return _rebuilt(model, model.config.with_embedding(projected_from=None).with_head(tied=False), tensors)
 
 
 def with_zero_biases(
@@ -63,8 +68,8 @@ def with_zero_biases(
 ) -> Model:
     """Add zeros for those of the chosen biases that the model lacks."""
     config = model.config.map_attention(lambda a: replace(a, qkv_bias=a.qkv_bias or qkv, out_bias=a.out_bias or out))
-    config = config.map_mlp(lambda m: replace(m, bias=m.bias or mlp))
-    config = config.with_embedding(head_bias=config.embedding.head_bias or head)
+    config = config.map(Mlp, lambda m: replace(m, bias=m.bias or mlp))
+    config = config.with_head(bias=config.head.bias or head)
     if config == model.config:
         return model
     dtype = model.dtype

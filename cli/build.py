@@ -9,7 +9,7 @@ import click
 
 from ..canonical.config import Config
 from ..canonical.model import Model
-from ..canonical.rope import DynamicScaling
+from ..canonical.parts.rope import DynamicScaling
 from ..common.errors import InputError
 from ..common.fields import count
 from ..engines.trtllm_build import PROGRAM, Build

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -44,7 +44,7 @@ class MissingFeatureError(UnsupportedError):
     def __init__(self, target: str, features: Sequence[str], detail: str = "") -> None:
         described = "; ".join(f"{FEATURES[name].description} ({name})" for name in features)
         message = f"{target} cannot express this model's use of {described}. {detail}".strip()
-        if all(FEATURES[name].remove for name in features):
+        if all(FEATURES[name].droppable for name in features):
             message += f" To export without it, at a cost in accuracy, add {' '.join(f'--drop {f}' for f in features)}."
         super().__init__(message)
 
@@ -55,7 +55,7 @@ class Exporter(Generic[OptionsT]):
     summary: str
     """One line, for --help."""
     options: type[OptionsT]
-    features: frozenset[str]
+    features: Collection[str]
     """Those of `canonical.features` that the target can express. A model with any other is refused."""
     check: Callable[[Model, OptionsT], Iterable[str]]
     """Raises for what `features` cannot rule out, and returns the caveats. It looks at the config alone."""

@@ -1,99 +1,10 @@
-"""One two-way declaration for each Hugging Face family, and the look-ups among them."""
+"""The Hugging Face families. Each module here declares some, and is found without being listed.
 
-from __future__ import annotations
+The subpackages are what declarations are made of: `rules` for the config, `naming` for the tensors, and `base`.
+"""
 
-import itertools
-import math
-import re
-from collections.abc import Iterator
-from typing import Any
-
-from ..canonical.config import Config
-from ..common.errors import InputError, UnsupportedError, listing
-from ..common.fields import Fields, list_of, text
-from . import gemma, gpt, llama, mistral, opt, phi, phi3, qwen
-from .base.family import Family, MismatchError
+from .base.family import Family
+from .base.lookup import all_families, families_expressing, family_expressing, family_for, family_named
 from .naming import Naming
 
 __all__ = ["Family", "Naming", "all_families", "families_expressing", "family_expressing", "family_for", "family_named"]
-
-BUILT_IN = (
-    llama.LLAMA,
-    mistral.MISTRAL,
-    mistral.MIXTRAL,
-    qwen.QWEN2,
-    qwen.QWEN3,
-    qwen.QWEN3_MOE,
-    phi.PHI,
-    phi3.PHI3,
-    gemma.GEMMA,
-    gemma.GEMMA2,
-    gemma.GEMMA3,
-    gpt.GPT2,
-    opt.OPT,
-    gpt.GPT1,
-)
-
-
-def all_families() -> Iterator[Family]:
-    """Ours, then those of other packages, which are only looked for if the caller reads on."""
-    yield from BUILT_IN
-    from importlib.metadata import entry_points
-
-    for entry in entry_points(group="weightcast.families"):
-        try:
-            family = entry.load()
-        except Exception as error:
-            raise InputError(f"The family {entry.value} does not load: {error}. Repair or uninstall it.") from error
-        yield family
-
-
-def family_named(model_type: str | None) -> Family | None:
-    found = (family for family in all_families() if model_type in (family.model_type, *family.aliases))
-    return next(found, None) if model_type else None
-
-
-def family_for(config: Fields) -> Family:
-    """The family of a config.json, by its model type, or by its class if it states none."""
-    model_type = config.get("model_type", text, None)
-    classes = () if model_type else config.get("architectures", list_of(text), ())
-    stems = set(map(_stem, classes))
-    by_class = (each for each in all_families() if stems & set(map(_stem, (each.architecture, *each.aliases))))
-    if family := family_named(model_type) or next(by_class, None):
-        return family
-    known = listing((family.model_type for family in all_families()), 100)
-    if not model_type and not classes:
-        raise InputError(f"{config.origin} gives no model_type. Name one with --set model_type=NAME. Known: {known}.")
-    raise UnsupportedError(
-        f"{config.origin} describes a model of the family {model_type or classes[0]!r}, which weightcast does not "
-        f"know. Known: {known}. To add one, see docs/adding-a-family.md."
-    )
-
-
-def families_expressing(config: Config, hint: str | None = None) -> Iterator[tuple[Family, dict[str, Any]]]:
-    """Each family that computes exactly `config`, the hinted one first, with the config.json keys that say so.
-
-    Raises UnsupportedError if there is none.
-    """
-    hinted, found, misses = family_named(hint), False, []
-    for family in itertools.chain([hinted] if hinted else [], all_families()):
-        try:
-            keys = family.write_config(config)
-        except UnsupportedError as miss:
-            misses.append(miss)
-        else:
-            found = True
-            yield family, keys
-    if not found:
-        nearest = min(misses, key=lambda miss: len(miss.paths) if isinstance(miss, MismatchError) else math.inf)
-        raise UnsupportedError(f"No Hugging Face family has this model's mix of features. The nearest: {nearest}")
-
-
-def family_expressing(config: Config, hint: str | None = None) -> tuple[Family, dict[str, Any]]:
-    """The first of `families_expressing`."""
-    return next(families_expressing(config, hint))
-
-
-def _stem(class_name: str) -> str:
-    """What LLaMAForCausalLM, LlamaModel and LlamaForSequenceClassification have in common."""
-    return re.sub(r"(For[A-Z]\w*|(LMHead|DoubleHeads|Text)?Model)$", "", class_name).lower()

@@ -7,12 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from ..canonical.config import Config
-from ..canonical.rope import Rope
+from ..canonical.parts.rope import Rope
 from ..common.fields import Fields, count, number
 from . import llama
 from .base.family import Family
-from .rules import ACTIVATIONS, FULL, SLIDING, Activation, Key, Rule, WholeHeads, Window
-from .rules.draft import Draft
+from .rules import ACTIVATIONS, FULL, SLIDING, Activation, Draft, Key, Rule, WholeHeads, Window
 from .rules.rope import Rotary, write_scaling
 
 
@@ -93,7 +92,7 @@ SANDWICH: tuple[Rule, ...] = (
     Activation("hidden_activation"),
     QueryScalar(),
     WholeHeads(),
-    Key("final_logit_softcapping", "embedding.logit_soft_cap", number, optional=True),
+    Key("final_logit_softcapping", "head.soft_cap", number, optional=True),
 )
 DEFAULTS = llama.DEFAULTS | {
     "vocab_size": 256000,
@@ -140,7 +139,7 @@ GEMMA2 = Family(
         Window(lambda fields, layer: layer % 2 == 0),
     ),
     [NAMES],
-    {"norm.offset": True, "norm.on_outputs": True},
+    {"norm.offset": True, "wiring.output_norms": True},
 )
 
 GEMMA3 = Family(
@@ -154,7 +153,7 @@ GEMMA3 = Family(
         replace(NAMES.having({"head": "language_model.lm_head"}), base="language_model.model.", left_out=VISION),
         replace(NAMES, base="model.language_model.", left_out=VISION),
     ],
-    {"norm.offset": True, "norm.on_outputs": True, "attention.qk_norm": True},
+    {"norm.offset": True, "wiring.output_norms": True, "attention.qk_norm": True},
     aliases=["gemma3", "Gemma3ForConditionalGeneration"],
     upgrade=text_model,
 )

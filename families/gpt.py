@@ -10,8 +10,8 @@ from ..canonical.config import Config
 from ..common.fields import Fields, boolean
 from .base.family import Family
 from .naming import QKV, Naming
-from .rules import ALL_BIASES, Activation, Key, epsilon, sizes
-from .rules.draft import Draft
+from .naming.steps import Transpose
+from .rules import ALL_BIASES, Activation, Draft, Key, epsilon, sizes
 
 
 class ScoreScale:
@@ -33,6 +33,10 @@ class ScoreScale:
 RULES = (*sizes("n_embd", "n_layer", "n_head", "n_positions"), epsilon("layer_norm_epsilon"))
 DEFAULTS = {"n_embd": 768, "n_layer": 12, "n_head": 12, "layer_norm_epsilon": 1e-5, "tie_word_embeddings": True}
 FIXED = ALL_BIASES | {"norm.kind": "layer", "mlp.gated": False, "embedding.learned_positions": True}
+SUMMARY_KEYS = tuple(
+    f"summary_{name}" for name in ("type", "use_proj", "activation", "proj_to_labels", "first_dropout")
+)
+"""They shape a classification head."""
 NAMES = Naming(
     {
         "embed": "wte",
@@ -48,7 +52,7 @@ NAMES = Naming(
     },
     base="transformer.",
     layer="h.{}.",
-    transposed=True,
+    steps=[Transpose()],
     buffers=r"attn\.(masked_)?bias|position_ids",
 )
 
@@ -60,6 +64,7 @@ GPT2 = Family(
     (*RULES, Key("n_inner", "mlp.width", optional=True), Activation("activation_function"), ScoreScale()),
     [NAMES],
     FIXED,
+    harmless=(*SUMMARY_KEYS, "reorder_and_upcast_attn"),
 )
 
 GPT1 = Family(
@@ -68,5 +73,6 @@ GPT1 = Family(
     DEFAULTS | {"vocab_size": 40478, "n_positions": 512, "afn": "gelu"},
     (*RULES, Activation("afn", {"gelu": "gelu-tanh", "relu": "relu", "silu": "silu", "swish": "silu"})),
     [NAMES.having({"embed": "tokens_embed", "positions": "positions_embed"})],
-    FIXED | {"norm.placement": "post", "norm.final": False},
+    FIXED | {"wiring.placement": "post", "final_norm": False},
+    harmless=SUMMARY_KEYS,
 )

@@ -57,6 +57,10 @@ STACKED_EXPERTS = NAMES.having(
     }
 )
 """How transformers 5 holds the experts of every family in memory, and how trainers therefore save them."""
+SEPARATE_EXPERTS = STACKED_EXPERTS.having(
+    {f"mlp.experts.{name}": f"mlp.experts.{{expert}}.{name}_proj" for name in ("gate", "up", "down")}
+)
+"""How most families publish them."""
 
 LLAMA = Family(
     "llama",

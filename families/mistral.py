@@ -33,4 +33,5 @@ MIXTRAL = Family(
         ),
         llama.STACKED_EXPERTS,
     ],
+    harmless=["router_jitter_noise"],  # in training only
 )

@@ -10,23 +10,23 @@ from ..canonical.config import Config
 from ..common.fields import Fields, boolean, count
 from . import llama
 from .base.family import Family
-from .rules import ALL_BIASES, Activation, Key, flag
-from .rules.draft import Draft
+from .naming.steps import OffsetPositions
+from .rules import ALL_BIASES, Activation, Draft, Key, flag
 
 
 class Structure:
     def read(self, fields: Fields, draft: Draft) -> None:
         before = fields.get("do_layer_norm_before", boolean)
         width = fields.get("word_embed_proj_dim", count, None)
-        draft["norm.placement"] = "pre" if before else "post"
-        draft["norm.final"] = not fields.get("_remove_final_layer_norm", boolean, False) and before
+        draft["wiring.placement"] = "pre" if before else "post"
+        draft["final_norm"] = not fields.get("_remove_final_layer_norm", boolean, False) and before
         draft["embedding.projected_from"] = None if width == draft["hidden_size"] else width
 
     def write(self, config: Config) -> Mapping[str, Any]:
-        before = config.norm.placement == "pre"
+        before = config.wiring.placement == "pre"
         return {
             "do_layer_norm_before": before,
-            "_remove_final_layer_norm": before and not config.norm.final,
+            "_remove_final_layer_norm": before and config.final_norm is None,
             "word_embed_proj_dim": config.embedding.projected_from or config.hidden_size,
         }
 
@@ -45,7 +45,7 @@ NAMES = llama.NAMES.having(
         "project_out": "decoder.project_out",
     }
 )
-NAMES = replace(NAMES, layer="decoder.layers.{}.", position_offset=2, buffers=r"decoder\.version")
+NAMES = replace(NAMES, layer="decoder.layers.{}.", steps=[OffsetPositions(2)], buffers=r"decoder\.version")
 
 OPT = Family(
     "opt",
@@ -62,4 +62,5 @@ OPT = Family(
     ),
     [NAMES, NAMES.having({"final_norm": "decoder.layer_norm"})],  # The first conversions kept metaseq's name.
     {"norm.kind": "layer", "mlp.gated": False, "embedding.learned_positions": True},
+    harmless=("dropout", "layerdrop", "init_std"),
 )

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..canonical.rope import rotary_share
+from ..canonical.parts.rope import rotary_share
 from ..common.fields import Fields, count
 from . import llama
 from .base.family import Family
 from .naming import QKV
+from .naming.steps import InterleaveHeads
 from .rules import ALL_BIASES, Activation, epsilon
 from .rules.rope import SHARE, Rotary
 
@@ -49,7 +50,7 @@ PHI = Family(
     (*llama.SHAPES, epsilon("layer_norm_eps"), Activation("hidden_act"), Rotary(partial=True)),
     [
         NAMES,
-        replace(NAMES.having(dict.fromkeys(QKV, "self_attn.query_key_value")), interleaved=True),
+        NAMES.having(dict.fromkeys(QKV, "self_attn.query_key_value"), InterleaveHeads()),
         replace(
             MIXER.having({"embed": "transformer.embd.wte", "final_norm": "lm_head.ln", "head": "lm_head.linear"}),
             base="",
@@ -61,7 +62,7 @@ PHI = Family(
             first_layer=1,
         ),
     ],
-    ALL_BIASES | {"norm.kind": "layer", "norm.placement": "parallel", "mlp.gated": False, "embedding.head_bias": True},
+    ALL_BIASES | {"norm.kind": "layer", "wiring.placement": "parallel", "mlp.gated": False, "head.bias": True},
     aliases=["phi-msft", "mixformer-sequential", "MixFormerSequentialForCausalLM"],
     upgrade=upgrade,
     ships_code=True,

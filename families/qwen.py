@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from ..canonical.config import Config
+from ..canonical.parts.experts import Experts
+from ..canonical.parts.mlp import Mlp
 from ..common.fields import Fields, boolean, count, integer, list_of
 from . import llama
 from .base.family import Family
-from .rules import ExpertLayers, Window
-from .rules.draft import Draft
+from .rules import Draft, ExpertLayers, Window
 
 
 class SparseLayers:
@@ -19,22 +19,19 @@ class SparseLayers:
 
     def read(self, fields: Fields, draft: Draft) -> None:
         step, dense = fields.get("decoder_sparse_step", count), fields.get("mlp_only_layers", list_of(integer), ())
-        experts = replace(draft["mlp.experts"], renormalize=fields.get("norm_topk_prob", boolean))
-        sparse = [experts.count > 0 and i not in dense and (i + 1) % step == 0 for i in range(draft["layers"])]
-        widths = draft.width, fields.get("moe_intermediate_size", count)
-        draft["mlp.experts"] = lambda layer: experts if sparse[layer] else None
-        draft["mlp.width"] = lambda layer: widths[sparse[layer]]
+        total = draft["experts.count"]
+        draft["experts.count"] = lambda layer: total if layer not in dense and (layer + 1) % step == 0 else None
+        draft["experts.expert.width"] = fields.get("moe_intermediate_size", count)
+        draft["experts.router.renormalize"] = fields.get("norm_topk_prob", boolean)
 
     def write(self, config: Config) -> Mapping[str, Any]:
-        mlps = [layer.mlp for layer in config.layers]
-        sparse = next((mlp for mlp in mlps if mlp.experts), mlps[0])
-        dense = next((mlp for mlp in mlps if not mlp.experts), sparse)
+        experts, dense = config.find(Experts), config.first(Mlp)
         return {
             "intermediate_size": dense.width,
-            "moe_intermediate_size": sparse.width,
-            "norm_topk_prob": bool(sparse.experts and sparse.experts.renormalize),
+            "moe_intermediate_size": (experts.expert if experts else dense).width,
+            "norm_topk_prob": bool(experts and experts.router.renormalize),
             "decoder_sparse_step": 1,
-            "mlp_only_layers": [index for index, mlp in enumerate(mlps) if not mlp.experts],
+            "mlp_only_layers": [index for index, layer in enumerate(config.layers) if not layer.experts],
         }
 
 
@@ -75,11 +72,6 @@ QWEN3_MOE = Family(
         ExpertLayers(("num_experts", "num_local_experts")),
         SparseLayers(),
     ),
-    [
-        llama.STACKED_EXPERTS.having(
-            {f"mlp.experts.{name}": f"mlp.experts.{{expert}}.{name}_proj" for name in ("gate", "up", "down")}
-        ),
-        llama.STACKED_EXPERTS,
-    ],
+    [llama.SEPARATE_EXPERTS, llama.STACKED_EXPERTS],
     {"attention.qk_norm": True},
 )

@@ -96,7 +96,7 @@ def _windows(params: Fields) -> tuple[int | None, ...]:
 
 def _with_windows(config: Config, windows: tuple[int | None, ...]) -> Config:
     layers = (
-        replace(layer, attention=replace(layer.attention, window=windows[index % len(windows)]))
+        config.wiring.layer(replace(layer.attention, window=windows[index % len(windows)]), *layer.ops[1:])
         for index, layer in enumerate(config.layers)
     )
     return replace(config, layers=tuple(layers))

@@ -86,19 +86,3 @@ def pad(tensor: Tensor, length: int, axis: int = 0) -> Tensor:
     missing = list(tensor.shape)
     missing[axis] = length - missing[axis]
     return concat([tensor, zeros(missing, tensor.dtype)], axis) if missing[axis] else tensor
-
-
-def to_adjacent_pairs(tensor: Tensor, head_dim: int, rotary_dims: int) -> Tensor:
-    """Reorder the rows of each q or k head from canonical rope pairs (i, i + dims/2) to (2i, 2i + 1)."""
-    return tensor.take(_adjacent_order(tensor.rows, head_dim, rotary_dims))
-
-
-def from_adjacent_pairs(tensor: Tensor, head_dim: int, rotary_dims: int) -> Tensor:
-    """The inverse of `to_adjacent_pairs`."""
-    return tensor.take(np.argsort(_adjacent_order(tensor.rows, head_dim, rotary_dims)))
-
-
-def _adjacent_order(rows: int, head_dim: int, rotary_dims: int) -> Array:
-    head = np.arange(head_dim)
-    head[:rotary_dims] = np.arange(rotary_dims).reshape(2, -1).T.ravel()
-    return (np.arange(0, rows, head_dim)[:, None] + head).ravel()

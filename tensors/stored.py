@@ -75,12 +75,17 @@ class Stored(Tensor):
             return part
         # A piece of a flat tensor stays a range of the file, so that it can still be reshaped at no cost.
         offset = self.offset + range(self.rows)[key].start * self.row_stride
-        return Stored(self.source, offset, part.shape, self.dtype, self.name, self.row_stride)
+        return self._view(offset, part.shape, self.row_stride)
 
     def reshape(self, *shape: int) -> Tensor:
         if self.row_stride == self.columns * self.dtype.itemsize and math.prod(shape) == self.size:
-            return Stored(self.source, self.offset, shape, self.dtype, self.name)
+            return self._view(self.offset, shape)
         return super().reshape(*shape)
+
+    def _view(self, offset: int, shape: Sequence[int], row_stride: int = 0) -> Stored:
+        view = Stored(self.source, offset, shape, self.dtype, self.name, row_stride)
+        view.parents = [self]
+        return view
 
     def produce(self, row: int, column: int, out: Array) -> None:
         raw = out.view(U8)

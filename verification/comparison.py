@@ -34,7 +34,7 @@ def expect(source: Model, export: Export) -> Expectation:
 
 def check_values(export: Export, expectation: Expectation, pool: Executor) -> Step:
     stored, expected = export.model, expectation.expected
-    if not expected.config.embedding.tied:
+    if not expected.config.head.tied:
         stored = untie(stored)
     config = stored.config
     if export.target == "opennmt" and not config.embedding.learned_positions:  # It stores no context length.

@@ -12,7 +12,9 @@ import numpy as np
 from ..canonical.config import Config
 from ..canonical.difference import compare
 from ..canonical.model import Model
-from ..canonical.rope import Rope
+from ..canonical.parts.attention import Attention
+from ..canonical.parts.mlp import Mlp
+from ..canonical.parts.rope import Rope
 from ..readers.opennmt.options import TABLE_ROWS
 
 _ONLY_GELU = {"trtllm": ("gelu-erf", "gelu-tanh"), "opennmt": ("gelu-tanh", "gelu-erf")}
@@ -26,8 +28,8 @@ def within_limits(source: Model, stored: Config, target: str) -> tuple[Model, li
     """The nearest to `source` that the target can compute, and each way in which that falls short."""
     config, tensors, limits = source.config, dict(source.tensors), []
     lacking, instead = _ONLY_GELU.get(target, (None, None))
-    if config.layers[0].mlp.activation == lacking and stored.layers[0].mlp.activation == instead:
-        config = config.map_mlp(lambda mlp: replace(mlp, activation=stored.layers[0].mlp.activation))
+    if lacking and config.layers[0].mlp.activation == lacking and stored.layers[0].mlp.activation == instead:
+        config = config.map(Mlp, lambda mlp: replace(mlp, activation=stored.layers[0].mlp.activation))
         limits.append(f"{target} computes {instead} in place of {lacking}.")
     window = _narrowest_window(config)
     if window and not _narrowest_window(stored):
@@ -43,27 +45,27 @@ def within_limits(source: Model, stored: Config, target: str) -> tuple[Model, li
             source["positions.weight"][:TABLE_ROWS],
         )
         limits.append(f"OpenNMT-py has positions for {TABLE_ROWS:,} tokens only.")
-    if target == "trtllm" and config.layers[0].attention.qk_norm and config.norm.eps != 1e-5:
+    if target == "trtllm" and config.layers[0].attention.qk_norm and config.wiring.norm.eps != 1e-5:
         limits.append("TensorRT-LLM's norms on q and k use an epsilon of 1e-05, which the logits here leave out.")
     return (replace(source, config=config, tensors=tensors) if config != source.config else source), limits
 
 
 def differences(stored: Config, expected: Config) -> list[str]:
     """One sentence for each feature that differs, however many layers it differs in."""
-    found = {path: f"{path} is {ours}, but the source's is {theirs}" for path, ours, theirs in _outer(stored, expected)}
-    for index, (layer, original) in enumerate(zip(stored.layers, expected.layers, strict=False)):
-        attention = original.attention.in_effect(expected.context)
-        ours = layer.attention.in_effect(stored.context)
-        if ours.rope and attention.rope and _turn_alike(ours.rope, attention.rope, expected.context):
-            ours = replace(ours, rope=attention.rope)
-        for path, got, wanted in _compare(replace(layer, attention=ours), replace(original, attention=attention), ""):
+    found = {path: f"{path} is {got}, but the source's is {wanted}" for path, got, wanted in _outer(stored, expected)}
+    layers = zip(stored.in_effect().layers, expected.in_effect().layers, strict=False)
+    for index, (layer, original) in enumerate(layers):
+        ours, theirs = layer.find(Rope), original.find(Rope)
+        if ours and theirs and _turn_alike(ours, theirs, expected.context):
+            layer, original = (each.map(Rope, lambda rope: Rope(1.0, rope.dims)) for each in (layer, original))
+        for path, got, wanted in _compare(layer, original, "layer"):
             found.setdefault(path, f"{path} of layer {index} is {got}, but the source's is {wanted}")
     return list(found.values())
 
 
 def _outer(stored: Config, expected: Config) -> Iterator[tuple[str, Any, Any]]:
     yield from _compare(len(stored.layers), len(expected.layers), "the layer count")
-    for name in ("hidden_size", "context", "embedding", "norm"):
+    for name in ("hidden_size", "context", "embedding", "final_norm", "head"):
         yield from _compare(getattr(stored, name), getattr(expected, name), name)
 
 
@@ -73,7 +75,7 @@ def _compare(ours: Any, theirs: Any, path: str) -> Iterator[tuple[str, str, str]
 
 
 def _narrowest_window(config: Config) -> int | None:
-    windows = (layer.attention.in_effect(config.context).window for layer in config.layers)
+    windows = (attention.in_effect(config.context).window for attention in config.find_all(Attention))
     return min(filter(None, windows), default=None)
 
 

@@ -12,30 +12,33 @@ from dataclasses import replace
 from ..canonical import rewrite
 from ..canonical.config import Config
 from ..canonical.model import Model
+from ..canonical.parts.attention import Attention
+from ..canonical.parts.mlp import Mlp
+from ..canonical.parts.norm import Norm
 from ..tensors.compose import concat, pad, split
 from ..tensors.tensor import Tensor
 
 
 def in_form_of(source: Model, stored: Config, target: str) -> Model:
     """A model that computes what `source` does. Tensors that need no change are the source's own objects."""
-    model, layer = source, stored.layers[0]
-    if not stored.embedding.tied:
+    model, attention, mlp = source, stored.find(Attention), stored.find(Mlp)
+    if not stored.head.tied:
         model = rewrite.untie(model)
-    if not stored.norm.offset:
+    if not any(norm.offset for norm in stored.find_all(Norm)):
         model = rewrite.fold_norm_offset(model)
     if not stored.embedding.projected_from:
         model = rewrite.fold_projections(model)
     if target == "opennmt":  # It has no options for the scales and the head size, which its sizes dictate.
         model = _with_embedding_scale(model, stored.embedding.scale)
-        model = _with_head_size(_with_hidden_size(model, stored.hidden_size), layer.attention.head_dim)
-    elif stored.embedding.scale == 1 and not stored.embedding.tied:
+        model = _with_head_size(_with_hidden_size(model, stored.hidden_size), stored.first(Attention).head_dim)
+    elif stored.embedding.scale == 1 and not stored.head.tied:
         model = rewrite.fold_embedding_scale(model)
     return rewrite.with_zero_biases(
         model,
-        qkv=layer.attention.qkv_bias,
-        out=layer.attention.out_bias,
-        mlp=layer.mlp.bias,
-        head=stored.embedding.head_bias,
+        qkv=bool(attention and attention.qkv_bias),
+        out=bool(attention and attention.out_bias),
+        mlp=bool(mlp) and all(each.bias for each in stored.find_all(Mlp)),
+        head=stored.head.bias,
     )
 
 
@@ -51,16 +54,16 @@ def _with_embedding_scale(model: Model, scale: float) -> Model:
 def _with_hidden_size(model: Model, size: int) -> Model:
     """Channels of zeros lower the mean square, which the gains and epsilon make up for."""
     config = model.config
-    if size <= config.hidden_size or config.norm.kind != "rms":
+    if size <= config.hidden_size or config.wiring.norm.kind != "rms":
         return model
     share = config.hidden_size / size
-    config = replace(config, hidden_size=size, norm=replace(config.norm, eps=config.norm.eps * share))
+    config = replace(config.map(Norm, lambda norm: replace(norm, eps=norm.eps * share)), hidden_size=size)
     tensors = {}
-    for name, shape in config.shapes().items():
-        tensor = _times(model[name], math.sqrt(share)) if name.endswith("_norm.weight") else model[name]
-        for axis, length in enumerate(shape):
+    for spec in config.tensors():
+        tensor = _times(model[spec.name], math.sqrt(share)) if spec.role == "norm" else model[spec.name]
+        for axis, length in enumerate(spec.shape):
             tensor = pad(tensor, length, axis)
-        tensors[name] = tensor
+        tensors[spec.name] = tensor
     return _changed(model, config, tensors)
 
 

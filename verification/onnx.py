@@ -13,9 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from ..canonical.config import Attention, Config
+from ..canonical.config import Config
 from ..canonical.model import Model
-from ..canonical.rope import DynamicScaling, LongRopeScaling, Rope
+from ..canonical.parts.attention import Attention
+from ..canonical.parts.rope import DynamicScaling, LongRopeScaling, Rope
 from ..common.errors import InputError
 from ..common.fields import Fields
 from ..engines.onnx_session import OnnxSession
@@ -95,7 +96,7 @@ class _Inspection:
         yield from (f"no node reads {name}" for name in self.graph.weights if name not in used)
         for node in self.graph.nodes:
             if node.kind.endswith("Normalization"):
-                yield from _differing(node, {"epsilon": self.config.norm.eps})
+                yield from _differing(node, {"epsilon": self.config.wiring.norm.eps})
         for index, layer in enumerate(self.config.layers):
             yield from self._attention(self.makers[f"present.{index}.key"], layer.attention)
         for cos, sin, rope in self.tables:

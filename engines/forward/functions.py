@@ -7,15 +7,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ...canonical.config import Activation, Attention
-from ...canonical.rope import Rope
+from ...canonical.parts.mlp import Activation
+from ...canonical.parts.rope import Rope
 from ...tensors.dtypes import F32, Array
 
-_SCORES = 4 << 20
-"""How many attention scores are held at once."""
 
-
-def _sigmoid(x: Array) -> Array:
+def sigmoid(x: Array) -> Array:
     """By way of tanh, which cannot overflow."""
     result: Array = 0.5 + 0.5 * np.tanh(0.5 * x)
     return result
@@ -30,10 +27,10 @@ def _erf(x: Array) -> Array:
 
 
 ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
-    "silu": lambda x: x * _sigmoid(x),
+    "silu": lambda x: x * sigmoid(x),
     "gelu-erf": lambda x: 0.5 * x * (1 + _erf(x / math.sqrt(2))),
     "gelu-tanh": lambda x: 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))),
-    "quick-gelu": lambda x: x * _sigmoid(1.702 * x),
+    "quick-gelu": lambda x: x * sigmoid(1.702 * x),
     "relu": lambda x: np.maximum(x, 0),
     "relu2": lambda x: np.square(np.maximum(x, 0)),
 }
@@ -55,20 +52,3 @@ def rotate(heads: Array, rope: Rope, positions: Array, length: int) -> Array:
     cos, sin = ((rope.magnitude * turn(angles)).astype(F32) for turn in (np.cos, np.sin))
     first, second, rest = np.split(heads, [rope.dims // 2, rope.dims], axis=-1)
     return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
-
-
-def attend(attention: Attention, queries: Array, keys: Array, values: Array, positions: Array) -> Array:
-    """Attention over [tokens, heads, channels]. The queries are those of the last of `positions`."""
-    count, group = len(queries), attention.heads // attention.kv_heads
-    grouped = queries.reshape(count, attention.kv_heads, group, -1).transpose(1, 2, 0, 3)
-    keys, values = keys.transpose(1, 2, 0)[:, None], values.transpose(1, 0, 2)[:, None]
-    result = np.empty((count, attention.heads * attention.head_dim), F32)
-    step = max(1, _SCORES // (attention.heads * len(positions)))
-    for start in range(0, count, step):
-        rows = slice(start, start + step)
-        distance = positions[-count:][rows, None] - positions
-        hidden = (distance < 0) | (distance >= (attention.window or math.inf))
-        scores = soft_cap(grouped[:, :, rows] @ keys * attention.score_scale, attention.soft_cap)
-        mixed = softmax(np.where(hidden, F32.type(-np.inf), scores)) @ values
-        result[rows] = mixed.transpose(2, 0, 1, 3).reshape(len(distance), -1)
-    return result

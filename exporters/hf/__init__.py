@@ -11,6 +11,7 @@ from typing import Any
 from ...canonical import rewrite
 from ...canonical.features import FEATURES
 from ...canonical.model import Model
+from ...canonical.parts.norm import Norm
 from ...common.errors import UnsupportedError
 from ...families import Family, family_expressing
 from ...runtime_formats.plan import OutputFile, Plan, small_files
@@ -23,6 +24,7 @@ from ..base import Exporter, Options, option
 from ..companions import companion_files, token_ids
 from ..schemes import parse_scheme
 from . import fp8
+from .casting import cast_unless_delicate
 
 GENERATE = (
     "import sys, transformers; "
@@ -67,8 +69,7 @@ def fit(model: Model) -> tuple[Model, Family, dict[str, Any]]:
 def _forms(model: Model) -> Iterator[Model]:
     """The model, then others that compute the same: another format may have left it between two families."""
     yield model
-    config = model.config
-    if not config.norm.offset and config.norm.kind == "rms":
+    if all(norm.kind == "rms" and not norm.offset for norm in model.config.find_all(Norm)):
         yield rewrite.with_norm_offset(model, True)
     model = rewrite.fold_embedding_scale(rewrite.fold_norm_offset(model))
     yield model
@@ -94,7 +95,7 @@ def plan(model: Model, options: HfOptions, name: str) -> Plan:
         files["hf_quant_config.json"], command = json_bytes(side_file), ["trtllm-serve"]
         notes.append(fp8.NOT_FOR_TRANSFORMERS)
     else:
-        cast = {name: tensor.astype(dtype) for name, tensor in model.tensors.items()}
+        cast = {spec.name: cast_unless_delicate(model, spec, dtype) for spec in model.config.tensors()}
         tensors = {name: slot.write(cast) for name, slot in slots.items()}
         command = ["python", "-c", GENERATE if model.tokenizer else LOAD]
     return Plan(
@@ -143,7 +144,7 @@ EXPORTER = Exporter(
     "hf",
     "A Hugging Face folder, for transformers, vLLM and TensorRT-LLM 1.3.",
     HfOptions,
-    frozenset(FEATURES) - {"qkv-clip"},
+    FEATURES.keys(),  # `fit` decides, by writing a family's config and reading it back.
     check,
     plan,
     examples=(

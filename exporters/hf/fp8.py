@@ -12,6 +12,7 @@ from ...families.naming import Slot
 from ...tensors.dtypes import DType
 from ...tensors.quantize import quantize
 from ...tensors.tensor import Tensor
+from .casting import cast_unless_delicate
 
 ALGORITHM = "FP8_PER_CHANNEL_PER_TOKEN"
 SERVED = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "phi3", "gemma3_text")
@@ -23,14 +24,14 @@ NOT_FOR_TRANSFORMERS = (
 
 
 def caveats(model: Model, family: Family) -> Iterator[str]:
-    if family.namings[0].transposed:
+    if any(slot.is_transposed for slot in family.namings[0].slots(model.config).values()):
         raise UnsupportedError(
             f"--quant fp8 needs matrices stored as [out, in], and {family.architecture} stores them as [in, out]. "
             "Leave --quant out."
         )
     if family.model_type not in SERVED:
         yield f"TensorRT-LLM 1.3 does not list {family.architecture}, so it may not serve this folder."
-    if any(layer.mlp.experts for layer in model.config.layers):
+    if any(layer.experts for layer in model.config.layers):
         yield "TensorRT-LLM's kernels for experts may not take a scale for each row. Check that it serves this folder."
 
 
@@ -38,11 +39,10 @@ def quantized(model: Model, slots: Mapping[str, Slot], dtype: DType) -> tuple[di
     """The folder's tensors, and the modules whose matrices stay in `dtype`: routers, and those outside the layers."""
     tensors, excluded = {}, ["lm_head"]
     for name, slot in slots.items():
-        tensor, part = slot.write(model.tensors), next(iter(slot.parts))
-        if len(slot.shape) == 2 and part.startswith("layers.") and ".router." not in part:
-            tensors[name], tensors[f"{name}_scale"] = quantize(tensor, "fp8")
+        if len(slot.shape) == 2 and slot.specs[0].is_layer_matrix:
+            tensors[name], tensors[f"{name}_scale"] = quantize(slot.write(model.tensors), "fp8")
             continue
-        tensors[name] = tensor.astype(dtype)
+        tensors[name] = slot.write({spec.name: cast_unless_delicate(model, spec, dtype) for spec in slot.specs})
         if len(slot.shape) == 2:
             excluded.append(name.removesuffix(".weight"))
     return tensors, sorted(set(excluded))

@@ -10,8 +10,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...canonical.config import Activation, Attention, Experts, Mlp
 from ...canonical.model import Model
+from ...canonical.parts.attention import Attention
+from ...canonical.parts.experts import Experts
+from ...canonical.parts.mlp import Activation, Mlp
+from ...canonical.parts.norm import Norm
 from ...runtime_formats.onnx import Graph, Value
 from ...tensors.dtypes import F32, DType
 from .positions import masks, rope_inputs, ropes, switch_length, usable_context
@@ -55,7 +58,7 @@ class _Decoder:
         self.graph.outputs.append(Value("logits", self.dtype, [BATCH, NEW, self.config.vocab_size]))
         x = self.embed()
         for index in range(len(self.config.layers)):
-            x = self.block(index, x)
+            x = self.layer(index, x)
         self.op("Identity", self.batched(self.head(x), self.config.vocab_size), name="logits")
         return self.graph
 
@@ -72,35 +75,35 @@ class _Decoder:
 
     def head(self, x: str) -> str:
         embedding = self.config.embedding
-        if self.config.norm.final:
-            x = self.norm("final_norm", x)
+        if self.config.final_norm:
+            x = self.norm("final_norm", self.config.final_norm, x)
         if embedding.projected_from:
             x = self.linear("project_out", x)
-        x = self.linear("head", x, weight="embed.weight" if embedding.tied else "")
-        if cap := embedding.logit_soft_cap:
+        x = self.linear("head", x, weight="embed.weight" if self.config.head.tied else "")
+        if cap := self.config.head.soft_cap:
             x = self.op("Mul", self.op("Tanh", self.op("Div", x, self.number(cap))), self.number(cap))
         return x
 
-    def block(self, index: int, x: str) -> str:
-        name, layer, placement = f"layers.{index}", self.config.layers[index], self.config.norm.placement
-
-        def add(x: str, part: str, source: str) -> str:
-            if part == "attn":
-                result = self.attention(index, layer.attention, source)
-            elif layer.mlp.experts:
-                result = self.mixture(f"{name}.mlp", layer.mlp, layer.mlp.experts, source)
+    def layer(self, index: int, x: str) -> str:
+        name, layer = f"layers.{index}", self.config.layers[index]
+        layer_input = normed = x
+        for sublayer in layer.sublayers:
+            op, norm_name = sublayer.op, f"{name}.{sublayer.norm_name}"
+            if sublayer.before:
+                normed = self.norm(norm_name, sublayer.before, layer_input if layer.parallel else x)
+            elif not layer.parallel:
+                normed = x
+            if isinstance(op, Attention):
+                result = self.attention(index, op, normed)
+            elif isinstance(op, Experts):
+                result = self.mixture(f"{name}.mlp", op, normed)
             else:
-                result = self.mlp(f"{name}.mlp", layer.mlp, source)
-            if self.config.norm.on_outputs:
-                result = self.norm(f"{name}.{part}_out_norm", result)
-            return self.op("Add", x, result)
-
-        if placement == "parallel":
-            normed = self.norm(f"{name}.attn_norm", x)
-            return add(add(x, "attn", normed), "mlp", normed)
-        for part in ("attn", "mlp"):
-            norm = f"{name}.{part}_norm"
-            x = self.norm(norm, add(x, part, x)) if placement == "post" else add(x, part, self.norm(norm, x))
+                result = self.mlp(f"{name}.mlp", layer.mlp, normed)
+            if sublayer.after:
+                result = self.norm(f"{name}.{sublayer.out_norm_name}", sublayer.after, result)
+            x = self.op("Add", x, result)
+            if sublayer.on_sum:
+                x = self.norm(norm_name, sublayer.on_sum, x)
         return x
 
     def attention(self, index: int, attention: Attention, x: str) -> str:
@@ -128,7 +131,7 @@ class _Decoder:
         if attention.qkv_clip:
             x = self.op("Clip", x, self.number(-attention.qkv_clip), self.number(attention.qkv_clip))
         if attention.qk_norm and part != "v":
-            x = self.norm(f"{name}.{part}_norm", self.reshape(x, [-1, attention.head_dim]))
+            x = self.norm(f"{name}.{part}_norm", attention.qk_norm, self.reshape(x, [-1, attention.head_dim]))
         x = self.batched(x, count * attention.head_dim)
         if (rope := attention.rope) and part != "v":
             x = self.op("RotaryEmbedding", x, *self.ropes[rope], num_heads=count, rotary_embedding_dim=rope.dims)
@@ -140,7 +143,7 @@ class _Decoder:
             inner = self.op("Mul", inner, self.linear(f"{name}.up", x))
         return self.linear(f"{name}.down", inner)
 
-    def mixture(self, name: str, mlp: Mlp, experts: Experts, x: str) -> str:
+    def mixture(self, name: str, experts: Experts, x: str) -> str:
         """Sort the (token, expert) pairs by expert, so that each expert multiplies only the rows that chose it."""
         op, constant = self.op, self.constant
         shares, chosen = self.route(name, experts, x)
@@ -151,7 +154,7 @@ class _Decoder:
         rows = op("Gather", x, op("Div", order, constant(experts.active)))
         counts = op("ReduceSum", votes, constant([0]), keepdims=0)
         batches = self.graph.multi_op("Split", rows, counts, names=[""] * experts.count)
-        results = [self.mlp(f"{name}.experts.{index}", mlp, batch) for index, batch in enumerate(batches)]
+        results = [self.mlp(f"{name}.experts.{index}", experts.expert, batch) for index, batch in enumerate(batches)]
         by_token = op("Gather", op("Concat", *results, axis=0), self.argsort(order))
         by_token = self.reshape(by_token, [-1, experts.active, self.config.hidden_size])
         return op("ReduceSum", op("Mul", by_token, op("Unsqueeze", shares, constant([2]))), constant([1]), keepdims=0)
@@ -160,7 +163,7 @@ class _Decoder:
         """The weights and indices of each token's experts. The softmax is in fp32, where ties are rare."""
         scores = self.op("Softmax", self.op("Cast", self.linear(f"{name}.router", x), to=F32))
         shares, chosen = self.graph.multi_op("TopK", scores, self.constant([experts.active]), names=["", ""])
-        if experts.renormalize:
+        if experts.router.renormalize:
             shares = self.op("Div", shares, self.op("ReduceSum", shares, self.constant([1])))
         return self.op("Cast", shares, to=self.dtype), chosen
 
@@ -176,8 +179,7 @@ class _Decoder:
                 x = self.op("Relu", x)
                 return self.op("Mul", x, x) if kind == "relu2" else x
 
-    def norm(self, name: str, x: str) -> str:
-        norm = self.config.norm
+    def norm(self, name: str, norm: Norm, x: str) -> str:
         gain = self.op("Add", f"{name}.weight", self.number(1)) if norm.offset else f"{name}.weight"
         kind = "RMSNormalization" if norm.kind == "rms" else "LayerNormalization"
         return self.op(kind, x, gain, *self.bias(name), name=name, epsilon=float(norm.eps))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ...canonical.config import Config
-from ...canonical.rope import DynamicScaling, LongRopeScaling, Rope
+from ...canonical.parts.rope import DynamicScaling, LongRopeScaling, Rope
 from ...runtime_formats.onnx import Graph
 from ...tensors.compose import concat
 from ...tensors.dtypes import F32, Array, DType

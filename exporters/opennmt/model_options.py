@@ -21,7 +21,7 @@ _ROTARY, _NO_RELATIVE_POSITIONS = -1, 0
 def model_opt(config: Config) -> Namespace:
     """For a fitted config. Nothing is left to defaults: CTranslate2, which reads these files too, has other ones."""
     attention, mlp = config.layers[0].attention, config.layers[0].mlp
-    rope, parallel = attention.rope, config.norm.placement == "parallel"
+    rope, parallel = attention.rope, config.wiring.placement == "parallel"
     theta = float(rope.theta) if rope else 10000.0
     return Namespace(
         model_task="lm",
@@ -35,13 +35,13 @@ def model_opt(config: Config) -> Namespace:
         num_kv=0 if attention.kv_heads == attention.heads else attention.kv_heads,
         transformer_ff=mlp.width,
         pos_ffn_activation_fn=ACTIVATIONS[mlp.activation, mlp.gated],
-        layer_norm="rms" if config.norm.kind == "rms" else "standard",
-        norm_eps=float(config.norm.eps),
+        layer_norm="rms" if config.wiring.norm.kind == "rms" else "standard",
+        norm_eps=float(config.wiring.norm.eps),
         parallel_residual=parallel,
         shared_layer_norm=parallel,
         add_qkvbias=attention.qkv_bias,
         add_ffnbias=mlp.bias,
-        share_decoder_embeddings=config.embedding.tied,
+        share_decoder_embeddings=config.head.tied,
         position_encoding=config.embedding.learned_positions,
         max_relative_positions=_ROTARY if rope else _NO_RELATIVE_POSITIONS,
         rotary_interleave=False,

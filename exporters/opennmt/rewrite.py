@@ -11,6 +11,8 @@ from dataclasses import replace
 from ...canonical import rewrite
 from ...canonical.config import Config
 from ...canonical.model import Model
+from ...canonical.parts.norm import Norm
+from ...canonical.parts.tensor_spec import Role
 from ...tensors.compose import concat, pad, split
 from ...tensors.dtypes import F32, DType
 from ...tensors.tensor import Tensor
@@ -37,13 +39,10 @@ def fit(model: Model, dtype: DType) -> Model:
     return _padded(replace(folded, tensors=tensors))
 
 
-def _scaled(model: Model, factor: float, *endings: str) -> dict[str, Tensor]:
-    if math.isclose(factor, 1):
-        return dict(model.tensors)
-    return {
-        name: tensor.map(lambda values: values * factor) if name.endswith(endings) else tensor
-        for name, tensor in model.tensors.items()
-    }
+def _scaled(model: Model, factor: float, role: Role) -> dict[str, Tensor]:
+    """All tensors, those of one role times `factor`."""
+    chosen = () if math.isclose(factor, 1) else (spec.name for spec in model.config.tensors() if spec.role == role)
+    return {**model.tensors, **{name: model[name].map(lambda values: values * factor) for name in chosen}}
 
 
 def _padded_hidden_size(config: Config) -> int:
@@ -53,7 +52,7 @@ def _padded_hidden_size(config: Config) -> int:
 def _fold_score_scale(model: Model) -> Model:
     """Put into q whatever the model's scale differs from that of a padded head."""
     scale = fitted_head_dim(model.config) ** -0.5
-    tensors = _scaled(model, model.config.layers[0].attention.score_scale / scale, ".q.weight", ".q.bias")
+    tensors = _scaled(model, model.config.layers[0].attention.score_scale / scale, "query")
     return replace(model, config=model.config.map_attention(lambda a: replace(a, scale=scale)), tensors=tensors)
 
 
@@ -69,8 +68,8 @@ def _fold_hidden_padding(model: Model) -> Model:
     """Zeros in the hidden state lower its mean square, which each RMS norm's gain and epsilon must make up for."""
     config = model.config
     share = config.hidden_size / _padded_hidden_size(config)
-    norm = replace(config.norm, eps=config.norm.eps * share)
-    return replace(model, config=replace(config, norm=norm), tensors=_scaled(model, math.sqrt(share), "norm.weight"))
+    config = config.map(Norm, lambda norm: replace(norm, eps=norm.eps * share))
+    return replace(model, config=config, tensors=_scaled(model, math.sqrt(share), "norm"))
 
 
 def _padded(model: Model) -> Model:
@@ -79,14 +78,14 @@ def _padded(model: Model) -> Model:
     config = model.config.map_attention(lambda a: replace(a, head_dim=head_dim))
     config = replace(config, hidden_size=_padded_hidden_size(config))
     tensors = {}
-    for name, shape in config.shapes().items():
-        tensor = model[name]
-        if head_dim > old and ".attn." in name and not name.endswith(".o.bias"):
-            axis = int(name.endswith(".o.weight"))
+    for spec in config.tensors():
+        tensor, has_head_columns = model[spec.name], (spec.role, spec.kind) == ("attention_output", "weight")
+        if head_dim > old and (spec.heads or has_head_columns):
+            axis = 1 if has_head_columns else 0
             tensor = concat(
                 [pad(head, head_dim, axis) for head in split(tensor, tensor.shape[axis] // old, axis)], axis
             )
-        for axis, length in enumerate(shape):
+        for axis, length in enumerate(spec.shape):
             tensor = pad(tensor, length, axis)
-        tensors[name] = tensor
+        tensors[spec.name] = tensor
     return replace(model, config=config, tensors=tensors)

@@ -30,13 +30,12 @@ def decoder_and_generator(model: Model, rows: int) -> tuple[dict[str, Tensor], d
         table = pad(model["positions.weight"][:POSITIONS], POSITIONS)
         decoder[f"{_EMBEDDINGS}.pe.pe"] = table.reshape(POSITIONS, 1, table.columns)
     in_layer = _IN_LAYER | {"mlp.up": "feed_forward.w_3" if model.config.layers[0].mlp.gated else "feed_forward.w_1"}
-    for name, tensor in model.tensors.items():
-        match name.split("."):
-            case ["layers", index, *module, part]:
-                decoder[f"decoder.transformer_layers.{index}.{in_layer['.'.join(module)]}.{part}"] = tensor
-            case ["final_norm", part]:
-                decoder[f"decoder.layer_norm.{part}"] = tensor
+    for spec in model.config.tensors():
+        if spec.layer is not None:
+            decoder[f"decoder.transformer_layers.{spec.layer}.{in_layer[spec.module]}.{spec.kind}"] = model[spec.name]
+        elif spec.role == "norm":
+            decoder[f"decoder.layer_norm.{spec.kind}"] = model[spec.name]
     bias = model["head.bias"]
     if rows > bias.rows:
         bias = concat([bias, full([rows - bias.rows], _NEVER, bias.dtype)])
-    return decoder, {"weight": embedding if model.config.embedding.tied else pad(model.head, rows), "bias": bias}
+    return decoder, {"weight": embedding if model.config.head.tied else pad(model.head, rows), "bias": bias}

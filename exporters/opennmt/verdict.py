@@ -25,13 +25,13 @@ def check(model: Model, options: OpenNmtOptions) -> Iterator[str]:
     config = model.config
     attention, mlp = config.layers[0].attention, config.layers[0].mlp
     width = attention.heads * fitted_head_dim(config)
-    if mlp.experts:
+    if config.layers[0].experts:
         raise MissingFeatureError(
             "opennmt", ["experts"], "Its router reads the hidden state before the norm, so it picks other experts."
         )
     if (mlp.activation, mlp.gated) not in ACTIVATIONS:
         raise UnsupportedError(f"opennmt has no {'gated' if mlp.gated else 'ungated'} MLP with {mlp.activation}.")
-    if width > config.hidden_size and config.norm.kind == "layer":
+    if width > config.hidden_size and config.wiring.norm.kind == "layer":
         raise MissingFeatureError("opennmt", ["head-size"], "Padding the hidden size would shift LayerNorm's mean.")
     if config.embedding.learned_positions and (attention.rope or width % 2):
         raise MissingFeatureError(

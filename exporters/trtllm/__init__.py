@@ -36,8 +36,8 @@ def _check(model: Model, options: TrtllmOptions) -> Iterator[str]:
     layer = config.layers[0]
     if layer.mlp.activation == "gelu-erf":
         yield "TensorRT-LLM has only the tanh form of GELU, which differs from this model's by up to 0.0005."
-    if layer.attention.qk_norm and not math.isclose(config.norm.eps, FIXED_EPSILON):
-        yield f"TensorRT-LLM's q and k norms use an epsilon of {FIXED_EPSILON:g}, not this model's {config.norm.eps:g}."
+    if (norm := layer.attention.qk_norm) and not math.isclose(norm.eps, FIXED_EPSILON):
+        yield f"TensorRT-LLM's q and k norms use an epsilon of {FIXED_EPSILON:g}, not this model's {norm.eps:g}."
     if min(windows := _windows(config)) < config.context:
         yield (
             f"A TensorRT-LLM checkpoint cannot hold a sliding window, so it is exact only up to {min(windows)} tokens. "
@@ -88,7 +88,7 @@ def _usage(path: str, context: int) -> list[str]:
 
 def _chosen(config: Config, layout: Layout) -> dict[str, object]:
     mapping = layout.mapping
-    experts = {"moe_tp": mapping.moe_tp, "moe_ep": mapping.moe_ep} if config.layers[0].mlp.experts else {}
+    experts = {"moe_tp": mapping.moe_tp, "moe_ep": mapping.moe_ep} if config.layers[0].experts else {}
     axis = None if mapping.embedding_axis is None else ("vocab", "hidden")[mapping.embedding_axis]
     return {"dtype": name_of(layout.dtype), "parallel_embedding": axis, **experts}
 

@@ -11,7 +11,7 @@ from ...canonical import rewrite
 from ...canonical.config import Config
 from ...canonical.features import features_of
 from ...canonical.model import Model
-from ...canonical.rope import rotary_share
+from ...canonical.parts.rope import rotary_share
 from ...common.errors import UnsupportedError
 from ..base import MissingFeatureError
 from . import gemma
@@ -82,19 +82,19 @@ def _all_biases(config: Config) -> dict[str, bool]:
 def _llama_keys(config: Config) -> dict[str, Any]:
     layer = config.layers[0]
     keys: dict[str, Any] = {"attn_bias": layer.attention.qkv_bias, "mlp_bias": layer.mlp.bias}
-    if experts := layer.mlp.experts:
+    if experts := layer.experts:
         keys["moe"] = {
             "num_experts": experts.count,
             "top_k": experts.active,
-            "normalization_mode": int(experts.renormalize),
+            "normalization_mode": int(experts.router.renormalize),
         }
     return keys
 
 
 def _qwen_keys(kind: str) -> Callable[[Config], dict[str, Any]]:
     def keys(config: Config) -> dict[str, Any]:
-        mlp = config.layers[0].mlp
-        width = {"moe_intermediate_size": mlp.width} if mlp.experts else {}
+        experts = config.layers[0].experts
+        width = {"moe_intermediate_size": experts.expert.width} if experts else {}
         # The class reads seq_length, but only log-n attention uses it.
         return _llama_keys(config) | {"qwen_type": kind, "seq_length": 8192} | width
 
@@ -116,13 +116,13 @@ def _fixed_shape_objections(config: Config) -> Iterator[str]:
     attention = config.layers[0].attention
     if attention.kv_heads != attention.heads:
         yield "fewer kv heads than heads"
-    if not math.isclose(config.norm.eps, FIXED_EPSILON):
-        yield f"a norm epsilon of {config.norm.eps:g}, as it always uses {FIXED_EPSILON:g}"
+    if not math.isclose(config.wiring.norm.eps, FIXED_EPSILON):
+        yield f"a norm epsilon of {config.wiring.norm.eps:g}, as it always uses {FIXED_EPSILON:g}"
 
 
 def _opt_objections(config: Config) -> Iterator[str]:
     yield from _fixed_shape_objections(config)
-    if config.norm.final != (config.norm.placement == "pre"):
+    if (config.final_norm is not None) != (config.wiring.placement == "pre"):
         yield "a final norm after post-norm blocks, or none after pre-norm blocks"
 
 
@@ -202,7 +202,7 @@ ARCHITECTURES = (
         "opt",
         _LEARNED,
         _DENSE | _names("post-norm no-final-norm"),
-        lambda config: {"do_layer_norm_before": config.norm.placement == "pre"},
+        lambda config: {"do_layer_norm_before": config.wiring.placement == "pre"},
         _opt_objections,
         zero_biases=_all_biases,
         pipelines=False,

@@ -16,7 +16,7 @@ def checkpoint_config(config: Config, layout: Layout) -> dict[str, Any]:
     attention, mlp = config.layers[0].attention, config.layers[0].mlp
     architecture, mapping = layout.architecture, layout.mapping
     ranks = {"world_size": mapping.tp * mapping.pp, "tp_size": mapping.tp, "pp_size": mapping.pp}
-    if mlp.experts:
+    if config.layers[0].experts:
         ranks |= {"moe_tp_size": mapping.moe_tp, "moe_ep_size": mapping.moe_ep}
     return {
         "architecture": architecture.name,
@@ -30,7 +30,7 @@ def checkpoint_config(config: Config, layout: Layout) -> dict[str, Any]:
         "num_key_value_heads": attention.kv_heads,
         "head_size": attention.head_dim,
         "hidden_act": "swiglu" if architecture.fuses_gate else _ACTIVATIONS[mlp.activation],
-        "norm_epsilon": config.norm.eps,
+        "norm_epsilon": config.wiring.norm.eps,
         **position_keys(config),
         **architecture.keys(config),
         "use_parallel_embedding": mapping.embedding_axis is not None,

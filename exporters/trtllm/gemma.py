@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from ...canonical.config import Config
+from ...canonical.parts.attention import Attention
 
 
 def objections(config: Config) -> Iterator[str]:
@@ -37,7 +38,7 @@ def gemma3_keys(config: Config) -> dict[str, Any]:
 def _shared_keys(config: Config) -> dict[str, Any]:
     return {
         "query_pre_attn_scalar": round(config.layers[0].attention.score_scale ** -2, 9),
-        "final_logit_softcapping": config.embedding.logit_soft_cap,
+        "final_logit_softcapping": config.head.soft_cap,
     }
 
 
@@ -45,7 +46,7 @@ def _period(config: Config) -> int | None:
     """The n for which every nth layer has one rope base and all others another. Windows settle a tie."""
     layers = config.layers
     ropes = [layer.attention.rope for layer in layers]
-    rest = {replace(layer, attention=replace(layer.attention, rope=None, window=None)) for layer in layers}
+    rest = {layer.map(Attention, lambda each: replace(each, rope=None, window=None)) for layer in layers}
     if len(rest) > 1:
         return None
 

@@ -53,7 +53,7 @@ def valid_tp(config: Config, quantization: Quantization, embedding_axis: int | N
 
 
 def _valid_moe_ep(config: Config, mapping: Mapping, quantization: Quantization) -> list[int]:
-    experts = config.layers[0].mlp.experts
+    experts = config.layers[0].experts
     groups = [each for each in divisors(experts.count if experts else 1) if mapping.tp % each == 0]
     return [each for each in groups if not _fault(config, replace(mapping, moe_ep=each), quantization)]
 
@@ -80,7 +80,7 @@ def _architecture(model: Model, options: TrtllmOptions) -> Architecture:
             f"--quant fp8 is known to load only in {' and '.join(FP8_CLASSES)}, and this model needs {name}. "
             "Use --quant int8-wo, or `weightcast export hf --quant fp8` for TensorRT-LLM's PyTorch backend."
         )
-    if options.quant == "int4-group" and model.config.layers[0].mlp.experts:
+    if options.quant == "int4-group" and model.config.layers[0].experts:
         raise UnsupportedError(
             "--quant int4-group: its layout for a mixture of experts could not be confirmed. Use --quant int4-wo."
         )
@@ -89,7 +89,7 @@ def _architecture(model: Model, options: TrtllmOptions) -> Architecture:
 
 def _expert_groups(config: Config, options: TrtllmOptions) -> int:
     tp, slices, groups = options.tp, options.moe_tp, options.moe_ep
-    if (slices or groups) and not config.layers[0].mlp.experts:
+    if (slices or groups) and not config.layers[0].experts:
         raise InputError("--moe-tp and --moe-ep share out experts, and this model has none. Leave them out.")
     groups = groups or (tp // slices if slices else 1)
     if not groups or (slices or tp // groups) * groups != tp:

@@ -30,15 +30,16 @@ class Mapping:
 
     def faults(self, config: Config) -> Iterator[str]:
         """Why the tp ranks cannot share this model evenly. TensorRT-LLM checks only the first of these."""
-        attention, mlp = config.layers[0].attention, config.layers[0].mlp
+        layer = config.layers[0]
+        attention, mlp, experts = layer.attention, layer.mlp, layer.experts
         if attention.heads % self.tp:
             yield f"--tp {self.tp} does not divide the {attention.heads} attention heads"
         if attention.kv_heads % self.tp and self.tp % attention.kv_heads:
             yield f"--tp {self.tp} is neither a divisor nor a multiple of the {attention.kv_heads} kv heads"
-        if mlp.experts and mlp.experts.count % self.moe_ep:
-            yield f"--moe-ep {self.moe_ep} does not divide the {mlp.experts.count} experts"
+        if experts and experts.count % self.moe_ep:
+            yield f"--moe-ep {self.moe_ep} does not divide the {experts.count} experts"
         if mlp.width % self.moe_tp:
-            yield f"{'--moe-tp' if mlp.experts else '--tp'} {self.moe_tp} does not divide the MLP width of {mlp.width}"
+            yield f"{'--moe-tp' if experts else '--tp'} {self.moe_tp} does not divide the MLP width of {mlp.width}"
         if self.embedding_axis == 1 and config.hidden_size % self.tp:
             yield f"--tp {self.tp} does not divide the hidden size of {config.hidden_size}, as a split embedding needs"
 

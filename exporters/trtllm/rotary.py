@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...canonical.config import Config
-from ...canonical.rope import (
+from ...canonical.parts.rope import (
     DynamicScaling,
     Llama3Scaling,
     LongRopeScaling,

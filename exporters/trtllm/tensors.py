@@ -62,10 +62,10 @@ class Sharder:
 
     def _layer(self, layer: str) -> Iterator[tuple[str, Shards]]:
         config, quantization = self.model.config, self.layout.quantization
-        for source, name in (_FOUR_NORMS if config.norm.on_outputs else _TWO_NORMS).items():
+        for source, name in (_FOUR_NORMS if config.wiring.output_norms else _TWO_NORMS).items():
             yield from _named(name, self._copies(f"{layer}.{source}")).items()
         linears = {"attention.qkv": self._qkv(layer), "attention.dense": self._columns(f"{layer}.attn.o")}
-        if experts := config.layers[0].mlp.experts:
+        if experts := config.layers[0].experts:
             yield "mlp.router.weight", [self.model[f"{layer}.mlp.router.weight"].astype(F32)] * self.tp
             linears |= self._experts(layer, experts.count)
         else:

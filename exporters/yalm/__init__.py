@@ -8,8 +8,9 @@ from ...canonical.model import Model
 from ...runtime_formats.plan import Plan
 from ...runtime_formats.safetensors import safetensors_file
 from ..base import Exporter
+from . import version1
 from .metadata import model_metadata
-from .profile import EXTENDED_FEATURES, Profile, YalmOptions, choose_profile
+from .profile import Profile, YalmOptions, choose_profile
 from .tensors import model_tensors
 from .tokenizer import pack_tokenizer
 
@@ -40,7 +41,7 @@ EXPORTER = Exporter(
     name="yalm",
     summary="One file with weights and tokenizer, for `weightcast run` and for yalm.",
     options=YalmOptions,
-    features=EXTENDED_FEATURES,
+    features=version1.FEATURES,
     check=lambda model, options: choose_profile(model.config, options).caveats,
     plan=_plan,
     suffix=".yalm",

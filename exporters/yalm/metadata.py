@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict
-from typing import Any
 
 from ...canonical.config import Config
-from ...canonical.features import features_of
 from ...canonical.model import Model
+from . import version1
 from .profile import Profile
 
 
@@ -20,14 +18,15 @@ def model_metadata(model: Model, profile: Profile) -> dict[str, str]:
         values |= {
             "dtype": f"{profile.weights}+ext",  # Upstream aborts on this, where it would ignore what it cannot run.
             "ext_version": "1",
-            "ext_features": json.dumps(features_of(config)),
-            "ext_config": json.dumps(_ext_config(config), separators=(",", ":")),
+            "ext_features": json.dumps(version1.ext_features(config)),
+            "ext_config": json.dumps(version1.ext_config(config), separators=(",", ":")),
         }
     return values
 
 
 def _upstream_keys(config: Config, context: int) -> dict[str, str]:
-    attention, mlp = config.layers[0].attention, config.layers[0].mlp
+    layer = config.layers[0]
+    attention, mlp, experts = layer.attention, layer.mlp, layer.experts
     values = {
         "dim": config.hidden_size,
         "hidden_dim": mlp.width,
@@ -39,20 +38,11 @@ def _upstream_keys(config: Config, context: int) -> dict[str, str]:
         "max_seq_len": context,
         "rope_theta": attention.rope.theta if attention.rope else 1.0,
         "rotary_dim": attention.rope.dims if attention.rope else 0,
-        "norm_eps": config.norm.eps,
+        "norm_eps": config.wiring.norm.eps,
         "norm_type": "rmsnorm",
         "act_type": "silu" if mlp.activation == "silu" else "gelu",
-        "n_experts": mlp.experts and mlp.experts.count,
-        "n_experts_active": mlp.experts and mlp.experts.active,
+        "n_experts": experts and experts.count,
+        "n_experts_active": experts and experts.active,
         "qkv_clip": attention.qkv_clip,
     }
     return {key: str(value) for key, value in values.items() if value is not None}
-
-
-def _ext_config(config: Config) -> dict[str, Any]:
-    """Version 1 has the field names of `Config`. A test holds them to the specification, should those ever change."""
-    values = asdict(config)
-    for layer, written in zip(config.layers, values["layers"], strict=True):
-        if (rope := layer.attention.rope) and rope.scaling:
-            written["attention"]["rope"]["scaling"]["kind"] = rope.scaling.kind
-    return values

@@ -12,14 +12,6 @@ from ...common.errors import InputError, UnsupportedError
 from ..base import MissingFeatureError, Options, option
 
 UPSTREAM_FEATURES = frozenset({"partial-rotary", "head-size", "qkv-clip", "experts", "gelu-tanh", "sliding-window"})
-# Spelled out, so that a feature added to the canonical model is refused until the format and the engine have it.
-EXTENDED_FEATURES = UPSTREAM_FEATURES | {
-    *("rope-scaling", "no-rope", "learned-positions", "mixed-layers"),
-    *("qkv-bias", "output-bias", "qk-norm", "attention-scale", "attention-soft-cap"),
-    *("ungated-mlp", "mlp-bias", "unnormalized-experts", "gelu-erf", "quick-gelu", "relu", "relu2"),
-    *("layer-norm", "norm-offset", "post-norm", "parallel-block", "output-norms", "no-final-norm"),
-    *("embedding-scale", "projected-embedding", "head-bias", "logit-soft-cap"),
-}
 _MOST_UPSTREAM_EXPERTS = 64
 _UPSTREAM_FP16_LANES = 16
 
@@ -71,10 +63,10 @@ def choose_profile(config: Config, options: YalmOptions) -> Profile:
 
 
 def _other_obstacles(config: Config, weights: str) -> Iterator[str]:
-    attention, mlp = config.layers[0].attention, config.layers[0].mlp
+    attention, mlp, experts = config.layers[0].attention, config.layers[0].mlp, config.layers[0].experts
     if weights in ("bf16", "int8"):
         yield f"{weights} weights"
-    if mlp.experts and mlp.experts.count > _MOST_UPSTREAM_EXPERTS:
+    if experts and experts.count > _MOST_UPSTREAM_EXPERTS:
         yield f"more than {_MOST_UPSTREAM_EXPERTS} experts"
     widths = (config.hidden_size, attention.heads * attention.head_dim, mlp.width)
     if weights == "fp16" and any(width % _UPSTREAM_FP16_LANES for width in widths):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,8 +12,8 @@ from ...canonical.difference import compare
 from ...common.errors import InputError, UnsupportedError
 from ...common.fields import Fields
 from ..naming import Naming
-from ..rules import Rule
-from ..rules.draft import Draft
+from ..rules import Requires, Rule
+from ..rules.draft import Draft, checked_path
 
 UNMODELLED: Mapping[str, Any] = {
     **dict.fromkeys(("add_cross_attention", "alibi", "is_encoder_decoder", "qk_layernorm", "rope_interleaved"), False),
@@ -26,6 +25,14 @@ UNMODELLED: Mapping[str, Any] = {
     "pruned_heads": {},
 }
 """Keys that change the arithmetic, each with the value at which it does not. One that no rule reads must have it."""
+HARMLESS = (
+    *("architectures", "dtype", "transformers_version", "use_cache", "pretraining_tp", "chunk_size_feed_forward"),
+    *("output_hidden_states", "output_router_logits", "return_dict", "id2label", "label2id", "problem_type"),
+    *("initializer_range", "router_aux_loss_coef", "attention_dropout", "hidden_dropout"),
+    *("attn_pdrop", "embd_pdrop", "resid_pdrop"),
+    *("bos_token_id", "eos_token_id", "pad_token_id"),
+)
+"""Keys of many families that change no logits. A test requires every other key to be read, or listed by its family."""
 _FP32_ROUNDING = 2e-7
 """Other formats' files hold their numbers no more exactly."""
 
@@ -48,6 +55,12 @@ class Family:
     """Turns a config of one of the aliases into the usual form."""
     ships_code: bool = False
     """Whether its makers publish it with code of its own, which computes what the declaration says."""
+    harmless: Sequence[str] = ()
+    """Keys of transformers' config class that change no logits, beyond those of `HARMLESS`."""
+
+    def __post_init__(self) -> None:
+        for path in self.fixed:
+            checked_path(path)
 
     def read_config(self, fields: Fields) -> Config:
         fields = self.upgrade(fields) if self.upgrade else fields
@@ -56,20 +69,21 @@ class Family:
         draft = Draft(self.fixed)
         for rule in self.rules:
             rule.read(seen, draft)
-        _refuse_unmodelled(seen)
+        for rule in _unmodelled_keys(seen):
+            rule.read(seen, draft)
         fields.asked.update(seen.asked)
         return draft.config()
 
     def write_config(self, config: Config) -> dict[str, Any]:
         """The keys that describe `config`. Raises UnsupportedError unless reading them gives `config` again."""
         values: dict[str, Any] = {"architectures": [self.architecture], "model_type": self.model_type}
-        for rule in self.rules:
-            values.update(rule.write(config))
         try:
+            for rule in self.rules:
+                values.update(rule.write(config))
             again = self.read_config(Fields(values, "its config"))
         except InputError as error:
             raise UnsupportedError(f"{self.model_type} cannot express this model: {error}") from None
-        found = compare(_in_effect(config), _in_effect(again), _FP32_ROUNDING)
+        found = compare(config.in_effect(), again.in_effect(), _FP32_ROUNDING)
         if differing := dict.fromkeys(each.path.removeprefix("layers.") for each in found):
             raise MismatchError(self.model_type, list(differing))
         return values
@@ -83,18 +97,6 @@ class MismatchError(UnsupportedError):
         self.paths = paths
 
 
-def _refuse_unmodelled(fields: Fields) -> None:
-    for key, neutral in UNMODELLED.items():
-        if fields.prefix + key in fields.asked or key not in fields.values:
-            continue
-        value, harmless = fields.raw(key), json.dumps(neutral)
-        if value is not None and value != neutral and str(value).lower() not in (harmless, f"{harmless}.0"):
-            raise UnsupportedError(
-                f"{fields.origin} sets {fields.prefix}{key} to {json.dumps(value, default=str)}, which changes the "
-                "model in a way that weightcast cannot carry over. "
-                f"If the model's code ignores that key, add --set {fields.prefix}{key}={harmless}."
-            )
-
-
-def _in_effect(config: Config) -> Config:
-    return config.map_attention(lambda attention: attention.in_effect(config.context))
+def _unmodelled_keys(fields: Fields) -> list[Rule]:
+    unread = (key for key in UNMODELLED if key in fields.values and fields.prefix + key not in fields.asked)
+    return [Requires(key, UNMODELLED[key]) for key in unread]

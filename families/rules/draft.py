@@ -1,50 +1,144 @@
-"""A `Config` in the making, with its fields addressed by path, such as "attention.heads"."""
+"""A `Config` in the making, with the fields of its parts addressed by path, such as "attention.heads"."""
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import typing
+from collections.abc import Mapping
 from typing import Any
 
-from ...canonical.config import Attention, Config, Embedding, Layer, Mlp, Norm
+from ...canonical.config import Config
+from ...canonical.parts.attention import Attention
+from ...canonical.parts.base import GROUPS, Op, Part, PartT
+from ...canonical.parts.embedding import Embedding, LmHead
+from ...canonical.parts.experts import Experts
+from ...canonical.parts.layer import Layer
+from ...canonical.parts.mlp import Mlp
+from ...canonical.parts.norm import Norm
+from ...canonical.parts.wiring import Wiring
+from ...common.errors import InputError, suggestion
+
+_TOP_LEVEL = ("hidden_size", "context", "layers", "ops", "final_norm")
+_SYNONYMS = {
+    "embedding.tied": "head.tied",
+    "embedding.head_bias": "head.bias",
+    "embedding.logit_soft_cap": "head.soft_cap",
+    "norm.placement": "wiring.placement",
+    "norm.on_outputs": "wiring.output_norms",
+    "norm.final": "final_norm",
+}
+"""Paths that other packages' families use, and so stay."""
 
 
-class Draft(dict[str, Any]):
-    """Values by path. One under "attention." or "mlp." may be a function of the layer's index.
+class Draft:
+    """Values by path. A path that is not set, or is None, keeps its default, which is Llama's.
 
-    The path "layers" holds their count. A path that is not set keeps the default of `Config`, which is Llama's.
+    A path is a part's `GROUP` and one of its fields, and may go on into a part that it holds: "experts.router.score".
+    A held part starts from the values of its own group, so "attention.qk_norm": True is the model's usual norm.
+
+    "layers" is their count, and "ops" the classes of a layer's ops: by default attention, and then an MLP or experts.
+    Whatever belongs to a layer may be a function of the layer's index.
     """
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self._values = {checked_path(path): value for path, value in values.items()}
+
+    def __setitem__(self, path: str, value: Any) -> None:
+        self._values[checked_path(path)] = value
+
+    def __getitem__(self, path: str) -> Any:
+        return self._values[checked_path(path)]
+
+    def get(self, path: str, default: Any = None) -> Any:
+        return self._values.get(checked_path(path), default)
 
     @property
     def head_dim(self) -> int:
         return int(self.get("attention.head_dim") or self["hidden_size"] // self["attention.heads"])
 
-    @property
-    def width(self) -> Any:
-        return self.get("mlp.width") or 4 * self["hidden_size"]
-
     def config(self) -> Config:
+        outer = self._values_at(0)
         return Config(
             self["hidden_size"],
             self["context"],
-            Embedding(**self._group("embedding")),
-            Norm(**self._group("norm")),
+            _build(Embedding, outer),
             tuple(map(self._layer, range(self["layers"]))),
+            _build(Norm, outer) if outer.get("final_norm", True) else None,
+            _build(LmHead, outer),
         )
 
     def _layer(self, index: int) -> Layer:
-        attention = {"kv_heads": self["attention.heads"], "head_dim": self.head_dim} | self._group("attention", index)
-        if attention.get("window", 0) >= self["context"]:
-            del attention["window"]
-        return Layer(Attention(**attention), Mlp(**{"width": self.width} | self._group("mlp", index)))
+        values = self._values_at(index)
+        kinds: tuple[type[Op], ...] = values.get("ops") or (Attention, Experts if values.get("experts.count") else Mlp)
+        return _build(Wiring, values).layer(*(_build(kind, values) for kind in kinds))
 
-    def _group(self, group: str, layer: int = 0) -> dict[str, Any]:
-        values = {path.partition(".")[2]: value for path, value in self.items() if path.startswith(f"{group}.")}
-        values = {name: value(layer) if callable(value) else value for name, value in values.items()}
-        return {name: value for name, value in values.items() if value is not None}
+    def _values_at(self, layer: int) -> dict[str, Any]:
+        """What is set for one layer, and the defaults that follow from it."""
+        values = {path: value(layer) if callable(value) else value for path, value in self._values.items()}
+        values = {path: value for path, value in values.items() if value is not None}
+        defaults = {"mlp.width": 4 * values["hidden_size"], "norm.bias": values.get("norm.kind") == "layer"}
+        if heads := values.get("attention.heads"):
+            defaults |= {"attention.kv_heads": heads, "attention.head_dim": values["hidden_size"] // heads}
+        if values.get("attention.window", 0) >= values["context"]:
+            del values["attention.window"]
+        return defaults | values
+
+
+def _build(kind: type[PartT], values: Mapping[str, Any], own: Mapping[str, Any] | None = None) -> PartT:
+    """A part from the values of its group, and its `own` over them."""
+    given = {**_below(values, kind.GROUP), **(own or {})}
+    fields = {name: value for name, value in given.items() if "." not in name}
+    for name, held in _held_parts(kind).items():
+        inner = _below(given, name)
+        is_required = kind.__dataclass_fields__[name].default is dataclasses.MISSING
+        stated = fields.pop(name, is_required or bool(inner))
+        if stated:
+            fields[name] = stated if isinstance(stated, Part) else _build(held, values, inner)
+    try:
+        return kind(**fields)
+    except TypeError as error:
+        raise InputError(f"The family's declaration leaves a path unset: {error}.") from None
+
+
+def _below(values: Mapping[str, Any], stem: str | None) -> dict[str, Any]:
+    prefix = f"{stem}."
+    return {path.removeprefix(prefix): value for path, value in values.items() if path.startswith(prefix)}
+
+
+@functools.cache
+def _held_parts(kind: type) -> dict[str, type[Part]]:
+    """The fields that hold a part of one class, or else None."""
+    hints, held = typing.get_type_hints(kind), {}
+    for field in dataclasses.fields(kind):
+        classes = set(typing.get_args(hints[field.name]) or [hints[field.name]]) - {type(None)}
+        if len(classes) == 1 and isinstance(only := classes.pop(), type) and issubclass(only, Part):
+            held[field.name] = only
+    return held
+
+
+@functools.cache
+def checked_path(path: str) -> str:
+    """The usual spelling of a path. One that leads to no field is an error, as its value would be lost."""
+    path = _SYNONYMS.get(path, path)
+    group = path.partition(".")[0]
+    known = _paths(GROUPS[group], group) if group in GROUPS else [*_TOP_LEVEL, *(f"{each}.*" for each in GROUPS)]
+    if path not in known:
+        raise InputError(f"A family's declaration has the unknown path {path}. {suggestion(path, known)}")
+    return path
+
+
+def _paths(kind: type[Part], stem: str) -> list[str]:
+    inner = (path for name, held in _held_parts(kind).items() for path in _paths(held, f"{stem}.{name}"))
+    return [*(f"{stem}.{field.name}" for field in dataclasses.fields(kind)), *inner]
 
 
 def value_at(config: Config, path: str) -> Any:
-    """What `config` holds at a path of `Draft`, going by its first layer."""
-    group, _, name = path.partition(".")
-    if not name:
+    """What `config` holds at a path, going by the first part of that group."""
+    group, *names = checked_path(path).split(".")
+    if not names:
         return len(config.layers) if group == "layers" else getattr(config, group)
-    return getattr(getattr(config.layers[0] if group in ("attention", "mlp") else config, group), name)
+    value: Any = config.wiring if GROUPS[group] is Wiring else config.first(GROUPS[group])
+    for name in names:
+        value = value and getattr(value, name)
+    return value

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...canonical.config import Config
-from ...canonical.rope import (
+from ...canonical.parts.attention import Attention
+from ...canonical.parts.rope import (
     DynamicScaling,
     LinearScaling,
     Llama3Scaling,
@@ -22,8 +23,8 @@ from ...canonical.rope import (
 )
 from ...common.errors import InputError, UnsupportedError, listing
 from ...common.fields import Fields, boolean, count, list_of, number, text
-from . import FULL, SLIDING
 from .draft import Draft
+from .window import FULL, SLIDING
 
 ORIGINAL, SHARE = "original_max_position_embeddings", "partial_rotary_factor"
 KINDS = {kind: kind for kind in ("default", "linear", "dynamic", "llama3", "yarn", "longrope")}
@@ -43,7 +44,7 @@ class Rotary:
         sections = [fields.section("rope_scaling"), fields.section("rope_parameters")]
         draft["attention.rope"] = self.rope(fields, sections, "rope_theta", draft)
 
-    def rope(self, fields: Fields, sections: list[Fields], theta_key: str, draft: Draft) -> Rope:
+    def rope(self, fields: Fields, sections: list[Fields], theta_key: str, draft: Draft, head_dim: int = 0) -> Rope:
         """The scaling is that of the first section that is not empty, as in transformers 5."""
         theta = _setting(fields, sections, "rope_theta", theta_key)
         share = _setting(fields, sections, SHARE, SHARE, 1.0)
@@ -54,7 +55,7 @@ class Rotary:
             )
         section = next((section for section in sections if section.values), sections[0])
         scaling = _read_scaling(self._kind(section), section, fields, draft["context"])
-        return Rope(theta, int(draft.head_dim * share), scaling)
+        return Rope(theta, int((head_dim or draft.head_dim) * share), scaling)
 
     def _kind(self, section: Fields) -> str:
         kinds = self.kinds or KINDS
@@ -68,12 +69,14 @@ class Rotary:
         return kinds[name or "default"]
 
     def write(self, config: Config) -> Mapping[str, Any]:
-        attention = config.layers[0].attention
-        rope = attention.rope or Rope(1e4, attention.head_dim)
+        attention = config.first(Attention)
+        return self.keys(attention.rope or Rope(1e4, attention.head_dim), attention.head_dim, config.context)
+
+    def keys(self, rope: Rope, head_dim: int, context: int) -> dict[str, Any]:
         plain: dict[str, Any] = {"rope_theta": rope.theta}
         if self.partial:
-            plain[SHARE] = rotary_share(rope.dims, attention.head_dim)
-        scaling = write_scaling(rope.scaling, config.context)
+            plain[SHARE] = rotary_share(rope.dims, head_dim)
+        scaling = write_scaling(rope.scaling, context)
         values = plain | {"rope_scaling": scaling, "rope_parameters": (scaling or {"rope_type": "default"}) | plain}
         if isinstance(rope.scaling, LongRopeScaling):
             values[ORIGINAL] = rope.scaling.original_context  # where transformers 4 looks for it

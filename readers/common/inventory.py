@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 
-from ...canonical.config import Shape
+from ...canonical.parts.tensor_spec import Shape
 from ...common.errors import InputError, listing
 from ...tensors.dtypes import DType, name_of
 from ...tensors.tensor import Tensor

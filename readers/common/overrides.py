@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ...canonical.model import Model
+from ...canonical.parts.attention import Attention
 from ...common.fields import Fields
 from ...families import family_expressing, family_for
 from ..base import Overrides, overridden
@@ -24,7 +25,7 @@ def restore(model: Model, overrides: Overrides, lost: str | None = None) -> Mode
         model = replace(model, warnings=(*model.warnings, LOST[lost].format(model.config.context)))
     if not overrides:
         return model
-    adds_window = "sliding_window" in overrides and not any(layer.attention.window for layer in model.config.layers)
+    adds_window = "sliding_window" in overrides and not any(each.window for each in model.config.find_all(Attention))
     hint = "mistral" if adds_window and model.family in (None, "llama") else model.family
     family, values = family_expressing(model.config, hint)
     if adds_window:
@@ -35,6 +36,6 @@ def restore(model: Model, overrides: Overrides, lost: str | None = None) -> Mode
         family = family_for(fields)
         config = family.read_config(fields)
     tensors, checks = {**model.tensors, "head.weight": model.head}, model.checks
-    if config.embedding.tied:
+    if config.head.tied:
         checks = (*checks, Same(model["embed.weight"], tensors.pop("head.weight"), KEEP_BOTH))
     return replace(model, config=config, tensors=tensors, family=family.model_type, checks=checks)

@@ -34,7 +34,7 @@ def _fit_unpacked(
     family: Family, config: Config, tensors: dict[str, Tensor], unpacked: Mapping[str, Tensor]
 ) -> list[Tensor]:
     """Turn the weights that the family stores as [in, out], and remove and return the biases that it lacks."""
-    _, slots = best_naming(family, config.with_embedding(tied=False), tensors)
-    tensors.update((name, tensor.T) for name, tensor in unpacked.items() if name in slots and slots[name].transposed)
+    _, slots = best_naming(family, config.with_head(tied=False), tensors)
+    tensors.update((name, tensor.T) for name, tensor in unpacked.items() if name in slots and slots[name].is_transposed)
     biases = (name.removesuffix("weight") + "bias" for name in unpacked)
     return [tensors.pop(name) for name in biases if name in tensors and name not in slots]

@@ -14,15 +14,15 @@ from ...tensors.tensor import Tensor
 
 def assemble(family: Family, config: Config, raw: Mapping[str, Tensor], where: str) -> Model:
     """The model that `raw` holds. Whether its head is tied goes by what is stored as well as by the config."""
-    naming, slots = best_naming(family, config.with_embedding(tied=False), raw)
-    left_out = [name for name in raw if naming.is_left_out(name)]
+    naming, slots = best_naming(family, config.with_head(tied=False), raw)
+    left_out = [name for name in raw if name not in slots and naming.is_left_out(name)]
     stored = {
         name: raw[name] for name in raw if name in slots or not (naming.is_buffer(name) or naming.is_left_out(name))
     }
     embed, head = (name_holding(slots, part) for part in ("embed.weight", "head.weight"))
-    if config.embedding.tied and embed not in stored and head in stored:
+    if config.head.tied and embed not in stored and head in stored:
         stored[embed] = stored[head]
-    tied = stored[head] is stored.get(embed) if head in stored else config.embedding.tied
+    tied = stored[head] is stored.get(embed) if head in stored else config.head.tied
     if tied:
         stored.pop(head, None)
         del slots[head]
@@ -32,13 +32,11 @@ def assemble(family: Family, config: Config, raw: Mapping[str, Tensor], where: s
         check_shape(stored[name], slot, config)
         tensors.update(slot.read(stored[name]))
     warning = f"Only the text model is read. {len(left_out)} tensors are left out: {listing(left_out, 2)}."
-    return Model(
-        config.with_embedding(tied=tied), tensors, "hf", family.model_type, warnings=(warning,) if left_out else ()
-    )
+    return Model(config.with_head(tied=tied), tensors, "hf", family.model_type, warnings=(warning,) if left_out else ())
 
 
 def name_holding(slots: Mapping[str, Slot], canonical: str) -> str:
-    return next(name for name, slot in slots.items() if canonical in slot.parts)
+    return next(name for name, slot in slots.items() if slot.holds(canonical))
 
 
 def best_naming(family: Family, config: Config, names: Collection[str]) -> tuple[Naming, dict[str, Slot]]:
@@ -79,7 +77,7 @@ def check_shape(tensor: Tensor, slot: Slot, config: Config) -> None:
     if tensor.shape == slot.shape:
         return
     remedy = "KEY=VALUE"
-    if slot.parts.keys() & {"embed.weight", "head.weight"} and tensor.shape[1:] == slot.shape[1:]:
+    if slot.specs[0].role in ("embedding", "lm_head") and tensor.shape[1:] == slot.shape[1:]:
         remedy = f"vocab_size={tensor.shape[0]} (it says {config.vocab_size})"
     raise InputError(
         f"{tensor.label} has shape {list(tensor.shape)}, but the config implies {list(slot.shape)}. "

@@ -15,7 +15,7 @@ from ...canonical.config import Config
 from ...canonical.model import Model
 from ...common.errors import InputError, UnsupportedError, listing
 from ...families import Family, families_expressing
-from ...families.naming import QKV, Naming, Slot
+from ...families.naming import Naming, Slot
 from ...tensors.tensor import Tensor
 from ..common.checks import differing_blocks
 from ..hf.tensors import best_naming, name_holding
@@ -43,7 +43,7 @@ def merge(base: Model, changes: Mapping[str, Change], where: str) -> Model:
         _apply(change, slots[f"{module}.weight"], slots.get(f"{module}.bias"), tensors)
     _check_vocabulary(tensors, config, where)
     if tensors[HEAD] is tensors[EMBED]:
-        config = config.with_embedding(tied=True)
+        config = config.with_head(tied=True)
         del tensors[HEAD]
     skipped = [f"The adapter's {len(left_out)} modules outside the text model are left out."] if left_out else []
     return replace(base, config=config, tensors=tensors, warnings=(*base.warnings, *skipped), source_dtype=base.dtype)
@@ -51,7 +51,7 @@ def merge(base: Model, changes: Mapping[str, Change], where: str) -> Model:
 
 def _naming(model: Model, changes: Mapping[str, Change]) -> tuple[Family, Naming, dict[str, Slot]]:
     """The base's own family; or, if its layout did not say, whichever fits both it and the adapter."""
-    config, names = model.config.with_embedding(tied=False), [f"{module}.weight" for module in changes]
+    config, names = model.config.with_head(tied=False), [f"{module}.weight" for module in changes]
     expressing = (family for family, _ in families_expressing(config, model.family))
     first = next(expressing)
     families = [first] if first.model_type == model.family else [first, *expressing]
@@ -71,7 +71,7 @@ def _check_claimed(
         slot = slots[f"{module}.weight"]
         if change.saved("bias") and f"{module}.bias" not in slots:
             raise InputError(f"The adapter {where} has a bias for {module}, and the base has none. Use its own base.")
-        if base.family not in (None, family.model_type) and (len(slot.shape) == 1 or EMBED in slot.parts):
+        if base.family not in (None, family.model_type) and (len(slot.shape) == 1 or slot.holds(EMBED)):
             raise UnsupportedError(
                 f"The adapter {where} changes {module}, which the {base.layout} layout may hold in another form than "
                 "it was trained in. Merge it into the original checkpoint."
@@ -81,9 +81,9 @@ def _check_claimed(
 def _with_needed_biases(model: Model, slots: Mapping[str, Slot], changes: Mapping[str, Change]) -> Model:
     """`lora_bias` may give a module the first bias that it has."""
     biased = (slots[f"{module}.weight"] for module, change in changes.items() if "b_bias" in change.tensors)
-    names = " ".join(name for slot in biased for name in slot.parts)
-    qkv = any(name in names for name in QKV)
-    return rewrite.with_zero_biases(model, qkv=qkv, out="attn.o" in names, mlp="mlp." in names, head=HEAD in names)
+    roles = {spec.role for slot in biased for spec in slot.specs}
+    qkv, out = bool(roles & {"query", "key", "value"}), "attention_output" in roles
+    return rewrite.with_zero_biases(model, qkv=qkv, out=out, mlp="mlp" in roles, head="lm_head" in roles)
 
 
 def _with_vocabulary(config: Config, changes: list[Change]) -> Config:
@@ -113,7 +113,7 @@ def _apply(change: Change, weight_slot: Slot, bias_slot: Slot | None, tensors: d
             expect_shape(saved, slot.shape)
             tensors.update(slot.read(saved))
     if "rows" in change.tensors:
-        part = next(iter(weight_slot.parts))
+        part = weight_slot.specs[0].name
         tensors[part] = change.with_trained_rows(tensors[part])
     if low_rank := change.low_rank:
         weight = weight_slot.join(tensors)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ...canonical.config import Shape
+from ...canonical.parts.tensor_spec import Shape
 from ...common.errors import InputError
 from ...tensors.compose import concat, full
 from ...tensors.dtypes import F32

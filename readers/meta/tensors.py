@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ...canonical.config import Config
 from ...canonical.model import Check, Model
-from ...tensors.compose import concat, from_adjacent_pairs, split
+from ...tensors.compose import concat, split
 from ...tensors.tensor import Tensor
 from ..common.checks import KEEP_BOTH, Same
 from ..common.sharded import Replicas, join
@@ -61,16 +61,11 @@ def shares_head(slices: Mapping[str, Sequence[Tensor]]) -> bool:
 def assemble(config: Config, tensors: Mapping[str, Tensor], layout: str, family: str, check: Check) -> Model:
     """Drop what only repeats other values, and put the rows of q and k in the canonical order."""
     tensors, checks = dict(tensors), [check]
-    if config.embedding.tied and "head.weight" in tensors and "embed.weight" in tensors:
+    if config.head.tied and "head.weight" in tensors and "embed.weight" in tensors:
         checks.append(Same(tensors["embed.weight"], tensors.pop("head.weight"), KEEP_BOTH))
     checks += _drop_repeated_heads(config, tensors)
     model = Model(config, tensors, layout, family, checks=tuple(checks))  # checks the shapes that the rest relies on
-    ordered = {
-        name: from_adjacent_pairs(tensors[name], layer.attention.head_dim, layer.attention.rope.dims)
-        for index, layer in enumerate(config.layers)
-        for name in (f"layers.{index}.attn.q.weight", f"layers.{index}.attn.k.weight")
-        if layer.attention.rope
-    }
+    ordered = {spec.name: spec.rotary.from_interleaved(model[spec.name]) for spec in config.tensors() if spec.rotary}
     return replace(model, tensors=tensors | ordered)
 
 

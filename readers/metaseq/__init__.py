@@ -44,7 +44,7 @@ def read(source: Location, overrides: Overrides) -> Model:
     config, family, generation = described(values, first.name, overrides)
     if not settings.get("no_scale_embedding", boolean, True):
         config = config.with_embedding(scale=math.sqrt(config.hidden_size))
-    if config.embedding.tied and "head.weight" in tensors:
+    if config.head.tied and "head.weight" in tensors:
         checks.append(Same(tensors["embed.weight"], tensors.pop("head.weight"), KEEP_BOTH))
     if flat_lengths(first) and not first.metadata and config.vocab_size != VOCABULARY:
         guesses += guess(overrides, "vocab_size", config.vocab_size, "its vocabulary size")

@@ -5,11 +5,10 @@ from __future__ import annotations
 import bisect
 from dataclasses import replace
 
-from ...canonical.config import Config, TensorName
+from ...canonical.config import Config
 from ...canonical.model import Check, Generation, Model
 from ...canonical.rewrite import fold_embedding_scale
 from ...storage.location import Location
-from ...tensors.compose import from_adjacent_pairs
 from ...tensors.dtypes import BF16, F16, F32
 from ...tensors.tensor import Tensor
 from ..base import Overrides
@@ -39,6 +38,7 @@ _INNER = {
     "mlp.down": "feed_forward.w_2",
     "mlp.up": "feed_forward.w_3",
 }
+_BY_TOKEN = ("embedding", "lm_head")
 _NEVER = -1000
 """A generator bias below this keeps its token from ever being chosen."""
 
@@ -55,7 +55,7 @@ def read_as_stored(file: Location) -> Model:
         checks.append(Zero(table[rows:]))
     if vocabulary.tokens[-1] == "<blank>" and tensors["head.bias"][-1:].numpy(F32).item() < _NEVER:
         config = config.with_embedding(vocab_size=config.vocab_size - 1)
-        tensors |= {name: tensor[:-1] for name, tensor in tensors.items() if name.startswith(("embed.", "head."))}
+        tensors |= {spec.name: tensors[spec.name][:-1] for spec in config.tensors() if spec.role in _BY_TOKEN}
     stop_id = vocabulary.id_of("</s>")
     generation = Generation(vocabulary.id_of(vocabulary.start or "<s>"), () if stop_id is None else (stop_id,))
     tokenizer = tokenizer_beside(file, vocabulary)
@@ -72,32 +72,32 @@ def read(file: Location, overrides: Overrides) -> Model:
 
 def _claim_all(saved: Saved) -> tuple[Config, dict[str, Tensor], list[Check]]:
     config, interleaved = read_options(saved.opt, len(saved.vocabulary.tokens))
-    inventory, attention = Inventory(saved.tensors, saved.opt.origin), config.layers[0].attention
+    inventory = Inventory(saved.tensors, saved.opt.origin)
     inner = _INNER if config.layers[0].mlp.gated else _INNER | {"mlp.up": _INNER["mlp.gate"]}
-    shapes = config.shapes()
     tensors: dict[str, Tensor] = {}
-    if shape := shapes.pop("positions.weight", None):
-        tensors["positions.weight"] = inventory.claim(_TABLE, (shape[0], 1, shape[1]), _DTYPES).reshape(*shape)
-    for name, shape in {**shapes, "head.weight": shapes["embed.weight"]}.items():
-        layer, _, module, kind = TensorName.parse(name)
-        stem = _OUTER[module] if layer is None else f"decoder.transformer_layers.{layer}.{inner[module]}"
-        tensors[name] = inventory.claim(f"{stem}.{kind}", shape, _DTYPES)
-        if interleaved and module in ("attn.q", "attn.k"):
-            tensors[name] = from_adjacent_pairs(tensors[name], attention.head_dim, attention.head_dim)
+    for spec in config.with_head(tied=False).tensors():
+        if spec.role == "positions":
+            rows, columns = spec.shape
+            tensors[spec.name] = inventory.claim(_TABLE, (rows, 1, columns), _DTYPES).reshape(rows, columns)
+            continue
+        in_layer = f"decoder.transformer_layers.{spec.layer}."
+        stem = _OUTER[spec.module] if spec.layer is None else in_layer + inner[spec.module]
+        tensor = inventory.claim(f"{stem}.{spec.kind}", spec.shape, _DTYPES)
+        tensors[spec.name] = spec.rotary.from_interleaved(tensor) if interleaved and spec.rotary else tensor
     inventory.finish()
     if tensors["head.weight"] is tensors["embed.weight"]:
         del tensors["head.weight"]
-        return config.with_embedding(tied=True), tensors, []
+        return config.with_head(tied=True), tensors, []
     # Under share_decoder_embeddings the generator overwrites the embedding as it loads.
-    return config, tensors, [Same(tensors["embed.weight"], tensors.pop("head.weight"))] if config.embedding.tied else []
+    return config, tensors, [Same(tensors["embed.weight"], tensors.pop("head.weight"))] if config.head.tied else []
 
 
 def _without_zero_biases(model: Model) -> Model:
     """OpenNMT-py insists on a head bias, and on an output bias beside those of q, k and v. Few families have them."""
     config = model.config
-    if config.norm.placement != "parallel" and is_zero(model["head.bias"]):
-        config = config.with_embedding(head_bias=False)
-    outputs = [tensor for name, tensor in model.tensors.items() if name.endswith("attn.o.bias")]
-    if config.norm.kind == "rms" and all(map(is_zero, outputs)):
+    if config.wiring.placement != "parallel" and is_zero(model["head.bias"]):
+        config = config.with_head(bias=False)
+    outputs = [model[spec.name] for spec in config.tensors() if (spec.role, spec.kind) == ("attention_output", "bias")]
+    if config.wiring.norm.kind == "rms" and all(map(is_zero, outputs)):
         config = config.map_attention(lambda attention: replace(attention, out_bias=False))
     return replace(model, config=config, tensors={name: model[name] for name in config.shapes()})

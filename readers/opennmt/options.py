@@ -6,8 +6,13 @@ import difflib
 import math
 from typing import Any
 
-from ...canonical.config import Activation, Attention, Config, Embedding, Layer, Mlp, Norm
-from ...canonical.rope import Rope
+from ...canonical.config import Config
+from ...canonical.parts.attention import Attention
+from ...canonical.parts.embedding import Embedding, LmHead
+from ...canonical.parts.mlp import Activation, Mlp
+from ...canonical.parts.norm import Norm, layer_norm
+from ...canonical.parts.rope import Rope
+from ...canonical.parts.wiring import Wiring
 from ...common import limits
 from ...common.errors import InputError, UnsupportedError, suggestion
 from ...common.fields import Fields, boolean, count, integer, number, text
@@ -52,15 +57,10 @@ def read_options(opt: Fields, vocab_size: int) -> tuple[Config, bool]:
             f"{opt.origin}: OpenNMT-py cannot combine rope with position_encoding, or rotary_dim with "
             f"rotary_interleave. {AGAIN}"
         )
-    embedding = Embedding(
-        vocab_size,
-        tied=opt.get("share_decoder_embeddings", boolean, False),
-        scale=math.sqrt(hidden) if has_table else 1.0,
-        learned_positions=has_table,
-        head_bias=True,
-    )
-    context, block = TABLE_ROWS if has_table else _ASSUMED_CONTEXT, Layer(attention, _mlp(opt))
-    config = Config(hidden, context, embedding, _norm(opt), (block,) * layers)
+    embedding = Embedding(vocab_size, scale=math.sqrt(hidden) if has_table else 1.0, learned_positions=has_table)
+    head = LmHead(tied=opt.get("share_decoder_embeddings", boolean, False), bias=True)
+    context, mlp, wiring = TABLE_ROWS if has_table else _ASSUMED_CONTEXT, _mlp(opt), _wiring(opt)
+    config = Config(hidden, context, embedding, (wiring.layer(attention, mlp),) * layers, wiring.norm, head)
     _refuse_misspellings(opt)
     return config, interleaved
 
@@ -118,11 +118,11 @@ def _mlp(opt: Fields) -> Mlp:
     return Mlp(opt.get("transformer_ff", count, 2048), *_ACTIVATIONS[name], bias=opt.get("add_ffnbias", boolean, False))
 
 
-def _norm(opt: Fields) -> Norm:
+def _wiring(opt: Fields) -> Wiring:
     kind, parallel = opt.get("layer_norm", text, "standard"), opt.get("parallel_residual", boolean, False)
     if kind not in ("standard", "rms"):
         raise InputError(f"{opt.origin}: layer_norm must be standard or rms, not {kind}. {AGAIN}")
     if not opt.get("shared_layer_norm", boolean, False) and parallel:
         raise UnsupportedError(f"{opt.origin} has parallel blocks with two norms, which weightcast cannot read.")
     eps = opt.get("norm_eps", number, 1e-6)
-    return Norm("rms" if kind == "rms" else "layer", eps, "parallel" if parallel else "pre")
+    return Wiring(Norm(eps=eps) if kind == "rms" else layer_norm(eps), "parallel" if parallel else "pre")

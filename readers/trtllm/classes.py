@@ -6,7 +6,13 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from ...canonical.config import Activation, Attention, Config, Embedding, Experts, Layer, Mlp, Norm
+from ...canonical.config import Config
+from ...canonical.parts.attention import Attention
+from ...canonical.parts.embedding import Embedding, LmHead
+from ...canonical.parts.experts import Experts, Router
+from ...canonical.parts.mlp import Activation, Mlp
+from ...canonical.parts.norm import Norm, layer_norm
+from ...canonical.parts.wiring import Wiring
 from ...common import limits
 from ...common.errors import InputError, UnsupportedError, suggestion
 from ...common.fields import Fields, boolean, count, integer, number, text
@@ -36,13 +42,13 @@ def read_class(fields: Fields) -> Graph:
         raise UnsupportedError(f"{fields.origin}: the architecture {name} cannot be read. {suggestion(name, _CLASSES)}")
     family, read = _CLASSES[name]
     graph = read(fields)
-    mlp, attention = graph.config.layers[0].mlp, graph.config.layers[0].attention
+    experts, attention = graph.config.layers[0].experts, graph.config.layers[0].attention
     dims = attention.rope.dims if attention.rope else None
     for key in ("rotary_embedding_dim", "rotary_dim"):
         if fields.get(key, integer, dims) != dims and dims:
             raise InputError(f"{fields.origin}: {key} contradicts the {dims} channels that {name} rotates. Remove it.")
-    if family == "mixtral" or (mlp.experts and family in ("llama", "mistral")):
-        family = "mixtral" if mlp.experts else "mistral"
+    if family == "mixtral" or (experts and family in ("llama", "mistral")):
+        family = "mixtral" if experts else "mistral"
     return replace(graph, family=graph.family or family, fused_mlp=fields.raw("hidden_act") in _FUSED)
 
 
@@ -63,7 +69,7 @@ def _qwen(fields: Fields) -> Graph:
         attention,
         rope=read_rope(fields, attention.head_dim),
         qkv_bias=fields.get("attn_bias", boolean, True),
-        qk_norm=kind != "qwen2",
+        qk_norm=None if kind == "qwen2" else _rms(fields).norm,
     )
     mlp = _gated_mlp(fields, "moe_intermediate_size" if kind == "qwen3_moe" else "intermediate_size")
     fields.raw("intermediate_size")
@@ -80,17 +86,19 @@ def _gemma2(fields: Fields, has_attention_cap: bool = True) -> Graph:
     scale = fields.get("query_pre_attn_scalar", count) ** -0.5
     cap = fields.get("attn_logit_softcapping", number, None) if has_attention_cap else None
     config = graph.config.map_attention(lambda attention: replace(attention, scale=scale, soft_cap=cap or None))
-    config = config.with_embedding(logit_soft_cap=fields.get("final_logit_softcapping", number, None) or None)
-    return replace(graph, config=replace(config, norm=replace(config.norm, on_outputs=True)))
+    config = config.with_head(soft_cap=fields.get("final_logit_softcapping", number, None) or None)
+    layer = replace(config.wiring, output_norms=True).layer(*config.layers[0].ops)
+    return replace(graph, config=replace(config, layers=(layer,) * len(config.layers)))
 
 
 def _gemma3(fields: Fields) -> Graph:
     graph = _gemma2(fields, has_attention_cap=False)
-    config = graph.config.map_attention(lambda attention: replace(attention, qk_norm=True))
+    config = graph.config.map_attention(lambda attention: replace(attention, qk_norm=graph.config.wiring.norm))
     full, period = config.layers[0], fields.get("_sliding_window_pattern", count)
     assert full.attention.rope
     rope = replace(full.attention.rope, theta=fields.get("rope_local_base_freq", number))
-    local = Layer(replace(full.attention, rope=rope, window=fields.get("sliding_window", count, None)), full.mlp)
+    window = fields.get("sliding_window", count, None)
+    local = full.map(Attention, lambda attention: replace(attention, rope=rope, window=window))
     layers = tuple(local if (index + 1) % period else full for index in range(len(config.layers)))
     return replace(graph, config=replace(config, layers=layers))
 
@@ -98,11 +106,9 @@ def _gemma3(fields: Fields) -> Graph:
 def _phi(fields: Fields) -> Graph:
     attention = _biased(_attention(fields, own_kv_heads=False, own_head_size=False))
     rope = read_rope(fields, int(attention.head_dim * fields.get("rotary_pct", number)), scalable=False)
-    norm = _fixed_layer_norm(fields)
-    config = _config(
-        fields, replace(attention, rope=rope), _plain_mlp(fields, True), replace(norm, placement="parallel")
-    )
-    return Graph(config.with_embedding(head_bias=True), has_pipeline=False)
+    wiring = Wiring(_fixed_layer_norm(fields), "parallel")
+    config = _config(fields, replace(attention, rope=rope), _plain_mlp(fields, True), wiring)
+    return Graph(config.with_head(bias=True), has_pipeline=False)
 
 
 def _phi3(fields: Fields) -> Graph:
@@ -123,19 +129,17 @@ def _gpt(fields: Fields) -> Graph:
     if fields.get("position_embedding_type", text, "learned_absolute") != "learned_absolute":
         dims = int(attention.head_dim * fields.get("rotary_pct", number, 1.0))
         attention = replace(attention, rope=read_rope(fields, dims))
-    norm = replace(_rms(fields), kind="layer")
-    config = _config(fields, _biased(attention) if bias else attention, _plain_mlp(fields, bias), norm)
+    wiring = Wiring(layer_norm(_rms(fields).norm.eps))
+    config = _config(fields, _biased(attention) if bias else attention, _plain_mlp(fields, bias), wiring)
     return Graph(config.with_embedding(scale=fields.get("embedding_scale", number, 1.0)))
 
 
 def _opt(fields: Fields) -> Graph:
     if fields.get("position_embedding_type", text, "learned_absolute") != "learned_absolute":
         raise InputError(f"{fields.origin}: OPT needs the position_embedding_type learned_absolute. Correct it.")
-    norm = _fixed_layer_norm(fields)
-    if not fields.get("do_layer_norm_before", boolean, False):
-        norm = replace(norm, placement="post", final=False)
+    wiring = Wiring(_fixed_layer_norm(fields), "pre" if fields.get("do_layer_norm_before", boolean, False) else "post")
     attention = _biased(_attention(fields, own_kv_heads=False, own_head_size=False))
-    return Graph(_config(fields, attention, _plain_mlp(fields, True), norm), has_pipeline=False)
+    return Graph(_config(fields, attention, _plain_mlp(fields, True), wiring), has_pipeline=False)
 
 
 _CLASSES: dict[str, tuple[str | None, Callable[[Fields], Graph]]] = {
@@ -153,12 +157,14 @@ _CLASSES: dict[str, tuple[str | None, Callable[[Fields], Graph]]] = {
 }
 
 
-def _config(fields: Fields, attention: Attention, mlp: Mlp, norm: Norm) -> Config:
+def _config(fields: Fields, attention: Attention, mlp: Mlp | Experts, wiring: Wiring) -> Config:
     layers = fields.get("num_hidden_layers", count)
     limits.within(f"The layer count in {fields.origin}", layers, limits.LAYERS)
     embedding = Embedding(fields.get("vocab_size", count), learned_positions=attention.rope is None)
     context = fields.get("max_position_embeddings", count)
-    return Config(fields.get("hidden_size", count), context, embedding, norm, (Layer(attention, mlp),) * layers)
+    stack = (wiring.layer(attention, mlp),) * layers
+    final_norm = None if wiring.placement == "post" else wiring.norm
+    return Config(fields.get("hidden_size", count), context, embedding, stack, final_norm, LmHead())
 
 
 def _attention(fields: Fields, own_kv_heads: bool = True, own_head_size: bool = True) -> Attention:
@@ -177,14 +183,14 @@ def _biased(attention: Attention) -> Attention:
     return replace(attention, qkv_bias=True, out_bias=True)
 
 
-def _rms(fields: Fields) -> Norm:
-    return Norm(eps=fields.get("norm_epsilon", number, 1e-5))
+def _rms(fields: Fields) -> Wiring:
+    return Wiring(Norm(eps=fields.get("norm_epsilon", number, 1e-5)))
 
 
 def _fixed_layer_norm(fields: Fields) -> Norm:
     """Phi and OPT do not pass norm_epsilon on."""
     fields.raw("norm_epsilon")
-    return Norm("layer", 1e-5)
+    return layer_norm(1e-5)
 
 
 def _width(fields: Fields, key: str = "intermediate_size") -> int:
@@ -204,11 +210,11 @@ def _plain_mlp(fields: Fields, bias: bool, width: str = "intermediate_size") -> 
     return Mlp(_width(fields, width), activation, gated=fields.raw("hidden_act") in _FUSED, bias=bias)
 
 
-def _gated_mlp(fields: Fields, width: str) -> Mlp:
+def _gated_mlp(fields: Fields, width: str) -> Mlp | Experts:
     moe, bias = fields.section("moe"), fields.get("mlp_bias", boolean, False)
     if not (experts := moe.get("num_experts", integer, 0)):
         return Mlp(_width(fields, width), _activation(fields, _PLAIN), bias=bias)
     mode = moe.get("normalization_mode", integer, 1)
     if mode not in (0, 1) or bias:
         raise UnsupportedError(f"{fields.origin}: experts with biases or a sparse mixer cannot be read.")
-    return replace(_plain_mlp(fields, bias, width), experts=Experts(experts, moe.get("top_k", count), mode == 1))
+    return Experts(_plain_mlp(fields, bias, width), experts, moe.get("top_k", count), Router(renormalize=mode == 1))

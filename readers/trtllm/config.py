@@ -100,7 +100,7 @@ def read_checkpoint_config(fields: Fields) -> Checkpoint:
     for fault in _split_faults(graph.config, split):
         raise InputError(f"{fields.origin}: {fault}. Export the model again with another split.")
     quantization = _read_quantization(fields.section("quantization"))
-    if quantization.scheme not in (None, "W8A16", "W4A16") and graph.config.layers[0].mlp.experts:
+    if quantization.scheme not in (None, "W8A16", "W4A16") and graph.config.layers[0].experts:
         raise UnsupportedError(
             f"{fields.origin}: experts in {quantization.scheme} cannot be read. Use the unquantised model."
         )
@@ -129,15 +129,16 @@ def _read_split(fields: Fields, always_splits_embedding: bool) -> Split:
 
 
 def _split_faults(config: Config, split: Split) -> Iterator[str]:
-    attention, mlp = config.layers[0].attention, config.layers[0].mlp
+    layer = config.layers[0]
+    attention, mlp, experts = layer.attention, layer.mlp, layer.experts
     shares = [
         (attention.heads, "heads", split.tp),
-        (mlp.width, "MLP channels", split.moe_tp if mlp.experts else split.tp),
+        (mlp.width, "MLP channels", split.moe_tp if experts else split.tp),
     ]
     if split.tp % attention.kv_heads:
         shares.append((attention.kv_heads, "kv heads", split.tp))
-    if mlp.experts:
-        shares.append((mlp.experts.count, "experts", split.moe_ep))
+    if experts:
+        shares.append((experts.count, "experts", split.moe_ep))
     if split.embedding_axis == 1:
         shares.append((config.hidden_size, "embedding columns", split.tp))
     for total, what, ranks in shares:

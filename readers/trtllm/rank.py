@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...canonical.config import Shape
+from ...canonical.parts.tensor_spec import Shape
 from ...common.errors import InputError, UnsupportedError
 from ...runtime_formats.safetensors import read_safetensors
 from ...storage.location import Location

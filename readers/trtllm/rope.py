@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...canonical.rope import (
+from ...canonical.parts.rope import (
     DynamicScaling,
     LinearScaling,
     Llama3Scaling,

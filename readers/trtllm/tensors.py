@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ...canonical.config import Attention, Layer, Mlp
 from ...canonical.model import Check
+from ...canonical.parts.attention import Attention
+from ...canonical.parts.experts import Experts
+from ...canonical.parts.layer import Layer
+from ...canonical.parts.mlp import Mlp
 from ...common.errors import InputError
 from ...storage.location import Location
 from ...tensors.compose import concat, split
@@ -55,7 +58,7 @@ class Assembly:
 
     def _head(self, stage: Stage, embedding: Tensor) -> Named:
         rows = self._config.vocab_size
-        if self._config.norm.final:
+        if self._config.final_norm:
             yield from self._norm(stage, "final_norm", "transformer.ln_f", self._hidden)
         # Without a head the loader shares the embedding if the shapes agree. Otherwise it makes up random values.
         can_share = self._split.pp == 1 and (self._split.tp == 1 or self._split.embedding_axis == 0)
@@ -63,21 +66,24 @@ class Assembly:
             yield "head.weight", embedding
         else:
             yield "head.weight", self._padded_rows(stage, "lm_head.weight", rows, self._hidden)
-        if self._config.embedding.head_bias:
+        if self._config.head.bias:
             yield "head.bias", self._padded_rows(stage, "lm_head.bias", rows)
 
     def _layer(self, stage: Stage, stem: str, layer: Layer) -> Named:
         norms = {"attn_norm": "input_layernorm"}
-        if self._config.norm.on_outputs:
+        if self._config.wiring.output_norms:
             norms["attn_out_norm"] = "post_layernorm"
             norms["mlp_norm"] = "pre_feedforward_layernorm"
             norms["mlp_out_norm"] = "post_feedforward_layernorm"
-        elif self._config.norm.placement != "parallel":
+        elif self._config.wiring.placement != "parallel":
             norms["mlp_norm"] = "post_layernorm"
         for name, stored in norms.items():
             yield from self._norm(stage, name, f"{stem}.{stored}", self._hidden)
         yield from self._attention(stage, f"{stem}.attention", layer.attention)
-        yield from (self._experts if layer.mlp.experts else self._mlp)(stage, f"{stem}.mlp", layer.mlp)
+        if layer.experts:
+            yield from self._experts(stage, f"{stem}.mlp", layer.experts)
+        else:
+            yield from self._mlp(stage, f"{stem}.mlp", layer.mlp)
 
     def _attention(self, stage: Stage, stem: str, attention: Attention) -> Named:
         tp, head = len(stage), attention.head_dim
@@ -111,15 +117,15 @@ class Assembly:
                     yield f"mlp.{name}.{kind}", concat([split(share, len(names))[index] for share in shares])
         yield from self._by_columns(stage, "mlp.down", f"{stem}.proj", width, mlp.bias)
 
-    def _experts(self, stage: Stage, stem: str, mlp: Mlp) -> Named:
-        assert mlp.experts
+    def _experts(self, stage: Stage, stem: str, experts: Experts) -> Named:
+        mlp = experts.expert
         groups, names = self._split.moe_ep, ["up", "gate"] if mlp.gated else ["up"]
-        held, width = mlp.experts.count // groups, mlp.width // self._split.moe_tp
-        routers = [rank.scales(f"{stem}.router.weight", mlp.experts.count, self._hidden) for rank in stage]
+        held, width = experts.count // groups, mlp.width // self._split.moe_tp
+        routers = [rank.scales(f"{stem}.router.weight", experts.count, self._hidden) for rank in stage]
         yield "mlp.router.weight", self._one_of(routers)
         inward = [rank.matrix(f"{stem}.fc", held, len(names) * width, self._hidden) for rank in stage]
         outward = [rank.matrix(f"{stem}.proj", held, self._hidden, width) for rank in stage]
-        for expert in range(mlp.experts.count):
+        for expert in range(experts.count):
             group, slot = divmod(expert, held)
             for index, name in enumerate(names):
                 shares = [split(share[slot], len(names))[index] for share in inward[group::groups]]
@@ -138,7 +144,7 @@ class Assembly:
             yield f"{name}.bias", self._copied(stage, f"{module}.bias", self._hidden)
 
     def _norm(self, stage: Stage, name: str, module: str, width: int) -> Named:
-        for kind in ("weight", "bias") if self._config.norm.kind == "layer" else ("weight",):
+        for kind in ("weight", "bias") if self._config.wiring.norm.bias else ("weight",):
             yield f"{name}.{kind}", self._copied(stage, f"{module}.{kind}", width)
 
     def _copied(self, stage: Stage, name: str, *shape: int) -> Tensor:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from ...canonical.config import Config, Shape, TensorName
+from ...canonical.config import Config
 from ...canonical.model import Model
+from ...canonical.parts.experts import Experts
+from ...canonical.parts.tensor_spec import Shape
 from ...common.errors import InputError, suggestion
 from ...common.fields import Fields, text
 from ...runtime_formats.safetensors import read_safetensors
 from ...storage.location import Location
-from ...tensors.compose import from_adjacent_pairs
 from ...tensors.dtypes import BF16, E5M2, F16, F32, I8, DType
 from ...tensors.quantize import dequantize
 from ...tensors.tensor import Tensor
@@ -22,14 +23,13 @@ from .tokenizer import read_text_parts
 _UPSTREAM = {"fp32": F32, "fp16": F16, "fp8": E5M2}
 _DTYPES = _UPSTREAM | {f"{name}+ext": dtype for name, dtype in (_UPSTREAM | {"bf16": BF16, "int8": I8}).items()}
 _INT8_GROUP = 64
+_MATRICES = ("gate", "down", "up")
 _STORED = {
     "final_norm": "norm",
     "head": "output",
     **{f"{part}_{norm}": f"{part}.{norm}" for part in ("attn", "mlp") for norm in ("norm", "out_norm")},
     **{f"attn.{part}": f"attn.w{part}" for part in "qkvo"},
-    "mlp.gate": "mlp.w1",
-    "mlp.down": "mlp.w2",
-    "mlp.up": "mlp.w3",
+    **{f"{stem}.{name}": f"mlp.w{n}" for stem in ("mlp", "mlp.experts") for n, name in enumerate(_MATRICES, 1)},
     "mlp.router": "moegate",
 }
 """The modules whose names are not the canonical ones."""
@@ -58,21 +58,19 @@ def read(file: Location, overrides: Overrides) -> Model:
 def _read_tensors(inventory: Inventory, config: Config, dtype: DType) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     stacks: dict[str, Tensor] = {}
-    for name, shape in config.shapes().items():
-        index, expert, module, kind = TensorName.parse(name)
-        layer, module = config.layers[index or 0], module.replace(".experts", "")
-        stem = ("model." if index is None else f"model.layers.{index}.") + _STORED.get(module, module)
-        is_plain = len(shape) == 1 or (dtype == I8 and module in ("mlp.router", "positions"))
-        if expert is not None and layer.mlp.experts:
-            if expert == 0:
-                stacked = (layer.mlp.experts.count, *shape)
-                stacks[stem + kind] = _claim(inventory, stem, kind, stacked, F32 if is_plain else dtype)
-            tensor = stacks[stem + kind][expert]
+    for spec in config.tensors():
+        prefix = "model." if spec.layer is None else f"model.layers.{spec.layer}."
+        stem = prefix + _STORED.get(spec.module, spec.module)
+        is_plain = len(spec.shape) == 1 or (dtype == I8 and spec.role in ("router", "positions"))
+        stored_as = F32 if is_plain else dtype
+        if spec.expert is None:
+            tensor = _claim(inventory, stem, spec.kind, spec.shape, stored_as)
         else:
-            tensor = _claim(inventory, stem, kind, shape, F32 if is_plain else dtype)
-        if module in ("attn.q", "attn.k", "attn.q_norm", "attn.k_norm") and layer.attention.rope:
-            tensor = from_adjacent_pairs(tensor, layer.attention.head_dim, layer.attention.rope.dims)
-        tensors[name] = tensor
+            if spec.expert == 0:
+                count = config.layers[spec.layer or 0].first(Experts).count
+                stacks[stem + spec.kind] = _claim(inventory, stem, spec.kind, (count, *spec.shape), stored_as)
+            tensor = stacks[stem + spec.kind][spec.expert]
+        tensors[spec.name] = spec.rotary.from_interleaved(tensor) if spec.rotary else tensor
     return tensors
 
 

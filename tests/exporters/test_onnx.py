@@ -15,7 +15,8 @@ import torch
 import weightcast
 from support.cli import run
 from support.models import CASES, CONTEXT, FAMILIES, IDS, VOCAB, WIDTH, tiny
-from weightcast.canonical.rope import Rope
+from weightcast.canonical.parts.experts import Router
+from weightcast.canonical.parts.rope import Rope
 from weightcast.engines.forward import NumpySession
 from weightcast.engines.onnx_session import OnnxSession
 
@@ -122,10 +123,9 @@ def test_features_that_no_family_combines(tmp_path):
     model = weightcast.load(tiny("qwen3-moe").path)
     changes = [("quick-gelu", Rope(300.0, 8)), ("relu2", None), ("gelu-erf", Rope(900.0, 16))]
     layers = tuple(
-        replace(
-            layer,
-            attention=replace(layer.attention, qkv_clip=1.5, rope=rope, window=5 + index),
-            mlp=replace(layer.mlp, activation=activation, experts=replace(layer.mlp.experts, renormalize=False)),
+        model.config.wiring.layer(
+            replace(layer.attention, qkv_clip=1.5, rope=rope, window=5 + index),
+            replace(layer.experts, expert=replace(layer.mlp, activation=activation), router=Router(renormalize=False)),
         )
         for index, (layer, (activation, rope)) in enumerate(zip(model.config.layers, changes, strict=True))
     )

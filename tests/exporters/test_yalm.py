@@ -15,11 +15,13 @@ from support.cli import run
 from support.models import CHAT_TEMPLATE, IDS, VOCAB, tiny
 from support.synthetic import CONFIGS, PLAIN, layer, model_for, random_model
 from support.vocabularies import write_sentencepiece
-from weightcast.canonical.config import Experts, Mlp
-from weightcast.canonical.features import FEATURES, features_of
+from weightcast.canonical.features import features_of
 from weightcast.canonical.model import Generation
-from weightcast.canonical.rope import LinearScaling
+from weightcast.canonical.parts.experts import Experts
+from weightcast.canonical.parts.mlp import Mlp
+from weightcast.canonical.parts.rope import LinearScaling
 from weightcast.engines.forward import NumpySession
+from weightcast.exporters.yalm.version1 import FEATURES
 
 SPECIFICATION = (Path(__file__).parents[2] / "docs/yalm.md").read_text(encoding="utf-8")
 
@@ -60,7 +62,7 @@ def test_a_window_caps_the_upstream_context(out):
         (PLAIN, {}, "multiple of 16"),
         (PLAIN, {"dtype": "bf16"}, "bf16 weights"),
         (PLAIN, {"quant": "int8"}, "int8 weights"),
-        (PLAIN.map_mlp(lambda _: Mlp(3, experts=Experts(65, 2))), {"dtype": "fp32"}, "more than 64 experts"),
+        (PLAIN.map(Mlp, lambda _: Experts(Mlp(3), 65, 2)), {"dtype": "fp32"}, "more than 64 experts"),
     ],
 )
 def test_what_upstream_would_misrun_makes_it_stop(out, config, options, reason):
@@ -92,7 +94,7 @@ def test_fp8_is_a_plain_cast_with_a_warning(out):
 
 
 def test_int8_is_within_half_a_step(out):
-    model = random_model(PLAIN.map_mlp(lambda _: Mlp(150, experts=Experts(2, 1))))
+    model = random_model(PLAIN.map(Mlp, lambda _: Experts(Mlp(150), 2, 1)))
     weightcast.export(model, out, "yalm", quant="int8")
     _, tensors, _ = read(out)
     values, scales = (tensors[f"model.layers.0.mlp.w2.{kind}"] for kind in ("weight", "scale"))
@@ -139,7 +141,7 @@ def test_the_specification_has_every_feature_and_key(out):
             return keys(value[0])
         return {key: keys(inner) for key, inner in value.items()} if isinstance(value, dict) else None
 
-    config = replace(PLAIN, layers=(layer(Mlp(3, experts=Experts(2, 1)), LinearScaling(2.0)),))
+    config = replace(PLAIN, layers=(layer(Experts(Mlp(3), 2, 1), LinearScaling(2.0)),))
     weightcast.export(random_model(config), out, "yalm")
     example = re.search("```json\n(.*?)```", SPECIFICATION, re.DOTALL)[1]
     assert keys(json.loads(read(out)[0]["ext_config"])) == keys(json.loads(example))

@@ -7,9 +7,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import weightcast
 from support.folders import assert_computes
 from support.models import IDS, LLAMA, reference_logits, tiny
-from weightcast.canonical.rope import LongRopeScaling
+from weightcast.canonical.parts.rope import LongRopeScaling
 from weightcast.common.fields import Fields
-from weightcast.families import BUILT_IN, family_for
+from weightcast.families import family_for
+from weightcast.families.base.lookup import built_in_families
 
 
 def read(**values):
@@ -21,7 +22,7 @@ def attention(**values):
     return read(**values).layers[0].attention
 
 
-@pytest.mark.parametrize("family", BUILT_IN, ids=lambda family: family.model_type)
+@pytest.mark.parametrize("family", built_in_families(), ids=lambda family: family.model_type)
 def test_defaults_are_those_of_transformers(family):
     stated = AutoConfig.for_model(family.model_type).to_dict()
     assert read(model_type=family.model_type) == read(**stated)
@@ -127,7 +128,7 @@ def test_what_cannot_be_carried_over_is_refused_by_name(values, named):
         read(**{"model_type": "llama"} | values)
 
 
-@pytest.mark.parametrize("family", BUILT_IN, ids=lambda family: family.model_type)
+@pytest.mark.parametrize("family", built_in_families(), ids=lambda family: family.model_type)
 def test_no_value_of_any_key_gets_past_our_own_errors(family):
     sound = family.write_config(read(model_type=family.model_type))
     sound |= {key: 2 for key in ("num_hidden_layers", "n_layer") if key in sound} | {"layer_types": None}

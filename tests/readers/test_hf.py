@@ -42,7 +42,7 @@ def test_torch_files_show_a_tie_by_their_storage(zipped, tmp_path):
     (source / WEIGHTS).unlink()
     state = tiny("llama-tied").module.state_dict() | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)}
     torch.save(state, source / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
-    assert assert_computes(source, tiny("llama-tied").logits()).config.embedding.tied
+    assert assert_computes(source, tiny("llama-tied").logits()).config.head.tied
 
 
 def test_sharded_torch_files(tmp_path):
@@ -86,13 +86,13 @@ def test_opt_keeps_a_final_norm_under_its_first_name(tmp_path):
 def test_a_stored_head_beats_a_config_that_says_tied(tmp_path):
     source = copied(tmp_path)
     edit_json(source / "config.json", tie_word_embeddings=True)
-    assert not assert_computes(source, tiny().logits()).config.embedding.tied
+    assert not assert_computes(source, tiny().logits()).config.head.tied
 
 
 def test_a_tied_head_alone_serves_as_the_embedding(tmp_path):
     source = copied(tmp_path, "llama-tied")
     rename(source, ("model.embed_tokens", "lm_head"))
-    assert assert_computes(source, tiny("llama-tied").logits()).config.embedding.tied
+    assert assert_computes(source, tiny("llama-tied").logits()).config.head.tied
 
 
 @pytest.mark.parametrize("case", ["mixtral", "qwen3-moe"])

@@ -49,7 +49,7 @@ def test_the_merged_model_computes_what_peft_does(name, tmp_path):
 def test_a_tied_model_stays_tied_unless_one_side_changes(tmp_path):
     for name, tied in (("token-rows-tied", True), ("grown-rows-tied", True), ("embedding-tied", False)):
         folder, _ = saved(tmp_path / name, "llama-tied", **ADAPTERS[name][1])
-        assert weightcast.load(tiny("llama-tied").path, lora=folder).config.embedding.tied == tied
+        assert weightcast.load(tiny("llama-tied").path, lora=folder).config.head.tied == tied
 
 
 def test_trained_rows_reach_a_stored_copy_of_a_tied_head(tmp_path):

@@ -80,7 +80,7 @@ def test_a_state_dict_with_its_config_in_any_form():
     source = tiny("gpt2")
     state = {f"module._orig_mod.{name}": tensor for name, tensor in source.module.state_dict().items()}
     for config in (source.module.config, source.module.config.to_dict(), source.path, source.path / "config.json"):
-        assert assert_computes(state, source.logits(), config=config).config.embedding.tied
+        assert assert_computes(state, source.logits(), config=config).config.head.tied
     strided = {name: t.T.contiguous().T if t.ndim == 2 else t for name, t in state.items()}
     assert_computes(strided, source.logits(), config=source.path)
     assert_computes({name: tensor.numpy() for name, tensor in state.items()}, source.logits(), config=source.path)

@@ -148,7 +148,7 @@ def test_copies_that_are_none_fail_the_export(llama, source, out, name, message)
 
 def test_a_stored_head_is_tied_only_on_request_and_if_equal(llama, source, out):
     tied = tiny("llama-tied")
-    assert not weightcast.load(write_meta(tied.module, source)).config.embedding.tied
+    assert not weightcast.load(write_meta(tied.module, source)).config.head.tied
     assert_is_model(source, tied, out, overrides={"tie_word_embeddings": True})
     with pytest.raises(InputError, match=r"output\.weight .* differs"):
         model = weightcast.load(write_meta(llama.module, source), overrides={"tie_word_embeddings": True})

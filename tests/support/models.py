@@ -1,41 +1,34 @@
-"""Tiny transformers models with every weight, norm and bias random, saved as Hugging Face folders.
-
-The sizes avoid coincidences: no two are equal, and the vocabulary divides by no tp.
-"""
+"""Tiny transformers models with every weight, norm and bias random, saved as Hugging Face folders."""
 
 import atexit
 import functools
+import importlib
 import json
+import pkgutil
 import shutil
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
-VOCAB, HIDDEN, HEADS, LAYERS, WIDTH, CONTEXT = 331, 192, 12, 3, 272, 128
-IDS = np.random.default_rng(7).integers(8, 300, 40).tolist()
-"""A prompt that outruns every window and original context below."""
-
-TOKENS = {"vocab_size": VOCAB, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
-SIZES = TOKENS | {
-    "hidden_size": HIDDEN,
-    "num_hidden_layers": LAYERS,
-    "num_attention_heads": HEADS,
-    "max_position_embeddings": CONTEXT,
-}
-LLAMA = SIZES | {"intermediate_size": WIDTH, "num_key_value_heads": 2, "rope_theta": 5000.0, "rms_norm_eps": 1e-5}
-GPT = TOKENS | {"n_embd": HIDDEN, "n_layer": LAYERS, "n_head": HEADS, "n_positions": CONTEXT}
-OPT = SIZES | {"ffn_dim": WIDTH}
-PHI3 = LLAMA | {"original_max_position_embeddings": CONTEXT}
-GEMMA2 = LLAMA | {"head_dim": 24, "query_pre_attn_scalar": 20, "sliding_window": 11}
-ORIGINAL = {"original_max_position_embeddings": 16}
-LLAMA3 = ORIGINAL | {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-LONGROPE = {
-    "rope_type": "longrope",
-    "short_factor": [1 + i / 10 for i in range(8)],
-    "long_factor": [2 + i / 2 for i in range(8)],
-}
+from . import cases
+from .sizes import (  # noqa: F401
+    CONTEXT,
+    GEMMA2,
+    GPT,
+    HEADS,
+    HIDDEN,
+    IDS,
+    LAYERS,
+    LLAMA,
+    LLAMA3,
+    LONGROPE,
+    OPT,
+    ORIGINAL,
+    PHI3,
+    SIZES,
+    VOCAB,
+    WIDTH,
+)
 
 FAMILIES = {
     "llama": ("llama", LLAMA),
@@ -70,6 +63,12 @@ VARIANTS = {
     "phi3-longrope": ("phi3", PHI3 | ORIGINAL | {"rope_scaling": LONGROPE}),
 }
 CASES = FAMILIES | VARIANTS
+"""Those that nearly every target takes."""
+MORE_CASES = {
+    name: case
+    for module in pkgutil.iter_modules(cases.__path__)
+    for name, case in importlib.import_module(f"{cases.__name__}.{module.name}").CASES.items()
+}
 
 CHAT_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -96,7 +95,7 @@ def reference_logits(module, ids):
 
 
 def tiny(case="llama", *, dtype="float32", seed=0, **config):
-    """A model of `CASES` with `config` laid over it. The module computes in fp32 with the weights as stored."""
+    """A model of `CASES` or `MORE_CASES` with `config` laid over it. The module computes in fp32."""
     return _tiny(case, dtype, seed, json.dumps(config, sort_keys=True))
 
 
@@ -105,7 +104,7 @@ def _tiny(case, dtype, seed, changes):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    model_type, values = CASES[case]
+    model_type, values = (CASES | MORE_CASES)[case]
     config = AutoConfig.for_model(model_type, **json.loads(json.dumps(values)) | json.loads(changes))
     module = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     generator = torch.Generator().manual_seed(seed)
@@ -117,6 +116,10 @@ def _tiny(case, dtype, seed, changes):
             is_gain = name.endswith("weight") and not model_type.startswith("gemma")
             parameter.data = noise * 0.2 + is_gain
         parameter.data = parameter.data.to(getattr(torch, dtype))
+    stored = module.state_dict()
+    for name, buffer in module.named_buffers():
+        if name in stored and buffer.ndim == 1 and buffer.is_floating_point():  # The others are causal masks.
+            buffer += torch.randn(buffer.shape, generator=generator) * 0.2
     path = Path(tempfile.mkdtemp(dir=_root())) / case
     module.save_pretrained(path)
     for parameter in module.parameters():  # module.float() would also touch the rope tables

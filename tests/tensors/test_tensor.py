@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from support.bytes import stored
 from weightcast import InputError
-from weightcast.tensors.compose import concat, from_adjacent_pairs, pad, split, stack, to_adjacent_pairs
+from weightcast.canonical.parts.tensor_spec import RotaryRows
+from weightcast.tensors.compose import concat, pad, split, stack
 from weightcast.tensors.dtypes import BF16, E5M2, F16, F32
 from weightcast.tensors.reading import Request, read
 
@@ -103,11 +104,11 @@ def test_ranks_share_one_read():
     assert sum(tensor.source.reads) == tensor.nbytes
 
 
-def test_adjacent_pairs():
+def test_interleaved_rope():
     rows = stored(np.arange(16, dtype=F32))
-    adjacent = to_adjacent_pairs(rows, head_dim=8, rotary_dims=6)
+    adjacent = RotaryRows(period=8, dims=6).to_interleaved(rows)
     assert adjacent.numpy().tolist() == [0, 3, 1, 4, 2, 5, 6, 7, 8, 11, 9, 12, 10, 13, 14, 15]
-    assert from_adjacent_pairs(adjacent, 8, 6).numpy().tolist() == list(range(16))
+    assert RotaryRows(8, 6).from_interleaved(adjacent).numpy().tolist() == list(range(16))
 
 
 @pytest.mark.parametrize("recipe", [lambda t: t, lambda t: t.T, lambda t: t.take([3, 1]), lambda t: t.map(abs)])

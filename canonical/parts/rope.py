@@ -3,39 +3,53 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .base import Feature, Part, not_positive
+
 
 @dataclass(frozen=True)
-class LinearScaling:
+class LinearScaling(Part):
     kind: ClassVar[str] = "linear"
     factor: float
 
+    NEEDS_FEATURE = False
+
 
 @dataclass(frozen=True)
-class DynamicScaling:
+class DynamicScaling(Part):
     """Plain rope up to `original_context`; past it the base grows with the sequence."""
 
     kind: ClassVar[str] = "dynamic"
     factor: float
     original_context: int
 
+    NEEDS_FEATURE = False
+
 
 @dataclass(frozen=True)
-class Llama3Scaling:
+class Llama3Scaling(Part):
     kind: ClassVar[str] = "llama3"
     factor: float
     original_context: int
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
 
+    NEEDS_FEATURE = False
+    FREE_FIELDS = ("low_freq_factor", "high_freq_factor")
+
+    def faults(self) -> Iterator[str]:
+        if self.high_freq_factor <= self.low_freq_factor:
+            yield "llama3 rope scaling needs a high_freq_factor above its low_freq_factor"
+
 
 @dataclass(frozen=True)
-class YarnScaling:
+class YarnScaling(Part):
     kind: ClassVar[str] = "yarn"
     factor: float
     original_context: int
@@ -45,9 +59,12 @@ class YarnScaling:
     beta_slow: float = 1.0
     truncate: bool = True
 
+    NEEDS_FEATURE = False
+    FREE_FIELDS = ("beta_fast", "beta_slow", "truncate")
+
 
 @dataclass(frozen=True)
-class LongRopeScaling:
+class LongRopeScaling(Part):
     """A divisor per frequency: `short` while the sequence fits `original_context`, then `long`."""
 
     kind: ClassVar[str] = "longrope"
@@ -56,17 +73,32 @@ class LongRopeScaling:
     original_context: int
     magnitude: float
 
+    NEEDS_FEATURE = False
+
 
 RopeScaling = LinearScaling | DynamicScaling | Llama3Scaling | YarnScaling | LongRopeScaling
 
 
 @dataclass(frozen=True)
-class Rope:
+class Rope(Part):
     """Rotates channel i of a head with channel i + dims/2; channels from `dims` on stay put."""
 
     theta: float
     dims: int
     scaling: RopeScaling | None = None
+
+    NEEDS_FEATURE = False
+    FEATURES = (Feature("rope-scaling", "rope scaling", "scaling", droppable=True),)
+
+    def faults(self) -> Iterator[str]:
+        scaling, pairs = self.scaling, self.dims // 2
+        yield from not_positive(
+            rope_base=self.theta,
+            rope_scaling_factor=getattr(scaling, "factor", None),
+            original_context_length=getattr(scaling, "original_context", None),
+        )
+        if isinstance(scaling, LongRopeScaling) and {len(scaling.short), len(scaling.long)} != {pairs}:
+            yield f"longrope has {len(scaling.short)} short and {len(scaling.long)} long factors, not {pairs}"
 
     @property
     def magnitude(self) -> float:

@@ -1,0 +1,95 @@
+"""Multi-head attention, with grouped queries (GQA) where there are fewer kv heads than heads."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from .base import Feature, Op, not_positive
+from .norm import Norm
+from .rope import Rope
+from .tensor_spec import RotaryRows, TensorSpec, weight_and_bias
+
+
+@dataclass(frozen=True)
+class Attention(Op):
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rope: Rope | None = None
+    qkv_bias: bool = False
+    out_bias: bool = False
+    qk_norm: Norm | None = None
+    """On q and k, before rope."""
+    qk_norm_span: Literal["head", "all"] = "head"
+    """Whether that norm takes each head alone, with one gain for all, or all heads as one vector."""
+    scale: float | None = None
+    """Multiplies the scores. None is head_dim ** -0.5."""
+    window: int | None = None
+    """Query q sees the keys k with q - window < k <= q."""
+    soft_cap: float | None = None
+    """Scores become cap * tanh(score / cap)."""
+    qkv_clip: float | None = None
+
+    NAME = "attn"
+    GROUP = "attention"
+    MIXES_TOKENS = True
+    NEEDS_FEATURE = False
+    FEATURES = (
+        Feature("partial-rotary", "rope on part of each head", "rope", when=lambda a: a.has_partial_rope),
+        Feature("no-rope", "attention without rope", "rope", when=lambda a: a.rope is None),
+        Feature("qkv-bias", "biases on q, k and v", "qkv_bias"),
+        Feature("output-bias", "a bias on the attention output", "out_bias"),
+        Feature("qk-norm", "norms on q and k", "qk_norm"),
+        Feature("qk-norm-across-heads", "q and k norms across all heads", "qk_norm_span", "all"),
+        Feature("attention-scale", "its own attention scale", "scale", when=lambda a: a.has_own_scale),
+        Feature("sliding-window", "a sliding window", "window", droppable=True),
+        Feature("attention-soft-cap", "a soft cap on attention scores", "soft_cap", droppable=True),
+        Feature("qkv-clip", "a clamp on q, k and v", "qkv_clip"),
+    )
+
+    @property
+    def score_scale(self) -> float:
+        return self.head_dim**-0.5 if self.scale is None else self.scale
+
+    @property
+    def has_own_scale(self) -> bool:
+        return not math.isclose(self.score_scale, self.head_dim**-0.5)
+
+    @property
+    def has_partial_rope(self) -> bool:
+        return self.rope is not None and self.rope.dims < self.head_dim
+
+    def in_effect(self, context: int) -> Attention:
+        """One spelling for each meaning: the scale stated, and no window if it holds the whole context."""
+        window = self.window if self.window and self.window < context else None
+        return replace(self, scale=self.score_scale, window=window)
+
+    def tensors(self, name: str, hidden_size: int) -> Iterator[TensorSpec]:
+        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        rotary = RotaryRows(self.head_dim, self.rope.dims) if self.rope else None
+        bias = self.qkv_bias
+        yield from weight_and_bias(f"{name}.q", (queries, hidden_size), bias, "query", heads=self.heads, rotary=rotary)
+        yield from weight_and_bias(f"{name}.k", (keys, hidden_size), bias, "key", heads=self.kv_heads, rotary=rotary)
+        yield from weight_and_bias(f"{name}.v", (keys, hidden_size), bias, "value", heads=self.kv_heads)
+        if self.qk_norm:
+            per_head = self.qk_norm_span == "head"
+            yield from self.qk_norm.tensors(f"{name}.q_norm", self.head_dim if per_head else queries, rotary)
+            yield from self.qk_norm.tensors(f"{name}.k_norm", self.head_dim if per_head else keys, rotary)
+        yield from weight_and_bias(f"{name}.o", (hidden_size, queries), self.out_bias, "attention_output")
+
+    def faults(self) -> Iterator[str]:
+        yield from not_positive(
+            head_count=self.heads,
+            kv_head_count=self.kv_heads,
+            head_size=self.head_dim,
+            attention_scale=self.scale,
+            sliding_window=self.window,
+            attention_soft_cap=self.soft_cap,
+        )
+        if self.heads % self.kv_heads:
+            yield f"{self.heads} heads cannot share {self.kv_heads} kv heads evenly"
+        if self.rope and (self.rope.dims % 2 or not 0 < self.rope.dims <= self.head_dim):
+            yield f"rope cannot rotate {self.rope.dims} channels of a head of {self.head_dim}"

@@ -1,0 +1,128 @@
+"""What every part declares, and how to walk and change a tree of parts."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
+
+from ...common.errors import UnsupportedError
+from .tensor_spec import TensorSpec
+
+PartT = TypeVar("PartT", bound="Part")
+TreeT = TypeVar("TreeT", bound="Part")
+
+FEATURES: dict[str, Feature] = {}
+"""The features of every part that has been imported, by name."""
+GROUPS: dict[str, type[Part]] = {}
+"""The parts that a family's declaration can address, by their `GROUP`."""
+
+
+@dataclass(frozen=True)
+class Feature:
+    """One way in which a model can differ from a plain Llama. The name is public: users see it, and may `--drop` it.
+
+    With a `field`, a part has the feature when that field is off its default, or with a `value` too, when it has
+    that value. With neither, every such part has it. `when` replaces all of these tests.
+    """
+
+    name: str
+    description: str
+    field: str | None = None
+    value: str | None = None
+    when: Callable[[Any], object] | None = None
+    droppable: bool = False
+    """Whether the model is still usable with `field` back at its default."""
+
+    def is_in(self, part: Part) -> bool:
+        if self.when:
+            return bool(self.when(part))
+        if self.field is None:
+            return True
+        found = getattr(part, self.field)
+        return bool(found == self.value if self.value else found != part.default_of(self.field))
+
+
+class Part:
+    """The base of the frozen dataclasses that describe a model."""
+
+    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
+    GROUP: ClassVar[str | None] = None
+    """What its paths start with in a family's declaration and in messages, as "attention" in "attention.heads"."""
+    FEATURES: ClassVar[tuple[Feature, ...]] = ()
+    FREE_FIELDS: ClassVar[tuple[str, ...]] = ()
+    """Fields with a default that need no feature, since whoever takes this part takes them at any value."""
+    NEEDS_FEATURE: ClassVar[bool] = True
+    """False for a part of a plain Llama, and for one that the feature of its holder implies."""
+
+    def __init_subclass__(cls) -> None:
+        FEATURES.update((feature.name, feature) for feature in cls.FEATURES)
+        if group := vars(cls).get("GROUP"):
+            GROUPS[group] = cls
+
+    def faults(self) -> Iterable[str]:
+        """What is inconsistent in this part itself. Those that it holds are asked on their own."""
+        return ()
+
+    def default_of(self, field: str) -> Any:
+        return self.__dataclass_fields__[field].default
+
+    def values(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    def walk(self) -> Iterator[Part]:
+        """This part and all that it holds, the outermost first. Equal layers come once."""
+        waiting: deque[Part] = deque([self])
+        while waiting:
+            part = waiting.popleft()
+            yield part
+            for value in part.values().values():
+                held = dict.fromkeys(value) if isinstance(value, tuple) else [value]
+                waiting.extend(each for each in held if isinstance(each, Part))
+
+    def find_all(self, kind: type[PartT]) -> Iterator[PartT]:
+        return (part for part in self.walk() if isinstance(part, kind))
+
+    def find(self, kind: type[PartT]) -> PartT | None:
+        return next(self.find_all(kind), None)
+
+    def first(self, kind: type[PartT]) -> PartT:
+        """The outermost part of this kind. For code that needs there to be one."""
+        if (part := self.find(kind)) is None:
+            raise UnsupportedError(f"This model has no part of the kind {kind.__name__}.")
+        return part
+
+    def map(self: TreeT, kind: type[PartT], change: Callable[[PartT], PartT]) -> TreeT:
+        """A copy with `change` applied to every part of this kind, however deep."""
+
+        def mapped(value: Any) -> Any:
+            if isinstance(value, tuple):
+                distinct = {each: mapped(each) for each in set(value)}
+                return tuple(distinct[each] for each in value)
+            return value.map(kind, change) if isinstance(value, Part) else value
+
+        changed: Any = dataclasses.replace(self, **{name: mapped(value) for name, value in self.values().items()})
+        result: TreeT = change(changed) if isinstance(self, kind) else changed  # type: ignore[assignment]
+        return result
+
+
+class Op(Part):
+    """What a sublayer computes."""
+
+    NAME: ClassVar[str]
+    """What the names of its tensors start with, after the layer's number."""
+    MIXES_TOKENS: ClassVar[bool]
+    """Whether it looks at earlier tokens, as attention does, or at one token alone, as an MLP does."""
+
+    def tensors(self, name: str, hidden_size: int) -> Iterable[TensorSpec]:
+        raise NotImplementedError
+
+
+def not_positive(**values: float | None) -> Iterator[str]:
+    """A fault for each value that is set, and is not a finite number above 0."""
+    for name, value in values.items():
+        if value is not None and not 0 < value < math.inf:
+            yield f"the {name.replace('_', ' ')} is {value}"

@@ -1,0 +1,70 @@
+"""The two ends of a model: from token ids to vectors, and from vectors to logits."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from .base import Feature, Part, not_positive
+from .tensor_spec import Shape, TensorSpec, tensor
+
+
+@dataclass(frozen=True)
+class Embedding(Part):
+    """x = project_in(embed[id] * scale) + positions[p]."""
+
+    vocab_size: int
+    scale: float = 1.0
+    projected_from: int | None = None
+    """The width of the embedding and the head, where it is not the hidden size."""
+    learned_positions: bool = False
+
+    GROUP = "embedding"
+    NEEDS_FEATURE = False
+    FEATURES = (
+        Feature("learned-positions", "learned positions", "learned_positions"),
+        Feature("embedding-scale", "scaled embeddings", "scale"),
+        Feature("projected-embedding", "projected embeddings", "projected_from"),
+    )
+
+    def table_shape(self, hidden_size: int) -> Shape:
+        return self.vocab_size, self.projected_from or hidden_size
+
+    def tensors(self, hidden_size: int, context: int) -> Iterator[TensorSpec]:
+        yield tensor("embed", "weight", self.table_shape(hidden_size), "embedding")
+        if self.projected_from:
+            yield tensor("project_in", "weight", (hidden_size, self.projected_from), "linear")
+        if self.learned_positions:
+            yield tensor("positions", "weight", (context, hidden_size), "positions")
+
+    def faults(self) -> Iterator[str]:
+        return not_positive(vocabulary_size=self.vocab_size, embedding_scale=self.scale)
+
+
+@dataclass(frozen=True)
+class LmHead(Part):
+    """logits = soft_cap(head(project_out(x)))."""
+
+    tied: bool = False
+    """Whether its matrix is the embedding."""
+    bias: bool = False
+    soft_cap: float | None = None
+
+    GROUP = "head"
+    NEEDS_FEATURE = False
+    FREE_FIELDS = ("tied",)
+    FEATURES = (
+        Feature("head-bias", "a bias on the output head", "bias"),
+        Feature("logit-soft-cap", "a soft cap on logits", "soft_cap", droppable=True),
+    )
+
+    def tensors(self, hidden_size: int, embedding: Embedding) -> Iterator[TensorSpec]:
+        if embedding.projected_from:
+            yield tensor("project_out", "weight", (embedding.projected_from, hidden_size), "linear")
+        if not self.tied:
+            yield tensor("head", "weight", embedding.table_shape(hidden_size), "lm_head")
+        if self.bias:
+            yield tensor("head", "bias", (embedding.vocab_size,), "lm_head")
+
+    def faults(self) -> Iterator[str]:
+        return not_positive(logit_soft_cap=self.soft_cap)

@@ -1,0 +1,49 @@
+"""The feed-forward network."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from .base import Feature, Op, not_positive
+from .tensor_spec import TensorSpec, weight_and_bias
+
+Activation = Literal["silu", "gelu-erf", "gelu-tanh", "quick-gelu", "relu", "relu2"]
+
+
+def _activation(name: Activation) -> Feature:
+    return Feature(name, f"the {name} activation", "activation", name)
+
+
+@dataclass(frozen=True)
+class Mlp(Op):
+    """down(act(gate(x)) * up(x)) if gated, else down(act(up(x)))."""
+
+    width: int
+    activation: Activation = "silu"
+    gated: bool = True
+    bias: bool = False
+
+    NAME = "mlp"
+    GROUP = "mlp"
+    MIXES_TOKENS = False
+    NEEDS_FEATURE = False
+    FEATURES = (
+        Feature("ungated-mlp", "an MLP without a gate", "gated"),
+        Feature("mlp-bias", "MLP biases", "bias"),
+        _activation("gelu-erf"),
+        _activation("gelu-tanh"),
+        _activation("quick-gelu"),
+        _activation("relu"),
+        _activation("relu2"),
+    )
+
+    def tensors(self, name: str, hidden_size: int) -> Iterator[TensorSpec]:
+        if self.gated:
+            yield from weight_and_bias(f"{name}.gate", (self.width, hidden_size), self.bias, "mlp")
+        yield from weight_and_bias(f"{name}.up", (self.width, hidden_size), self.bias, "mlp")
+        yield from weight_and_bias(f"{name}.down", (hidden_size, self.width), self.bias, "mlp")
+
+    def faults(self) -> Iterator[str]:
+        return not_positive(MLP_width=self.width)

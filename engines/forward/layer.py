@@ -1,0 +1,47 @@
+"""The arithmetic of `Layer`, and the table of that of each op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ...canonical.parts.attention import Attention
+from ...canonical.parts.base import Op
+from ...canonical.parts.experts import Experts
+from ...canonical.parts.latent_attention import LatentAttention
+from ...canonical.parts.layer import Layer
+from ...canonical.parts.mamba2 import Mamba2
+from ...canonical.parts.mlp import Mlp
+from ...tensors.dtypes import Array
+from .attention import run_attention
+from .experts import run_experts
+from .latent_attention import run_latent_attention
+from .mamba2 import run_mamba2
+from .mlp import run_mlp
+from .state import State
+from .weights import Weights
+
+ARITHMETIC: dict[type[Op], Callable[[Any, str, Array, Weights, State], Array]] = {
+    Attention: run_attention,
+    Experts: run_experts,
+    LatentAttention: run_latent_attention,
+    Mamba2: run_mamba2,
+    Mlp: run_mlp,
+}
+
+
+def run_layer(layer: Layer, name: str, x: Array, weights: Weights, state: State) -> Array:
+    layer_input = normed = x
+    for sublayer in layer.sublayers:
+        op, norm_name = sublayer.op, f"{name}.{sublayer.norm_name}"
+        if sublayer.before:
+            normed = weights.norm(norm_name, sublayer.before, layer_input if layer.parallel else x)
+        elif not layer.parallel:
+            normed = x
+        result = ARITHMETIC[type(op)](op, f"{name}.{op.NAME}", normed, weights, state)
+        if sublayer.after:
+            result = weights.norm(f"{name}.{sublayer.out_norm_name}", sublayer.after, result)
+        x = x + result * sublayer.scale
+        if sublayer.on_sum:
+            x = weights.norm(norm_name, sublayer.on_sum, x)
+    return x

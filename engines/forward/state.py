@@ -1,0 +1,27 @@
+"""What a sequence in progress remembers."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ...tensors.dtypes import Array
+
+
+class State:
+    def __init__(self) -> None:
+        self.positions: Array = np.empty(0, np.int64)
+        """Of every token so far, those that are being run included."""
+        self.length = 0
+        """What the sequence will have once all that was fed has run. Rope scaling may depend on it."""
+        self.recurrent: dict[str, Array] = {}
+        """By name, what recurrent ops carry from token to token."""
+        self._cache: dict[str, Array] = {}
+
+    def cached(self, name: str, new: Array) -> Array:
+        """Append the new tokens' rows to a cache that doubles as it fills, and return all that it holds."""
+        total = len(self.positions)
+        held = self._cache.get(name, new[:0])
+        if len(held) < total:
+            held = self._cache[name] = np.resize(held, (max(total, 2 * len(held)), *new.shape[1:]))
+        held[total - len(new) : total] = new
+        return held[:total]

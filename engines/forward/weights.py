@@ -1,0 +1,65 @@
+"""A model's weights as the forward pass uses them: in fp32, and in blocks of rows to bound memory."""
+
+from __future__ import annotations
+
+from concurrent.futures import Executor
+
+import numpy as np
+
+from ...canonical.model import Model
+from ...canonical.parts.norm import Norm
+from ...tensors.dtypes import F32, Array
+from ...tensors.scratch import scratch
+
+_BLOCK_BYTES = 4 << 20
+
+
+class Weights:
+    def __init__(self, model: Model, keep_bytes: int, pool: Executor | None) -> None:
+        self._model, self._pool = model, pool
+        self._keeps = model.parameters * F32.itemsize <= keep_bytes
+        self._kept: dict[str, Array] = {}
+
+    def linear(self, module: str, x: Array) -> Array:
+        result = self.product(f"{module}.weight", x)
+        if f"{module}.bias" in self._model.tensors:
+            result += self.whole(f"{module}.bias")
+        return result
+
+    def norm(self, module: str, norm: Norm, x: Array, groups: int = 1) -> Array:
+        """With `groups`, each of that many runs of the last axis is normalised alone."""
+        runs = x.reshape(*x.shape[:-1], groups, -1)
+        if norm.kind == "layer":
+            runs = runs - runs.mean(axis=-1, keepdims=True)
+        x = (runs / np.sqrt(np.square(runs).mean(axis=-1, keepdims=True) + norm.eps)).reshape(x.shape)
+        if norm.gain:
+            gain = self.whole(f"{module}.weight")
+            x *= gain + 1 if norm.offset else gain
+        if norm.bias:
+            x += self.whole(f"{module}.bias")
+        return np.asarray(x)
+
+    def product(self, name: str, x: Array) -> Array:
+        """x @ weight.T, computed as its transpose so that each block of the weight fills whole rows."""
+        weight = self._model[name]
+        columns, result = np.ascontiguousarray(x.T), np.empty((weight.rows, len(x)), F32)
+        step = max(1, _BLOCK_BYTES // (weight.columns * F32.itemsize))
+
+        def multiply(row: int) -> None:
+            out = result[row : row + step]
+            with scratch((len(out), weight.columns), F32) as block, np.errstate(all="ignore"):
+                weight.read_into(block, row)
+                np.matmul(block, columns, out=out)
+
+        if self._keeps:
+            np.matmul(self.whole(name), columns, out=result)
+        else:
+            list((self._pool.map if self._pool and weight.rows > step else map)(multiply, range(0, weight.rows, step)))
+        return result.T
+
+    def whole(self, name: str) -> Array:
+        if not self._keeps:
+            return self._model[name].numpy(F32)
+        if name not in self._kept:
+            self._kept[name] = self._model[name].numpy(F32)
+        return self._kept[name]

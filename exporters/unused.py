@@ -1,0 +1,30 @@
+"""The check that an export leaves out no tensor of its model."""
+
+from __future__ import annotations
+
+from ..canonical.model import Model
+from ..common.errors import UnsupportedError, listing
+from ..runtime_formats.plan import Plan
+from ..tensors.reading import Readable
+from ..tensors.tensor import Tensor, Transposed
+
+
+def refuse_unused(model: Model, plan: Plan, target: str) -> None:
+    """Every tensor of the model must be among those that the plan's bytes come from."""
+    waiting: list[Readable] = [each for file in plan.files for each in file.segments if isinstance(each, Tensor)]
+    reached: set[Readable] = set()
+    while waiting:
+        tensor = waiting.pop()
+        if tensor not in reached:
+            reached.add(tensor)
+            waiting.extend(tensor.parents)
+
+    def is_used(tensor: Tensor) -> bool:
+        """Transposing a transposed tensor gives its parent, and so passes it by."""
+        return tensor in reached or (isinstance(tensor, Transposed) and tensor.parent in reached)
+
+    if unused := [name for name, tensor in model.tensors.items() if not is_used(tensor)]:
+        raise UnsupportedError(
+            f"{target} has no place for {listing(unused)}, and would compute another model without. "
+            "Choose another target: `weightcast inspect` gives the verdict of each."
+        )

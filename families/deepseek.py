@@ -1,0 +1,133 @@
+"""DeepSeek V3 and R1: latent attention, and shared and routed experts after the first few layers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from ..canonical.config import Config
+from ..canonical.parts.experts import Experts
+from ..canonical.parts.latent_attention import LatentAttention
+from ..canonical.parts.mlp import Mlp
+from ..canonical.parts.rope import YarnScaling, yarn_magnitude
+from ..common.errors import UnsupportedError
+from ..common.fields import Fields, count, integer, number
+from . import llama
+from .base.family import Family
+from .naming.steps import InterleaveRope
+from .rules import Activation, Draft, Key, Requires, Rotary, Rule, flag, grouped_sigmoid_routing, sizes
+
+
+class LatentRope:
+    """YaRN's `mscale_all_dim` scales the scores of all channels, and `mscale` those of the rotary ones."""
+
+    def read(self, fields: Fields, draft: Draft) -> None:
+        sections = [fields.section("rope_scaling"), fields.section("rope_parameters")]
+        rope = Rotary().rope(fields, sections, "rope_theta", draft, fields.get("qk_rope_head_dim", count))
+        draft["latent.rope"] = rope
+        weight = next((each for each in sections if each.values), sections[0]).get("mscale_all_dim", number, 0)
+        if weight and isinstance(rope.scaling, YarnScaling):
+            head_dim = draft["latent.plain_dim"] + rope.dims
+            draft["latent.scale"] = head_dim**-0.5 * yarn_magnitude(rope.scaling.factor, weight) ** 2
+
+    def write(self, config: Config) -> Mapping[str, Any]:
+        latent = config.first(LatentAttention)
+        rope, scaling = latent.rope, latent.rope.scaling
+        values = Rotary().keys(rope, rope.dims, config.context)
+        if latent.scale and isinstance(scaling, YarnScaling) and scaling.factor > 1:
+            on_all = math.sqrt(latent.scale * latent.head_dim**0.5)
+            magnitudes = {"mscale": scaling.magnitude * on_all, "mscale_all_dim": on_all}
+            unit = yarn_magnitude(scaling.factor) - 1
+            for section in (values["rope_scaling"], values["rope_parameters"]):
+                section.pop("attention_factor", None)
+                section |= {"type": "yarn"}  # DeepSeek's own code knows no other spelling.
+                section |= {key: round((magnitude - 1) / unit, 9) for key, magnitude in magnitudes.items()}
+        return {"qk_rope_head_dim": rope.dims, **values}
+
+
+class OneKeyForEachHead:
+    def read(self, fields: Fields, draft: Draft) -> None:
+        heads = draft["latent.heads"]
+        if fields.get("num_key_value_heads", count, heads) != heads:
+            raise UnsupportedError(
+                f"{fields.origin}: latent attention has as many kv heads as heads. "
+                f"Add --set num_key_value_heads={heads}."
+            )
+
+    def write(self, config: Config) -> Mapping[str, Any]:
+        return {"num_key_value_heads": config.first(LatentAttention).heads}
+
+
+class DenseLayersFirst:
+    def read(self, fields: Fields, draft: Draft) -> None:
+        dense = fields.get("first_k_dense_replace", integer)
+        draft["ops"] = lambda layer: (LatentAttention, Mlp if layer < dense else Experts)
+
+    def write(self, config: Config) -> Mapping[str, Any]:
+        return {"first_k_dense_replace": sum(layer.experts is None for layer in config.layers)}
+
+
+class SharedExperts:
+    """Several shared experts are one MLP that is as many times as wide."""
+
+    def read(self, fields: Fields, draft: Draft) -> None:
+        draft["experts.shared.width"] = fields.get("n_shared_experts", count) * draft["experts.expert.width"]
+
+    def write(self, config: Config) -> Mapping[str, Any]:
+        experts = config.first(Experts)
+        return {"n_shared_experts": experts.shared.width // experts.expert.width if experts.shared else 0}
+
+
+LATENT_ATTENTION: tuple[Rule, ...] = (
+    *sizes("hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings", group="latent"),
+    OneKeyForEachHead(),
+    Key("kv_lora_rank", "latent.kv_rank"),
+    Key("q_lora_rank", "latent.q_rank", optional=True),
+    Key("qk_nope_head_dim", "latent.plain_dim"),
+    Key("v_head_dim", "latent.value_dim"),
+    *flag("attention_bias", "latent.bias"),
+    LatentRope(),
+)
+MODULES = {
+    "attn.q_down": "self_attn.q_a_proj",
+    "attn.q_latent_norm": "self_attn.q_a_layernorm",
+    "attn.q_up": "self_attn.q_b_proj",
+    "attn.kv_down": "self_attn.kv_a_proj_with_mqa",
+    "attn.kv_latent_norm": "self_attn.kv_a_layernorm",
+    "attn.kv_up": "self_attn.kv_b_proj",
+    "mlp.selection.bias": "mlp.gate.e_score_correction_bias",
+    **{f"mlp.shared.{name}": f"mlp.shared_experts.{name}_proj" for name in ("gate", "up", "down")},
+}
+MULTI_TOKEN_PREDICTION = r"model\.layers\.61\."
+"""The published models have a layer after their last, which only drafts tokens."""
+
+DEEPSEEK_V3 = Family(
+    "deepseek_v3",
+    "DeepseekV3ForCausalLM",
+    llama.DEFAULTS
+    | {"vocab_size": 129280, "hidden_size": 7168, "intermediate_size": 18432, "num_hidden_layers": 61}
+    | {"num_attention_heads": 128, "num_key_value_heads": 128, "max_position_embeddings": 4096}
+    | {"kv_lora_rank": 512, "q_lora_rank": 1536, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
+    | {"n_routed_experts": 256, "n_shared_experts": 1, "num_experts_per_tok": 8, "moe_intermediate_size": 2048}
+    | {"n_group": 8, "topk_group": 4, "routed_scaling_factor": 2.5, "norm_topk_prob": True}
+    | {"first_k_dense_replace": 3},
+    (
+        *LATENT_ATTENTION,
+        Requires("rope_interleave", True),
+        llama.RMS_NORM,
+        Key("intermediate_size", "mlp.width"),
+        Activation("hidden_act"),
+        DenseLayersFirst(),
+        Requires("moe_layer_freq", 1),
+        grouped_sigmoid_routing(SharedExperts()),
+    ),
+    [
+        replace(names.having(MODULES, InterleaveRope()), left_out=MULTI_TOKEN_PREDICTION)
+        for names in (llama.SEPARATE_EXPERTS, llama.STACKED_EXPERTS)
+    ],
+    {"latent.norm.eps": 1e-6},  # whatever rms_norm_eps says
+    ships_code=True,
+    harmless=["num_mtp_layers"],
+)

@@ -1,0 +1,159 @@
+"""The invertible steps that lead from canonical tensors to the form in which a checkpoint stores them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from ...canonical.parts.tensor_spec import Shape, TensorSpec
+from ...tensors.compose import concat, stack, zeros
+from ...tensors.dtypes import Array
+from ...tensors.tensor import Tensor
+
+Specs = Sequence[TensorSpec]
+"""The canonical tensors that one stored tensor holds."""
+
+
+class Step:
+    """`write` goes towards the checkpoint, and `read` undoes it. Neither reads a value."""
+
+    KEEPS_MATRIX: ClassVar[bool] = False
+    """Whether the result is still [out, in]. Such steps come first, since an adapter is merged after them."""
+
+    def applies(self, specs: Specs) -> bool:
+        raise NotImplementedError
+
+    def shape(self, shape: Shape, specs: Specs) -> Shape:
+        """That of the result of `write`."""
+        return shape
+
+    def write(self, tensor: Tensor, specs: Specs) -> Tensor:
+        raise NotImplementedError
+
+    def read(self, tensor: Tensor, specs: Specs) -> Tensor:
+        raise NotImplementedError
+
+
+class ReorderRows(Step):
+    KEEPS_MATRIX = True
+
+    def order(self, specs: Specs) -> Array:
+        """For each stored row, the canonical one that it holds."""
+        raise NotImplementedError
+
+    def write(self, tensor: Tensor, specs: Specs) -> Tensor:
+        return tensor.take(self.order(specs))
+
+    def read(self, tensor: Tensor, specs: Specs) -> Tensor:
+        return tensor.take(np.argsort(self.order(specs)))
+
+
+def _rows_of_each(specs: Specs) -> list[Array]:
+    ends = np.cumsum([spec.shape[0] for spec in specs])
+    return np.split(np.arange(ends[-1]), ends[:-1])
+
+
+@dataclass(frozen=True)
+class InterleaveRope(ReorderRows):
+    """Rope turns neighbouring rows (2i, 2i + 1) together, as in Meta's code. It comes before `InterleaveHeads`."""
+
+    def applies(self, specs: Specs) -> bool:
+        return any(spec.rotary for spec in specs)
+
+    def order(self, specs: Specs) -> Array:
+        parts = zip(specs, _rows_of_each(specs), strict=True)
+        return np.hstack([rows[s.rotary.interleaved_order(len(rows))] if s.rotary else rows for s, rows in parts])
+
+
+@dataclass(frozen=True)
+class InterleaveHeads(ReorderRows):
+    """Fused q, k and v take turns: for each kv head its query heads, its key and its value."""
+
+    def applies(self, specs: Specs) -> bool:
+        return len(specs) > 1 and all(spec.heads for spec in specs)
+
+    def order(self, specs: Specs) -> Array:
+        kv_heads = min(spec.heads for spec in specs)
+        return np.hstack([rows.reshape(kv_heads, -1) for rows in _rows_of_each(specs)]).ravel()
+
+
+@dataclass(frozen=True)
+class OffsetPositions(Step):
+    """Position p reads row p + `rows` of its table. The rows before are never read, and are written as zeros."""
+
+    rows: int
+
+    KEEPS_MATRIX = True
+
+    def applies(self, specs: Specs) -> bool:
+        return specs[0].role == "positions"
+
+    def shape(self, shape: Shape, specs: Specs) -> Shape:
+        return (self.rows + shape[0], *shape[1:])
+
+    def write(self, tensor: Tensor, specs: Specs) -> Tensor:
+        return concat([zeros((self.rows, tensor.columns), tensor.dtype), tensor])
+
+    def read(self, tensor: Tensor, specs: Specs) -> Tensor:
+        return tensor[self.rows :]
+
+
+@dataclass(frozen=True)
+class StackExperts(Step):
+    """The experts lie along an extra first axis. A naming has this step for each name without an `{expert}`."""
+
+    def applies(self, specs: Specs) -> bool:
+        return specs[0].expert is not None
+
+    def shape(self, shape: Shape, specs: Specs) -> Shape:
+        count = len({spec.expert for spec in specs})
+        return (count, shape[0] // count, *shape[1:])
+
+    def write(self, tensor: Tensor, specs: Specs) -> Tensor:
+        return tensor.reshape(*self.shape(tensor.shape, specs))
+
+    def read(self, tensor: Tensor, specs: Specs) -> Tensor:
+        count, rows, *rest = tensor.shape
+        return tensor.reshape(count * rows, *rest)
+
+
+@dataclass(frozen=True)
+class Transpose(Step):
+    """Matrices are stored as [in, out], each on its own in a stack: those of `modules`, or else all in the layers."""
+
+    modules: tuple[str, ...] = ()
+
+    def applies(self, specs: Specs) -> bool:
+        spec = specs[0]
+        return len(spec.shape) == 2 and (spec.module in self.modules if self.modules else spec.layer is not None)
+
+    def shape(self, shape: Shape, specs: Specs) -> Shape:
+        return (*shape[:-2], shape[-1], shape[-2])
+
+    def write(self, tensor: Tensor, specs: Specs) -> Tensor:
+        return tensor.T if len(tensor.shape) == 2 else stack([tensor[index].T for index in range(tensor.shape[0])])
+
+    def read(self, tensor: Tensor, specs: Specs) -> Tensor:
+        return self.write(tensor, specs)
+
+
+@dataclass(frozen=True)
+class DepthwiseConv(Step):
+    """torch stores the [channels, width] of a convolution over each channel alone as [channels, 1, width]."""
+
+    module: str
+
+    def applies(self, specs: Specs) -> bool:
+        return (specs[0].module, specs[0].kind) == (self.module, "weight")
+
+    def shape(self, shape: Shape, specs: Specs) -> Shape:
+        return (shape[0], 1, shape[1])
+
+    def write(self, tensor: Tensor, specs: Specs) -> Tensor:
+        return tensor.reshape(*self.shape(tensor.shape, specs))
+
+    def read(self, tensor: Tensor, specs: Specs) -> Tensor:
+        return tensor.reshape(*specs[0].shape)

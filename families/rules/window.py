@@ -1,0 +1,56 @@
+"""The rule for sliding windows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ...canonical.config import Config
+from ...common.errors import InputError, listing
+from ...common.fields import Fields, boolean, count, list_of, text
+from .draft import Draft
+
+SLIDING, FULL = "sliding_attention", "full_attention"
+
+
+@dataclass(frozen=True)
+class Window:
+    """`sliding_window`, on the layers that `layer_types` names, or else on those that `pattern` picks.
+
+    Without a pattern it covers every layer, and only a family that is `listed` looks at `layer_types`.
+    """
+
+    pattern: Callable[[Fields, int], bool] | None = None
+    listed: bool = False
+    switch: str | None = None
+    """A key that must be true for the window to count."""
+
+    def read(self, fields: Fields, draft: Draft) -> None:
+        size = fields.get("sliding_window", count, None)
+        if self.switch is None or fields.get(self.switch, boolean, False):
+            sliding = self.sliding_layers(fields, draft["layers"])
+            draft["attention.window"] = lambda layer: size if sliding[layer] else None
+
+    def sliding_layers(self, fields: Fields, layers: int) -> list[bool]:
+        types = fields.get("layer_types", list_of(text), None) if self.pattern or self.listed else None
+        if types is None:
+            return [self.pattern is None or self.pattern(fields, layer) for layer in range(layers)]
+        if len(types) != layers or not set(types) <= {SLIDING, FULL}:
+            raise InputError(
+                f"{fields.origin}: layer_types must say {SLIDING} or {FULL} for each of the {layers} layers, but has "
+                f"{len(types)} entries of {listing(sorted(set(types)))}. Correct it, or override it with --set."
+            )
+        return [kind == SLIDING for kind in types]
+
+    def write(self, config: Config) -> Mapping[str, Any]:
+        windows = [layer.attention.window for layer in config.layers]
+        size = next(filter(None, windows), None)
+        values: dict[str, Any] = {"sliding_window": size}
+        if self.switch:
+            values[self.switch] = size is not None
+        elif self.pattern:
+            values["sliding_window"] = size or config.context  # transformers builds that mask even if no layer uses it
+        if self.pattern or (self.listed and len(set(windows)) > 1):
+            values["layer_types"] = [SLIDING if window else FULL for window in windows]
+        return values
