@@ -63,7 +63,7 @@ class Model:
     """Run before an export writes anything."""
     origin: Origin = Origin()
     source_dtype: DType | None = None
-    """The dtype that the model was made in, if dequantising or merging has made its tensors fp32 recipes."""
+    """The dtype that the model was made in, if dequantising or merging has made its tensors fp32."""
 
     def __post_init__(self) -> None:
         shapes = self.config.shapes()

@@ -90,9 +90,9 @@ class _Product(Tensor):
     """
 
     def __init__(self, tall: Tensor, small: Tensor) -> None:
-        super().__init__((tall.rows, small.columns), F32, [tall])
+        super().__init__((tall.rows, small.columns), F32, [tall, small])
         self.tall, self.small = tall, small
-        self.block_bytes = max(self.block_bytes, small.size * F32.itemsize)
+        self.block_bytes = max(tall.block_bytes, small.size * F32.itemsize)
 
     def produce(self, row: int, column: int, out: Array) -> None:
         left = self.tall[row : row + len(out)].numpy(F32).astype(F64)

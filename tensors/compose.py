@@ -1,4 +1,4 @@
-"""Recipes that make tensors from constants, join them and cut them up."""
+"""Making lazy tensors from constants, joining them and cutting them up."""
 
 from __future__ import annotations
 

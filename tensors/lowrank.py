@@ -1,4 +1,4 @@
-"""Low-rank updates as recipes, in fp32, so that the exporter's cast is their only rounding.
+"""Low-rank updates as lazy tensors, in fp32, so that the exporter's cast is their only rounding.
 
 Every sum runs in a fixed order. BLAS picks its order by block shape, thread count and processor, so with it the same
 adapter would not always give the same bytes.

@@ -1,4 +1,4 @@
-"""Recipes that round a matrix to a few bits and scales, and that multiply them out again.
+"""Lazy tensors that round a matrix to a few bits and scales, and that multiply them out again.
 
 Quantise a whole matrix, then slice and join the results: a row's scale covers all of its columns, and the rows of the
 scales follow those of the values. Neither result keeps any state, so each reads the source for itself.

@@ -24,7 +24,7 @@ class Outline:
     spellings: list[str | None]
     added: dict[int, bool]
     """For the id of each added token, whether it is special."""
-    recipe: Spec
+    pipeline: Spec
     spelling: Spelling | None
     first_id: int | None
     """The token that the post-processor puts before every text."""
@@ -50,7 +50,7 @@ def outline(spec: Spec, origin: str) -> Outline:
     return Outline(
         spellings=_spellings(model["vocab"], {token["id"]: token["content"] for token in added}, origin),
         added={token["id"]: bool(token.get("special")) for token in added},
-        recipe=spec | {"model": {key: value for key, value in model.items() if key not in ("vocab", "merges")}},
+        pipeline=spec | {"model": {key: value for key, value in model.items() if key not in ("vocab", "merges")}},
         spelling=spelling,
         first_id=_first_id(spec.get("post_processor")),
         merge_lines=merge_lines(spec, origin) if listed else None,

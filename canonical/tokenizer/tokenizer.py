@@ -62,9 +62,9 @@ class Tokenizer:
         return self._outline.spelling
 
     @property
-    def recipe(self) -> Spec:
+    def pipeline(self) -> Spec:
         """The parsed tokenizer.json without its vocabulary and merges. It must not be changed."""
-        return self._outline.recipe
+        return self._outline.pipeline
 
     @property
     def added_ids(self) -> list[int]:
@@ -212,7 +212,7 @@ class Tokenizer:
         named: dict[str, str | int | None] = {
             role: next((special[text] for text in custom if text in special), None) for role, custom in ROLES.items()
         }
-        if (unk := self.recipe["model"].get("unk_token") or self.recipe["model"].get("unk_id")) is not None:
+        if (unk := self.pipeline["model"].get("unk_token") or self.pipeline["model"].get("unk_id")) is not None:
             named["unk"] = unk
         named |= self._settings.roles
         if self._outline.first_id is not None and not self._settings.roles.get("bos"):

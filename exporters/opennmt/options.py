@@ -23,5 +23,5 @@ class OpenNmtOptions(Options):
             raise InputError(f"--format pytorch is one file. For --shards {self.shards}, use --format safetensors.")
 
     @property
-    def layout(self) -> str:
+    def file_format(self) -> str:
         return self.format or ("safetensors" if self.shards else "pytorch")

@@ -25,7 +25,7 @@ _PROMPTS = "prompts.txt is yours to write: one prompt a line, with ｟newline｠
 
 
 def plan(model: Model, options: OpenNmtOptions, name: str) -> Plan:
-    stem, dtype, sharded = name.removesuffix(".pt"), options.dtype_for(model), options.layout == "safetensors"
+    stem, dtype, sharded = name.removesuffix(".pt"), options.dtype_for(model), options.file_format == "safetensors"
     tokenizer = model.require_tokenizer("opennmt")
     text = subwords(tokenizer, stem)
     vocab = vocabulary(model, tokenizer, text.spelling)
@@ -57,7 +57,7 @@ def plan(model: Model, options: OpenNmtOptions, name: str) -> Plan:
         # The loader takes every match of STEM.*.safetensors, unless the weights are in the .pt.
         claims=[glob.escape(stem) + (".*.safetensors" if sharded else _NUMBERED)],
         spoils=[glob.escape(stem[:at]) + _NUMBERED for at, letter in enumerate(stem) if sharded and letter == "."],
-        chosen={"dtype": name_of(dtype), "format": options.layout, "shards": len(weights) - 1 or None},
+        chosen={"dtype": name_of(dtype), "format": options.file_format, "shards": len(weights) - 1 or None},
     )
 
 

@@ -17,7 +17,7 @@ from ..base import Exporter
 from ..companions import companion_files
 from .architectures import FEATURES, FIXED_EPSILON
 from .config import checkpoint_config
-from .layout import Layout, lay_out, valid_tp
+from .choices import Choices, choose, valid_tp
 from .options import TrtllmOptions
 from .quantization import Quantization
 from .tensors import Sharder
@@ -32,7 +32,7 @@ _NO_TOKENIZER = "The source has no tokenizer, so none lies beside the ranks. Giv
 
 
 def _check(model: Model, options: TrtllmOptions) -> Iterator[str]:
-    layout, config = lay_out(model, options), model.config
+    choices, config = choose(model, options), model.config
     layer = config.layers[0]
     if layer.mlp.activation == "gelu-erf":
         yield "TensorRT-LLM has only the tanh form of GELU, which differs from this model's by up to 0.0005."
@@ -43,7 +43,7 @@ def _check(model: Model, options: TrtllmOptions) -> Iterator[str]:
             f"A TensorRT-LLM checkpoint cannot hold a sliding window, so it is exact only up to {min(windows)} tokens. "
             f"For more, run the engine with --max_attention_window_size {' '.join(map(str, windows))}."
         )
-    yield from layout.quantization.caveats()
+    yield from choices.quantization.caveats()
 
 
 def _windows(config: Config) -> list[int]:
@@ -53,9 +53,9 @@ def _windows(config: Config) -> list[int]:
 
 
 def _plan(model: Model, options: TrtllmOptions, name: str) -> Plan:
-    layout = lay_out(model, options)
-    model, mapping = layout.architecture.adapt(model), layout.mapping
-    config, sharder = checkpoint_config(model.config, layout), Sharder(model, layout)
+    choices = choose(model, options)
+    model, mapping = choices.architecture.adapt(model), choices.mapping
+    config, sharder = checkpoint_config(model.config, choices), Sharder(model, choices)
     ranks = [
         safetensors_file(f"rank{stage * mapping.tp + rank}.safetensors", tensors, lockstep=f"stage {stage}")
         for stage, layers in enumerate(mapping.stages(len(model.config.layers)))
@@ -64,8 +64,8 @@ def _plan(model: Model, options: TrtllmOptions, name: str) -> Plan:
     return Plan(
         [*small_files({"config.json": json_bytes(config)}), *ranks, *small_files(companion_files(model))],
         usage=lambda path: _usage(path, config["max_position_embeddings"]),
-        notes=[_ROUTES, *layout.quantization.notes(), *([] if model.tokenizer else [_NO_TOKENIZER])],
-        chosen=_chosen(model.config, layout),
+        notes=[_ROUTES, *choices.quantization.notes(), *([] if model.tokenizer else [_NO_TOKENIZER])],
+        chosen=_chosen(model.config, choices),
     )
 
 
@@ -86,11 +86,11 @@ def _usage(path: str, context: int) -> list[str]:
     return [shlex.join(["trtllm-build", *(str(word) for pair in flags.items() for word in pair)])]
 
 
-def _chosen(config: Config, layout: Layout) -> dict[str, object]:
-    mapping = layout.mapping
+def _chosen(config: Config, choices: Choices) -> dict[str, object]:
+    mapping = choices.mapping
     experts = {"moe_tp": mapping.moe_tp, "moe_ep": mapping.moe_ep} if config.layers[0].experts else {}
     axis = None if mapping.embedding_axis is None else ("vocab", "hidden")[mapping.embedding_axis]
-    return {"dtype": name_of(layout.dtype), "parallel_embedding": axis, **experts}
+    return {"dtype": name_of(choices.dtype), "parallel_embedding": axis, **experts}
 
 
 def _facts(model: Model) -> dict[str, Any]:

@@ -5,22 +5,22 @@ from __future__ import annotations
 from typing import Any
 
 from ...canonical.config import Config
-from .layout import Layout
+from .choices import Choices
 from .rotary import position_keys
 
 _ACTIVATIONS = {"silu": "silu", "gelu-tanh": "gelu", "gelu-erf": "gelu", "relu": "relu", "relu2": "squared-relu"}
 
 
-def checkpoint_config(config: Config, layout: Layout) -> dict[str, Any]:
-    """`config` is that of a model which the layout's class has adapted."""
+def checkpoint_config(config: Config, choices: Choices) -> dict[str, Any]:
+    """`config` is that of a model which the chosen class has adapted."""
     attention, mlp = config.layers[0].attention, config.layers[0].mlp
-    architecture, mapping = layout.architecture, layout.mapping
+    architecture, mapping = choices.architecture, choices.mapping
     ranks = {"world_size": mapping.tp * mapping.pp, "tp_size": mapping.tp, "pp_size": mapping.pp}
     if config.layers[0].experts:
         ranks |= {"moe_tp_size": mapping.moe_tp, "moe_ep_size": mapping.moe_ep}
     return {
         "architecture": architecture.name,
-        "dtype": layout.dtype.name,
+        "dtype": choices.dtype.name,
         "logits_dtype": "float32",
         "vocab_size": config.vocab_size,
         "hidden_size": config.hidden_size,
@@ -36,5 +36,5 @@ def checkpoint_config(config: Config, layout: Layout) -> dict[str, Any]:
         "use_parallel_embedding": mapping.embedding_axis is not None,
         "embedding_sharding_dim": mapping.embedding_axis or 0,
         "mapping": ranks,
-        "quantization": layout.quantization.keys(),
+        "quantization": choices.quantization.keys(),
     }

@@ -21,7 +21,7 @@ def expert_shards(experts: Sequence[Sequence[Tensor]], axis: int, mapping: Mappi
 
 
 class _Slices(Tensor):
-    """The same slice of many matrices. A recipe for each would take seconds and 100 MB for Qwen3-MoE on 8 ranks."""
+    """The same slice of many matrices. A view of each would take seconds and 100 MB for Qwen3-MoE on 8 ranks."""
 
     def __init__(self, matrices: Sequence[Tensor], experts: int, axis: int, part: int, parts: int) -> None:
         first = matrices[0]

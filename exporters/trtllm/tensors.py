@@ -1,6 +1,6 @@
 """The tensors of each rank.
 
-Every function here gives one tensor per tp rank, all cut from the same recipe, so that the ranks of a stage share each
+Every function here gives one tensor per tp rank, all cut from the same tensor, so that the ranks of a stage share each
 read of the source. One rule cuts a matrix, its bias and its scales.
 """
 
@@ -13,7 +13,7 @@ from ...tensors.compose import concat, full, pad, split
 from ...tensors.dtypes import F32
 from ...tensors.tensor import Tensor
 from .experts import expert_shards
-from .layout import Layout
+from .choices import Choices
 
 Shards = Sequence[Tensor]
 Linear = dict[str, Shards]
@@ -33,10 +33,10 @@ _FOUR_NORMS = _NORMS | {
 
 
 class Sharder:
-    def __init__(self, model: Model, layout: Layout) -> None:
-        """`model` is one that the layout's class has adapted."""
-        self.model, self.layout = model, layout
-        self.mapping, self.tp, self.dtype = layout.mapping, layout.mapping.tp, layout.dtype
+    def __init__(self, model: Model, choices: Choices) -> None:
+        """`model` is one that the chosen class has adapted."""
+        self.model, self.choices = model, choices
+        self.mapping, self.tp, self.dtype = choices.mapping, choices.mapping.tp, choices.dtype
 
     def stage(self, layers: range) -> list[dict[str, Tensor]]:
         """The contents of the rank files of a pipeline stage, which numbers its layers from 0."""
@@ -61,7 +61,7 @@ class Sharder:
                     yield f"transformer.{name}.weight", split(table, self.tp, 1) if axis else self._padded_rows(table)
 
     def _layer(self, layer: str) -> Iterator[tuple[str, Shards]]:
-        config, quantization = self.model.config, self.layout.quantization
+        config, quantization = self.model.config, self.choices.quantization
         for source, name in (_FOUR_NORMS if config.wiring.output_norms else _TWO_NORMS).items():
             yield from _named(name, self._copies(f"{layer}.{source}")).items()
         linears = {"attention.qkv": self._qkv(layer), "attention.dense": self._columns(f"{layer}.attn.o")}
@@ -92,7 +92,7 @@ class Sharder:
         if not self.model.config.layers[0].mlp.gated:
             return {"mlp.fc": up, "mlp.proj": down}
         gate = self._rows(f"{source}.gate")
-        if self.layout.architecture.fuses_gate:
+        if self.choices.architecture.fuses_gate:
             return {"mlp.fc": _fused(up, gate), "mlp.proj": down}
         return {"mlp.fc": gate, "mlp.gate": up, "mlp.proj": down}
 
@@ -122,7 +122,7 @@ class Sharder:
         return {name: [tensor] * self.tp for name, tensor in self._plain(source).items()}
 
     def _linear(self, source: str) -> dict[str, Tensor]:
-        return self._plain(source) | self.layout.quantization.store(self.model[f"{source}.weight"], self.dtype)
+        return self._plain(source) | self.choices.quantization.store(self.model[f"{source}.weight"], self.dtype)
 
     def _plain(self, source: str) -> dict[str, Tensor]:
         """Whichever of its weight and bias the model has."""

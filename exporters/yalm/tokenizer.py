@@ -45,7 +45,7 @@ def pack_tokenizer(model: Model) -> PackedTokenizer:
         "tokenizer_config": json.dumps(config),
     }
     warnings = []
-    if steps := unimplemented_steps(tokenizer.recipe):
+    if steps := unimplemented_steps(tokenizer.pipeline):
         warnings.append(
             f"The C++ engine does not implement this tokenizer's {listing(steps)}. `weightcast run` still gives exact "
             "ids, but the standalone program falls back to longest match, which costs accuracy."

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ...canonical.config import Config
@@ -106,8 +106,7 @@ def _below(values: Mapping[str, Any], stem: str | None) -> dict[str, Any]:
     return {path.removeprefix(prefix): value for path, value in values.items() if path.startswith(prefix)}
 
 
-@functools.cache
-def _held_parts(kind: type) -> dict[str, type[Part]]:
+def _find_held_parts(kind: type[Part]) -> dict[str, type[Part]]:
     """The fields that hold a part of one class, or else None."""
     hints, held = typing.get_type_hints(kind), {}
     for field in dataclasses.fields(kind):
@@ -115,6 +114,9 @@ def _held_parts(kind: type) -> dict[str, type[Part]]:
         if len(classes) == 1 and isinstance(only := classes.pop(), type) and issubclass(only, Part):
             held[field.name] = only
     return held
+
+
+_held_parts: Callable[[Any], dict[str, type[Part]]] = functools.cache(_find_held_parts)
 
 
 @functools.cache

@@ -14,7 +14,7 @@ from ...tensors.tensor import Tensor
 
 
 class View(Tensor):
-    """`offset` and `strides` count elements. The recipe is made on first use, as the name is known only later."""
+    """`offset` and `strides` count elements. The direct form is made on first use, as the name is known only later."""
 
     def __init__(
         self, storage: ByteSource, dtype: DType, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]
@@ -35,7 +35,7 @@ class View(Tensor):
         return (last + 1) * self.dtype.itemsize if self.size else 0
 
     @functools.cached_property
-    def _recipe(self) -> Tensor | None:
+    def _direct(self) -> Tensor | None:
         """The same values by long reads, where the strides allow that."""
         shape, strides = self.shape, self.strides
         if self.size == 0 or self._is_contiguous():
@@ -58,7 +58,9 @@ class View(Tensor):
 
     def _stored(self, shape: tuple[int, ...], row_stride: int) -> Tensor:
         width = self.dtype.itemsize
-        return Stored(self.storage, self.offset * width, shape, self.dtype, self.name, row_stride * width)
+        stored = Stored(self.storage, self.offset * width, shape, self.dtype, self.name, row_stride * width)
+        stored.parents = [self]
+        return stored
 
     def _item(self, index: int) -> View:
         item = View(self.storage, self.dtype, self.offset + index * self.strides[0], self.shape[1:], self.strides[1:])
@@ -66,8 +68,8 @@ class View(Tensor):
         return item
 
     def route(self, row: int, column: int, out: Array) -> Iterable[Request]:
-        if self._recipe is not None:
-            return [Request(self._recipe, row, column, out)]
+        if self._direct is not None:
+            return [Request(self._direct, row, column, out)]
         if len(self.shape) == 1:  # one value, repeated
             self._item(0).read_into(out[:1])
             out[1:] = out[0]
@@ -84,11 +86,11 @@ class View(Tensor):
     # Passing these on lets a piece of a flat tensor be read straight from the file, and two transposes cancel.
 
     def __getitem__(self, key: int | slice | tuple[int | slice, slice]) -> Tensor:
-        return super().__getitem__(key) if self._recipe is None else self._recipe[key]
+        return super().__getitem__(key) if self._direct is None else self._direct[key]
 
     def reshape(self, *shape: int) -> Tensor:
-        return super().reshape(*shape) if self._recipe is None else self._recipe.reshape(*shape)
+        return super().reshape(*shape) if self._direct is None else self._direct.reshape(*shape)
 
     @property
     def T(self) -> Tensor:
-        return super().T if self._recipe is None else self._recipe.T
+        return super().T if self._direct is None else self._direct.T

@@ -17,14 +17,14 @@ _EMBEDDING_AXES = {None: None, "vocab": 0, "hidden": 1}
 
 
 @dataclass(frozen=True)
-class Layout:
+class Choices:
     architecture: Architecture
     mapping: Mapping
     quantization: Quantization
     dtype: DType
 
 
-def lay_out(model: Model, options: TrtllmOptions) -> Layout:
+def choose(model: Model, options: TrtllmOptions) -> Choices:
     config, architecture = model.config, _architecture(model, options)
     if options.pp > len(config.layers):
         raise InputError(
@@ -39,7 +39,7 @@ def lay_out(model: Model, options: TrtllmOptions) -> Layout:
         fault = _fault(config, mapping, quantization)
         if fault is None:
             _refuse_interleaved_heads(config, mapping)
-            return Layout(architecture, mapping, quantization, options.dtype_for(model))
+            return Choices(architecture, mapping, quantization, options.dtype_for(model))
     raise UnsupportedError(f"{fault}. {_way_out(config, mapping, quantization)}")
 
 
