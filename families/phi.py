@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ..canonical.parts.rope import rotary_share
+from ..common.arithmetic import ceil_div
 from ..common.fields import Fields, count
 from . import llama
 from .base.family import Family
@@ -31,7 +32,7 @@ def upgrade(fields: Fields) -> Fields:
         "layer_norm_eps": fields.raw("layer_norm_epsilon") or 1e-5,
         SHARE: rotary_share(min(fields.get("rotary_dim", count, 32), head_dim), head_dim),
         **fields.values,
-        "vocab_size": -(-fields.get("vocab_size", count, 50304) // multiple) * multiple,
+        "vocab_size": ceil_div(fields.get("vocab_size", count, 50304), multiple) * multiple,
     }
     return Fields(values, fields.origin, asked=fields.asked)
 

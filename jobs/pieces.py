@@ -14,6 +14,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
+from ..common.arithmetic import ceil_div
 from ..runtime_formats.plan import Late, OutputFile, Segment
 from ..tensors.dtypes import U8, Array
 from ..tensors.reading import Request, read
@@ -121,7 +122,7 @@ def _lay(fragments: Sequence[Fragment], buffer: Array, start: int) -> Iterator[R
             buffer[at : at + end - begin] = 0
         elif end > begin:
             row_bytes = _row_bytes(segment)
-            first, last = begin // row_bytes, -(-end // row_bytes)
+            first, last = begin // row_bytes, ceil_div(end, row_bytes)
             rows = buffer[at - begin % row_bytes :][: (last - first) * row_bytes]
             yield Request(segment, first, 0, rows.view(segment.dtype).reshape(-1, segment.columns))
 
@@ -131,4 +132,4 @@ def _row_bytes(segment: Segment) -> int:
 
 
 def _round_up(value: int, unit: int) -> int:
-    return -(-value // unit) * unit
+    return ceil_div(value, unit) * unit

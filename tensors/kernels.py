@@ -11,6 +11,7 @@ from types import ModuleType
 
 import numpy as np
 
+from ..common.arithmetic import ceil_div
 from .dtypes import BF16, E4M3, E5M2, F16, F32, FLOATS, Array
 
 
@@ -64,7 +65,7 @@ def transpose(source: Array, target: Array) -> None:
 def peaks(source: Array, group: int, path: str = PATHS[0]) -> Array:
     """The largest magnitude in each `group` of columns of an fp32, fp16 or bf16 matrix, as fp32."""
     if _native and path != "numpy":
-        found = np.empty((len(source), -(-source.shape[1] // group)), source.dtype)
+        found = np.empty((len(source), ceil_div(source.shape[1], group)), source.dtype)
         _native.peaks(PATHS.index(path), bits(source), _FORMATS[source.dtype], group, bits(found))
         return found.astype(F32)
     return np.maximum.reduceat(np.abs(source.astype(F32)), range(0, source.shape[1], group), axis=1)

@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple
 import ml_dtypes
 import numpy as np
 
+from ..common.arithmetic import ceil_div
 from . import kernels
 from .compose import Joined, zeros
 from .dtypes import BF16, E4M3, F16, F32, FLOATS, I8, U8, Array, DType
@@ -51,7 +52,7 @@ class _Scales(Tensor):
     unchecked = True
 
     def __init__(self, matrix: Tensor, grid: _Grid, group: int) -> None:
-        super().__init__((*matrix.shape[:-1], -(-matrix.columns // group)), F32, [matrix])
+        super().__init__((*matrix.shape[:-1], ceil_div(matrix.columns, group)), F32, [matrix])
         self.matrix, self.grid, self.group = matrix, grid, group
 
     def produce(self, row: int, column: int, out: Array) -> None:
@@ -80,7 +81,9 @@ class _Values(Tensor):
     def produce(self, row: int, column: int, out: Array) -> None:
         group, width = self.scales.group, out.shape[1]
         first, skipped = divmod(column, group)
-        for rows, block, scales in self.scales.blocks_with_scales(row, len(out), first, -(-(column + width) // group)):
+        for rows, block, scales in self.scales.blocks_with_scales(
+            row, len(out), first, ceil_div(column + width, group)
+        ):
             if block.shape[1] == width:
                 kernels.quantize(block, group, scales, out[rows])
                 continue
@@ -138,7 +141,7 @@ class _Dequantized(Tensor):
         self.values.read_into(out, row, column)
         height, width = out.shape
         (top, above), (left, before) = divmod(row, self.block_rows), divmod(column, self.group)
-        scales = np.empty((-(-(above + height) // self.block_rows), -(-(before + width) // self.group)), F32)
+        scales = np.empty((ceil_div(above + height, self.block_rows), ceil_div(before + width, self.group)), F32)
         self.scales.read_into(scales, top, left)
         scales = scales[np.arange(above, above + height) // self.block_rows]
         if scales.shape[1] > 1:
@@ -153,7 +156,9 @@ def dequantize(values: Tensor, scales: Tensor, group: int | None = None, rows: i
     The scales may have any shape that holds their grid in row-major order; the caller checks their number.
     """
     group = group or values.columns
-    return _Dequantized(values, scales.reshape(-(-values.rows // rows), -(-values.columns // group)), group, rows)
+    return _Dequantized(
+        values, scales.reshape(ceil_div(values.rows, rows), ceil_div(values.columns, group)), group, rows
+    )
 
 
 def rounding_step(tensor: Tensor) -> Tensor | None:

@@ -13,6 +13,7 @@ from ...canonical.config import Config
 from ...canonical.model import Model
 from ...canonical.parts.norm import Norm
 from ...canonical.parts.tensor_spec import Role
+from ...common.arithmetic import ceil_div
 from ...tensors.compose import concat, pad, split
 from ...tensors.dtypes import F32, DType
 from ...tensors.tensor import Tensor
@@ -24,7 +25,7 @@ POSITIONS = 5000
 def fitted_head_dim(config: Config) -> int:
     """The least head size to which both the heads and the hidden size can be padded."""
     attention = config.layers[0].attention
-    return max(attention.head_dim, -(-config.hidden_size // attention.heads))
+    return max(attention.head_dim, ceil_div(config.hidden_size, attention.heads))
 
 
 def fit(model: Model, dtype: DType) -> Model:

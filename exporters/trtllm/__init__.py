@@ -16,8 +16,8 @@ from ...tensors.dtypes import name_of
 from ..base import Exporter
 from ..companions import companion_files
 from .architectures import FEATURES, FIXED_EPSILON
-from .config import checkpoint_config
 from .choices import Choices, choose, valid_tp
+from .config import checkpoint_config
 from .options import TrtllmOptions
 from .quantization import Quantization
 from .tensors import Sharder

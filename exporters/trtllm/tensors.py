@@ -12,8 +12,8 @@ from ...canonical.model import Model
 from ...tensors.compose import concat, full, pad, split
 from ...tensors.dtypes import F32
 from ...tensors.tensor import Tensor
-from .experts import expert_shards
 from .choices import Choices
+from .experts import expert_shards
 
 Shards = Sequence[Tensor]
 Linear = dict[str, Shards]

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ...common.arithmetic import ceil_div
 from ...common.errors import StorageError
 from ...storage.s3_client import DENIED, MISSING, Bucket, in_parallel
 
@@ -20,7 +21,7 @@ _TAG = "weightcast-job"
 
 def least_part(size: int) -> int:
     """Even S3's largest object, of 5 TiB, then has parts far below the limit of 5 GiB."""
-    return max(LEAST_PART, -(-size // MOST_PARTS))
+    return max(LEAST_PART, ceil_div(size, MOST_PARTS))
 
 
 def part_number(offset: int, span: int) -> int:
