@@ -6,24 +6,28 @@ import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from ..canonical.model import Model
 from ..common.errors import InputError
 from ..common.fields import count
+from ..families.gpt import GPT1
 from ..runtime_formats.npy import read_npy
 from ..runtime_formats.text import read_json
 from ..storage.location import Location
-from ..tensors.compose import concat, split
+from ..tensors.compose import concat
 from ..tensors.tensor import Tensor
 from .base import Overrides, Reader
-from .common.config_keys import described
+from .common.assemble import as_one_rank, assemble, best_naming
+from .common.config_keys import config_from_keys
 from .common.sharded import count_numbered, guess, require_files
 from .tokenizers import find_tokenizer
 
 SHAPES = "params_shapes.json"
 _PIECE = re.compile(r"params_(\d{1,4})\.npy")
-_MODULES = ("attn.qkv", "attn.o", "attn_norm", "mlp.up", "mlp.down", "mlp_norm")
-"""In a layer's order. Each has a weight and then a bias."""
+_MODULES = ("attn.q", "attn.o", "attn_norm", "mlp.up", "mlp.down", "mlp_norm")
+"""In a layer's order. Each has a weight and then a bias. k and v are fused with q."""
+_NAMES = GPT1.namings[0]
 _HEADS = 12
 
 
@@ -35,19 +39,23 @@ def detect(source: Location) -> bool:
 def read(source: Location, overrides: Overrides) -> Model:
     folder = source.folder
     shapes = _read_shapes(folder / SHAPES)
-    positions, embedding, *in_layers = _cut(_read_pieces(folder, sum(map(math.prod, shapes))), shapes)
-    tensors = {"positions.weight": positions, "embed.weight": embedding, **dict(_named(in_layers))}
+    tensors = list(_cut(_read_pieces(folder, sum(map(math.prod, shapes))), shapes))
+    positions, embedding, *in_layers = tensors
+    layers = len(in_layers) // (2 * len(_MODULES))
     values = {
         "model_type": "openai-gpt",
         "n_positions": positions.rows,
         "vocab_size": embedding.rows,
         "n_embd": embedding.columns,
-        "n_layer": len(in_layers) // (2 * len(_MODULES)),
+        "n_layer": layers,
         "n_head": _HEADS,
     }
-    config, family, generation = described(values, str(folder), overrides)
+    config, family, generation = config_from_keys(values, str(folder), overrides)
     warnings = guess(overrides, "n_head", _HEADS, "the number of heads")
-    return Model(config, tensors, "gpt1", family, find_tokenizer(folder), generation, tuple(warnings))
+    stored = as_one_rank(dict(zip(_names(layers), tensors, strict=True)))
+    expected = best_naming([_NAMES], config, stored)
+    model = assemble(config, expected, stored, where=str(folder), layout="gpt1", family=family)
+    return replace(model, tokenizer=find_tokenizer(folder), generation=generation, warnings=tuple(warnings))
 
 
 def _read_shapes(file: Location) -> list[tuple[int, ...]]:
@@ -88,16 +96,14 @@ def _cut(pieces: Sequence[Tensor], shapes: Sequence[tuple[int, ...]]) -> Iterato
         yield tensor
 
 
-def _named(tensors: Sequence[Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """Matrices are stored as [in, out]."""
-    for index, stored in enumerate(tensors):
-        layer, module = divmod(index // 2, len(_MODULES))
-        name = f"layers.{layer}.{_MODULES[module]}.{'bias' if index % 2 else 'weight'}"
-        tensor = stored.T if len(stored.shape) == 2 else stored
-        if "qkv" in name and tensor.shape and tensor.shape[0] % 3 == 0:
-            yield from zip((name.replace("qkv", letter) for letter in "qkv"), split(tensor, 3), strict=True)
-        else:
-            yield name, tensor
+def _names(layers: int) -> Iterator[str]:
+    """The files name nothing. These are Hugging Face's names, whose tensors have the same form, in the files' order."""
+    yield _NAMES.name_of("positions")
+    yield _NAMES.name_of("embed")
+    for layer in range(layers):
+        for module in _MODULES:
+            yield _NAMES.name_of(module, layer, "weight")
+            yield _NAMES.name_of(module, layer, "bias")
 
 
 READER = Reader("gpt1", detect, read)

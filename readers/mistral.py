@@ -10,23 +10,35 @@ from ..canonical.config import Config
 from ..canonical.model import Model
 from ..common.errors import InputError, UnsupportedError, listing
 from ..common.fields import Fields, boolean, count, list_of, number, text
+from ..families.naming.steps import FlattenExperts, Transpose
 from ..runtime_formats.torch.reader import read_state_dict
 from ..storage.location import Location
-from ..tensors.compose import split
 from ..tensors.tensor import Tensor
 from .base import Overrides, Reader
-from .common.config_keys import described
+from .common.assemble import as_one_rank, assemble, best_naming
+from .common.config_keys import config_from_keys
 from .common.sharded import count_numbered, guess, require_files
 from .hf.weights import read_weights
-from .meta import read_parts
+from .meta import read_ranks
+from .meta.names import NAMES, shares_head
 from .meta.params import PARAMS, common_values, read_params, stated_context, unread_keys
-from .meta.tensors import assemble, joined, shares_head
 from .tokenizers import find_tokenizer
 
 _SAFETENSORS = ("consolidated.safetensors", "consolidated.safetensors.index.json")
 _LAYER_GROUP = re.compile(r"consolidated\.(\d{2,3})\.pt")
-_STACKED = re.compile(r"(layers\.\d+)\.block_sparse_moe\.(w[123]|gate\.weight)")
 _TEKKEN_VOCABULARY = 131072
+
+_FIRST_MIXTRAL = NAMES.having(
+    {
+        "mlp.router": "block_sparse_moe.gate",
+        "mlp.experts.gate": "block_sparse_moe.w1",
+        "mlp.experts.up": "block_sparse_moe.w3",
+        "mlp.experts.down": "block_sparse_moe.w2",
+    },
+    Transpose(("mlp.experts.down",)),
+    FlattenExperts(),
+)
+"""Mixtral's first form on the hub, with the experts of a layer in one matrix."""
 
 
 def detect(source: Location) -> bool:
@@ -54,12 +66,14 @@ def read(source: Location, overrides: Overrides) -> Model:
             "know. Use the model's Hugging Face files, or remove those keys if they change nothing."
         )
     slices = _read_slices(folder, values)
-    tensors, check = joined(slices, values["hidden_size"])
     values["tie_word_embeddings"] |= shares_head(slices)
-    config, family, generation = described(values, params.origin, overrides)
+    config, family, generation = config_from_keys(values, params.origin, overrides)
     if len(windows) > 1 and "sliding_window" not in overrides:
         config = _with_windows(config, windows)
-    model = assemble(config, tensors, "mistral", family, check)
+    expected = best_naming([NAMES, _FIRST_MIXTRAL], config, slices)
+    model = assemble(
+        config, expected, slices, where=str(folder), layout="mistral", family=family, kv_heads_may_repeat=True
+    )
     return replace(model, tokenizer=find_tokenizer(folder), generation=generation, warnings=tuple(guesses))
 
 
@@ -67,7 +81,7 @@ def _config(params: Fields) -> dict[str, Any]:
     if (kind := params.get("model_type", text, "transformer")) != "transformer":
         raise UnsupportedError(f"{params.origin} describes a {kind} model, and weightcast reads only transformers.")
     context = 131072 if params.get("vocab_size", count) >= _TEKKEN_VOCABULARY else 32768
-    values = common_values(params, {}, context) | {
+    values = common_values(params, context) | {
         "model_type": "mistral",
         "intermediate_size": params.get("hidden_dim", count),
         "head_dim": params.get("head_dim", count, None),
@@ -105,36 +119,24 @@ def _with_windows(config: Config, windows: tuple[int | None, ...]) -> Config:
 def _read_slices(folder: Location, values: dict[str, Any]) -> dict[str, list[Tensor]]:
     names = folder.names()
     if entry := next((name for name in _SAFETENSORS if name in names), None):
-        return {name: [tensor] for name, tensor in read_weights(folder / entry).items()}
+        return as_one_rank(read_weights(folder / entry))
     if total := count_numbered(folder, _LAYER_GROUP):
-        return _read_layer_groups(folder, total, values.get("num_local_experts", 1))
+        return as_one_rank(_read_layer_groups(folder, total))
     if not any(name.endswith(".pth") for name in names):
         raise InputError(f"{folder} has {PARAMS} but no {_SAFETENSORS[0]}. Download or copy it into that folder.")
     heads = values["num_attention_heads"]
-    return read_parts(folder, heads * (values["head_dim"] or values["hidden_size"] // heads))
+    return read_ranks(folder, heads * (values["head_dim"] or values["hidden_size"] // heads))
 
 
-def _read_layer_groups(folder: Location, total: int, experts: int) -> dict[str, list[Tensor]]:
-    """Mixtral's first form on the hub: whole tensors in each file, and the experts of a layer in one matrix."""
-    slices: dict[str, list[Tensor]] = {}
+def _read_layer_groups(folder: Location, total: int) -> dict[str, Tensor]:
+    """Mixtral's first form on the hub has whole tensors in each file."""
+    tensors: dict[str, Tensor] = {}
     for file in require_files(folder, (f"consolidated.{index:02}.pt" for index in range(total))):
         for name, tensor in read_state_dict(file).items():
-            for own_name, own in _unstacked(name, tensor, experts).items():
-                if slices.setdefault(own_name, [own]) != [own]:
-                    raise InputError(f"{tensor.label} is in an earlier file too. Fetch the checkpoint again.")
-    return slices
-
-
-def _unstacked(name: str, tensor: Tensor, experts: int) -> dict[str, Tensor]:
-    match = _STACKED.fullmatch(name)
-    if match and match[2] == "gate.weight":
-        return {f"{match[1]}.feed_forward.gate.weight": tensor}
-    if not match or len(tensor.shape) != 2 or not tensor.rows or tensor.rows % experts:
-        return {name: tensor}
-    return {
-        f"{match[1]}.feed_forward.experts.{index}.{match[2]}.weight": own.T if match[2] == "w2" else own
-        for index, own in enumerate(split(tensor, experts))
-    }
+            if name in tensors:
+                raise InputError(f"{tensor.label} is in an earlier file too. Fetch the checkpoint again.")
+            tensors[name] = tensor
+    return tensors
 
 
 READER = Reader("mistral", detect, read)

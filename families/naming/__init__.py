@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from ...canonical.config import Config
 from ...canonical.parts.tensor_spec import TensorSpec
@@ -41,6 +42,8 @@ class Naming:
     interleaved: bool = False
     position_offset: int = 0
     transposed: bool = False
+    fused_order: Sequence[str] = ()
+    """Canonical modules in the order in which they are fused, where that is not the model's: q, k, v and gate, up."""
 
     def having(self, modules: Mapping[str, str], *steps: Step) -> Naming:
         """This naming with some modules added or renamed, and some steps added."""
@@ -52,6 +55,19 @@ class Naming:
     def is_left_out(self, name: str) -> bool:
         return self.left_out is not None and re.match(self.left_out, name) is not None
 
+    def name_of(self, module: str, layer: int | None = None, kind: Literal["weight", "bias"] = "weight") -> str:
+        """The name of one tensor, for a reader that must look at shapes before it has a config."""
+        spec = TensorSpec(f"{module}.{kind}", layer, module, kind, shape=(), role="other")
+        return self._name(spec, end=None)
+
+    def count_layers(self, names: Collection[str]) -> int:
+        """How many layers, from the first on, have a weight among `names`."""
+        modules = [module for module in self.modules if not module.endswith((".weight", ".bias"))]
+        layers = 0
+        while any(self.name_of(module, layers) in names for module in modules):
+            layers += 1
+        return layers
+
     def slots(self, config: Config) -> dict[str, Slot]:
         """Every tensor of a checkpoint of `config`, by its name there."""
         held: dict[str, list[TensorSpec]] = defaultdict(list)
@@ -60,9 +76,16 @@ class Naming:
         steps = self._all_steps()
         slots = {}
         for name, specs in held.items():
+            if self.fused_order:
+                specs.sort(key=self._place_when_fused)
             stacking = [StackExperts()] if self._is_stacked(specs[0]) else []
             slots[name] = Slot(specs, tuple(step for step in (*stacking, *steps) if step.applies(specs)))
         return slots
+
+    def _place_when_fused(self, spec: TensorSpec) -> tuple[int, int]:
+        """Stacked experts stay apart. Modules that `fused_order` does not list come last."""
+        order = self.fused_order
+        return spec.expert or 0, order.index(spec.module) if spec.module in order else len(order)
 
     def _all_steps(self) -> list[Step]:
         shorthands = (
@@ -72,8 +95,8 @@ class Naming:
         )
         return [*self.steps, *(step for is_set, step in shorthands if is_set)]
 
-    def _name(self, spec: TensorSpec, end: int) -> str:
-        prefix = "" if spec.role == "lm_head" else self.base
+    def _name(self, spec: TensorSpec, end: int | None) -> str:
+        prefix = "" if spec.module == "head" else self.base
         if spec.layer is not None:
             prefix += self.layer.format(self.first_layer + spec.layer)
         return prefix + self._template(spec).format(expert=spec.expert, end=end)

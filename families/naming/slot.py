@@ -63,8 +63,8 @@ class Slot:
             matrix = step.read(matrix, self.specs)
         if len(self.specs) == 1:
             return {self.specs[0].name: matrix}
-        parts = split(matrix, [spec.shape[0] for spec in self.specs])
-        return {spec.name: part for spec, part in zip(self.specs, parts, strict=True)}
+        pieces = split(matrix, [spec.shape[0] for spec in self.specs])
+        return {spec.name: piece for spec, piece in zip(self.specs, pieces, strict=True)}
 
     def _steps(self, keeping_matrix: bool) -> list[Step]:
         return [step for step in self.steps if step.KEEPS_MATRIX is keeping_matrix]

@@ -64,8 +64,8 @@ class InterleaveRope(ReorderRows):
         return any(spec.rotary for spec in specs)
 
     def order(self, specs: Specs) -> Array:
-        parts = zip(specs, _rows_of_each(specs), strict=True)
-        return np.hstack([rows[s.rotary.interleaved_order(len(rows))] if s.rotary else rows for s, rows in parts])
+        fused = zip(specs, _rows_of_each(specs), strict=True)
+        return np.hstack([rows[s.rotary.interleaved_order(len(rows))] if s.rotary else rows for s, rows in fused])
 
 
 @dataclass(frozen=True)
@@ -138,6 +138,25 @@ class Transpose(Step):
 
     def read(self, tensor: Tensor, specs: Specs) -> Tensor:
         return self.write(tensor, specs)
+
+
+@dataclass(frozen=True)
+class FlattenExperts(Step):
+    """A stack of experts is stored as one tall matrix. It is for namings that stack all their experts."""
+
+    def applies(self, specs: Specs) -> bool:
+        return specs[0].expert is not None
+
+    def shape(self, shape: Shape, specs: Specs) -> Shape:
+        count, rows, *rest = shape
+        return (count * rows, *rest)
+
+    def write(self, tensor: Tensor, specs: Specs) -> Tensor:
+        return tensor.reshape(*self.shape(tensor.shape, specs))
+
+    def read(self, tensor: Tensor, specs: Specs) -> Tensor:
+        count = len({spec.expert for spec in specs})
+        return tensor.reshape(count, tensor.shape[0] // count, *tensor.shape[1:])
 
 
 @dataclass(frozen=True)

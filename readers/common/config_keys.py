@@ -10,16 +10,16 @@ from ...canonical.model import Generation
 from ...common.fields import Fields
 from ...families import family_for
 from ..base import Overrides, overridden
-from ..hf.generation import read_generation
+from .generation import read_generation
 
 
-class Described(NamedTuple):
+class Configured(NamedTuple):
     config: Config
     family: str
     generation: Generation
 
 
-def described(values: Mapping[str, Any], origin: str, overrides: Overrides) -> Described:
+def config_from_keys(values: Mapping[str, Any], origin: str, overrides: Overrides) -> Configured:
     with overridden(Fields(values, origin), overrides) as fields:
         family = family_for(fields)
-        return Described(family.read_config(fields), family.model_type, read_generation([fields], None))
+        return Configured(family.read_config(fields), family.model_type, read_generation([fields], None))

@@ -19,7 +19,7 @@ LOST = {
 """By the key that restores it, a warning about what a format cannot hold."""
 
 
-def restore(model: Model, overrides: Overrides, lost: str | None = None) -> Model:
+def apply_overrides(model: Model, overrides: Overrides, lost: str | None = None) -> Model:
     """Apply `overrides` to the config that the model's family would write. `lost` is a key of `LOST`."""
     if lost and lost not in overrides:
         model = replace(model, warnings=(*model.warnings, LOST[lost].format(model.config.context)))

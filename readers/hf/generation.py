@@ -1,46 +1,24 @@
-"""Special token ids and sampling defaults, from config.json and generation_config.json."""
+"""A Hugging Face folder's generation_config.json, and the order of its stop ids."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from ...canonical.model import Generation
 from ...canonical.tokenizer import Tokenizer
 from ...common.errors import InputError
-from ...common.fields import Fields, boolean, integer, list_of, number
+from ...common.fields import Fields
 from ...runtime_formats.text import read_fields
 from ...storage.location import Location
+from ..common.generation import read_generation
 
-_NOT_SETTINGS = ("bos_token_id", "eos_token_id", "pad_token_id", "transformers_version")
-_KINDS: dict[str, Callable[[Any], Any]] = {
-    **dict.fromkeys(("do_sample", "use_cache"), boolean),
-    **dict.fromkeys(("max_length", "max_new_tokens", "min_length", "min_new_tokens", "num_beams", "top_k"), integer),
-    **dict.fromkeys(("length_penalty", "min_p", "repetition_penalty", "temperature", "top_p", "typical_p"), number),
-}
+__all__ = ["generation_file", "read_generation", "with_main_stop_first"]
 
 
 def generation_file(folder: Location) -> Fields | None:
     name = "generation_config.json"
     return read_fields(folder / name) if name in folder.names() else None
-
-
-def read_generation(configs: Sequence[Fields], generation: Fields | None) -> Generation:
-    """The first of `configs` to give an id wins, and the stop ids are those of all. Class defaults are never used."""
-
-    def ids(key: str) -> tuple[int, ...]:
-        found = (value for fields in configs for value in fields.get(key, list_of(integer), ()))
-        return tuple(dict.fromkeys(value for value in found if value >= 0))  # Early Llama files say -1 for none.
-
-    return Generation(
-        next(iter(ids("bos_token_id")), None),
-        ids("eos_token_id"),
-        next(iter(ids("pad_token_id")), None),
-        _settings(generation) if generation else {},
-    )
 
 
 def with_main_stop_first(generation: Generation, tokenizer: Tokenizer | None) -> Generation:
@@ -50,16 +28,3 @@ def with_main_stop_first(generation: Generation, tokenizer: Tokenizer | None) ->
             eos = tokenizer.eos_id
             return replace(generation, stop_ids=tuple(sorted(generation.stop_ids, key=lambda id: id != eos)))
     return generation
-
-
-def _settings(fields: Fields) -> dict[str, Any]:
-    keys = (key for key, value in fields.values.items() if _is_set(value) and not key.startswith("_"))
-    return {key: fields.get(key, _KINDS.get(key, lambda value: value)) for key in keys if key not in _NOT_SETTINGS}
-
-
-def _is_set(value: Any) -> bool:
-    """Null, NaN and infinity all switch a setting off, and JSON has only the first."""
-    try:
-        return json.dumps(value, allow_nan=False) != "null"
-    except (TypeError, ValueError):
-        return False

@@ -1,7 +1,7 @@
 """Merging an adapter into a canonical model.
 
-An adapter speaks of the modules of a transformers model, so each is joined from its canonical parts, changed, and
-split again. All three are recipes, and the base may have come from any layout.
+An adapter speaks of the modules of a transformers model, so each is joined from its canonical tensors, changed, and
+split again. All three steps are lazy, and the base may have come from any layout.
 """
 
 from __future__ import annotations
@@ -17,8 +17,8 @@ from ...common.errors import InputError, UnsupportedError, listing
 from ...families import Family, families_expressing
 from ...families.naming import Naming, Slot
 from ...tensors.tensor import Tensor
+from ..common.assemble import best_naming, name_holding
 from ..common.checks import differing_blocks
-from ..hf.tensors import best_naming, name_holding
 from .adapter import Change
 from .update import expect_shape
 
@@ -34,7 +34,7 @@ def merge(base: Model, changes: Mapping[str, Change], where: str) -> Model:
     ends = (name_holding(slots, part).removesuffix(".weight") for part in (EMBED, HEAD))
     sides = [changes[module] for module in ends if module in changes]
     config = _with_vocabulary(model.config, sides)
-    _, slots = best_naming(family, config, [f"{module}.weight" for module in changes])
+    _, slots = best_naming(family.namings, config, [f"{module}.weight" for module in changes])
     tensors = dict(model.tensors)
     if sides and _all_alike([base[EMBED], base.head]) and _all_alike([c.base_weight for c in sides if c.base_weight]):
         tensors[EMBED] = tensors[HEAD] = _shared_table(base[EMBED], sides)
@@ -55,7 +55,7 @@ def _naming(model: Model, changes: Mapping[str, Change]) -> tuple[Family, Naming
     expressing = (family for family, _ in families_expressing(config, model.family))
     first = next(expressing)
     families = [first] if first.model_type == model.family else [first, *expressing]
-    found = ((family, *best_naming(family, config, names)) for family in families)
+    found = ((family, *best_naming(family.namings, config, names)) for family in families)
     return max(found, key=lambda each: sum(name in each[2] for name in names))
 
 

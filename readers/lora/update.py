@@ -48,16 +48,16 @@ class LowRank:
 def with_rows(table: Tensor, ids: Sequence[int], rows: Tensor) -> Tensor:
     """`table` with the rows of some token ids replaced. Ids that continue it lengthen it."""
     expect_shape(rows, (len(ids), table.columns))
-    parts, end = [], 0
+    runs, end = [], 0
     for token, index in sorted((token, index) for index, token in enumerate(ids)):
         if not end <= token <= max(end, table.rows):
             raise InputError(
                 f"{rows.label} has a row for token {token}, which is listed twice or lies outside the {table.rows} "
                 "rows of the base. If the embedding was resized, save the adapter with save_embedding_layers=True."
             )
-        parts += [table[end:token], rows[index : index + 1]]
+        runs += [table[end:token], rows[index : index + 1]]
         end = token + 1
-    return concat([part for part in (*parts, table[end:]) if part.rows])
+    return concat([run for run in (*runs, table[end:]) if run.rows])
 
 
 def expect_shape(tensor: Tensor, shape: Shape) -> None:

@@ -1,4 +1,4 @@
-"""The tensors of a torch module under the names of the plain transformers model, with PEFT's changes as recipes."""
+"""The tensors of a torch module under the names of the plain transformers model, with PEFT's changes made lazily."""
 
 from __future__ import annotations
 
@@ -88,14 +88,14 @@ class Walk:
             )
         embedding = adapter in layer.lora_embedding_A
         if embedding:
-            parts = {"a": layer.lora_embedding_A[adapter], "b": layer.lora_embedding_B[adapter]}
+            factors = {"a": layer.lora_embedding_A[adapter], "b": layer.lora_embedding_B[adapter]}
         elif adapter in layer.lora_A:
-            parts = {"a": layer.lora_A[adapter].weight, "b": layer.lora_B[adapter].weight}
-            parts["bias"] = layer.lora_B[adapter].bias
+            factors = {"a": layer.lora_A[adapter].weight, "b": layer.lora_B[adapter].weight}
+            factors["bias"] = layer.lora_B[adapter].bias
         else:
             return None
-        parts["magnitude"] = layer.lora_magnitude_vector[adapter].weight if dora else None
-        held = {role: self.hold(f"{prefix}lora_{role}", each) for role, each in parts.items() if each is not None}
+        factors["magnitude"] = layer.lora_magnitude_vector[adapter].weight if dora else None
+        held = {role: self.hold(f"{prefix}lora_{role}", each) for role, each in factors.items() if each is not None}
         return LowRank(scale=float(layer.scaling[adapter]), embedding=embedding, **held)
 
 

@@ -36,7 +36,7 @@ class _Held(Tensor):
 
 
 class Holder:
-    """Gives tensors that share their memory one recipe, which is how a tied head is recognised."""
+    """Gives tensors that share their memory one lazy tensor, which is how a tied head is recognised."""
 
     def __init__(self) -> None:
         self._held: dict[object, Tensor] = {}

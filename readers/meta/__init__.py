@@ -16,14 +16,16 @@ from ...runtime_formats.torch.reader import read_state_dict
 from ...storage.location import Location
 from ...tensors.tensor import Tensor
 from ..base import Overrides, Reader
-from ..common.config_keys import described
-from ..common.sharded import MOST_FILES, by_name, count_numbered, guess, matrix, require_files
+from ..common.assemble import assemble, best_naming
+from ..common.config_keys import config_from_keys
+from ..common.sharded import MOST_FILES, count_numbered, guess, matrix, require_files
+from ..common.tensor_parallel import Slices, slices_by_name
 from ..tokenizers import find_tokenizer
 from ..tokenizers.ranks import LLAMA3_RANKS, LLAMA3_SPECIALS
+from .names import NAMES, shares_head
 from .params import PARAMS, common_values, read_params, stated_context, unread_keys
-from .tensors import assemble, joined, shares_head
 
-_PART = re.compile(r"consolidated\.(\d{2,3})\.pth")
+_RANK_FILE = re.compile(r"consolidated\.(\d{2,3})\.pth")
 _LLAMA3_VOCABULARY = LLAMA3_RANKS + LLAMA3_SPECIALS
 _LLAMA32_SIZES = {(2048, 16), (3072, 28)}
 _LLAMA_405B = (16384, 126)
@@ -31,47 +33,50 @@ _LLAMA_405B = (16384, 126)
 
 def detect(source: Location) -> bool:
     if source.is_file() and source.name != PARAMS:
-        return bool(_PART.fullmatch(source.name))
+        return bool(_RANK_FILE.fullmatch(source.name))
     names = source.folder.names()
-    return any(map(_PART.fullmatch, names)) or (PARAMS in names and "dim" in read_params(source.folder))
+    return any(map(_RANK_FILE.fullmatch, names)) or (PARAMS in names and "dim" in read_params(source.folder))
 
 
 def read(source: Location, overrides: Overrides) -> Model:
     folder = source.folder
     params = read_params(folder)
-    hidden_size = params.get("dim", count)
-    slices = read_parts(folder, hidden_size)
-    tensors, check = joined(slices, hidden_size)
-    values, guesses = _config(params, tensors, overrides)
+    slices = read_ranks(folder, params.get("dim", count))
+    values, guesses = _config(params, slices, overrides)
     tokenizer = _tokenizer(folder, values["vocab_size"] or 0)
     values |= {"tie_word_embeddings": shares_head(slices), **_token_ids(values, tokenizer)}
     if len(values.get("eos_token_id", ())) > 1:
         guesses += guess(overrides, "eos_token_id", values["eos_token_id"], "which tokens end a reply")
     if unread := unread_keys(params):  # Meta's own loader passes over them too.
         guesses.append(f"{params.origin} has keys that weightcast does not know, and ignores: {listing(unread)}.")
-    config, family, generation = described(values, params.origin, overrides)
-    model = assemble(config, tensors, "meta", family, check)
+    config, family, generation = config_from_keys(values, params.origin, overrides)
+    expected = best_naming([NAMES], config, slices)
+    model = assemble(
+        config, expected, slices, where=str(folder), layout="meta", family=family, kv_heads_may_repeat=True
+    )
     return replace(model, tokenizer=tokenizer, generation=generation, warnings=tuple(guesses))
 
 
-def read_parts(folder: Location, query_rows: int) -> dict[str, list[Tensor]]:
-    """The slices of each tensor. The rows of q that one part holds tell how many parts there must be."""
+def read_ranks(folder: Location, query_rows: int) -> dict[str, list[Tensor]]:
+    """The slices of each tensor. The rows of q that one rank holds tell how many ranks there must be."""
 
     def files(total: int) -> Iterator[Location]:
         return require_files(folder, (f"consolidated.{index:02}.pth" for index in range(total)))
 
-    parts = {str(file): read_state_dict(file) for file in files(count_numbered(folder, _PART) or 1)}
-    name, first = next(iter(parts.items()))
-    total, rest = divmod(query_rows, matrix(first, "layers.0.attention.wq.weight", name).rows)
-    if len(parts) < total < MOST_FILES and not rest:
+    ranks = {str(file): read_state_dict(file) for file in files(count_numbered(folder, _RANK_FILE) or 1)}
+    name, first = next(iter(ranks.items()))
+    total, rest = divmod(query_rows, matrix(first, NAMES.name_of("attn.q", layer=0), name).rows)
+    if len(ranks) < total < MOST_FILES and not rest:
         files(total)
-    return by_name(parts)
+    return slices_by_name(ranks)
 
 
-def _config(params: Fields, tensors: dict[str, Tensor], overrides: Overrides) -> tuple[dict[str, Any], list[str]]:
-    values = common_values(params, tensors, 0) | {
+def _config(params: Fields, slices: Slices, overrides: Overrides) -> tuple[dict[str, Any], list[str]]:
+    first_rank = {name: each[0] for name, each in slices.items()}
+    gate = NAMES.name_of("mlp.gate", layer=0)
+    values = common_values(params, 0, _embedding_rows(slices, params.get("dim", count))) | {
         "model_type": "llama",
-        "intermediate_size": matrix(tensors, "layers.0.mlp.gate.weight", params.origin).rows,
+        "intermediate_size": matrix(first_rank, gate, params.origin).rows * len(slices[gate]),
         "rope_theta": params.get("rope_theta", number, 1e4),
     }
     size, guesses = (values["hidden_size"], values["num_hidden_layers"]), []
@@ -91,10 +96,18 @@ def _config(params: Fields, tensors: dict[str, Tensor], overrides: Overrides) ->
     if not stated_context(params):
         context = values["max_position_embeddings"] = _likely_context(values)
         guesses += guess(overrides, "max_position_embeddings", context, "the context length")
-    if size == _LLAMA_405B and values["num_key_value_heads"] == 16:  # The release in 16 parts counts the repeats.
+    if size == _LLAMA_405B and values["num_key_value_heads"] == 16:  # The release in 16 files counts the repeats.
         values["num_key_value_heads"] = 8
         guesses += guess(overrides, "num_key_value_heads", 8, "how many of its 16 kv heads differ")
     return values, guesses
+
+
+def _embedding_rows(slices: Slices, hidden_size: int) -> int:
+    """Llama 3 splits its embedding by rows, but Llama 1 and 2 by columns."""
+    embedding = slices.get(NAMES.name_of("embed"))
+    if not embedding:
+        return 0
+    return embedding[0].rows * (len(embedding) if embedding[0].columns == hidden_size else 1)
 
 
 def _likely_context(values: dict[str, Any]) -> int:

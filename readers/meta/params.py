@@ -9,7 +9,6 @@ from ...common.errors import UnsupportedError
 from ...common.fields import Fields, count, integer, number
 from ...runtime_formats.text import read_fields
 from ...storage.location import Location
-from ...tensors.tensor import Tensor
 
 PARAMS = "params.json"
 _OTHER_MODELS = {
@@ -38,10 +37,10 @@ def read_params(folder: Location) -> Fields:
     return params
 
 
-def common_values(params: Fields, tensors: Mapping[str, Tensor], context: int) -> dict[str, Any]:
+def common_values(params: Fields, context: int, embedding_rows: int = 0) -> dict[str, Any]:
     vocabulary = params.get("vocab_size", integer, -1)
-    if vocabulary < 1 and "embed.weight" in tensors:
-        vocabulary = tensors["embed.weight"].rows
+    if vocabulary < 1:
+        vocabulary = embedding_rows
     return {
         "hidden_size": params.get("dim", count),
         "num_hidden_layers": params.get("n_layers", count),

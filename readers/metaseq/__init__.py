@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+from dataclasses import replace
 
 from ...canonical.model import Check, Model
 from ...canonical.tokenizer import Tokenizer
@@ -12,17 +13,20 @@ from ...common.fields import Fields, boolean
 from ...storage.location import Location
 from ...tensors.tensor import Tensor
 from ..base import Overrides, Reader
-from ..common.checks import KEEP_BOTH, Same
-from ..common.config_keys import described
-from ..common.sharded import by_name, guess, matrix
+from ..common.assemble import assemble, best_naming
+from ..common.config_keys import config_from_keys
+from ..common.sharded import guess, matrix
+from ..common.tensor_parallel import slices_by_name
 from ..tokenizers import find_tokenizer
 from .files import Checkpoint, FileSet, find_files, is_checkpoint_file
-from .flat import Part, count_shards, described_layout, flat_lengths
-from .settings import config_values, infer_layout
+from .flat import Part, count_shards, flat_lengths, stated_contents
+from .names import FUSED, NAMES
+from .settings import config_values, infer_contents
 from .sizes import VOCABULARY
-from .tensors import joined, unfused
 
 _GPT2_END_OF_TEXT = 50256
+_ATTENTION_OUTPUT = NAMES.name_of("attn.o", layer=0)
+"""Its whole is square, so the shape of a slice tells how many ranks there are."""
 
 
 def detect(source: Location) -> bool:
@@ -34,49 +38,56 @@ def read(source: Location, overrides: Overrides) -> Model:
     if not files.file(0, 0).is_file():
         files.require(1, 1)
     first = Checkpoint(files.file(0, 0))
-    parts, checks = _flat_parts(files, first, overrides) if flat_lengths(first) else (_named_parts(files, first), [])
-    slices = by_name(parts)
-    if slices.get("decoder.output_projection.weight") == slices.get("decoder.embed_tokens.weight"):
-        slices.pop("decoder.output_projection.weight", None)
-    tensors, replicas = joined(slices)
+    ranks, checks = _flat_parts(files, first, overrides) if flat_lengths(first) else (_named_parts(files, first), [])
+    slices = slices_by_name({file: _without_buffers(tensors) for file, tensors in ranks.items()})
+    if slices.get(NAMES.name_of("head")) == slices.get(NAMES.name_of("embed")):
+        slices.pop(NAMES.name_of("head"), None)
     settings = Fields(first.settings, first.name)
-    values, guesses = config_values(settings, tensors, overrides)
-    config, family, generation = described(values, first.name, overrides)
+    values, guesses = config_values(settings, slices, overrides)
+    config, family, generation = config_from_keys(values, first.name, overrides)
     if not settings.get("no_scale_embedding", boolean, True):
         config = config.with_embedding(scale=math.sqrt(config.hidden_size))
-    if config.head.tied and "head.weight" in tensors:
-        checks.append(Same(tensors["embed.weight"], tensors.pop("head.weight"), KEEP_BOTH))
+    expected = best_naming([FUSED, NAMES], config, slices)
+    model = assemble(config, expected, slices, where=first.name, layout="metaseq", family=family)
     if flat_lengths(first) and not first.metadata and config.vocab_size != VOCABULARY:
         guesses += guess(overrides, "vocab_size", config.vocab_size, "its vocabulary size")
     tokenizer, warnings = _tokenizer(files.folder)
-    warnings, checks = guesses + warnings, [*checks, replicas]
-    return Model(config, tensors, "metaseq", family, tokenizer, generation, tuple(warnings), tuple(checks))
+    return replace(
+        model,
+        tokenizer=tokenizer,
+        generation=generation,
+        warnings=(*guesses, *warnings),
+        checks=(*checks, *model.checks),
+    )
+
+
+def _without_buffers(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in tensors.items() if not NAMES.is_buffer(name)}
 
 
 def _named_parts(files: FileSet, first: Checkpoint) -> dict[str, dict[str, Tensor]]:
     """Their shard_metadata and part count may be left over from before resharding, so only shapes count."""
-    tensors = unfused(first.tensors)
-    queries = matrix(tensors, "decoder.layers.0.self_attn.q_proj.weight", first.name)
+    output = matrix(first.tensors, _ATTENTION_OUTPUT, first.name)
     if files.shards > 1:
         raise InputError(f"{first.name} holds whole parameters, so it cannot be one of {files.shards} shards.")
-    files.require(queries.columns // queries.rows, 1)
+    files.require(output.rows // output.columns, 1)
     others = (Checkpoint(files.file(index, 0)) for index in range(1, files.parts))
-    return {first.name: tensors} | {other.name: unfused(other.tensors) for other in others}
+    return {each.name: each.tensors for each in (first, *others)}
 
 
 def _flat_parts(
     files: FileSet, first: Checkpoint, overrides: Overrides
 ) -> tuple[dict[str, dict[str, Tensor]], list[Check]]:
-    layout = described_layout(first)
-    if layout is None:
+    contents = stated_contents(first)
+    if contents is None:
         files.require(1, 1)
-        layout = infer_layout(first, files, overrides)
-    shapes = (shape for entries in layout.values() for name, shape in entries if name.endswith("out_proj.weight"))
+        contents = infer_contents(first, files, overrides)
+    shapes = (shape for entries in contents.values() for name, shape in entries if name == _ATTENTION_OUTPUT)
     shape = next(shapes, ()) or (1,)
-    files.require(shape[0] // shape[-1], count_shards(layout, first))
+    files.require(shape[0] // shape[-1], count_shards(contents, first))
     firsts = [first, *(Checkpoint(files.file(index, 0)) for index in range(1, files.parts))]
-    parts = {each.name: Part(files, index, each, layout) for index, each in enumerate(firsts)}
-    return {name: unfused(part.tensors()) for name, part in parts.items()}, [part.check for part in parts.values()]
+    parts = {each.name: Part(files, index, each, contents) for index, each in enumerate(firsts)}
+    return {name: part.tensors() for name, part in parts.items()}, [part.check for part in parts.values()]
 
 
 def _tokenizer(folder: Location) -> tuple[Tokenizer | None, list[str]]:

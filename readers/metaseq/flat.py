@@ -9,12 +9,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from ...common import limits
+from ...common.arithmetic import ceil_div
 from ...common.errors import InputError, listing
 from ...tensors.dtypes import Array
 from ...tensors.reading import Request
 from ...tensors.tensor import Tensor
 from .files import Checkpoint, FileSet
-from .sizes import Layout, lengths_of
+from .sizes import Contents, lengths_of
 
 
 def flat_lengths(checkpoint: Checkpoint) -> dict[str, int]:
@@ -29,17 +30,17 @@ def flat_lengths(checkpoint: Checkpoint) -> dict[str, int]:
     return lengths
 
 
-def described_layout(checkpoint: Checkpoint) -> Layout | None:
-    """The layout that the file's own shard_metadata gives, if it has any."""
-    layout: Layout = {}
+def stated_contents(checkpoint: Checkpoint) -> Contents | None:
+    """The contents that the file's own shard_metadata gives, if it has any."""
+    contents: Contents = {}
     total = 0
     with _reading_metadata(checkpoint):
         for prefix, key, flat in _descriptions(checkpoint):
             total += len(flat["names"])
             limits.within(f"The tensor count of {checkpoint.name}", total, limits.TENSORS)
             entries = zip(flat["names"], map(_shape, flat["shapes"]), strict=True)
-            layout[key] = [(prefix + name, shape) for name, shape in entries]
-    return layout or None
+            contents[key] = [(prefix + name, shape) for name, shape in entries]
+    return contents or None
 
 
 def _descriptions(checkpoint: Checkpoint) -> Iterator[tuple[str, str, Any]]:
@@ -63,9 +64,9 @@ def _shape(sizes: Any) -> tuple[int, ...]:
     return tuple(sizes)
 
 
-def count_shards(layout: Layout, checkpoint: Checkpoint) -> int:
+def count_shards(contents: Contents, checkpoint: Checkpoint) -> int:
     """How many shards there must be, going by the first one's share of the longest flat tensor."""
-    lengths, found = lengths_of(layout), flat_lengths(checkpoint)
+    lengths, found = lengths_of(contents), flat_lengths(checkpoint)
     if odd := sorted(lengths.keys() ^ found.keys()):
         raise InputError(f"{checkpoint.name} and its description disagree about {listing(odd)}. Download it again.")
     key = max(lengths, key=lengths.__getitem__)
@@ -75,16 +76,16 @@ def count_shards(layout: Layout, checkpoint: Checkpoint) -> int:
 class Part:
     """The shards of one tensor-parallel part. All but the first are opened on first use: 175B has 992 files."""
 
-    def __init__(self, files: FileSet, index: int, first: Checkpoint, layout: Layout) -> None:
-        self.files, self.index, self.layout = files, index, layout
-        self.lengths = lengths_of(layout)
+    def __init__(self, files: FileSet, index: int, first: Checkpoint, contents: Contents) -> None:
+        self.files, self.index, self.contents = files, index, contents
+        self.lengths = lengths_of(contents)
         self._shards = {0: self._flat_tensors(first, 0)}
-        self._unflattened = {name: tensor for name, tensor in first.tensors.items() if name not in layout}
+        self._unflattened = {name: tensor for name, tensor in first.tensors.items() if name not in contents}
         self._first_name = first.name
 
     def tensors(self) -> dict[str, Tensor]:
         tensors = dict(self._unflattened)
-        for key, entries in self.layout.items():
+        for key, entries in self.contents.items():
             flat, begin = self.shard(0)[key] if self.files.shards == 1 else _Sharded(self, key), 0
             for name, shape in entries:
                 tensors[name] = flat[begin : (begin := begin + math.prod(shape))].reshape(*shape)
@@ -103,7 +104,7 @@ class Part:
         return ()
 
     def share(self, key: str) -> int:
-        return -(-self.lengths[key] // self.files.shards)
+        return ceil_div(self.lengths[key], self.files.shards)
 
     def _flat_tensors(self, checkpoint: Checkpoint, number: int) -> dict[str, Tensor]:
         found = flat_lengths(checkpoint)

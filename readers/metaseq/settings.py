@@ -9,12 +9,13 @@ from ...canonical.config import Config
 from ...common.errors import InputError, UnsupportedError
 from ...common.fields import Fields, boolean, count, text
 from ...families import family_for
-from ...tensors.tensor import Tensor
 from ..base import Overrides
 from ..common.sharded import guess, matrix
+from ..common.tensor_parallel import Slices
 from .files import Checkpoint, FileSet
 from .flat import flat_lengths
-from .sizes import CONTEXT, PUBLISHED, ROOT, VOCABULARY, Layout, fits, lengths_of, standard_layout
+from .names import NAMES, POSITION_OFFSET
+from .sizes import CONTEXT, PUBLISHED, ROOT, VOCABULARY, Contents, fits, lengths_of, standard_contents
 
 _SIZE_KEYS = {
     "num_hidden_layers": "decoder_layers",
@@ -42,27 +43,29 @@ def stated_values(settings: Fields) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}
 
 
-def config_values(
-    settings: Fields, tensors: Mapping[str, Tensor], overrides: Overrides
-) -> tuple[dict[str, Any], list[str]]:
-    """The config of whole tensors, with the warnings for what had to be guessed."""
-    embedding = matrix(tensors, "embed.weight", settings.origin)
-    positions = matrix(tensors, "positions.weight", settings.origin)
+def config_values(settings: Fields, slices: Slices, overrides: Overrides) -> tuple[dict[str, Any], list[str]]:
+    """The config that the settings and shapes give, with the warnings for what had to be guessed."""
+    first_rank = {name: each[0] for name, each in slices.items()}
+    embedding = matrix(first_rank, NAMES.name_of("embed"), settings.origin)
+    positions = matrix(first_rank, NAMES.name_of("positions"), settings.origin)
+    up = matrix(first_rank, NAMES.name_of("mlp.up", layer=0), settings.origin)
+    ranks = len(slices[NAMES.name_of("embed")])
+    has_head = NAMES.name_of("head") in slices
     # Only 350m has projections. It is post-norm, which is why it has no final norm.
-    before = "final_norm.weight" in tensors or (
-        "project_in.weight" not in tensors and settings.get("decoder_normalize_before", boolean, True)
+    before = NAMES.name_of("final_norm") in slices or (
+        NAMES.name_of("project_in") not in slices and settings.get("decoder_normalize_before", boolean, True)
     )
     values = {
-        "num_hidden_layers": len({name.split(".")[1] for name in tensors if name.startswith("layers.")}),
+        "num_hidden_layers": NAMES.count_layers(slices),
         "hidden_size": positions.columns,
-        "ffn_dim": matrix(tensors, "layers.0.mlp.up.weight", settings.origin).rows,
+        "ffn_dim": up.rows * ranks,
         **stated_values(settings),
-        "vocab_size": embedding.rows,
+        "vocab_size": embedding.rows * ranks,
         "word_embed_proj_dim": embedding.columns,
-        "max_position_embeddings": positions.rows,
+        "max_position_embeddings": positions.rows - POSITION_OFFSET,
         "do_layer_norm_before": before,
         "enable_bias": not settings.get("disable_bias", boolean, False),
-        "tie_word_embeddings": settings.get("share_decoder_input_output_embed", boolean, "head.weight" not in tensors),
+        "tie_word_embeddings": settings.get("share_decoder_input_output_embed", boolean, not has_head),
     }
     guesses = []
     if "activation_fn" not in settings:
@@ -80,21 +83,23 @@ def config_values(
     return values, guesses
 
 
-def infer_layout(first: Checkpoint, files: FileSet, overrides: Overrides) -> Layout:
-    """The layout of flat tensors that nothing describes: the one that gives their lengths."""
+def infer_contents(first: Checkpoint, files: FileSet, overrides: Overrides) -> Contents:
+    """The contents of flat tensors that nothing describes: those that give their lengths."""
     settings, lengths = Fields(first.settings, first.name), flat_lengths(first)
     stated = {"vocab_size": VOCABULARY, "max_position_embeddings": CONTEXT} | stated_values(settings)
     known = all(key in stated or key in overrides for key in _SIZE_KEYS if key != "num_attention_heads")
     configs = [_config(values, overrides, first.name) for values in ([stated] if known else _published(stated))]
     parts = settings.get("model_parallel_size", count, files.parts)
     part_counts = [parts, *(more for more in _PART_COUNTS if more > parts and "model_parallel_size" not in settings)]
-    layouts = [(total, standard_layout(config, total, len(lengths) > 1)) for total in part_counts for config in configs]
+    candidates = [
+        (total, standard_contents(config, total, len(lengths) > 1)) for total in part_counts for config in configs
+    ]
     if known and "vocab_size" not in overrides:
-        layouts.append((parts, _with_fitting_vocabulary(layouts[0][1], lengths.get(ROOT, 0) * files.shards)))
-    for total, layout in layouts:
-        if fits(layout, lengths, files.shards):
+        candidates.append((parts, _with_fitting_vocabulary(candidates[0][1], lengths.get(ROOT, 0) * files.shards)))
+    for total, contents in candidates:
+        if fits(contents, lengths, files.shards):
             _require_fused(settings, total)
-            return layout
+            return contents
     raise _no_fit(first, files, lengths)
 
 
@@ -104,15 +109,15 @@ def _published(stated: dict[str, Any]) -> list[dict[str, Any]]:
 
 def _config(values: Mapping[str, Any], overrides: Overrides, origin: str) -> Config:
     sizes = {key: value for key, value in overrides.items() if key in values or key in _SIZE_KEYS}
-    fields = Fields({**values, **sizes, "num_attention_heads": 1}, origin)  # Heads do not change the layout.
+    fields = Fields({**values, **sizes, "num_attention_heads": 1}, origin)  # Heads do not change the contents.
     return family_for(fields).read_config(fields)
 
 
-def _with_fitting_vocabulary(layout: Layout, root_length: int) -> Layout:
+def _with_fitting_vocabulary(contents: Contents, root_length: int) -> Contents:
     """The settings do not hold the vocabulary, so the embedding is what remains of the root."""
-    (name, (rows, hidden)), *others = layout[ROOT]
-    rows += (root_length - lengths_of(layout)[ROOT]) // hidden
-    return layout | {ROOT: [(name, (max(rows, 1), hidden)), *others]}
+    (name, (rows, hidden)), *others = contents[ROOT]
+    rows += (root_length - lengths_of(contents)[ROOT]) // hidden
+    return contents | {ROOT: [(name, (max(rows, 1), hidden)), *others]}
 
 
 def _require_fused(settings: Fields, parts: int) -> None:

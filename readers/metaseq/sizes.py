@@ -7,14 +7,14 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ...canonical.config import Config
+from ...common.arithmetic import ceil_div
+from .names import POSITION_OFFSET
 
 VOCABULARY, CONTEXT = 50272, 2048
-POSITION_OFFSET = 2
-"""Position p reads row p + 2."""
 ROOT = "flat_param_0"
 
 Entries = list[tuple[str, tuple[int, ...]]]
-Layout = dict[str, Entries]
+Contents = dict[str, Entries]
 """For each flat tensor, the names and shapes of what it holds, in order."""
 
 
@@ -42,7 +42,7 @@ PUBLISHED = (
 )
 
 
-def standard_layout(config: Config, parts: int, per_layer: bool) -> Layout:
+def standard_contents(config: Config, parts: int, per_layer: bool) -> Contents:
     """What one of `parts` tensor-parallel parts holds, in the order in which metaseq builds the model."""
     hidden, width = config.hidden_size, config.layers[0].mlp.width
     modules: Entries = [
@@ -53,7 +53,7 @@ def standard_layout(config: Config, parts: int, per_layer: bool) -> Layout:
         ("fc2", (hidden, width // parts)),
         ("final_layer_norm", (hidden,)),
     ]
-    layout: Layout = {
+    contents: Contents = {
         ROOT: [
             ("decoder.embed_tokens.weight", (config.vocab_size // parts, hidden)),
             ("decoder.embed_positions.weight", (config.context + POSITION_OFFSET, hidden)),
@@ -61,9 +61,9 @@ def standard_layout(config: Config, parts: int, per_layer: bool) -> Layout:
     }
     for index in range(len(config.layers)):
         prefix = f"decoder.layers.{index}."
-        layout.setdefault(prefix + ROOT if per_layer else ROOT, []).extend(_with_biases(prefix, modules))
-    layout[ROOT] += _with_biases("decoder.", [("layer_norm", (hidden,))])
-    return layout
+        contents.setdefault(prefix + ROOT if per_layer else ROOT, []).extend(_with_biases(prefix, modules))
+    contents[ROOT] += _with_biases("decoder.", [("layer_norm", (hidden,))])
+    return contents
 
 
 def _with_biases(prefix: str, modules: Entries) -> Entries:
@@ -74,10 +74,10 @@ def _with_biases(prefix: str, modules: Entries) -> Entries:
     ]
 
 
-def lengths_of(layout: Layout) -> dict[str, int]:
-    return {key: sum(math.prod(shape) for _, shape in entries) for key, entries in layout.items()}
+def lengths_of(contents: Contents) -> dict[str, int]:
+    return {key: sum(math.prod(shape) for _, shape in entries) for key, entries in contents.items()}
 
 
-def fits(layout: Layout, lengths: Mapping[str, int], shards: int) -> bool:
-    """Whether the first of `shards` shards of that layout would have flat tensors of these lengths."""
-    return lengths == {key: -(-length // shards) for key, length in lengths_of(layout).items()}
+def fits(contents: Contents, lengths: Mapping[str, int], shards: int) -> bool:
+    """Whether the first of `shards` shards of these contents would have flat tensors of these lengths."""
+    return lengths == {key: ceil_div(length, shards) for key, length in lengths_of(contents).items()}

@@ -14,8 +14,7 @@ from ...tensors.tensor import Tensor
 from ..base import Overrides
 from ..common.checks import Same, Zero, is_zero
 from ..common.inventory import Inventory
-from ..common.overrides import restore
-from . import READER
+from ..common.overrides import apply_overrides
 from .files import Saved, read_saved
 from .options import TABLE_ROWS, read_options
 from .tokenizer import tokenizer_beside
@@ -59,7 +58,7 @@ def read_as_stored(file: Location) -> Model:
     stop_id = vocabulary.id_of("</s>")
     generation = Generation(vocabulary.id_of(vocabulary.start or "<s>"), () if stop_id is None else (stop_id,))
     tokenizer = tokenizer_beside(file, vocabulary)
-    return Model(config, tensors, READER.name, None, tokenizer, generation, saved.warnings, tuple(checks))
+    return Model(config, tensors, "opennmt", None, tokenizer, generation, saved.warnings, tuple(checks))
 
 
 def read(file: Location, overrides: Overrides) -> Model:
@@ -67,7 +66,9 @@ def read(file: Location, overrides: Overrides) -> Model:
     lost = "the rules that split text into words, and the chat template" if model.tokenizer else "its tokenizer"
     warning = f"{file} has lost {lost}. Restore the model's own tokenizer with --tokenizer PATH."
     model = replace(model, warnings=(*model.warnings, warning))
-    return restore(model, overrides, None if model.config.embedding.learned_positions else "max_position_embeddings")
+    return apply_overrides(
+        model, overrides, None if model.config.embedding.learned_positions else "max_position_embeddings"
+    )
 
 
 def _claim_all(saved: Saved) -> tuple[Config, dict[str, Tensor], list[Check]]:

@@ -87,11 +87,11 @@ def _blocks(fields: Fields, key: str) -> tuple[tuple[int, int], ...]:
 
 
 def _compressed_tensors(fields: Fields) -> Fp8:
-    layout = fields.get("format", text, "dense")
-    if layout not in ("float-quantized", "naive-quantized"):
+    stored_as = fields.get("format", text, "dense")
+    if stored_as not in ("float-quantized", "naive-quantized"):
         raise _refusal(
             fields.origin,
-            f"compressed-tensors in the format {layout.replace('nvfp4', 'NVFP4').replace('mxfp', 'MXFP')}",
+            f"compressed-tensors in the format {stored_as.replace('nvfp4', 'NVFP4').replace('mxfp', 'MXFP')}",
         )
     if fields.raw("transform_config") or fields.section("sparsity_config").get("format", text, "dense") != "dense":
         raise _refusal(fields.origin, "compressed-tensors' transforms or sparse storage")
@@ -112,23 +112,23 @@ def _modelopt(fields: Fields) -> Fp8:
 
 
 def _gptq(fields: Fields) -> Packing:
-    layout = fields.get("checkpoint_format", text, None) or fields.get("format", text, "gptq")
-    layout = "marlin" if fields.get("is_marlin_format", boolean, False) else layout.lower()
-    if layout not in ("gptq", "gptq_v2"):
-        raise _refusal(fields.origin, f"GPTQ in the format {layout}")
+    stored_as = fields.get("checkpoint_format", text, None) or fields.get("format", text, "gptq")
+    stored_as = "marlin" if fields.get("is_marlin_format", boolean, False) else stored_as.lower()
+    if stored_as not in ("gptq", "gptq_v2"):
+        raise _refusal(fields.origin, f"GPTQ in the format {stored_as}")
     if extra := next((key for key in ("rotation", "adapter") if fields.raw(key)), None):
         raise _refusal(fields.origin, f"GPTQ and a run-time {extra}")
     by_word = "gptqmodel" in str(fields.section("meta").raw("quantizer"))
     zeros: Literal["less-one", "less-one-by-word"] = "less-one-by-word" if by_word else "less-one"
     group, reordered = fields.get("group_size", integer, -1), fields.get("desc_act", boolean, False)
-    return Packing("GPTQ", group if group > 0 else None, "plain" if layout == "gptq_v2" else zeros, reordered)
+    return Packing("GPTQ", group if group > 0 else None, "plain" if stored_as == "gptq_v2" else zeros, reordered)
 
 
 def _awq(fields: Fields) -> Packing:
-    layouts = [fields.get(key, text, "gemm").lower() for key in ("version", "format", "checkpoint_format")]
-    layouts += ["llm-awq"] if fields.raw("backend") == "llm-awq" else []
+    formats = [fields.get(key, text, "gemm").lower() for key in ("version", "format", "checkpoint_format")]
+    formats += ["llm-awq"] if fields.raw("backend") == "llm-awq" else []
     bits = fields.get("bits", count, None) or fields.get("w_bit", count, 4)
-    if other := next((layout for layout in layouts if layout != "gemm"), None if bits == 4 else f"of {bits} bits"):
+    if other := next((each for each in formats if each != "gemm"), None if bits == 4 else f"of {bits} bits"):
         raise _refusal(fields.origin, f"AWQ in the format {other}")
     group = fields.get("group_size", integer, None) or fields.get("q_group_size", integer, 128)
     return Packing("AWQ", group if group > 0 else None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ...common.arithmetic import ceil_div
 from ...common.errors import InputError
 from ...tensors.compose import stack
 from ...tensors.dtypes import E4M3, E5M2, name_of
@@ -39,7 +40,7 @@ def _scaled(values: Tensor, scales: Tensor, declared: Fp8) -> Tensor:
     # ModelOpt gives its grids axes of length 1.
     grid = scales.shape[::2] if len(scales.shape) == 4 else (*scales.shape, 1, 1)[:2]
     for height, width in ((rows, columns), (1, columns), *declared.blocks):
-        if grid == (-(-rows // height), -(-columns // width)) and grid[0] * grid[1] == scales.size:
+        if grid == (ceil_div(rows, height), ceil_div(columns, width)) and grid[0] * grid[1] == scales.size:
             return dequantize(values, scales, width, height)
     raise InputError(
         f"{scales.label} has shape {list(scales.shape)}, which gives a matrix of {list(values.shape)} no scale for the "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from ...common.arithmetic import ceil_div
 from ...common.errors import InputError, UnsupportedError
 from ...tensors import kernels
 from ...tensors.dtypes import F32, FLOATS, U8, Array
@@ -24,7 +25,7 @@ class _Fields(Tensor):
 
     def produce(self, row: int, column: int, out: Array) -> None:
         bits, (first, skipped) = self.bits, divmod(column, 32)
-        stop = -(-(column + out.shape[1]) // 32)
+        stop = ceil_div(column + out.shape[1], 32)
         words = self.words[row : row + len(out), first * bits : stop * bits].numpy()
         units = (words.view(np.uint32) + np.uint32(self.addend)).view(U8)
         if bits == 3:
@@ -44,7 +45,7 @@ class _AwqFields(Tensor):
 
     def produce(self, row: int, column: int, out: Array) -> None:
         first, skipped = divmod(row, 8)
-        words = self.words[first : -(-(row + len(out)) // 8), column : column + out.shape[1]].numpy()
+        words = self.words[first : ceil_div(row + len(out), 8), column : column + out.shape[1]].numpy()
         fields = np.empty((len(words), 8, out.shape[1]), U8)
         for index, nibble in enumerate(_AWQ_NIBBLES):
             fields[:, index] = words >> 4 * nibble
@@ -129,7 +130,7 @@ def _awq(words: Tensor, zeros: Tensor, scales: Tensor, declared: Packing) -> Ten
 
 def _group_size(scales: Tensor, inputs: int, declared: Packing) -> int:
     size = declared.group or inputs
-    if scales.rows != -(-inputs // size):
+    if scales.rows != ceil_div(inputs, size):
         raise _misfit(scales, f"a row for every {size} of {inputs} inputs, as the config's group_size says")
     return size
 

@@ -61,11 +61,11 @@ class Sidecars:
         listed = self.fields("added_tokens.json")
         for content in listed.values:
             yield build.added_token(listed.get(content, integer), content, content in special)
-        described = self.config.section("added_tokens_decoder")
-        for id in described.values:
+        added = self.config.section("added_tokens_decoder")
+        for id in added.values:
             if not id.isdecimal() or len(id) > 15:
-                raise InputError(f"{described.origin}: added_tokens_decoder has the id {id!r:.40}. Make it a number.")
-            entry = described.section(id)
+                raise InputError(f"{added.origin}: added_tokens_decoder has the id {id!r:.40}. Make it a number.")
+            entry = added.section(id)
             token = build.added_token(int(id), entry.get("content", text), special=False)
             yield token | {key: entry.get(key, boolean, False) for key, flag in token.items() if flag is False}
 

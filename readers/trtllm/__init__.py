@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import re
-
 from ...canonical.model import Model
 from ...runtime_formats.text import read_json
 from ...storage.location import Location
 from ..base import Overrides, Reader
-
-RANK_FILE = re.compile(r"rank\d+\.(safetensors|engine)")
+from .files import RANK_FILE
 
 
 def _detect(location: Location) -> bool:

@@ -8,11 +8,11 @@ from ...common.errors import InputError
 from ...runtime_formats.text import read_fields
 from ...storage.location import Location
 from ..base import Overrides
-from ..common.overrides import restore
+from ..common.overrides import apply_overrides
 from ..hf.generation import generation_file, read_generation
 from ..tokenizers import find_tokenizer
-from . import RANK_FILE, READER
 from .config import read_checkpoint_config
+from .files import RANK_FILE
 from .tensors import Assembly
 
 CALIBRATED = "The checkpoint is calibrated: AWQ's input scales are multiplied into its weights."
@@ -41,7 +41,7 @@ def read_as_stored(location: Location) -> Model:
     return Model(
         checkpoint.config,
         tensors,
-        READER.name,
+        "trtllm",
         checkpoint.family,
         find_tokenizer(folder),
         read_generation([generation] if generation else [], generation),
@@ -54,4 +54,6 @@ def read(location: Location, overrides: Overrides) -> Model:
     model = read_as_stored(location)
     if model.family in ("gemma", "gemma2", "gemma3_text"):
         model = with_norm_offset(model, True)  # as every other format stores them
-    return restore(model, overrides, "sliding_window" if model.family in ("mistral", "phi3", "gemma2") else None)
+    return apply_overrides(
+        model, overrides, "sliding_window" if model.family in ("mistral", "phi3", "gemma2") else None
+    )

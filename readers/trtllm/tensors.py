@@ -10,6 +10,7 @@ from ...canonical.parts.attention import Attention
 from ...canonical.parts.experts import Experts
 from ...canonical.parts.layer import Layer
 from ...canonical.parts.mlp import Mlp
+from ...common.arithmetic import ceil_div
 from ...common.errors import InputError
 from ...storage.location import Location
 from ...tensors.compose import concat, split
@@ -87,7 +88,7 @@ class Assembly:
 
     def _attention(self, stage: Stage, stem: str, attention: Attention) -> Named:
         tp, head = len(stage), attention.head_dim
-        queries, keys = attention.heads // tp * head, -(-attention.kv_heads // tp) * head
+        queries, keys = attention.heads // tp * head, ceil_div(attention.kv_heads, tp) * head
         repeats = max(1, tp // attention.kv_heads)
         for kind, shares in self._row_shares(stage, f"{stem}.qkv", queries + 2 * keys, attention.qkv_bias):
             q, k, v = zip(*(split(share, [queries, keys, keys]) for share in shares), strict=True)
@@ -155,7 +156,7 @@ class Assembly:
         return copies[0]
 
     def _padded_rows(self, stage: Stage, name: str, rows: int, *rest: int) -> Tensor:
-        height = -(-rows // len(stage))
+        height = ceil_div(rows, len(stage))
         shares = [rank.plain(name, height, *rest) for rank in stage]
         used = [max(0, rows - index * height) for index in range(len(shares))]
         self.checks += [Zero(share[end:]) for share, end in zip(shares, used, strict=True) if end < height]

@@ -6,6 +6,7 @@ from ...canonical.config import Config
 from ...canonical.model import Model
 from ...canonical.parts.experts import Experts
 from ...canonical.parts.tensor_spec import Shape
+from ...common.arithmetic import ceil_div
 from ...common.errors import InputError, suggestion
 from ...common.fields import Fields, text
 from ...runtime_formats.safetensors import read_safetensors
@@ -15,8 +16,7 @@ from ...tensors.quantize import dequantize
 from ...tensors.tensor import Tensor
 from ..base import Overrides
 from ..common.inventory import Inventory
-from ..common.overrides import restore
-from . import READER
+from ..common.overrides import apply_overrides
 from .config import read_extended_config, read_upstream_config
 from .tokenizer import read_text_parts
 
@@ -46,13 +46,13 @@ def read_as_stored(file: Location) -> Model:
     else:
         config = read_extended_config(metadata)
     tensors = _read_tensors(inventory, config, _DTYPES[dtype])
-    parts = read_text_parts(inventory, metadata, config.vocab_size)
+    found = read_text_parts(inventory, metadata, config.vocab_size)
     inventory.finish()
-    return Model(config, tensors, READER.name, None, parts.tokenizer, parts.generation, parts.warnings, parts.checks)
+    return Model(config, tensors, "yalm", None, found.tokenizer, found.generation, found.warnings, found.checks)
 
 
 def read(file: Location, overrides: Overrides) -> Model:
-    return restore(read_as_stored(file), overrides)
+    return apply_overrides(read_as_stored(file), overrides)
 
 
 def _read_tensors(inventory: Inventory, config: Config, dtype: DType) -> dict[str, Tensor]:
@@ -78,5 +78,5 @@ def _claim(inventory: Inventory, stem: str, kind: str, shape: Shape, dtype: DTyp
     values = inventory.claim(f"{stem}.{kind}", shape, [dtype])
     if dtype != I8:
         return values
-    scales = inventory.claim(f"{stem}.scale", (*shape[:-1], -(-shape[-1] // _INT8_GROUP)), [F32])
+    scales = inventory.claim(f"{stem}.scale", (*shape[:-1], ceil_div(shape[-1], _INT8_GROUP)), [F32])
     return dequantize(values, scales, _INT8_GROUP)

@@ -169,7 +169,7 @@ def test_missing_parts_are_listed(llama, source, gone):
     ("change", "message"),
     [
         (lambda state: state.update({"layers.0.attention.extra.weight": torch.ones(2)}), r"no place for.*\.extra\."),
-        (lambda state: state.pop("layers.1.ffn_norm.weight"), r"lacks.*layers\.1\.mlp_norm"),
+        (lambda state: state.pop("layers.1.ffn_norm.weight"), r"lacks.*layers\.1\.ffn_norm"),
         (lambda state: state.update({"layers.1.attention.wk.weight": torch.ones(7, 5)}), r"wk.*shape \[7, 5\]"),
     ],
 )

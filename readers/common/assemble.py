@@ -1,0 +1,97 @@
+"""Stored tensors, a naming and a config make a model. Every message uses the checkpoint's own names."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from ...canonical.config import Config
+from ...canonical.model import Model
+from ...common.errors import InputError, listing
+from ...families.naming import Naming, Slot
+from ...tensors.tensor import Tensor
+from .checks import KEEP_BOTH, Same
+from .tensor_parallel import Joiner, Slices
+
+
+class Expected(NamedTuple):
+    """What a checkpoint should hold."""
+
+    naming: Naming
+    slots: dict[str, Slot]
+    """By the checkpoint's names. The head has one even if it is tied, since it may be stored all the same."""
+
+
+def name_holding(slots: Mapping[str, Slot], canonical_name: str) -> str:
+    return next(name for name, slot in slots.items() if slot.holds(canonical_name))
+
+
+def best_naming(namings: Iterable[Naming], config: Config, names: Collection[str]) -> Expected:
+    """The first of the namings that account for most of `names`."""
+    candidates = _candidates(namings, config.with_head(tied=False))
+    return max(candidates, key=lambda each: sum(name in each.slots for name in names))
+
+
+def _candidates(namings: Iterable[Naming], config: Config) -> Iterator[Expected]:
+    for naming in namings:
+        slots = naming.slots(config)
+        yield Expected(naming, slots)
+        if naming.base:
+            yield Expected(naming, {name.removeprefix(naming.base): slot for name, slot in slots.items()})
+
+
+def assemble(
+    config: Config,
+    expected: Expected,
+    slices: Slices,
+    *,
+    where: str,
+    layout: str,
+    family: str,
+    kv_heads_may_repeat: bool = False,
+) -> Model:
+    """The model that `slices` hold. It has checks for all that is left out as a copy, such as a tied head."""
+    naming, slots = expected
+    left_out = [name for name in slices if name not in slots and naming.is_left_out(name)]
+    stored = [name for name in slices if name in slots or not (naming.is_buffer(name) or naming.is_left_out(name))]
+    embed, head = name_holding(slots, "embed.weight"), name_holding(slots, "head.weight")
+    if config.head.tied and (head not in slices or slices[head] == slices.get(embed)):
+        slots = {name: slot for name, slot in slots.items() if name != head}
+        stored = [name for name in stored if name != head]
+    _check_names(slots, dict.fromkeys(stored), where, head)
+
+    joiner = Joiner(config, kv_heads_may_repeat)
+    tensors: dict[str, Tensor] = {}
+    for name, slot in slots.items():
+        tensors.update(joiner.join(slot, slices[name]))
+    checks = joiner.checks
+    if config.head.tied and head in slots:
+        checks = [*checks, Same(tensors["embed.weight"], tensors.pop("head.weight"), KEEP_BOTH)]
+    warning = f"Only the text model is read. {len(left_out)} tensors are left out: {listing(left_out, 2)}."
+    return Model(config, tensors, layout, family, warnings=(warning,) if left_out else (), checks=tuple(checks))
+
+
+def as_one_rank(tensors: Mapping[str, Tensor]) -> dict[str, list[Tensor]]:
+    return {name: [tensor] for name, tensor in tensors.items()}
+
+
+def _check_names(slots: Mapping[str, Slot], stored: Collection[str], where: str, head: str) -> None:
+    missing = [name for name in slots if name not in stored]
+    extra = [name for name in stored if name not in slots]
+    if missing == [head]:
+        instead = f", but {listing(extra)}" if extra else ""
+        raise InputError(
+            f"{where} has no {head}{instead}: it was saved without its language-model head, or for another task. "
+            "Export the whole model; or, if its head is its embedding, add --set tie_word_embeddings=true."
+        )
+    if missing:
+        instead = f" It has these instead: {listing(extra, 3)}." if extra else ""
+        raise InputError(
+            f"{where} lacks tensors that its config calls for: {listing(missing)}.{instead} "
+            "Fetch the whole checkpoint, or correct the config with --set KEY=VALUE."
+        )
+    if extra:
+        raise InputError(
+            f"{where} has tensors that its config has no place for: {listing(extra)}. "
+            "Leaving them out could change the model: correct the config with --set KEY=VALUE, or remove them."
+        )

@@ -1,0 +1,45 @@
+"""Special token ids and sampling defaults, from config.json and generation_config.json."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ...canonical.model import Generation
+from ...common.fields import Fields, boolean, integer, list_of, number
+
+_NOT_SETTINGS = ("bos_token_id", "eos_token_id", "pad_token_id", "transformers_version")
+_KINDS: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(("do_sample", "use_cache"), boolean),
+    **dict.fromkeys(("max_length", "max_new_tokens", "min_length", "min_new_tokens", "num_beams", "top_k"), integer),
+    **dict.fromkeys(("length_penalty", "min_p", "repetition_penalty", "temperature", "top_p", "typical_p"), number),
+}
+
+
+def read_generation(configs: Sequence[Fields], generation: Fields | None) -> Generation:
+    """The first of `configs` to give an id wins, and the stop ids are those of all. Class defaults are never used."""
+
+    def ids(key: str) -> tuple[int, ...]:
+        found = (value for fields in configs for value in fields.get(key, list_of(integer), ()))
+        return tuple(dict.fromkeys(value for value in found if value >= 0))  # Early Llama files say -1 for none.
+
+    return Generation(
+        next(iter(ids("bos_token_id")), None),
+        ids("eos_token_id"),
+        next(iter(ids("pad_token_id")), None),
+        _settings(generation) if generation else {},
+    )
+
+
+def _settings(fields: Fields) -> dict[str, Any]:
+    keys = (key for key, value in fields.values.items() if _is_set(value) and not key.startswith("_"))
+    return {key: fields.get(key, _KINDS.get(key, lambda value: value)) for key in keys if key not in _NOT_SETTINGS}
+
+
+def _is_set(value: Any) -> bool:
+    """Null, NaN and infinity all switch a setting off, and JSON has only the first."""
+    try:
+        return json.dumps(value, allow_nan=False) != "null"
+    except (TypeError, ValueError):
+        return False
