@@ -16,8 +16,9 @@ if TYPE_CHECKING:
     from .app.inspection import Inspection, inspect
     from .app.loading import load
     from .app.recipes import apply
+    from .app.verifying import verify
     from .canonical.model import Model
-    from .verification import VerificationReport, verify
+    from .verification.report import VerificationReport
 
 __all__ = [
     "ExportReport",
@@ -42,12 +43,12 @@ _MODULES = {
     "ExportReport": "app.exporting",
     "Inspection": "app.inspection",
     "Model": "canonical.model",
-    "VerificationReport": "verification",
+    "VerificationReport": "verification.report",
     "apply": "app.recipes",
     "export": "app.exporting",
     "inspect": "app.inspection",
     "load": "app.loading",
-    "verify": "verification",
+    "verify": "app.verifying",
 }
 
 if not TYPE_CHECKING:

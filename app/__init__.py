@@ -1,1 +1,1 @@
-"""The Python API: `load`, `inspect`, `export` and `apply`."""
+"""The Python API: `load`, `inspect`, `export`, `verify` and `apply`."""

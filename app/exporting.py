@@ -190,7 +190,7 @@ def _schedule(threads: int | None, ray: str | None, network: bool) -> Schedule:
 
 
 def _verifier(model: Model, target: str) -> Callable[[Location], None]:
-    from ..verification import verify_staged
+    from .verifying import verify_staged
 
     def approve(staged: Location) -> None:
         verify_staged(staged, model, target)

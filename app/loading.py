@@ -78,6 +78,12 @@ def as_model(
     return source
 
 
+def layout_of(location: Location) -> str | None:
+    """The name of the reader that recognises exactly this file or folder."""
+    reader = _reader_of(location)
+    return reader.name if reader else None
+
+
 def _read(location: Location, overrides: Mapping[str, Any], lora: Location | None) -> Model:
     place, reader = _find(location)
     warnings = adapter_beside(place, lora)

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from ..verification import verify
+from ..app.verifying import verify
 from ..verification.report import FailedVerificationError, VerificationReport
 from .common import drop_flag, json_flag, print_json, say, show, source_flags, warn
 
@@ -53,6 +53,10 @@ def command(out: str, as_json: bool, **arguments: Any) -> int:
 def _print(report: VerificationReport) -> None:
     for name, step in report.steps.items():
         show(f"{name:<11}{step.status.upper() if step.failures else step.status:<13}{step.summary}")
-        for mark, lines in (("", step.failures), ("known limit: ", step.limits), ("not checked: ", step.not_checked)):
+        for mark, lines in (
+            ("", step.failures),
+            ("known limit: ", step.shortfalls),
+            ("not checked: ", step.not_checked),
+        ):
             for line in lines:
                 show(f"{'':<11}- {mark}{line}".replace("\n", "\\n"))

@@ -1,4 +1,4 @@
-"""Step 4: the logits of both models. Rounding and a target's limits have a cost, which is reported and not judged."""
+"""Step 4: the logits of both models. Rounding and a target's shortfalls have a cost, which is reported and not judged."""
 
 from __future__ import annotations
 
@@ -10,14 +10,15 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from ..canonical.model import Model
-from ..common.errors import InputError, import_extra
+from ..common.errors import InputError
 from ..engines.forward import KEEP_BYTES, NumpySession
 from ..tensors.dtypes import F32, F64, Array
-from .comparison import Expectation
-from .reference import Reference
+from .export import Export
 from .report import Step, judged
+from .rules import Runtime
 from .sample import Prompt, prompt_for
-from .structure import Export
+from .transformers_reference import Reference
+from .values import Expectation
 
 _BLAS = ThreadpoolController()
 _SAME_ARITHMETIC = 1e-3
@@ -46,7 +47,9 @@ def distance(logits: Array, truth: Array) -> Distance:
     return Distance(float(np.abs(logits - truth).max()), max(0.0, divergence / len(truth)), agreement)
 
 
-def check_logits(export: Export, expectation: Expectation, reference: Reference | None, pool: Executor) -> Step:
+def check_logits(
+    export: Export, runtime: Runtime | None, expectation: Expectation, reference: Reference | None, pool: Executor
+) -> Step:
     source, stored = expectation.source, export.model
     if stored.config.vocab_size != source.config.vocab_size:
         return Step("not checked", "the vocabularies differ in size")
@@ -66,10 +69,12 @@ def check_logits(export: Export, expectation: Expectation, reference: Reference 
         ours, theirs = trial.run(reference.model), reference.logits(trial.prompt)
         verdicts.append(_fault("weightcast and transformers disagree on the source", ours, theirs, _OTHER_PROGRAM))
         truth = theirs if reference.model is source else truth
-    if export.runtime and stored.parameters * F32.itemsize > KEEP_BYTES:
-        not_checked.append("The graph in onnxruntime, which would hold the whole model in memory.")
-    elif export.runtime:
-        verdicts.append(_runtime_fault(export, trial))
+    if runtime and stored.parameters * F32.itemsize > KEEP_BYTES:
+        not_checked.append(
+            f"The {runtime.runs} in {runtime.dependency.module}, which would hold the whole model in memory."
+        )
+    elif runtime:
+        verdicts.append(_runtime_fault(export, runtime, trial))
     cost = distance(logits, truth)
     summary = f"{cost} ({len(trial.prompt.ids)} tokens, up to position {trial.prompt.positions[-1]:,})"
     step = judged(summary, filter(None, verdicts)) if verdicts else Step("reported", summary)
@@ -97,21 +102,22 @@ def _fault(claim: str, logits: Array, truth: Array, share: float) -> str | None:
     return None if is_close else f"{claim}: {distance(logits, truth)}."
 
 
-def _runtime_fault(export: Export, trial: _Trial) -> str | None:
+def _runtime_fault(export: Export, runtime: Runtime, trial: _Trial) -> str | None:
     """The real consumer against our forward pass over the same stored weights, so that their rounding cancels."""
-    assert export.runtime
-    import_extra("onnxruntime", "onnx")  # Its absence is no fault of the export.
+    runtime.dependency.require()
     ids = trial.prompt.ids
     truth = _Trial(Prompt(ids, list(range(len(ids)))), trial.pool).run(export.model)
     try:
-        session = export.runtime()
+        session = runtime.start(export)
         parts = (ids[:-1], ids[-1:])  # The second goes through its kv cache.
         logits = np.concatenate([session.feed(part, all_logits=True) for part in parts if part])
     except InputError as error:
         return str(error)
     if export.model.dtype != F32 and distance(logits, truth).kl_divergence <= _HALF_PRECISION_KL:
         return None
-    return _fault(f"The graph in {export.location} does not compute its config", logits, truth, _SAME_ARITHMETIC)
+    return _fault(
+        f"The {runtime.runs} in {export.location} does not compute its config", logits, truth, _SAME_ARITHMETIC
+    )
 
 
 def _log_softmax(row: Array) -> Array:

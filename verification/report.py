@@ -1,8 +1,7 @@
-"""What `verify` found. These fields are the keys of its JSON."""
+"""What `verify` found, and its JSON."""
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,10 +20,25 @@ class Step:
     """ "reported" is for figures that are not judged."""
     summary: str
     failures: tuple[str, ...] = ()
-    limits: tuple[str, ...] = ()
+    shortfalls: tuple[str, ...] = ()
     """Where the target is known to differ from the source."""
     not_checked: tuple[str, ...] = ()
     figures: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def limits(self) -> tuple[str, ...]:
+        """The shortfalls, under their key in the JSON."""
+        return self.shortfalls
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "status": self.status,
+            "summary": self.summary,
+            "failures": self.failures,
+            "limits": self.shortfalls,
+            "not_checked": self.not_checked,
+            "figures": dict(self.figures),
+        }
 
 
 def judged(summary: str, failures: Iterable[str], **details: Any) -> Step:
@@ -66,7 +80,14 @@ class VerificationReport:
         return [failure for step in self.steps.values() for failure in step.failures]
 
     def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        return {
+            "output": self.output,
+            "target": self.target,
+            "source": self.source,
+            "steps": {name: step.to_dict() for name, step in self.steps.items()},
+            "warnings": self.warnings,
+            "seconds": self.seconds,
+        }
 
 
 class FailedVerificationError(VerificationError):

@@ -58,7 +58,7 @@ def test_a_kill_at_any_step_leaves_old_new_or_absent(
     store, proxy, small, key, tmp_path, monkeypatch, target, name, entry, earlier, options
 ):
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
-    monkeypatch.setattr("weightcast.verification.verify_staged", lambda *arguments: None)  # It only reads.
+    monkeypatch.setattr("weightcast.app.verifying.verify_staged", lambda *arguments: None)  # It only reads.
     old = local(small, tmp_path / "old", target, name, **earlier) if earlier else {}
     new = local(small, tmp_path / "new", target, name)
     manifest = next(name for name in new if name.endswith("weightcast.json"))

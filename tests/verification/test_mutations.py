@@ -252,7 +252,7 @@ FAULTS = {
     "hf: norms swapped": (hf(), tensors(swap(HF + "input_layernorm.weight", HF + "post_attention_layernorm.weight")), "values", "input_layernorm"),
     "hf: truncated instead of rounded": (hf(dtype="bf16"), tensors(alter("lm_head.weight", lambda _: (source_of("llama").module.lm_head.weight.data.view(torch.int32) >> 16).short().view(torch.bfloat16))), "values", "lm_head"),
     "hf: erf for tanh": (hf("gpt2"), config(setting(activation_function="gelu")), "values", "activation"),
-    "hf: the soft cap dropped": (hf("gemma2"), config(setting(final_logit_softcapping=None)), "values", "logit_soft_cap"),
+    "hf: the soft cap dropped": (hf("gemma2"), config(setting(final_logit_softcapping=None)), "values", r"head\.soft_cap"),
     "hf: two ids exchanged": (hf(), in_json("tokenizer.json", swap_ids), "tokens", "is 'b'"),
     "hf: another pre-tokenizer": (hf(), in_json("tokenizer.json", lambda spec: spec["pre_tokenizer"].update(add_prefix_space=True)), "tokens", "in the text"),
     "hf: the chat template lost": (hf(), in_json("tokenizer_config.json", remove("chat_template")), "tokens", "chat template is missing"),

@@ -10,7 +10,7 @@ from support.exports import NAMES, edit_json, edit_safetensors, foreign_copy, so
 from support.models import CASES, CONTEXT, FAMILIES, tiny, write_tokenizer
 from weightcast.canonical import rewrite
 from weightcast.engines import forward
-from weightcast.verification import logits, reference
+from weightcast.verification import logits, transformers_reference
 
 NOT_IN_OPENNMT = {"mixtral", "qwen3", "qwen3-moe", "gemma2", "gemma3", "opt-350m", "gpt1", "phi3-longrope"}
 NOT_IN_OPENNMT |= {f"llama-{scaling}" for scaling in ("linear", "dynamic", "llama3", "yarn")}
@@ -115,10 +115,13 @@ def test_transformers_needs_a_source_that_it_can_load(out):
 
 
 def test_transformers_is_sent_to_the_same_commit_of_a_hub_model():
-    assert reference._loading_arguments("hf://org/name@12fd") == ("org/name", {"revision": "12fd"})
-    assert reference._loading_arguments("hf://org/name@12fd/a/b")[1] == {"revision": "12fd", "subfolder": "a/b"}
+    assert transformers_reference._loading_arguments("hf://org/name@12fd") == ("org/name", {"revision": "12fd"})
+    assert transformers_reference._loading_arguments("hf://org/name@12fd/a/b")[1] == {
+        "revision": "12fd",
+        "subfolder": "a/b",
+    }
     with pytest.raises(weightcast.InputError, match="local Hugging Face folder"):
-        reference._loading_arguments("s3://bucket/model")
+        transformers_reference._loading_arguments("s3://bucket/model")
 
 
 def test_the_manifest_is_replayed_and_flags_override_it(tmp_path):

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ..canonical.model import Model
-from ..canonical.tokenizer import Tokenizer
-from ..canonical.tokenizer.spelling import SPACE, spell_bytes
-from ..common.errors import listing
-from ..readers.opennmt.files import Vocabulary, read_saved
-from ..readers.opennmt.tokenizer import read_merges, subword_model
-from .report import Step, first_difference, judged
-from .sample import PROSE, TEXTS
-from .structure import Export
+from ....canonical.model import Model
+from ....canonical.tokenizer import Tokenizer
+from ....canonical.tokenizer.spelling import SPACE, spell_bytes
+from ....common.errors import listing
+from ....readers.opennmt.files import Vocabulary, read_saved
+from ....readers.opennmt.tokenizer import read_merges, subword_model
+from ...export import Export
+from ...report import Step, first_difference, judged
+from ...sample import PROSE, TEXTS
 
 _RESERVED = ("<blank>", "<unk>", "<s>", "</s>")
 
@@ -29,11 +29,11 @@ def check_vocabulary(export: Export, source: Model, tokenizer: Tokenizer) -> Ste
         not_checked.append("The ids of any text, as there is no subword model beside the checkpoint.")
     elif fault := first_difference(ours.encode(PROSE, add_bos=False), tokenizer.encode(PROSE, add_bos=False)):
         faults.append(f"{ours.origin}: in plain prose, the id at place {fault}")
-    limits = ["OpenNMT-py's transforms split text by rules of their own, so some texts get other ids."]
+    shortfalls = ["OpenNMT-py's transforms split text by rules of their own, so some texts get other ids."]
     if missed := [id for id in source.generation.stop_ids if id != vocabulary.id_of("</s>")]:
-        limits.append(f"OpenNMT-py has one stop token, and does not stop at the ids {listing(missed)}.")
+        shortfalls.append(f"OpenNMT-py has one stop token, and does not stop at the ids {listing(missed)}.")
     summary = f"{len(vocabulary.tokens):,} tokens, the start token and the stop id match"
-    return judged(summary, faults, limits=tuple(limits), not_checked=tuple(not_checked))
+    return judged(summary, faults, shortfalls=tuple(shortfalls), not_checked=tuple(not_checked))
 
 
 def _renamings(vocabulary: Vocabulary, tokenizer: Tokenizer, used: set[int]) -> Iterator[str]:

@@ -1,0 +1,88 @@
+"""`verify`: find an export and its source, and prove the one against the other."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ..canonical.model import Model
+from ..common.errors import InputError
+from ..runtime_formats.manifest import Job
+from ..storage.location import Location
+from ..storage.resolve import locate
+from ..verification.report import VerificationReport
+from ..verification.run import Readers, Verification
+from ..verification.transformers_reference import transformers_reference
+from .loading import PathLike, as_model, layout_of, load
+from .planning import drop_features, feature_names
+
+_READERS = Readers(layout_of, load)
+
+
+def verify(
+    out: PathLike | Location,
+    source: Any = None,
+    *,
+    tokenizer: Any = None,
+    lora: PathLike | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    drop: Iterable[str] = (),
+    checksums_only: bool = False,
+    reference: str = "numpy",
+) -> VerificationReport:
+    """Check an export's checksums, structure, values, logits and tokens.
+
+    Args:
+        out: The folder or file of an export, by weightcast or another tool.
+        source: A model from `load`, or anything that `load` takes. It, `tokenizer`, `lora`, `overrides` and `drop`
+            default to what the manifest records.
+        checksums_only: Compare the files with the manifest, and no more.
+        reference: What computes the source's logits: "numpy", or "transformers".
+
+    Raises:
+        VerificationError: If a step fails. Its `report` has all that was found.
+    """
+    if reference not in ("numpy", "transformers"):
+        raise InputError(f"--reference must be numpy or transformers, not {reference}.")
+    with Verification(out if isinstance(out, Location) else locate(out, stream=True), _READERS) as run:
+        manifest = run.check_manifest(required=checksums_only)
+        job = manifest.job if manifest else None
+        if checksums_only:
+            return run.finish("only the checksums were asked for")
+        try:
+            model = _load_source(source, job, tokenizer, lora, overrides)
+        except _NoSourceError as error:
+            run.check(None)
+            return run.finish(str(error))
+        dropped = drop_features(model, feature_names(drop) or (job.drop if job else ()))
+        run.check(dropped, transformers_reference(model) if reference == "transformers" else None)
+        return run.finish()
+
+
+def verify_staged(staged: Location, source: Model, target: str) -> VerificationReport:
+    """For `export --verify`. `source` is the model that the exporter was given."""
+    with Verification(staged, _READERS, target) as run:
+        run.check_manifest()
+        run.check(source)
+        return run.finish()
+
+
+class _NoSourceError(Exception):
+    pass
+
+
+def _load_source(
+    source: Any, job: Job | None, tokenizer: Any, lora: PathLike | None, overrides: Mapping[str, Any] | None
+) -> Model:
+    if job and not isinstance(source, Model):
+        tokenizer = job.tokenizer.path if tokenizer is None and job.tokenizer else tokenizer
+        lora = job.lora.path if lora is None and job.lora else lora
+        overrides = {**job.overrides, **(overrides or {})}
+    if source is None:
+        if job is None or job.source.path is None:
+            raise _NoSourceError("no source is recorded; give it with --source")
+        source = job.source.path
+        if os.path.isabs(source) and not os.path.exists(source):
+            raise _NoSourceError(f"the source is no longer at {source}; give it with --source")
+    return as_model(source, tokenizer, lora, overrides)

@@ -1,0 +1,19 @@
+"""An export that has been opened for verification."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..canonical.model import Model
+from ..storage.location import Location
+
+
+@dataclass(frozen=True)
+class Export:
+    location: Location
+    model: Model
+    """What the consumer computes, with each tensor in the type that its file has."""
+    later_rounding: tuple[str, ...] = ()
+    """What the consumer will round, beyond the stored values. Each is reported as not checked."""
+    why_values_differ: str | None = None
+    """Set if the values differ from the source's by design, so that they cannot be compared."""

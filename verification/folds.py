@@ -1,0 +1,69 @@
+"""Brings a source into the form of its export, so that folded and padded tensors can still be compared one to one.
+
+Nothing here is trusted: step 4 runs the result, and requires the logits of the source.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from ..canonical import rewrite
+from ..canonical.config import Config
+from ..canonical.model import Model
+from ..canonical.parts.attention import Attention
+from ..canonical.parts.mlp import Mlp
+from ..canonical.parts.norm import Norm
+
+Fold = Callable[[Model, Config], Model]
+"""Given a model and the export's config: a model that computes the same, in a form nearer to the export's.
+
+Tensors that need no change stay the same objects.
+"""
+
+
+def untie_head(model: Model, stored: Config) -> Model:
+    return model if stored.head.tied else rewrite.untie(model)
+
+
+def fold_norm_offset(model: Model, stored: Config) -> Model:
+    return model if any(norm.offset for norm in stored.find_all(Norm)) else rewrite.fold_norm_offset(model)
+
+
+def fold_projections(model: Model, stored: Config) -> Model:
+    return model if stored.embedding.projected_from else rewrite.fold_projections(model)
+
+
+def fold_embedding_scale(model: Model, stored: Config) -> Model:
+    is_folded = stored.embedding.scale == 1 and not stored.head.tied
+    return rewrite.fold_embedding_scale(model) if is_folded else model
+
+
+def add_zero_biases(model: Model, stored: Config) -> Model:
+    """Adds each kind of bias that the export has throughout."""
+    attentions, mlps = list(stored.find_all(Attention)), list(stored.find_all(Mlp))
+    return rewrite.with_zero_biases(
+        model,
+        qkv={attention.qkv_bias for attention in attentions} == {True},
+        out={attention.out_bias for attention in attentions} == {True},
+        mlp={mlp.bias for mlp in mlps} == {True},
+        head=stored.head.bias,
+    )
+
+
+USUAL_FOLDS: tuple[Fold, ...] = (untie_head, fold_norm_offset, fold_projections, fold_embedding_scale, add_zero_biases)
+"""Each applies only if the export's config shows that it was made."""
+
+
+def apply_folds(folds: Iterable[Fold], model: Model, stored: Config) -> Model:
+    for fold in folds:
+        model = fold(model, stored)
+    return model
+
+
+def folded_names(expected: Model, source: Model) -> set[str]:
+    """The tensors of `expected` that were computed. An lm_head that is the embedding and added zeros were not."""
+    originals = dict(source.tensors)
+    for spec in expected.config.tensors():
+        if (spec.role, spec.kind) == ("lm_head", "weight"):
+            originals[spec.name] = source.head
+    return {name for name, tensor in expected.tensors.items() if originals.get(name, tensor) is not tensor}

@@ -1,0 +1,103 @@
+"""One verification: its steps in order, under the rules of the export's target."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
+from typing import NamedTuple
+
+from ..canonical.model import Model
+from ..common.errors import InputError
+from ..jobs.threads import MOST_THREADS, usable_cores
+from ..runtime_formats.manifest import Manifest, read_manifest
+from ..storage.location import Location
+from .checksums import check_checksums
+from .logits import check_logits
+from .report import STEPS, FailedVerificationError, Step, VerificationReport, judged
+from .rules import TargetRules
+from .structure import check_structure
+from .targets import DEFAULT_RULES, recognised_target, rules_of
+from .tokens import check_tokens
+from .transformers_reference import Reference
+from .values import check_values, expect
+
+
+class Readers(NamedTuple):
+    """The installed readers of sources, other packages' included."""
+
+    layout_of: Callable[[Location], str | None]
+    load: Callable[[Location], Model]
+
+
+class Verification:
+    """The steps of one verification, as far as they have come."""
+
+    def __init__(self, location: Location, readers: Readers, target: str | None = None) -> None:
+        if not location.is_dir() and not location.is_file():
+            raise InputError(f"{location} does not exist. Give the folder or the file of an export.")
+        self._location, self._target, self._started = location, target, time.perf_counter()
+        self._readers = readers
+        self._pool: Executor = ThreadPoolExecutor(min(usable_cores(), MOST_THREADS), "weightcast")
+        self._steps: dict[str, Step] = {}
+        self._source: str | None = None
+        self._warnings: tuple[str, ...] = ()
+
+    def __enter__(self) -> Verification:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def check_manifest(self, required: bool = False) -> Manifest | None:
+        try:
+            manifest = read_manifest(self._location)
+        except InputError as error:
+            self._steps["checksums"] = judged("", [str(error)])
+            return None
+        if manifest:
+            self._target = manifest.job.target
+            self._steps["checksums"] = check_checksums(self._location, manifest, self._pool)
+        elif required:
+            raise InputError(f"{self._location} has no manifest, so no checksums. Verify it with --source instead.")
+        else:
+            self._steps["checksums"] = Step("not checked", "there is no manifest")
+        return manifest
+
+    def check(self, source: Model | None, reference: Reference | None = None) -> None:
+        """Every step after the checksums. Without a source, that is the structure alone."""
+        target = self._target = self._target or self._detect_target()
+        self._source = source.origin.source if source else None
+        steps, pool, rules = self._steps, self._pool, self._rules(target)
+        if rules is None:
+            steps["structure"] = Step("not checked", f"no reader is installed for the target {target}")
+            return
+        steps["structure"], export = check_structure(self._location, target, rules, source, self._readers.load, pool)
+        self._warnings = export.model.warnings if export else ()
+        if export and source:
+            expectation = expect(source, export, rules)
+            steps["values"] = check_values(export, rules, expectation, pool)
+            steps["logits"] = check_logits(export, rules.runtime, expectation, reference, pool)
+            steps["tokens"] = check_tokens(export, source, rules.check_tokens)
+
+    def finish(self, why_not: str = "the export cannot be read") -> VerificationReport:
+        steps = {name: self._steps.get(name, Step("not checked", why_not)) for name in STEPS}
+        seconds = round(time.perf_counter() - self._started, 3)
+        report = VerificationReport(str(self._location), self._target, self._source, steps, self._warnings, seconds)
+        if not report.ok:
+            raise FailedVerificationError(report)
+        return report
+
+    def _detect_target(self) -> str:
+        """For an export without a manifest."""
+        location = self._location
+        if target := recognised_target(location) or self._readers.layout_of(location):
+            return target
+        raise InputError(f"{location} is not an export. Give the folder or the file that `weightcast export` wrote.")
+
+    def _rules(self, target: str) -> TargetRules | None:
+        """Another package's target has the rules of the layout that it writes. None if nothing can read that."""
+        if rules := rules_of(target):
+            return rules
+        layout = self._readers.layout_of(self._location)
+        return (rules_of(layout) or DEFAULT_RULES) if layout else None
