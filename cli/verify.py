@@ -53,10 +53,7 @@ def command(out: str, as_json: bool, **arguments: Any) -> int:
 def _print(report: VerificationReport) -> None:
     for name, step in report.steps.items():
         show(f"{name:<11}{step.status.upper() if step.failures else step.status:<13}{step.summary}")
-        for mark, lines in (
-            ("", step.failures),
-            ("known limit: ", step.shortfalls),
-            ("not checked: ", step.not_checked),
-        ):
+        marked = {"": step.failures, "known limit: ": step.shortfalls, "not checked: ": step.not_checked}
+        for mark, lines in marked.items():
             for line in lines:
                 show(f"{'':<11}- {mark}{line}".replace("\n", "\\n"))

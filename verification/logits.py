@@ -1,4 +1,4 @@
-"""Step 4: the logits of both models. Rounding and a target's shortfalls have a cost, which is reported and not judged."""
+"""Step 4: the logits of both models. The cost of rounding and of a target's shortfalls is reported, not judged."""
 
 from __future__ import annotations
 
@@ -115,9 +115,8 @@ def _runtime_fault(export: Export, runtime: Runtime, trial: _Trial) -> str | Non
         return str(error)
     if export.model.dtype != F32 and distance(logits, truth).kl_divergence <= _HALF_PRECISION_KL:
         return None
-    return _fault(
-        f"The {runtime.runs} in {export.location} does not compute its config", logits, truth, _SAME_ARITHMETIC
-    )
+    claim = f"The {runtime.runs} in {export.location} does not compute its config"
+    return _fault(claim, logits, truth, _SAME_ARITHMETIC)
 
 
 def _log_softmax(row: Array) -> Array:

@@ -9,7 +9,6 @@ from support.cli import run
 from support.exports import NAMES, edit_json, edit_safetensors, foreign_copy, source_of
 from support.models import CASES, CONTEXT, FAMILIES, tiny, write_tokenizer
 from weightcast.canonical import rewrite
-from weightcast.engines import forward
 from weightcast.verification import logits, transformers_reference
 
 NOT_IN_OPENNMT = {"mixtral", "qwen3", "qwen3-moe", "gemma2", "gemma3", "opt-350m", "gpt1", "phi3-longrope"}
@@ -103,7 +102,7 @@ def test_transformers_agrees_at_far_positions(case, tmp_path, capfd):
 
 
 def test_transformers_catches_a_fault_in_our_forward_pass(out, monkeypatch):
-    monkeypatch.setattr(forward, "rotate", lambda heads, *_: heads)
+    monkeypatch.setattr("weightcast.engines.forward.attention.rotate", lambda heads, *_: heads)
     assert weightcast.verify(out).ok
     with pytest.raises(weightcast.VerificationError, match="transformers disagree"):
         weightcast.verify(out, reference="transformers")
