@@ -125,9 +125,9 @@ def test_windows_that_differ_by_layer_reach_transformers(tmp_path):
 
 def test_a_mix_of_features_that_no_family_has_is_refused(tmp_path):
     model = weightcast.load(tiny("llama").path)
-    config = replace(model.config, embedding=replace(model.config.embedding, head_bias=True))
+    config = model.config.with_head(bias=True)
     model = replace(model, config=config, tensors={**model.tensors, "head.bias": zeros((VOCAB,), model.dtype)})
-    with pytest.raises(weightcast.UnsupportedError, match=r"llama cannot express this model's embedding\.head_bias"):
+    with pytest.raises(weightcast.UnsupportedError, match=r"llama cannot express this model's head\.bias"):
         weightcast.export(model, tmp_path / "out", "hf")
 
 
