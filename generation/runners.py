@@ -56,7 +56,7 @@ def _has_tokenizer_json(path: Path) -> bool:
 
 def _onnx(folder: Path, given: str | None, threads: int | None) -> Runner:
     from ..engines.onnx_session import OnnxSession
-    from ..readers.hf.generation import read_generation
+    from ..readers.common.generation import read_generation
     from ..readers.tokenizers import find_tokenizer
     from ..runtime_formats.text import read_fields
     from ..storage.resolve import locate

@@ -14,9 +14,10 @@ from ...runtime_formats.text import read_fields
 from ...storage.location import Location
 from ...tensors.tensor import Tensor
 from ..base import Overrides, Reader, overridden
+from ..common.generation import read_generation
 from ..quantized import dequantized
 from ..tokenizers import find_tokenizer
-from .generation import generation_file, read_generation, with_main_stop_first
+from .generation import generation_file, with_main_stop_first
 from .quantized import assemble_dequantized
 from .weights import ENTRIES, SUFFIXES, entry_file, read_weights
 

@@ -11,9 +11,6 @@ from ...common.errors import InputError
 from ...common.fields import Fields
 from ...runtime_formats.text import read_fields
 from ...storage.location import Location
-from ..common.generation import read_generation
-
-__all__ = ["generation_file", "read_generation", "with_main_stop_first"]
 
 
 def generation_file(folder: Location) -> Fields | None:

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from ...canonical.model import Generation, Model
 from ...storage.location import Location
-from ..hf.generation import generation_file, read_generation
+from ..common.generation import read_generation
+from ..hf.generation import generation_file
 from ..tokenizers import find_tokenizer
 from .adapter import read_adapter
 from .tensors import merge

@@ -8,8 +8,9 @@ from ...common.errors import InputError
 from ...runtime_formats.text import read_fields
 from ...storage.location import Location
 from ..base import Overrides
+from ..common.generation import read_generation
 from ..common.overrides import apply_overrides
-from ..hf.generation import generation_file, read_generation
+from ..hf.generation import generation_file
 from ..tokenizers import find_tokenizer
 from .config import read_checkpoint_config
 from .files import RANK_FILE

@@ -12,7 +12,7 @@ from ....common.fields import Fields
 from ....engines.onnx_session import OnnxSession
 from ....families import family_for
 from ....readers.common.checks import AGAIN
-from ....readers.hf.generation import read_generation
+from ....readers.common.generation import read_generation
 from ....readers.tokenizers import find_tokenizer
 from ....runtime_formats.onnx import GRAPH_FILE, read_onnx
 from ....runtime_formats.text import read_fields
