@@ -26,6 +26,7 @@ from ..version import __version__
 from . import registry
 from .loading import PathLike, as_model
 from .planning import drop_features, feature_names, judge, parse_options, vocabulary_warnings
+from .text_settings import stopping_at_end_token, text_warnings
 
 NO_KERNELS = "The C kernels are not installed, so numpy casts, several times slower. Reinstall with a C compiler."
 
@@ -99,11 +100,13 @@ def export(
     destination = destination_for(out, single_file=exporter.suffix is not None, verify=verify)
     stream = stream or dry_run or ray is not None or "://" in str(out)
     model = drop_features(as_model(source, tokenizer, lora, overrides, stream), dropped)
+    model = stopping_at_end_token(model)
     caveats = judge(model, exporter, parsed)
     warnings = [*model.warnings, *caveats, *vocabulary_warnings(model)]
     plan = exporter.plan(model, parsed, destination.name)
     if target in registry.TARGETS:  # Another package's target may mean to write only a part of the model.
         refuse_unused(model, plan, target)
+        warnings += text_warnings(model, plan)
     job = _job(model.origin, target, {**_flags(parsed), **plan.chosen}, dropped)
     manifest = Manifest(__version__, job, tuple(dict.fromkeys([*warnings, *plan.warnings])), files=())
     notes = [*plan.notes, *([NO_KERNELS] if kernels.PATHS == ("numpy",) else [])]

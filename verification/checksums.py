@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from concurrent.futures import Executor
 
-from ..runtime_formats.manifest import FileRecord, Manifest, crc32_of, file_crc32
+from ..common.errors import listing
+from ..runtime_formats.manifest import FileRecord, Manifest, crc32_of, file_crc32, manifest_name
 from ..storage.location import Location
 from .report import Step, counted, judged
 
@@ -13,7 +14,17 @@ _PART_BYTES = 64 << 20
 
 def check_checksums(output: Location, manifest: Manifest, pool: Executor) -> Step:
     faults = (_fault(output.folder / record.name, record, pool) for record in manifest.files)
-    return judged(f"{counted(len(manifest.files), 'file')} as in the manifest", filter(None, faults))
+    summary, unlisted = f"{counted(len(manifest.files), 'file')} as in the manifest", _unlisted(output, manifest)
+    remark = f"Files that the manifest does not list, which a consumer may read too: {listing(unlisted, 12)}."
+    return judged(summary, filter(None, faults), not_checked=(remark,) if unlisted else ())
+
+
+def _unlisted(output: Location, manifest: Manifest) -> list[str]:
+    """All else in an exported folder, or what is named after an exported file."""
+    is_folder = output.is_dir()
+    listed = {manifest_name(output.name, not is_folder), *(file.name.partition("/")[0] for file in manifest.files)}
+    stem = "" if is_folder else output.name.rpartition(".")[0] + "."
+    return [name for name in output.folder.names() if name.startswith(stem) and name not in listed and name[0] != "."]
 
 
 def _fault(file: Location, record: FileRecord, pool: Executor) -> str | None:

@@ -50,10 +50,10 @@ def judged(summary: str, failures: Iterable[str], **details: Any) -> Step:
     return Step("failed", counted(len(found), "fault"), (*found[:_MOST_FAILURES], *more), **details)
 
 
-def first_difference(ours: Sequence[object], theirs: Sequence[object]) -> str | None:
+def first_difference(ours: Sequence[object], theirs: Sequence[object], whose: str = "the source's") -> str | None:
     for index, (got, wanted) in enumerate(itertools.zip_longest(ours, theirs)):
         if got != wanted:
-            return f"{index} is {got!r}, but the source's is {wanted!r}."
+            return f"{index} is {got!r}, but {whose} is {wanted!r}."
     return None
 
 

@@ -8,6 +8,8 @@ from contextlib import suppress
 from ..canonical.model import Model
 from ..canonical.tokenizer import Tokenizer
 from ..common.errors import InputError, UnsupportedError, listing
+from ..readers.common.checks import AGAIN
+from ..runtime_formats.manifest import read_manifest
 from .export import Export
 from .report import Step, first_difference, judged
 from .sample import TEXTS
@@ -35,6 +37,13 @@ def compare_tokenizers(export: Export, source: Model, theirs: Tokenizer) -> Step
     return judged(f"{theirs.size:,} tokens, the ids of {len(texts_for(theirs))} texts, and the stop ids match", faults)
 
 
+def require_tokenizer(export: Export, source: Model, theirs: Tokenizer) -> Step:
+    """`compare_tokenizers`, for a consumer that needs a tokenizer. A manifest may show that there was none."""
+    if export.model.tokenizer is None and read_manifest(export.location) is None:
+        return judged("", [f"{export.location} holds no tokenizer, although the source has one. {AGAIN}"])
+    return compare_tokenizers(export, source, theirs)
+
+
 def texts_for(tokenizer: Tokenizer) -> list[str]:
     return [*TEXTS, "a".join(tokenizer.spellings[id] or "" for id in tokenizer.special_ids[:32])]
 
@@ -50,6 +59,16 @@ def _tokenizer_faults(ours: Tokenizer, theirs: Tokenizer) -> Iterator[str]:
         if fault := first_difference(ours.encode(text), theirs.encode(text)):
             yield f"{ours.origin}: in the text {text[:30]!r}, the id at place {fault}"
             break
+        ids = theirs.encode(text)
+        if (got := ours.decode(ids)) != (wanted := theirs.decode(ids)):
+            yield f"{ours.origin}: its decoder gives {got[:30]!r}, where the source's gives {wanted[:30]!r}."
+            break
+    for stage in ("truncation", "padding"):  # Our own encoding switches both off, and the consumer's does not.
+        if ours.pipeline.get(stage) and ours.pipeline.get(stage) != theirs.pipeline.get(stage):
+            yield f"{ours.origin}: it has a {stage} that the source's lacks."
+    for role, name in (("bos", "start"), ("eos", "end")):
+        if theirs.roles[role] is not None and ours.roles[role] != theirs.roles[role]:
+            yield f"{ours.origin}: the {name} token has the id {ours.roles[role]}, not {theirs.roles[role]}."
     if ours.chat_template != theirs.chat_template:
         yield f"{ours.origin}: the chat template is {'not that of the source' if ours.chat_template else 'missing'}."
 

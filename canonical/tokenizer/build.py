@@ -49,10 +49,16 @@ def byte_level(
 
 
 def sentencepiece(
-    model: Step, special: Iterable[str] = (), *, cleaning: Sequence[Step] = (), leading_space: bool = True
+    model: Step,
+    special: Iterable[str] = (),
+    *,
+    cleaning: Sequence[Step] = (),
+    leading_space: bool = True,
+    legacy: bool = True,
 ) -> Spec:
-    """`cleaning` runs on the text before its spaces are marked."""
-    prepend = [{"type": "Prepend", "prepend": SPACE}] if leading_space else []
+    """`cleaning` runs on the text before its spaces are marked. If `legacy`, a space follows special tokens too."""
+    prepend = [{"type": "Prepend", "prepend": SPACE}] if leading_space and legacy else []
+    only_first = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": "first", "split": False}
     strip = [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] if leading_space else []
     normalizers = [*cleaning, *prepend, replace(" ", SPACE)]
     decoders = [replace(SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}, *strip]
@@ -60,7 +66,7 @@ def sentencepiece(
         model,
         special,
         {"type": "Sequence", "normalizers": normalizers},
-        None,
+        only_first if leading_space and not legacy else None,
         {"type": "Sequence", "decoders": decoders},
     )
 

@@ -24,3 +24,16 @@ class Settings:
     chat_template: str | None = None
     added: Sequence[Mapping[str, Any]] = ()
     """Entries for `added_tokens`. Those that tokenizer.json has already are passed over."""
+    named_tokens: Mapping[str, str | Sequence[str]] = field(default_factory=dict)
+    """The spellings of special tokens, by the names that a chat template has for them: sep_token and so on."""
+    leading_space: bool | None = None
+    """add_prefix_space."""
+    legacy: bool | None = None
+    """False puts a sentencepiece model's leading space only at the start, and not after each special token too."""
+    only_in_files: Sequence[str] = ()
+    """What transformers obeys and weightcast does not, so that it has its effect only where the files are copied."""
+
+    @property
+    def special_spellings(self) -> list[str]:
+        groups = ([each] if isinstance(each, str) else each for each in self.named_tokens.values())
+        return list(dict.fromkeys(token for group in groups for token in group))

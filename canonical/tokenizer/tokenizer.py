@@ -8,8 +8,9 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
-from ...common.errors import InputError, UnsupportedError, WeightcastError
-from . import build
+from ...common.coded import Coded
+from ...common.errors import InputError, UnsupportedError, WeightcastError, listing
+from . import build, compatibility
 from .settings import ROLES, Settings
 from .spec import Outline, Spec, merge_lines, merge_pairs, outline
 from .spelling import Spelling, Token, read_added_token, read_token
@@ -104,7 +105,27 @@ class Tokenizer:
 
     @property
     def chat_template(self) -> str | None:
-        return self._settings.chat_template
+        """It needs no variables beyond the messages, BOS and EOS."""
+        template = self._settings.chat_template
+        return template and compatibility.self_contained(template, self._settings.named_tokens)
+
+    @property
+    def only_in_files(self) -> Sequence[str]:
+        """The settings that have their effect only where `files` are written."""
+        return self._settings.only_in_files
+
+    def warnings(self) -> Iterator[str]:
+        """Where transformers may read these files otherwise."""
+        if self.kind == "tokenizer.json":
+            adds_a_token = self._outline.first_id is not None
+            yield from compatibility.disagreements(self._settings, self.pipeline, adds_a_token, self.origin)
+        stated = [*self._settings.special_spellings, *(token["content"] for token in self._settings.added)]
+        if absent := sorted(set(stated).difference(self.spellings)):
+            yield Coded(
+                "tokenizer-token-absent",
+                f"The files beside {self.origin} name tokens that it lacks: {listing(map(repr, absent))}. "
+                "transformers gives them new ids, which the model was not trained on; weightcast gives them none.",
+            )
 
     def id_of(self, spelling: str) -> int | None:
         try:
@@ -159,8 +180,12 @@ class Tokenizer:
             files["tokenizer.json"] = self._dump(self.spec())
         with self._damage():
             config = json.loads(files.get("tokenizer_config.json", "{}"))
+        written = compatibility.for_transformers_4_and_5(config)
         if not config.get("tokenizer_class"):  # Else transformers picks a class by the model, with its own rules.
-            files["tokenizer_config.json"] = self._dump(config | self._config(), indent=2)
+            written |= self._config()
+            written |= {"chat_template": config["chat_template"]} if config.get("chat_template") else {}
+        if written != config:
+            files["tokenizer_config.json"] = self._dump(written, indent=2)
         return files
 
     def backend(self) -> Any:
@@ -225,7 +250,12 @@ class Tokenizer:
         spec = self._load()
         added, vocab = spec.get("added_tokens") or [], spec["model"]["vocab"]
         known = {token["id"] for token in added}
-        if further := [token for token in self._settings.added if token["id"] not in known]:
+        further = [token for token in self._settings.added if token["id"] not in known]
+        if isinstance(vocab, dict):  # A token that is only named as special is matched whole too.
+            whole = {token["content"] for token in (*added, *further)}
+            plain = (text for text in self._settings.special_spellings if text in vocab and text not in whole)
+            further += [build.added_token(vocab[text], text) for text in plain]
+        if further:
             self._extended = True
             spec["added_tokens"] = added = sorted([*added, *further], key=lambda token: token["id"])
             if isinstance(vocab, dict):  # The library numbers added tokens anew unless the model has them too.
@@ -234,7 +264,7 @@ class Tokenizer:
         return spec
 
     def _config(self) -> dict[str, Any]:
-        config: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
+        config: dict[str, Any] = {"tokenizer_class": compatibility.FAST_CLASS, "clean_up_tokenization_spaces": False}
         config["model_input_names"] = ["input_ids", "attention_mask"]
         return config | self.role_tokens | ({"chat_template": self.chat_template} if self.chat_template else {})
 

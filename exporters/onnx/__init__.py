@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ...canonical.model import Model
+from ...common.coded import Coded
 from ...common.errors import UnsupportedError
 from ...runtime_formats.onnx import onnx_files
 from ...runtime_formats.plan import Plan, small_files
@@ -16,7 +17,7 @@ from ..base import Exporter, Options, option
 from ..companions import companion_files
 from ..hf import config_file, fit
 from .decoder import FEATURES, decoder_graph
-from .genai import genai_config
+from .genai import genai_config, sampling_warnings
 from .positions import ropes, switch_length, usable_context
 
 LONGEST_CONTEXT = 1 << 22
@@ -42,15 +43,17 @@ def _check(model: Model, options: OnnxOptions) -> Iterator[str]:
             f"Shorten it with --set max_position_embeddings={LONGEST_CONTEXT} or less."
         )
     if any(rope.scaling and rope.scaling.kind == "dynamic" for rope in ropes(config)):
-        yield (
+        yield Coded(
+            "dynamic-rope-cut",
             f"Fixed tables cannot hold dynamic rope scaling. The graph is exact up to {context:,} tokens, where the "
-            "scaling would start, and fails beyond."
+            "scaling would start, and fails beyond.",
         )
     for length in {length for rope in ropes(config) if (length := switch_length(rope, context))}:
-        yield (
+        yield Coded(
+            "longrope-stale-cache",
             f"LongRoPE changes its factors once a sequence passes {length:,} tokens, which makes the cache stale. "
             "To stay exact, feed the whole sequence again at that point: `weightcast run` does, onnxruntime-genai "
-            "does not."
+            "does not.",
         )
 
 
@@ -70,6 +73,7 @@ def _plan(model: Model, options: OnnxOptions, name: str) -> Plan:
     return Plan(
         [*onnx_files(decoder_graph(model, dtype)), *small_files(files)],
         usage=lambda path: [shlex.join(["weightcast", "run", path, "--prompt", "Once upon a time"])],
+        warnings=sampling_warnings(model),
         notes=notes,
         chosen={"dtype": name_of(dtype)},
     )

@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from ...canonical.model import Model
+from ...common.coded import Coded
+from ...common.errors import listing
 from ...common.fields import Fields, boolean, integer, number
 from ...runtime_formats.onnx import GRAPH_FILE
 from .positions import usable_context
@@ -15,7 +17,18 @@ _SAMPLING = {
     "top_k": integer,
     "top_p": number,
     "repetition_penalty": number,
+    "length_penalty": number,
+    "min_length": integer,
+    "num_beams": integer,
 }
+_LACKING = (
+    "min_p",
+    "no_repeat_ngram_size",
+    "bad_words_ids",
+    "suppress_tokens",
+    "begin_suppress_tokens",
+    "stop_strings",
+)
 
 
 def genai_config(model: Model) -> dict[str, Any]:
@@ -38,14 +51,29 @@ def genai_config(model: Model) -> dict[str, Any]:
             "present_value_names": "present.%d.value",
         },
     }
-    settings = Fields(model.generation.settings, "The generation config")
-    sampling = {key: value for key, kind in _SAMPLING.items() if (value := settings.get(key, kind, None)) is not None}
     sizes = {"vocab_size": config.vocab_size, "context_length": context}
     return {
         "model": {"type": "decoder", **sizes, **_token_ids(model), "decoder": decoder},
         # Attention returns a new, longer cache at each step, so there is no buffer to share.
-        "search": {"max_length": context, "past_present_share_buffer": False, **sampling},
+        "search": {"max_length": context, "past_present_share_buffer": False, **_sampling(model)},
     }
+
+
+def _sampling(model: Model) -> dict[str, Any]:
+    settings = Fields(model.generation.settings, "The generation config")
+    sampling = {key: value for key, kind in _SAMPLING.items() if (value := settings.get(key, kind, None)) is not None}
+    if not 0 < sampling.get("top_k", 1) <= model.config.vocab_size:
+        sampling["top_k"] = model.config.vocab_size  # transformers takes 0 for no limit, and genai for greedy.
+    if sampling.get("temperature") == 0:
+        sampling |= {"do_sample": False, "temperature": 1.0}
+    return sampling
+
+
+def sampling_warnings(model: Model) -> list[str]:
+    settings = model.generation.settings
+    lost = [key for key in _LACKING if settings.get(key)] + ["typical_p"] * (settings.get("typical_p", 1) != 1)
+    message = f"onnxruntime-genai does not apply the model's sampling defaults {listing(lost, 20)}."
+    return [Coded("sampling-defaults-lost", message)] if lost else []
 
 
 def _token_ids(model: Model) -> dict[str, Any]:

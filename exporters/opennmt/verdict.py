@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ...canonical.model import Model
+from ...common.coded import Coded
 from ...common.errors import UnsupportedError
 from ..base import MissingFeatureError
 from .model_options import ACTIVATIONS
@@ -39,11 +40,18 @@ def check(model: Model, options: OpenNmtOptions) -> Iterator[str]:
         )
 
     if mlp.activation == "gelu-tanh":
-        yield "OpenNMT-py has only the erf form of GELU, and this model uses the tanh form: logits differ slightly."
+        yield Coded(
+            "other-gelu",
+            "OpenNMT-py has only the erf form of GELU, and this model uses the tanh form: logits differ slightly.",
+        )
     if windows := [w for layer in config.layers if (w := layer.attention.window) and w < config.context]:
-        yield (
+        yield Coded(
+            "window-not-stored",
             f"The export is exact only up to {min(windows)} tokens: it leaves out the sliding window, "
-            "since OpenNMT-py crashes when it generates past one."
+            "since OpenNMT-py crashes when it generates past one.",
         )
     if config.embedding.learned_positions and config.context > POSITIONS:
-        yield f"OpenNMT-py holds {POSITIONS} positions, so the export takes no more than that of {config.context}."
+        yield Coded(
+            "context-cut",
+            f"OpenNMT-py holds {POSITIONS} positions, so the export takes no more than that of {config.context}.",
+        )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections import ChainMap
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,15 @@ from ...canonical.model import Generation
 from ...common.fields import Fields, boolean, integer, list_of, number
 
 _NOT_SETTINGS = ("bos_token_id", "eos_token_id", "pad_token_id", "transformers_version")
+NEUTRAL_SAMPLING: dict[str, Any] = {
+    **dict.fromkeys(("temperature", "top_p", "typical_p", "repetition_penalty", "length_penalty"), 1.0),
+    **dict.fromkeys(("min_p", "bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "stop_strings"), None),
+    **dict.fromkeys(("no_repeat_ngram_size", "min_length"), 0),
+    "do_sample": False,
+    "top_k": 50,
+    "num_beams": 1,
+}
+"""The settings that change which tokens are drawn, each with transformers' default."""
 _KINDS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("do_sample", "use_cache"), boolean),
     **dict.fromkeys(("max_length", "max_new_tokens", "min_length", "min_new_tokens", "num_beams", "top_k"), integer),
@@ -28,13 +38,23 @@ def read_generation(configs: Sequence[Fields], generation: Fields | None) -> Gen
         next(iter(ids("bos_token_id")), None),
         ids("eos_token_id"),
         next(iter(ids("pad_token_id")), None),
-        _settings(generation) if generation else {},
+        _settings(generation) if generation else _settings_in(configs),
     )
 
 
 def _settings(fields: Fields) -> dict[str, Any]:
     keys = (key for key, value in fields.values.items() if _is_set(value) and not key.startswith("_"))
-    return {key: fields.get(key, _KINDS.get(key, lambda value: value)) for key in keys if key not in _NOT_SETTINGS}
+    settings = {key: fields.get(key, _KINDS.get(key, lambda value: value)) for key in keys if key not in _NOT_SETTINGS}
+    if settings.get("top_k", 0) < 0:
+        settings["top_k"] = 0  # vLLM switches it off with -1, on which transformers fails.
+    return settings
+
+
+def _settings_in(configs: Sequence[Fields]) -> dict[str, Any]:
+    """Before generation_config.json they stood in config.json, where transformers 4 also saves all their defaults."""
+    stated = (Fields({k: v for k, v in each.values.items() if k in NEUTRAL_SAMPLING}, each.origin) for each in configs)
+    settings = ChainMap(*map(_settings, stated))
+    return {key: value for key, value in settings.items() if value != NEUTRAL_SAMPLING[key]}
 
 
 def _is_set(value: Any) -> bool:

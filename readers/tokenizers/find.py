@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 
 from ...canonical.tokenizer import Spec, Tokenizer
+from ...canonical.tokenizer.respelling import with_stated_tokens
 from ...common.errors import InputError
 from ...runtime_formats.sentencepiece import is_sentencepiece, parse_sentencepiece
 from ...runtime_formats.text import read_json
@@ -57,7 +58,7 @@ def _model_file(file: Location, sidecars: Sidecars) -> Tokenizer:
     def load() -> Spec:
         data = file.read_bytes()
         if is_sentencepiece(data):
-            return sentencepiece.convert(parse_sentencepiece(data, str(file)))
+            return sentencepiece.convert(parse_sentencepiece(data, str(file)), sidecars.settings())
         return ranks.llama3(data, file)
 
     return _converted(kind, file, load, sidecars)
@@ -66,7 +67,13 @@ def _model_file(file: Location, sidecars: Sidecars) -> Tokenizer:
 def _converted(
     kind: str | Callable[[], str], file: Location, load: Callable[[], Spec], sidecars: Sidecars
 ) -> Tokenizer:
-    return Tokenizer(kind, str(file), load, sidecars.settings, lambda: sidecars.files() | _sentencepiece_copy(file))
+    def load_as_stated() -> Spec:
+        return with_stated_tokens(load(), sidecars.settings().added)
+
+    def originals() -> dict[str, bytes]:
+        return sidecars.files() | _sentencepiece_copy(file)
+
+    return Tokenizer(kind, str(file), load_as_stated, sidecars.settings, originals)
 
 
 def _sentencepiece_copy(file: Location) -> dict[str, bytes]:

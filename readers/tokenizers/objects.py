@@ -25,7 +25,7 @@ def from_object(tokenizer: Any) -> Tokenizer:
                 f"Cannot read what {origin} saves. Pass a fast tokenizer, or the path of a tokenizer.json."
             )
         text, files = saved.json(), saved.files()
-        settings = Settings(saved.roles, saved.adds_bos, saved.chat_template)
+        settings = Settings(saved.roles, saved.adds_bos, saved.chat_template, only_in_files=saved.only_in_files)
     return Tokenizer("object", origin, lambda: json.loads(text), lambda: settings, lambda: files)
 
 

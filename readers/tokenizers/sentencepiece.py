@@ -6,21 +6,23 @@ import base64
 import re
 from collections.abc import Iterator
 
-from ...canonical.tokenizer import Spec, build
+from ...canonical.tokenizer import Settings, Spec, build
 from ...runtime_formats.sentencepiece import Kind, SentencePieceModel
 
 
-def convert(model: SentencePieceModel) -> Spec:
+def convert(model: SentencePieceModel, settings: Settings) -> Spec:
     whole = [text for text, _, kind in model.pieces if kind == Kind.USER_DEFINED]
     spec = build.sentencepiece(
         _unigram(model) if model.unigram else _bpe(model, ignore_merges=bool(whole)),
         [text for text, _, kind in model.pieces if kind in (Kind.UNKNOWN, Kind.CONTROL)],
         cleaning=list(_cleaning(model)),
-        leading_space=model.leading_space,
+        leading_space=model.leading_space if settings.leading_space is None else settings.leading_space,
+        legacy=settings.legacy is not False,
     )
     if whole:  # As added tokens they would cut the text, and each part would get a leading space.
         escaped = (re.sub(r"[\\^$.|?*+()\[\]{}]", r"\\\g<0>", text) for text in sorted(whole, key=len, reverse=True))
-        spec["pre_tokenizer"] = build.isolate("|".join(escaped))
+        splitter, marker = build.isolate("|".join(escaped)), spec["pre_tokenizer"]
+        spec["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [marker, splitter]} if marker else splitter
     if model.bos_id is not None:
         spec["post_processor"] = build.prepending(model.pieces[model.bos_id].text, model.bos_id)
     return spec

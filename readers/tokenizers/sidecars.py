@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 from ...canonical.tokenizer import Settings, build
 from ...canonical.tokenizer.settings import ROLES
 from ...common.errors import InputError
-from ...common.fields import Fields, boolean, integer, text
+from ...common.fields import Fields, boolean, integer, list_of, text
 from ...runtime_formats.text import as_utf8, decode, read_fields
 from ...storage.location import Location
 
 _TEMPLATE = "chat_template.jinja"
+_MORE_TEMPLATES = "additional_chat_templates"
+_TOKEN_LISTS = ("additional_special_tokens", "extra_special_tokens", "model_specific_special_tokens")
+_NOT_OBEYED = ("add_eos_token", "split_special_tokens", "do_lower_case")
 _NAMES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.json", _TEMPLATE)
 
 
@@ -32,7 +35,12 @@ class Sidecars:
 
     def files(self) -> dict[str, bytes]:
         self.settings()  # What is damaged must be refused, not copied.
-        return {name: utf8(self.folder / name) for name in _NAMES if (self.folder / name).is_file()}
+        names = [name for name in _NAMES if (self.folder / name).is_file()]
+        return {name: utf8(self.folder / name) for name in [*names, *self._more_templates()]}
+
+    def _more_templates(self) -> list[str]:
+        names = (self.folder / _MORE_TEMPLATES).names() if _MORE_TEMPLATES in self.folder.names() else []
+        return [f"{_MORE_TEMPLATES}/{name}" for name in names if name.endswith(".jinja")]
 
     def settings(self) -> Settings:
         # transformers lets the older special_tokens_map.json win only beside a config of the same age.
@@ -49,7 +57,18 @@ class Sidecars:
             adds_bos=self.config.get("add_bos_token", boolean, None),
             chat_template=self._chat_template(),
             added=list({token["id"]: token for token in self._added(set(roles.values()))}.values()),
+            named_tokens={name: token for file in files for name, token in _named_tokens(file)},
+            leading_space=self.config.get("add_prefix_space", boolean, None),
+            legacy=self.config.get("legacy", boolean, None),
+            only_in_files=list(self._only_in_files()),
         )
+
+    def _only_in_files(self) -> Iterator[str]:
+        yield from (key for key in _NOT_OBEYED if self.config.get(key, boolean, False))
+        yield from self._more_templates()
+        stated = self.config.raw("chat_template")
+        names = [entry.get("name") for entry in stated] if isinstance(stated, list) else []
+        yield from (f"chat template {name}" for name in names if name != "default")
 
     def _chat_template(self) -> str | None:
         if (file := self.folder / _TEMPLATE).is_file():
@@ -68,6 +87,18 @@ class Sidecars:
             entry = added.section(id)
             token = build.added_token(int(id), entry.get("content", text), special=False)
             yield token | {key: entry.get(key, boolean, False) for key, flag in token.items() if flag is False}
+
+
+def _named_tokens(file: Fields) -> Iterator[tuple[str, str | Sequence[str]]]:
+    """Each key such as sep_token, on its own or in one of transformers' tables, and the list of unnamed ones."""
+    tables = [file.section(key) for key in _TOKEN_LISTS if isinstance(file.raw(key), dict)]
+    for table in (file, *tables):
+        for key, value in table.values.items():
+            if key.endswith("_token") and key.isidentifier() and isinstance(value, str | dict):
+                yield key, table.get(key, _content)
+    lists = [file.get(key, list_of(_content)) for key in _TOKEN_LISTS if isinstance(file.raw(key), list)]
+    if unnamed := [token for each in lists for token in each]:
+        yield "additional_special_tokens", unnamed
 
 
 def utf8(file: Location) -> bytes:

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from ....canonical.config import Config
 from ....canonical.model import Model
-from ....canonical.parts.attention import Attention
 from ....common.errors import InputError
-from ....common.fields import Fields
 from ....engines.onnx_session import OnnxSession
 from ....families import family_for
 from ....readers.common.checks import AGAIN
@@ -19,7 +15,9 @@ from ....runtime_formats.text import read_fields
 from ....storage.location import Location
 from ...export import Export
 from ...rules import Dependency, Runtime, TargetRules
-from .graph import GraphCheck, usable_context
+from ...tokens import require_tokenizer
+from .genai import genai_config_faults, read_genai_config
+from .graph import GraphCheck
 
 
 def _holds_graph(location: Location) -> bool:
@@ -30,7 +28,7 @@ def _open(location: Location, source: Model | None) -> Export:
     folder = location.folder
     graph, config = read_onnx(folder), _config(folder, source)
     weights = {name: tensor for name, tensor in graph.weights.items() if not name.startswith("rope.")}
-    generation = read_generation([_genai_config(folder)], None)
+    generation = read_generation([read_genai_config(folder).section("model")], None)
     model = Model(config, weights, "onnx", tokenizer=find_tokenizer(folder), generation=generation)
     try:
         for fault in GraphCheck(graph, config).faults():
@@ -49,29 +47,12 @@ def _config(folder: Location, source: Model | None) -> Config:
     return source.config
 
 
-def _genai_config(folder: Location) -> Fields:
-    return read_fields(folder / "genai_config.json").section("model")
-
-
-def _genai_config_faults(export: Export, source: Model | None) -> Iterator[str]:
-    stated, config = _genai_config(export.location.folder), export.model.config
-    decoder, attention = stated.section("decoder"), config.first(Attention)
-    for fields, key, value in (
-        (stated, "vocab_size", config.vocab_size),
-        (stated, "context_length", usable_context(config)),
-        (decoder, "num_hidden_layers", len(config.layers)),
-        (decoder, "num_key_value_heads", attention.kv_heads),
-        (decoder, "head_size", attention.head_dim),
-    ):
-        if fields.raw(key) != value:
-            yield f"{fields.origin}: {fields.prefix}{key} must be {value}, not {fields.raw(key)}. {AGAIN}"
-
-
 RULES = TargetRules(
     recognises=_holds_graph,
     dependencies=(Dependency("onnx", extra="onnx"),),
     open_as_stored=_open,
-    file_checks=(_genai_config_faults,),
+    file_checks=(genai_config_faults,),
+    check_tokens=require_tokenizer,
     runtime=Runtime(
         Dependency("onnxruntime", extra="onnx"),
         start=lambda export: OnnxSession(export.location.folder.address),

@@ -12,6 +12,7 @@ from ...export import Export
 from ...folds import add_zero_biases, fold_norm_offset, fold_projections, untie_head
 from ...rules import TargetRules
 from ...shortfalls import Nearest, other_activation, window_not_stored
+from .files import inference_config_faults, vocabulary_file_faults
 from .folds import pad_heads, pad_hidden_size, rescale_embedding
 from .vocabulary import check_vocabulary
 
@@ -32,6 +33,7 @@ def _with_context(stored: Config, expected: Config) -> Config:
 
 RULES = TargetRules(
     open_as_stored=lambda file, source: Export(file, read_as_stored(file)),
+    file_checks=(inference_config_faults, vocabulary_file_faults),
     shortfalls=(
         other_activation("opennmt", lacking="gelu-tanh", instead="gelu-erf"),
         window_not_stored,
