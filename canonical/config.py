@@ -13,6 +13,7 @@ from .parts.attention import Attention
 from .parts.base import Feature, Part, not_positive
 from .parts.embedding import Embedding, LmHead
 from .parts.layer import Layer
+from .parts.layer_inputs import LayerInputGate
 from .parts.norm import Norm
 from .parts.tensor_spec import Shape, TensorSpec
 from .parts.wiring import Wiring
@@ -61,7 +62,18 @@ class Config(Part):
             raise InputError(f"The model's config is inconsistent: {fault}. Correct it, or override it with --set.")
 
     def faults(self) -> Iterator[str]:
-        return not_positive(hidden_size=self.hidden_size, context_length=self.context, layer_count=len(self.layers))
+        yield from not_positive(hidden_size=self.hidden_size, context_length=self.context, layer_count=len(self.layers))
+        inputs = self.embedding.layer_inputs
+        if any(not inputs or gate.width != inputs.width for gate in self.find_all(LayerInputGate)):
+            yield "a layer takes in a per-layer embedding that the model does not have"
+        caches: dict[int, tuple[int, int]] = {}
+        for index, layer in enumerate(self.layers):
+            for attention in (op for op in layer.ops if isinstance(op, Attention)):
+                shape = attention.kv_heads, attention.head_dim
+                if attention.kv_layer is None:
+                    caches[index] = shape
+                elif caches.get(attention.kv_layer) != shape:
+                    yield f"layer {index} reads keys and values that layer {attention.kv_layer} does not have"
 
     @property
     def vocab_size(self) -> int:
@@ -90,7 +102,7 @@ class Config(Part):
 
     def tensors(self) -> Iterator[TensorSpec]:
         """Every tensor of such a model, in the order of the forward pass."""
-        yield from self.embedding.tensors(self.hidden_size, self.context)
+        yield from self.embedding.tensors(self.hidden_size, self.context, len(self.layers))
         by_layer = {layer: list(layer.tensors(self.hidden_size)) for layer in set(self.layers)}
         for index, layer in enumerate(self.layers):
             for spec in by_layer[layer]:

@@ -9,12 +9,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ..common.errors import UnsupportedError
 from ..tensors.compose import zeros
 from ..tensors.dtypes import F32, F64, Array
 from ..tensors.tensor import Tensor
 from .config import Config
 from .model import Model
+from .parts.attention import Attention
+from .parts.experts import Experts
+from .parts.layer import Sublayer
 from .parts.mlp import Mlp
 from .parts.norm import Norm
 
@@ -28,15 +30,16 @@ def untie(model: Model) -> Model:
 
 def with_norm_offset(model: Model, offset: bool) -> Model:
     """Store each norm's gain less 1, as Gemma does, or else whole."""
-    norms = [norm for norm in model.config.find_all(Norm) if norm.gain]
-    if all(norm.offset == offset for norm in norms):
-        return model
-    if len({norm.offset for norm in norms}) > 1:
-        raise UnsupportedError("Some of this model's norms store their gain less 1, and others store it whole.")
-    shift = -1 if offset else 1
-    gains = (spec.name for spec in model.config.tensors() if (spec.role, spec.kind) == ("norm", "weight"))
+
+    def gainless_if_it_differs(norm: Norm) -> Norm:
+        return norm if norm.offset == offset else replace(norm, gain=False, offset=False)
+
     config = model.config.map(Norm, lambda norm: replace(norm, offset=offset and norm.gain))
-    return _rebuilt(model, config, {name: model[name].map(lambda gain: gain + shift) for name in gains})
+    if config == model.config:
+        return model
+    differing = model.tensors.keys() - model.config.map(Norm, gainless_if_it_differs).shapes().keys()
+    shift = -1 if offset else 1
+    return _rebuilt(model, config, {name: model[name].map(lambda gain: gain + shift) for name in differing})
 
 
 def fold_norm_offset(model: Model) -> Model:
@@ -50,6 +53,61 @@ def fold_embedding_scale(model: Model) -> Model:
         return model
     tensors = {"embed.weight": model["embed.weight"].map(lambda rows: rows * scale), "head.weight": model.head}
     return _rebuilt(model, model.config.with_embedding(scale=1.0).with_head(tied=False), tensors)
+
+
+def fold_logit_scale(model: Model) -> Model:
+    """Multiply the head by the scale on the logits. That unties it from the embedding."""
+    scale = model.config.head.scale
+    if scale == 1:
+        return model
+    model = untie(model)
+    factors = {spec.name: scale for spec in model.config.tensors() if spec.role == "lm_head"}
+    return _scaled(model, model.config.with_head(scale=1.0), factors)
+
+
+def fold_attention_scale(model: Model) -> Model:
+    """Multiply q so that scores take the usual scale. A norm or a clamp on q, or scaled ALiBi, stands in the way."""
+
+    def folds(attention: Attention) -> bool:
+        in_the_way = attention.qk_norm or attention.qkv_clip or (attention.alibi and attention.alibi.scaled)
+        return attention.has_own_scale and not in_the_way
+
+    config, factors = model.config, {}
+    for spec in config.tensors():
+        if spec.role == "query" and spec.layer is not None:
+            attention = config.layers[spec.layer].find(Attention)
+            if attention and folds(attention):
+                factors[spec.name] = attention.score_scale * attention.head_dim**0.5
+    return _scaled(model, config.map_attention(lambda a: replace(a, scale=None) if folds(a) else a), factors)
+
+
+def fold_residual_scale(model: Model) -> Model:
+    """Multiply each sublayer's last projections by its scale. An output norm stands in the way."""
+
+    def folds(sublayer: Sublayer) -> bool:
+        return sublayer.scale != 1 and not sublayer.after and not any(e.branch_norm for e in sublayer.find_all(Experts))
+
+    config = model.config
+    factors = {
+        f"layers.{index}.{spec.name}": sublayer.scale
+        for index, layer in enumerate(config.layers)
+        for sublayer in filter(folds, layer.sublayers)
+        for spec in sublayer.tensors(config.hidden_size)
+        if spec.is_output
+    }
+    return _scaled(model, config.map(Sublayer, lambda each: replace(each, scale=1.0) if folds(each) else each), factors)
+
+
+def with_whole_norms(model: Model, *, bias: bool) -> Model:
+    """Give gains of one to the norms that have none, and with `bias`, a bias of zero to each LayerNorm."""
+    config = model.config.map(Norm, lambda n: replace(n, gain=True, bias=n.bias or (bias and n.kind == "layer")))
+    if config == model.config:
+        return model
+    added, dtype = {}, model.dtype
+    for spec in (spec for spec in config.tensors() if spec.name not in model.tensors):
+        empty = zeros(spec.shape, dtype)
+        added[spec.name] = empty.map(lambda values: values + 1).astype(dtype) if spec.kind == "weight" else empty
+    return _rebuilt(model, config, added)
 
 
 def fold_projections(model: Model) -> Model:
@@ -75,6 +133,16 @@ def with_zero_biases(
     dtype = model.dtype
     added = {name: zeros(shape, dtype) for name, shape in config.shapes().items() if name not in model.tensors}
     return _rebuilt(model, config, added)
+
+
+def _scaled(model: Model, config: Config, factors: Mapping[str, float]) -> Model:
+    def times(tensor: Tensor, factor: float) -> Tensor:
+        return tensor.map(lambda values: values * factor)
+
+    if not factors:
+        return model
+    scaled = {name: times(model[name], factor) for name, factor in factors.items()}
+    return replace(_rebuilt(model, config, scaled), source_dtype=model.dtype)
 
 
 def _rebuilt(model: Model, config: Config, changed: Mapping[str, Tensor]) -> Model:

@@ -9,8 +9,9 @@ from typing import Literal
 
 from .base import Feature, Op, not_positive
 from .norm import Norm
+from .positions import Alibi, QueryTemperature
 from .rope import Rope
-from .tensor_spec import RotaryRows, TensorSpec, weight_and_bias
+from .tensor_spec import RotaryRows, TensorSpec, tensor, weight_and_bias
 
 
 @dataclass(frozen=True)
@@ -23,8 +24,8 @@ class Attention(Op):
     out_bias: bool = False
     qk_norm: Norm | None = None
     """On q and k, before rope."""
-    qk_norm_span: Literal["head", "all"] = "head"
-    """Whether that norm takes each head alone, with one gain for all, or all heads as one vector."""
+    qk_norm_span: Literal["head", "each-head", "all"] = "head"
+    """That norm takes each head alone, with one gain for all or with a gain for each, or all heads as one vector."""
     scale: float | None = None
     """Multiplies the scores. None is head_dim ** -0.5."""
     window: int | None = None
@@ -32,6 +33,21 @@ class Attention(Op):
     soft_cap: float | None = None
     """Scores become cap * tanh(score / cap)."""
     qkv_clip: float | None = None
+    """Clamps q, k and v as they leave their projections."""
+    alibi: Alibi | None = None
+    chunk: int | None = None
+    """Query q sees the keys k <= q with k // chunk == q // chunk."""
+    temperature: QueryTemperature | None = None
+    sinks: bool = False
+    """Whether each head has a learned score that takes part in the softmax, and belongs to no value."""
+    gated: bool = False
+    """Whether sigmoid(gate(x)) multiplies the heads' results, before the output projection."""
+    v_norm: Norm | None = None
+    """On each head of v alone."""
+    v_from_k: bool = False
+    """Whether k's projection gives v too, before any norm or rope."""
+    kv_layer: int | None = None
+    """An earlier layer whose finished keys and values it reads. It then has no tensors for k or v."""
 
     NAME = "attn"
     GROUP = "attention"
@@ -48,6 +64,15 @@ class Attention(Op):
         Feature("sliding-window", "a sliding window", "window", droppable=True),
         Feature("attention-soft-cap", "a soft cap on attention scores", "soft_cap", droppable=True),
         Feature("qkv-clip", "a clamp on q, k and v", "qkv_clip"),
+        Feature("qk-norm-for-each-head", "q and k norms with a gain for each head", "qk_norm_span", "each-head"),
+        Feature("alibi", "ALiBi", "alibi"),
+        Feature("chunked-attention", "attention within chunks", "chunk"),
+        Feature("query-temperature", "queries that grow with their position", "temperature"),
+        Feature("attention-sinks", "attention sinks", "sinks"),
+        Feature("attention-gate", "a gate on the attention output", "gated"),
+        Feature("v-norm", "a norm on v", "v_norm"),
+        Feature("v-from-k", "one projection for k and v", "v_from_k"),
+        Feature("shared-kv", "layers that read the keys and values of another", "kv_layer"),
     )
 
     @property
@@ -72,13 +97,25 @@ class Attention(Op):
         rotary = RotaryRows(self.head_dim, self.rope.dims) if self.rope else None
         bias = self.qkv_bias
         yield from weight_and_bias(f"{name}.q", (queries, hidden_size), bias, "query", heads=self.heads, rotary=rotary)
-        yield from weight_and_bias(f"{name}.k", (keys, hidden_size), bias, "key", heads=self.kv_heads, rotary=rotary)
-        yield from weight_and_bias(f"{name}.v", (keys, hidden_size), bias, "value", heads=self.kv_heads)
+        has_keys, kv_shape = self.kv_layer is None, (keys, hidden_size)
+        if has_keys:
+            yield from weight_and_bias(f"{name}.k", kv_shape, bias, "key", heads=self.kv_heads, rotary=rotary)
+        if has_keys and not self.v_from_k:
+            yield from weight_and_bias(f"{name}.v", kv_shape, bias, "value", heads=self.kv_heads)
+        if self.gated:
+            yield from weight_and_bias(f"{name}.gate", (queries, hidden_size), bias, "linear", heads=self.heads)
+        one_gain = self.qk_norm_span == "head"
         if self.qk_norm:
-            per_head = self.qk_norm_span == "head"
-            yield from self.qk_norm.tensors(f"{name}.q_norm", self.head_dim if per_head else queries, rotary)
-            yield from self.qk_norm.tensors(f"{name}.k_norm", self.head_dim if per_head else keys, rotary)
-        yield from weight_and_bias(f"{name}.o", (hidden_size, queries), self.out_bias, "attention_output")
+            yield from self.qk_norm.tensors(f"{name}.q_norm", self.head_dim if one_gain else queries, rotary)
+        if self.qk_norm and has_keys:
+            yield from self.qk_norm.tensors(f"{name}.k_norm", self.head_dim if one_gain else keys, rotary)
+        if self.v_norm and has_keys:
+            yield from self.v_norm.tensors(f"{name}.v_norm", self.head_dim)
+        if self.sinks:
+            yield tensor(f"{name}.sinks", "weight", (self.heads,), "other")
+        yield from weight_and_bias(
+            f"{name}.o", (hidden_size, queries), self.out_bias, "attention_output", is_output=True
+        )
 
     def faults(self) -> Iterator[str]:
         yield from not_positive(
@@ -88,6 +125,7 @@ class Attention(Op):
             attention_scale=self.scale,
             sliding_window=self.window,
             attention_soft_cap=self.soft_cap,
+            attention_chunk=self.chunk,
         )
         if self.heads % self.kv_heads:
             yield f"{self.heads} heads cannot share {self.kv_heads} kv heads evenly"

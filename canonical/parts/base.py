@@ -117,6 +117,11 @@ class Op(Part):
     MIXES_TOKENS: ClassVar[bool]
     """Whether it looks at earlier tokens, as attention does, or at one token alone, as an MLP does."""
 
+    @property
+    def takes_input_norm(self) -> bool:
+        """False if it reads the residual stream as it is, in a model whose other ops have a norm before them."""
+        return True
+
     def tensors(self, name: str, hidden_size: int) -> Iterable[TensorSpec]:
         raise NotImplementedError
 

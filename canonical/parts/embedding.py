@@ -6,18 +6,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from .base import Feature, Part, not_positive
+from .layer_inputs import LayerInputs
+from .norm import Norm
 from .tensor_spec import Shape, TensorSpec, tensor
 
 
 @dataclass(frozen=True)
 class Embedding(Part):
-    """x = project_in(embed[id] * scale) + positions[p]."""
+    """x = norm(project_in(embed[id] * scale) + positions[p])."""
 
     vocab_size: int
     scale: float = 1.0
     projected_from: int | None = None
     """The width of the embedding and the head, where it is not the hidden size."""
     learned_positions: bool = False
+    norm: Norm | None = None
+    layer_inputs: LayerInputs | None = None
 
     GROUP = "embedding"
     NEEDS_FEATURE = False
@@ -25,17 +29,23 @@ class Embedding(Part):
         Feature("learned-positions", "learned positions", "learned_positions"),
         Feature("embedding-scale", "scaled embeddings", "scale"),
         Feature("projected-embedding", "projected embeddings", "projected_from"),
+        Feature("embedding-norm", "a norm on the embeddings", "norm"),
+        Feature("layer-inputs", "per-layer embeddings", "layer_inputs"),
     )
 
     def table_shape(self, hidden_size: int) -> Shape:
         return self.vocab_size, self.projected_from or hidden_size
 
-    def tensors(self, hidden_size: int, context: int) -> Iterator[TensorSpec]:
+    def tensors(self, hidden_size: int, context: int, layers: int) -> Iterator[TensorSpec]:
         yield tensor("embed", "weight", self.table_shape(hidden_size), "embedding")
         if self.projected_from:
             yield tensor("project_in", "weight", (hidden_size, self.projected_from), "linear")
         if self.learned_positions:
             yield tensor("positions", "weight", (context, hidden_size), "positions")
+        if self.norm:
+            yield from self.norm.tensors("embed_norm", hidden_size)
+        if self.layer_inputs:
+            yield from self.layer_inputs.tensors(hidden_size, self.vocab_size, layers)
 
     def faults(self) -> Iterator[str]:
         return not_positive(vocabulary_size=self.vocab_size, embedding_scale=self.scale)
@@ -43,12 +53,13 @@ class Embedding(Part):
 
 @dataclass(frozen=True)
 class LmHead(Part):
-    """logits = soft_cap(head(project_out(x)))."""
+    """logits = soft_cap(scale * head(project_out(x)))."""
 
     tied: bool = False
     """Whether its matrix is the embedding."""
     bias: bool = False
     soft_cap: float | None = None
+    scale: float = 1.0
 
     GROUP = "head"
     NEEDS_FEATURE = False
@@ -56,6 +67,7 @@ class LmHead(Part):
     FEATURES = (
         Feature("head-bias", "a bias on the output head", "bias"),
         Feature("logit-soft-cap", "a soft cap on logits", "soft_cap", droppable=True),
+        Feature("logit-scale", "a scale on logits", "scale"),
     )
 
     def tensors(self, hidden_size: int, embedding: Embedding) -> Iterator[TensorSpec]:
@@ -67,4 +79,4 @@ class LmHead(Part):
             yield tensor("head", "bias", (embedding.vocab_size,), "lm_head")
 
     def faults(self) -> Iterator[str]:
-        return not_positive(logit_soft_cap=self.soft_cap)
+        return not_positive(logit_soft_cap=self.soft_cap, logit_scale=self.scale)

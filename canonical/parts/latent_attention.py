@@ -68,7 +68,7 @@ class LatentAttention(Op):
         yield tensor(f"{name}.kv_up", "weight", (expanded, self.kv_rank), "linear", heads=self.heads)
 
         values = self.heads * self.value_dim
-        yield from weight_and_bias(f"{name}.o", (hidden_size, values), self.bias, "attention_output")
+        yield from weight_and_bias(f"{name}.o", (hidden_size, values), self.bias, "attention_output", is_output=True)
 
     def faults(self) -> Iterator[str]:
         yield from not_positive(

@@ -11,7 +11,7 @@ from .base import Feature, Op, Part, not_positive
 from .experts import Experts
 from .mlp import Mlp
 from .norm import Norm
-from .tensor_spec import TensorSpec
+from .tensor_spec import TensorSpec, tensor
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,8 @@ class Layer(Part):
     sublayers: tuple[Sublayer, ...]
     parallel: bool = False
     """Whether all sublayers read the layer's input. One without a `before` then shares that of the one before it."""
+    gain: bool = False
+    """Whether one learned number multiplies the layer's output, residual and all."""
 
     NEEDS_FEATURE = False
     FEATURES = (
@@ -79,6 +81,7 @@ class Layer(Part):
         Feature("parallel-norms", "a norm for each of two sublayers that stand side by side", when=_has_own_norms),
         Feature("no-input-norm", "sublayers without a norm before them", when=_lacks_input_norm),
         Feature("other-sublayers", "layers that are not one token mixer and one MLP", when=_has_other_sublayers),
+        Feature("layer-gain", "a learned scale on each layer's output", "gain"),
     )
 
     @property
@@ -108,6 +111,8 @@ class Layer(Part):
     def tensors(self, hidden_size: int) -> Iterator[TensorSpec]:
         for sublayer in self.sublayers:
             yield from sublayer.tensors(hidden_size)
+        if self.gain:
+            yield tensor("gain", "weight", (1,), "other")
 
     def faults(self) -> Iterator[str]:
         names = [op.NAME for op in self.ops]

@@ -60,7 +60,7 @@ class Mamba2(Op):
         yield tensor(f"{name}.decay", "weight", (self.heads,), "other", keeps_precision=True)
         yield tensor(f"{name}.skip", "weight", (self.heads,), "other", keeps_precision=True)
         yield from self.norm.tensors(f"{name}.gated_norm", self.width)
-        yield from weight_and_bias(f"{name}.out", (hidden_size, self.width), self.bias, "linear")
+        yield from weight_and_bias(f"{name}.out", (hidden_size, self.width), self.bias, "linear", is_output=True)
 
     def faults(self) -> Iterator[str]:
         yield from not_positive(

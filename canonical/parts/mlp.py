@@ -24,6 +24,10 @@ class Mlp(Op):
     activation: Activation = "silu"
     gated: bool = True
     bias: bool = False
+    limit: float | None = None
+    """Before anything else, gate(x) is clamped to at most this, and up(x) to plus or minus this."""
+    up_offset: float = 0.0
+    """Added to up(x), after that clamp."""
 
     NAME = "mlp"
     GROUP = "mlp"
@@ -37,13 +41,17 @@ class Mlp(Op):
         _activation("quick-gelu"),
         _activation("relu"),
         _activation("relu2"),
+        Feature("mlp-limit", "a clamp within the MLP", "limit"),
+        Feature("mlp-up-offset", "an offset on the MLP's up projection", "up_offset"),
     )
 
     def tensors(self, name: str, hidden_size: int) -> Iterator[TensorSpec]:
         if self.gated:
             yield from weight_and_bias(f"{name}.gate", (self.width, hidden_size), self.bias, "mlp")
         yield from weight_and_bias(f"{name}.up", (self.width, hidden_size), self.bias, "mlp")
-        yield from weight_and_bias(f"{name}.down", (hidden_size, self.width), self.bias, "mlp")
+        yield from weight_and_bias(f"{name}.down", (hidden_size, self.width), self.bias, "mlp", is_output=True)
 
     def faults(self) -> Iterator[str]:
-        return not_positive(MLP_width=self.width)
+        yield from not_positive(MLP_width=self.width, MLP_limit=self.limit)
+        if not self.gated and (self.limit or self.up_offset):
+            yield "an MLP without a gate has a limit or an offset"

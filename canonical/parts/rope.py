@@ -44,8 +44,8 @@ class Llama3Scaling(Part):
     FREE_FIELDS = ("low_freq_factor", "high_freq_factor")
 
     def faults(self) -> Iterator[str]:
-        if self.high_freq_factor <= self.low_freq_factor:
-            yield "llama3 rope scaling needs a high_freq_factor above its low_freq_factor"
+        if self.high_freq_factor < self.low_freq_factor:
+            yield "llama3 rope scaling needs a high_freq_factor no lower than its low_freq_factor"
 
 
 @dataclass(frozen=True)
@@ -86,9 +86,14 @@ class Rope(Part):
     theta: float
     dims: int
     scaling: RopeScaling | None = None
+    still_pairs: int = 0
+    """So many of the slowest pairs do not turn at all, as in Gemma 4's "proportional" rope."""
 
     NEEDS_FEATURE = False
-    FEATURES = (Feature("rope-scaling", "rope scaling", "scaling", droppable=True),)
+    FEATURES = (
+        Feature("rope-scaling", "rope scaling", "scaling", droppable=True),
+        Feature("proportional-rope", "rope without its slowest frequencies", "still_pairs"),
+    )
 
     def faults(self) -> Iterator[str]:
         scaling, pairs = self.scaling, self.dims // 2
@@ -112,6 +117,7 @@ class Rope(Part):
             growth = scaling.factor * length / scaling.original_context - scaling.factor + 1
             theta *= growth ** (self.dims / (self.dims - 2))
         plain = np.asarray(theta ** (-np.arange(0, self.dims, 2) / self.dims), np.float64)
+        plain[len(plain) - self.still_pairs :] = 0
         match scaling:
             case LinearScaling():
                 return plain / scaling.factor
@@ -120,7 +126,7 @@ class Rope(Part):
                 return plain / np.array(divisors, np.float64)
             case Llama3Scaling():
                 turns = scaling.original_context * plain / (2 * math.pi)
-                span = scaling.high_freq_factor - scaling.low_freq_factor
+                span = scaling.high_freq_factor - scaling.low_freq_factor or 1e-30  # Llama 4 Scout has a sharp step.
                 kept: NDArray[np.float64] = np.clip((turns - scaling.low_freq_factor) / span, 0, 1)
                 return plain * (kept + (1 - kept) / scaling.factor)
             case YarnScaling():

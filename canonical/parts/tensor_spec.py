@@ -65,6 +65,8 @@ class TensorSpec(NamedTuple):
     rotary: RotaryRows | None = None
     keeps_precision: bool = False
     """Whether rounding it to 16 bits does harm, so that a cast leaves it alone where the target allows."""
+    is_output: bool = False
+    """Whether it belongs to the last projection of an op, which gives what joins the residual."""
 
     @property
     def is_layer_matrix(self) -> bool:

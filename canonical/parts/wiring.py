@@ -32,18 +32,20 @@ class Wiring(Part):
     """Whether each op's result is normalised too, before it joins the residual."""
     scale: float = 1.0
     """Multiplies what joins the residual."""
+    layer_gain: bool = False
+    """Whether one learned number multiplies the layer's output."""
 
     GROUP = "wiring"
 
     def layer(self, *ops: Op) -> Layer:
         sublayers = tuple(self._sublayer(op, is_first=index == 0) for index, op in enumerate(ops))
-        return Layer(sublayers, parallel=self.placement.startswith("parallel"))
+        return Layer(sublayers, parallel=self.placement.startswith("parallel"), gain=self.layer_gain)
 
     def _sublayer(self, op: Op, is_first: bool) -> Sublayer:
         has_before = self.placement in ("pre", "parallel-own-norms") or (self.placement == "parallel" and is_first)
         return Sublayer(
             op,
-            before=self.norm if has_before else None,
+            before=self.norm if has_before and op.takes_input_norm else None,
             after=self.norm if self.output_norms else None,
             on_sum=self.norm if self.placement == "post" else None,
             scale=self.scale,
@@ -54,5 +56,6 @@ class Wiring(Part):
         """The wiring that makes exactly this layer from its ops, if any does."""
         first = layer.sublayers[0]
         norm = first.before or first.on_sum or first.after or Norm()
-        candidates = (cls(norm, placement, first.after is not None, first.scale) for placement in get_args(Placement))
+        output_norms = first.after is not None
+        candidates = (cls(norm, placement, output_norms, first.scale, layer.gain) for placement in get_args(Placement))
         return next((wiring for wiring in candidates if wiring.layer(*layer.ops) == layer), None)

@@ -13,10 +13,11 @@ import numpy as np
 from ...canonical.model import Model
 from ...canonical.parts.rope import LongRopeScaling
 from ...common.errors import InputError
-from ...tensors.dtypes import F32, Array
+from ...tensors.dtypes import Array
 from ..session import Floats
 from .functions import soft_cap
 from .layer import run_layer
+from .layer_inputs import layer_inputs
 from .state import State
 from .weights import Weights
 
@@ -29,7 +30,7 @@ class NumpySession:
     def __init__(self, model: Model, keep_bytes: int = KEEP_BYTES, pool: Executor | None = None) -> None:
         """With a `pool`, blocks are read and multiplied side by side. BLAS should then be held to one thread."""
         self.context = model.config.context
-        self._model, self._config = model, model.config
+        self._config = model.config
         self._weights = Weights(model, keep_bytes, pool)
         self._scalings = list(model.config.find_all(LongRopeScaling))
         self.reset()
@@ -73,12 +74,17 @@ class NumpySession:
         self._ids += ids
         self._state.positions = np.concatenate([self._state.positions, positions])
         embedding = self._config.embedding
-        x = self._model["embed.weight"].take(ids).numpy(F32) * embedding.scale
+        x = self._weights.rows("embed.weight", ids) * embedding.scale
         if embedding.projected_from:
             x = self._weights.linear("project_in", x)
         if embedding.learned_positions:
-            x = x + self._model["positions.weight"].take(positions).numpy(F32)
+            x = x + self._weights.rows("positions.weight", positions.tolist())
+        if embedding.norm:
+            x = self._weights.norm("embed_norm", embedding.norm, x)
+        inputs = layer_inputs(embedding.layer_inputs, ids, x, self._weights) if embedding.layer_inputs else None
         for index, layer in enumerate(self._config.layers):
+            if inputs is not None:
+                self._state.layer_input = inputs[:, index]
             x = run_layer(layer, f"layers.{index}", x, self._weights, self._state)
         return x
 
@@ -91,4 +97,5 @@ class NumpySession:
         logits = weights.product("embed.weight" if config.head.tied else "head.weight", x)
         if config.head.bias:
             logits += weights.whole("head.bias")
+        logits *= config.head.scale
         return np.ascontiguousarray(soft_cap(logits, config.head.soft_cap))

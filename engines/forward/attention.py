@@ -8,7 +8,7 @@ import numpy as np
 
 from ...canonical.parts.attention import Attention
 from ...tensors.dtypes import F32, Array
-from .functions import rotate, soft_cap, softmax
+from .functions import rotate, sigmoid, soft_cap, softmax
 from .state import State
 from .weights import Weights
 
@@ -17,24 +17,42 @@ _SCORES = 4 << 20
 
 
 def run_attention(attention: Attention, name: str, x: Array, weights: Weights, state: State) -> Array:
-    def heads(part: str) -> Array:
+    positions, by_head = state.positions[-len(x) :], (len(x), -1, attention.head_dim)
+
+    def projected(part: str) -> Array:
         result = weights.linear(f"{name}.{part}", x)
-        by_head = (len(x), -1, attention.head_dim)
-        if attention.qkv_clip:
-            result = np.clip(result, -attention.qkv_clip, attention.qkv_clip)
-        if part != "v" and attention.qk_norm:
-            spans = result.reshape(by_head) if attention.qk_norm_span == "head" else result
-            result = weights.norm(f"{name}.{part}_norm", attention.qk_norm, spans)
-        result = result.reshape(by_head)
-        if part != "v" and attention.rope:
-            result = rotate(result, attention.rope, state.positions[-len(x) :], state.length)
-        return result
+        return np.clip(result, -attention.qkv_clip, attention.qkv_clip) if attention.qkv_clip else result
 
-    keys, values = (state.cached(f"{name}.{part}", heads(part)) for part in "kv")
-    return weights.linear(f"{name}.o", attend(attention, heads("q"), keys, values, state.positions))
+    def normed_and_rotated(part: str, flat: Array) -> Array:
+        if attention.qk_norm:
+            spans = flat.reshape(by_head) if attention.qk_norm_span == "head" else flat
+            groups = flat.shape[1] // attention.head_dim if attention.qk_norm_span == "each-head" else 1
+            flat = weights.norm(f"{name}.{part}_norm", attention.qk_norm, spans, groups)
+        heads = flat.reshape(by_head)
+        return rotate(heads, attention.rope, positions, state.length) if attention.rope else heads
+
+    queries = normed_and_rotated("q", projected("q"))
+    if attention.temperature:
+        queries = queries * attention.temperature.factors(positions).astype(F32)[:, None, None]
+    if attention.kv_layer is None:
+        keys = projected("k")
+        values = (keys if attention.v_from_k else projected("v")).reshape(by_head)
+        if attention.v_norm:
+            values = weights.norm(f"{name}.v_norm", attention.v_norm, values)
+        keys, values = state.cached(f"{name}.k", normed_and_rotated("k", keys)), state.cached(f"{name}.v", values)
+    else:
+        keys, values = (state.held(f"layers.{attention.kv_layer}.{attention.NAME}.{part}") for part in "kv")
+
+    sinks = weights.whole(f"{name}.sinks.weight") if attention.sinks else None
+    result = attend(attention, queries, keys, values, state.positions, sinks)
+    if attention.gated:
+        result *= sigmoid(weights.linear(f"{name}.gate", x))
+    return weights.linear(f"{name}.o", result)
 
 
-def attend(attention: Attention, queries: Array, keys: Array, values: Array, positions: Array) -> Array:
+def attend(
+    attention: Attention, queries: Array, keys: Array, values: Array, positions: Array, sinks: Array | None = None
+) -> Array:
     """Attention over [tokens, heads, channels]. The queries are those of the last of `positions`."""
     count, group = len(queries), attention.heads // attention.kv_heads
     result = np.empty((count, attention.heads * values.shape[-1]), F32)
@@ -43,9 +61,26 @@ def attend(attention: Attention, queries: Array, keys: Array, values: Array, pos
     step = max(1, _SCORES // (attention.heads * len(positions)))
     for start in range(0, count, step):
         rows = slice(start, start + step)
-        distance = positions[-count:][rows, None] - positions
-        hidden = (distance < 0) | (distance >= (attention.window or math.inf))
         scores = soft_cap(grouped[:, :, rows] @ keys * attention.score_scale, attention.soft_cap)
-        mixed = softmax(np.where(hidden, F32.type(-np.inf), scores)) @ values
-        result[rows] = mixed.transpose(2, 0, 1, 3).reshape(len(distance), -1)
+        mixed = _shares(_by_position(attention, scores, positions[-count:][rows, None], positions), sinks) @ values
+        result[rows] = mixed.transpose(2, 0, 1, 3).reshape(mixed.shape[2], -1)
     return result
+
+
+def _by_position(attention: Attention, scores: Array, of_queries: Array, of_keys: Array) -> Array:
+    """Scores of [kv heads, group, queries, keys] with ALiBi's bias, and with minus infinity for what is hidden."""
+    distance = of_queries - of_keys
+    if attention.alibi:
+        slopes = attention.alibi.slopes(attention.heads, attention.score_scale).astype(F32)
+        scores = scores - slopes.reshape(attention.kv_heads, -1, 1, 1) * distance.astype(F32)
+    hidden = (distance < 0) | (distance >= (attention.window or math.inf))
+    if attention.chunk:
+        hidden |= distance > of_queries % attention.chunk
+    return np.where(hidden, F32.type(-np.inf), scores)
+
+
+def _shares(scores: Array, sinks: Array | None) -> Array:
+    if sinks is None:
+        return softmax(scores)
+    column = np.broadcast_to(sinks.reshape(len(scores), -1, 1, 1), (*scores.shape[:-1], 1))
+    return softmax(np.concatenate([scores, column], axis=-1))[..., :-1]

@@ -13,32 +13,63 @@ from .weights import Weights
 
 
 def run_experts(experts: Experts, name: str, x: Array, weights: Weights, state: State) -> Array:
+    def normed(module: str, values: Array) -> Array:
+        return weights.norm(f"{name}.{module}", experts.branch_norm, values) if experts.branch_norm else values
+
     chosen, shares = _route(experts, name, x, weights)
-    result = run_mlp(experts.shared, f"{name}.shared", x, weights, state) if experts.shared else np.zeros_like(x)
+    inputs, result = normed("routed_norm", x), np.zeros_like(x)
     for expert in np.unique(chosen):
         tokens, slots = np.nonzero(chosen == expert)
-        output = run_mlp(experts.expert, f"{name}.experts.{expert}", x[tokens], weights, state)
-        result[tokens] += shares[tokens, slots, None] * output
+        share = shares[tokens, slots, None]
+        before, after = (share, 1) if experts.router.weighs_inputs else (1, share)
+        output = run_mlp(experts.expert, f"{name}.experts.{expert}", before * inputs[tokens], weights, state)
+        result[tokens] += after * output
+    result = normed("routed_out_norm", result)
+    if experts.shared:
+        shared = run_mlp(experts.shared, f"{name}.shared", normed("shared_norm", x), weights, state)
+        if experts.shared_gate:
+            shared = shared * sigmoid(weights.linear(f"{name}.shared_gate", x))
+        result += normed("shared_out_norm", shared)
     return result
 
 
 def _route(experts: Experts, name: str, x: Array, weights: Weights) -> tuple[Array, Array]:
     """Each token's experts and their weights, both as [tokens, active]."""
-    router, logits = experts.router, weights.linear(f"{name}.router", x)
-    scores = softmax(logits) if router.score == "softmax" else sigmoid(logits)
-    merits = scores + weights.whole(f"{name}.selection.bias") if router.selection_bias else scores
-    if router.groups > 1:
-        merits = _within_best_groups(router, merits)
-    chosen = _descending(merits)[:, : experts.active]
-    shares = np.take_along_axis(scores, chosen, axis=-1)
+    router = experts.router
+    if router.norm:
+        x = weights.norm(f"{name}.router_norm", router.norm, x) * x.shape[1] ** -0.5
+    logits = weights.linear(f"{name}.router", x)
+    if router.score == "sparse-mixer":
+        chosen, shares = _sparse_mixer(logits, experts.active, router.mixer_epsilon)
+    else:
+        scores = softmax(logits) if router.score == "softmax" else sigmoid(logits)
+        merits = scores + weights.whole(f"{name}.selection.bias") if router.selection_bias else scores
+        if router.groups > 1:
+            merits = _within_best_groups(router, merits)
+        # Large logits all have a sigmoid of 1, so they break its ties.
+        chosen = np.lexsort((-logits, -merits))[:, : experts.active]
+        shares = np.take_along_axis(scores, chosen, axis=-1)
     if router.renormalize:
         shares /= shares.sum(axis=-1, keepdims=True) + 1e-20  # Every sigmoid may be 0.
+    if router.expert_scales:
+        shares *= weights.whole(f"{name}.expert_scales.weight")[chosen]
     return chosen, shares * router.scale
+
+
+def _sparse_mixer(logits: Array, active: int, epsilon: float) -> tuple[Array, Array]:
+    order = _descending(logits)
+    ranked, shares = np.take_along_axis(logits, order, axis=-1), []
+    for pick in range(active):
+        left, best = ranked[:, pick:], ranked[:, pick, None]
+        far = best - left > 2 * epsilon * np.maximum(np.abs(left), best)
+        shares.append(softmax(np.where(far, -np.inf, left))[:, 0])
+    return order[:, :active], np.stack(shares, axis=-1)
 
 
 def _within_best_groups(router: Router, merits: Array) -> Array:
     grouped = merits.reshape(len(merits), router.groups, -1).copy()
-    group_merits = np.sort(grouped, axis=-1)[..., -2:].sum(axis=-1)
+    counted = 2 if router.group_score == "best-two" else 1
+    group_merits = np.sort(grouped, axis=-1)[..., -counted:].sum(axis=-1)
     losers = _descending(group_merits)[:, router.active_groups :]
     np.put_along_axis(grouped, losers[..., None], -np.inf, axis=1)
     return grouped.reshape(merits.shape)

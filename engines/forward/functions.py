@@ -18,6 +18,16 @@ def sigmoid(x: Array) -> Array:
     return result
 
 
+def silu(x: Array) -> Array:
+    result: Array = x * sigmoid(x)
+    return result
+
+
+def softplus(x: Array) -> Array:
+    result: Array = np.logaddexp(F32.type(0), x)
+    return result
+
+
 def _erf(x: Array) -> Array:
     """Abramowitz and Stegun's 7.1.26, good to 1.5e-7. numpy has no erf, and scipy is too large to install for it."""
     t = 1 / (1 + 0.3275911 * np.abs(x))
@@ -27,7 +37,7 @@ def _erf(x: Array) -> Array:
 
 
 ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
-    "silu": lambda x: x * sigmoid(x),
+    "silu": silu,
     "gelu-erf": lambda x: 0.5 * x * (1 + _erf(x / math.sqrt(2))),
     "gelu-tanh": lambda x: 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))),
     "quick-gelu": lambda x: x * sigmoid(1.702 * x),

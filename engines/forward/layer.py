@@ -7,15 +7,21 @@ from typing import Any
 
 from ...canonical.parts.attention import Attention
 from ...canonical.parts.base import Op
+from ...canonical.parts.delta_net import DeltaNet
 from ...canonical.parts.experts import Experts
 from ...canonical.parts.latent_attention import LatentAttention
 from ...canonical.parts.layer import Layer
+from ...canonical.parts.layer_inputs import LayerInputGate
 from ...canonical.parts.mamba2 import Mamba2
 from ...canonical.parts.mlp import Mlp
+from ...canonical.parts.short_conv import ShortConv
 from ...tensors.dtypes import Array
 from .attention import run_attention
+from .convolution import run_short_conv
+from .delta_net import run_delta_net
 from .experts import run_experts
 from .latent_attention import run_latent_attention
+from .layer_inputs import run_layer_input_gate
 from .mamba2 import run_mamba2
 from .mlp import run_mlp
 from .state import State
@@ -23,10 +29,13 @@ from .weights import Weights
 
 ARITHMETIC: dict[type[Op], Callable[[Any, str, Array, Weights, State], Array]] = {
     Attention: run_attention,
+    DeltaNet: run_delta_net,
     Experts: run_experts,
     LatentAttention: run_latent_attention,
+    LayerInputGate: run_layer_input_gate,
     Mamba2: run_mamba2,
     Mlp: run_mlp,
+    ShortConv: run_short_conv,
 }
 
 
@@ -44,4 +53,4 @@ def run_layer(layer: Layer, name: str, x: Array, weights: Weights, state: State)
         x = x + result * sublayer.scale
         if sublayer.on_sum:
             x = weights.norm(norm_name, sublayer.on_sum, x)
-    return x
+    return x * weights.whole(f"{name}.gain.weight") if layer.gain else x

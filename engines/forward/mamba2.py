@@ -6,22 +6,21 @@ import numpy as np
 
 from ...canonical.parts.mamba2 import Mamba2
 from ...tensors.dtypes import F32, Array
-from .functions import ACTIVATIONS
+from .convolution import causal_convolution
+from .functions import silu, softplus
 from .state import State
 from .weights import Weights
-
-_silu = ACTIVATIONS["silu"]
 
 
 def run_mamba2(mamba: Mamba2, name: str, x: Array, weights: Weights, state: State) -> Array:
     projected = weights.linear(f"{name}.in", x)
     gate, mixed, steps = np.split(projected, [mamba.width, mamba.width + mamba.conv_channels], axis=-1)
     mixed = causal_convolution(f"{name}.conv", mixed, mamba.conv_bias, weights, state)
-    inputs, b_and_c = np.split(_silu(mixed), [mamba.width], axis=-1)
+    inputs, b_and_c = np.split(silu(mixed), [mamba.width], axis=-1)
     inputs = inputs.reshape(len(x), mamba.heads, mamba.head_dim)
     b_and_c = b_and_c.reshape(len(x), 2, mamba.groups, mamba.state_size).repeat(mamba.heads // mamba.groups, axis=2)
 
-    steps = np.logaddexp(F32.type(0), steps + weights.whole(f"{name}.step.bias"))
+    steps = softplus(steps + weights.whole(f"{name}.step.bias"))
     steps = np.clip(steps, mamba.least_step, mamba.most_step)
     decays = np.exp(-steps * np.exp(weights.whole(f"{name}.decay.weight")))
     outputs = inputs * weights.whole(f"{name}.skip.weight")[:, None]
@@ -31,15 +30,5 @@ def run_mamba2(mamba: Mamba2, name: str, x: Array, weights: Weights, state: Stat
         memory += (steps[token, :, None] * inputs[token])[:, :, None] * b[:, None, :]
         outputs[token] += (memory @ c[:, :, None])[..., 0]
 
-    gated = outputs.reshape(len(x), -1) * _silu(gate)
+    gated = outputs.reshape(len(x), -1) * silu(gate)
     return weights.linear(f"{name}.out", weights.norm(f"{name}.gated_norm", mamba.norm, gated, mamba.norm_groups))
-
-
-def causal_convolution(module: str, x: Array, bias: bool, weights: Weights, state: State) -> Array:
-    """Each channel on its own, over this token and those just before it."""
-    taps = weights.whole(f"{module}.weight").T
-    earlier = state.recurrent.get(module, np.zeros((len(taps) - 1, x.shape[1]), F32))
-    padded = np.concatenate([earlier, x])
-    state.recurrent[module] = padded[len(x) :].copy()
-    result: Array = np.sum([padded[delay : delay + len(x)] * tap for delay, tap in enumerate(taps)], axis=0)
-    return result + weights.whole(f"{module}.bias") if bias else result

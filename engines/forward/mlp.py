@@ -11,5 +11,9 @@ from .weights import Weights
 
 def run_mlp(mlp: Mlp, name: str, x: Array, weights: Weights, state: State) -> Array:
     activation, up = ACTIVATIONS[mlp.activation], weights.linear(f"{name}.up", x)
-    inner = activation(weights.linear(f"{name}.gate", x)) * up if mlp.gated else activation(up)
-    return weights.linear(f"{name}.down", inner)
+    if not mlp.gated:
+        return weights.linear(f"{name}.down", activation(up))
+    gate = weights.linear(f"{name}.gate", x)
+    if mlp.limit:
+        gate, up = gate.clip(max=mlp.limit), up.clip(-mlp.limit, mlp.limit)
+    return weights.linear(f"{name}.down", activation(gate) * (up + mlp.up_offset))

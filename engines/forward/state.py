@@ -15,6 +15,8 @@ class State:
         """What the sequence will have once all that was fed has run. Rope scaling may depend on it."""
         self.recurrent: dict[str, Array] = {}
         """By name, what recurrent ops carry from token to token."""
+        self.layer_input: Array = np.empty(0)
+        """The per-layer embeddings of the tokens that are being run, for the layer that they have reached."""
         self._cache: dict[str, Array] = {}
 
     def cached(self, name: str, new: Array) -> Array:
@@ -25,3 +27,7 @@ class State:
             held = self._cache[name] = np.resize(held, (max(total, 2 * len(held)), *new.shape[1:]))
         held[total - len(new) : total] = new
         return held[:total]
+
+    def held(self, name: str) -> Array:
+        """All of a cache that an earlier layer has already added the new tokens to."""
+        return self._cache[name][: len(self.positions)]

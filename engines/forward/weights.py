@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from concurrent.futures import Executor
 
 import numpy as np
@@ -56,6 +57,9 @@ class Weights:
         else:
             list((self._pool.map if self._pool and weight.rows > step else map)(multiply, range(0, weight.rows, step)))
         return result.T
+
+    def rows(self, name: str, indices: Sequence[int]) -> Array:
+        return self._model[name].take(indices).numpy(F32)
 
     def whole(self, name: str) -> Array:
         if not self._keeps:

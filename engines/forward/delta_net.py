@@ -1,0 +1,38 @@
+"""The arithmetic of `DeltaNet`, as the plain recurrence."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ...canonical.parts.delta_net import UNIT_EPSILON, DeltaNet
+from ...tensors.dtypes import F32, Array
+from .convolution import causal_convolution
+from .functions import sigmoid, silu, softplus
+from .state import State
+from .weights import Weights
+
+
+def run_delta_net(delta: DeltaNet, name: str, x: Array, weights: Weights, state: State) -> Array:
+    def unit_heads(flat: Array) -> Array:
+        heads = flat.reshape(len(x), delta.key_heads, delta.key_dim)
+        units: Array = heads / np.sqrt(np.square(heads).sum(axis=-1, keepdims=True) + UNIT_EPSILON)
+        return units.repeat(delta.value_heads // delta.key_heads, axis=1)
+
+    projected = np.concatenate([weights.linear(f"{name}.{part}", x) for part in "qkv"], axis=-1)
+    mixed = silu(causal_convolution(f"{name}.conv", projected, False, weights, state))
+    queries, keys, values = np.split(mixed, [delta.key_width, 2 * delta.key_width], axis=-1)
+    queries, keys = unit_heads(queries) * delta.key_dim**-0.5, unit_heads(keys)
+    values = values.reshape(len(x), delta.value_heads, delta.value_dim)
+
+    betas = sigmoid(weights.linear(f"{name}.beta", x))
+    decays = np.exp(-np.exp(weights.whole(f"{name}.decay.weight")) * softplus(weights.linear(f"{name}.step", x)))
+    memory = state.recurrent.setdefault(name, np.zeros((delta.value_heads, delta.key_dim, delta.value_dim), F32))
+    outputs = np.empty_like(values)
+    for token, key in enumerate(keys):
+        memory *= decays[token, :, None, None]
+        correction = betas[token, :, None] * (values[token] - (key[:, None] @ memory)[:, 0])
+        memory += key[:, :, None] * correction[:, None]
+        outputs[token] = (queries[token, :, None] @ memory)[:, 0]
+
+    normed = weights.norm(f"{name}.gated_norm", delta.norm, outputs).reshape(len(x), -1)
+    return weights.linear(f"{name}.out", normed * silu(weights.linear(f"{name}.gate", x)))
