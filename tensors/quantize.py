@@ -130,12 +130,23 @@ def unpack_int4(packed: Tensor) -> Tensor:
     return _Unpacked(packed)
 
 
-class _Dequantized(Tensor):
+class Quantized(Tensor):
+    """Weights that are multiplied out from a few bits."""
+
+    def steps(self) -> Tensor:
+        """For each element, the gap between its neighbours on the grid."""
+        raise NotImplementedError
+
+
+class _Dequantized(Quantized):
     unchecked = True
 
     def __init__(self, values: Tensor, scales: Tensor, group: int, rows: int) -> None:
         super().__init__(values.shape, F32, [values, scales])
         self.values, self.scales, self.group, self.block_rows = values, scales, group, rows
+
+    def steps(self) -> Tensor:
+        return _Dequantized(_gaps(self.values), self.scales.map(np.abs), self.group, self.block_rows)
 
     def produce(self, row: int, column: int, out: Array) -> None:
         self.values.read_into(out, row, column)
@@ -164,10 +175,10 @@ def dequantize(values: Tensor, scales: Tensor, group: int | None = None, rows: i
 def rounding_step(tensor: Tensor) -> Tensor | None:
     """For each element, the gap between its neighbours on the quantisation grid. Rounding moved it by at most half.
 
-    `tensor` may be sliced, joined, transposed and reordered results of `dequantize`. None if it holds no such result.
+    `tensor` may be sliced, joined, transposed and reordered `Quantized` tensors. None if it holds none.
     """
-    if isinstance(tensor, _Dequantized):
-        return _Dequantized(_gaps(tensor.values), tensor.scales.map(np.abs), tensor.group, tensor.block_rows)
+    if isinstance(tensor, Quantized):
+        return tensor.steps()
     step = copy.copy(tensor)
     step.dtype = F32
     if isinstance(step, Joined):

@@ -2,6 +2,7 @@
 #include "matrix.h"
 
 #include "cast.h"
+#include "int4_tiles.h"
 #include "lowrank.h"
 #include "quantize.h"
 #include "transpose.h"
@@ -191,6 +192,7 @@ static PyMethodDef methods[] = {
     {"quantize", quantize, METH_VARARGS, "quantize(path, source, format, group, scales, target, fp8)"},
     {"dequantize", dequantize, METH_VARARGS, "dequantize(codes, groups, zeros, scales, target)"},
     {"add_product", add_product, METH_VARARGS, "add_product(out, left, right, lanes)"},
+    {"int4_tiles", wc_int4_tiles, METH_VARARGS, "int4_tiles(source, target) -> whether every group found a scale"},
 #ifndef _WIN32
     {"read_rows", read_rows, METH_VARARGS, "read_rows(descriptor, target, offset, stride) -> rows read whole"},
 #endif
