@@ -11,6 +11,7 @@ from ..common.errors import InputError
 from ..runtime_formats.manifest import Job
 from ..storage.location import Location
 from ..storage.resolve import locate
+from ..verification.gate import Gate, checked_gate
 from ..verification.report import VerificationReport
 from ..verification.run import Readers, Verification
 from ..verification.transformers_reference import transformers_reference
@@ -30,6 +31,8 @@ def verify(
     drop: Iterable[str] = (),
     checksums_only: bool = False,
     reference: str = "numpy",
+    max_kl: float | None = None,
+    verify_text: PathLike | None = None,
 ) -> VerificationReport:
     """Check an export's checksums, structure, values, logits and tokens.
 
@@ -39,13 +42,16 @@ def verify(
             default to what the manifest records.
         checksums_only: Compare the files with the manifest, and no more.
         reference: What computes the source's logits: "numpy", or "transformers".
+        max_kl: Fail if the KL divergence from the source is above this.
+        verify_text: A text file to measure that on, and the perplexity before and after.
 
     Raises:
         VerificationError: If a step fails. Its `report` has all that was found.
     """
     if reference not in ("numpy", "transformers"):
         raise InputError(f"--reference must be numpy or transformers, not {reference}.")
-    with Verification(out if isinstance(out, Location) else locate(out, stream=True), _READERS) as run:
+    gate = checked_gate(max_kl, verify_text)
+    with Verification(out if isinstance(out, Location) else locate(out, stream=True), _READERS, gate) as run:
         manifest = run.check_manifest(required=checksums_only)
         job = manifest.job if manifest else None
         if checksums_only:
@@ -60,9 +66,9 @@ def verify(
         return run.finish()
 
 
-def verify_staged(staged: Location, source: Model, target: str) -> VerificationReport:
+def verify_staged(staged: Location, source: Model, target: str, gate: Gate = Gate()) -> VerificationReport:
     """For `export --verify`. `source` is the model that the exporter was given."""
-    with Verification(staged, _READERS, target) as run:
+    with Verification(staged, _READERS, gate, target) as run:
         run.check_manifest()
         run.check(source)
         return run.finish()

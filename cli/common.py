@@ -69,6 +69,12 @@ def source_flags(command: F) -> F:
     return tokenizer_flag(command)
 
 
+max_kl_flag = click.option(
+    "--max-kl", type=float, metavar="X", help="Verify, and fail if the KL divergence from the source is above X."
+)
+verify_text_flag = click.option(
+    "--verify-text", metavar="FILE", help="Verify on this text, and report the perplexity before and after."
+)
 drop_flag = click.option(
     "--drop", metavar="FEATURE", multiple=True, help="Leave out a feature that the target lacks, such as rope-scaling."
 )

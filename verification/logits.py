@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from concurrent.futures import Executor
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from ..canonical.model import Model
+from ..canonical.parts.experts import Experts
 from ..common.errors import InputError
 from ..engines.forward import KEEP_BYTES, NumpySession
-from ..tensors.dtypes import F32, F64, Array
+from ..tensors.dtypes import F32, Array
+from .distance import distance, divergences
 from .export import Export
+from .gate import Gate
 from .report import Step, judged
 from .rules import Runtime
 from .sample import Prompt, prompt_for
@@ -28,27 +32,13 @@ _OTHER_PROGRAM = 1e-2
 _HALF_PRECISION_KL = 0.02
 
 
-class Distance(NamedTuple):
-    max_error: float
-    kl_divergence: float
-    """The mean over positions, in nats."""
-    top1_agreement: float
-
-    def __str__(self) -> str:
-        return f"largest error {self.max_error:.2g}, KL {self.kl_divergence:.2g}, top-1 {self.top1_agreement:.0%}"
-
-
-def distance(logits: Array, truth: Array) -> Distance:
-    divergence = 0.0
-    for row, true_row in zip(logits, truth, strict=True):  # One at a time: a row can have 262,144 entries.
-        ours, theirs = _log_softmax(row), _log_softmax(true_row)
-        divergence += float(np.exp(theirs) @ (theirs - ours))
-    agreement = float(np.mean(logits.argmax(axis=1) == truth.argmax(axis=1)))
-    return Distance(float(np.abs(logits - truth).max()), max(0.0, divergence / len(truth)), agreement)
-
-
 def check_logits(
-    export: Export, runtime: Runtime | None, expectation: Expectation, reference: Reference | None, pool: Executor
+    export: Export,
+    runtime: Runtime | None,
+    expectation: Expectation,
+    reference: Reference | None,
+    gate: Gate,
+    pool: Executor,
 ) -> Step:
     source, stored = expectation.source, export.model
     if stored.config.vocab_size != source.config.vocab_size:
@@ -78,7 +68,16 @@ def check_logits(
     cost = distance(logits, truth)
     summary = f"{cost} ({len(trial.prompt.ids)} tokens, up to position {trial.prompt.positions[-1]:,})"
     step = judged(summary, filter(None, verdicts)) if verdicts else Step("reported", summary)
-    return replace(step, figures=cost._asdict(), not_checked=tuple(not_checked))
+    step = replace(step, figures=cost._asdict(), not_checked=tuple(not_checked))
+    with _one_blas_thread():
+        return gate.scored(step, source, stored, trial.start)
+
+
+@contextmanager
+def _one_blas_thread() -> Iterator[None]:
+    """Reading a block takes half as long as multiplying it, and BLAS's own threads would idle meanwhile."""
+    with _BLAS.limit(limits=1, user_api="blas"), np.errstate(all="ignore"):  # A faulty export may overflow.
+        yield
 
 
 class _Trial:
@@ -88,11 +87,13 @@ class _Trial:
         self.prompt, self.pool = prompt, pool
         self._logits: dict[Model, Array] = {}
 
+    def start(self, model: Model) -> NumpySession:
+        return NumpySession(model, keep_bytes=0, pool=self.pool)
+
     def run(self, model: Model) -> Array:
         if model not in self._logits:
-            session = NumpySession(model, keep_bytes=0, pool=self.pool)
-            # Reading a block takes half as long as multiplying it, and BLAS's own threads would idle meanwhile.
-            with _BLAS.limit(limits=1, user_api="blas"), np.errstate(all="ignore"):  # A faulty export may overflow.
+            session = self.start(model)
+            with _one_blas_thread():
                 self._logits[model] = session.feed(self.prompt.ids, all_logits=True, positions=self.prompt.positions)
         return self._logits[model]
 
@@ -113,12 +114,14 @@ def _runtime_fault(export: Export, runtime: Runtime, trial: _Trial) -> str | Non
         logits = np.concatenate([session.feed(part, all_logits=True) for part in parts if part])
     except InputError as error:
         return str(error)
-    if export.model.dtype != F32 and distance(logits, truth).kl_divergence <= _HALF_PRECISION_KL:
+    if export.model.dtype != F32 and _is_half_precision_noise(divergences(logits, truth), export.model):
         return None
     claim = f"The {runtime.runs} in {export.location} does not compute its config"
     return _fault(claim, logits, truth, _SAME_ARITHMETIC)
 
 
-def _log_softmax(row: Array) -> Array:
-    shifted: Array = row.astype(F64) - row.max()
-    return shifted - float(np.log(np.exp(shifted).sum()))
+def _is_half_precision_noise(by_position: Array, model: Model) -> bool:
+    """In a mixture, rounding sends a few tokens to another expert, so there the typical position is judged too."""
+    if by_position.mean() <= _HALF_PRECISION_KL:
+        return True
+    return model.config.find(Experts) is not None and bool(np.median(by_position) <= _HALF_PRECISION_KL / 10)

@@ -13,6 +13,7 @@ from ..jobs.threads import MOST_THREADS, usable_cores
 from ..runtime_formats.manifest import Manifest, read_manifest
 from ..storage.location import Location
 from .checksums import check_checksums
+from .gate import Gate
 from .logits import check_logits
 from .report import STEPS, FailedVerificationError, Step, VerificationReport, judged
 from .rules import TargetRules
@@ -33,11 +34,11 @@ class Readers(NamedTuple):
 class Verification:
     """The steps of one verification, as far as they have come."""
 
-    def __init__(self, location: Location, readers: Readers, target: str | None = None) -> None:
+    def __init__(self, location: Location, readers: Readers, gate: Gate, target: str | None = None) -> None:
         if not location.is_dir() and not location.is_file():
             raise InputError(f"{location} does not exist. Give the folder or the file of an export.")
         self._location, self._target, self._started = location, target, time.perf_counter()
-        self._readers = readers
+        self._readers, self._gate = readers, gate
         self._pool: Executor = ThreadPoolExecutor(min(usable_cores(), MOST_THREADS), "weightcast")
         self._steps: dict[str, Step] = {}
         self._source: str | None = None
@@ -77,11 +78,12 @@ class Verification:
         if export and source:
             expectation = expect(source, export, rules)
             steps["values"] = check_values(export, rules, expectation, pool)
-            steps["logits"] = check_logits(export, rules.runtime, expectation, reference, pool)
+            steps["logits"] = check_logits(export, rules.runtime, expectation, reference, self._gate, pool)
             steps["tokens"] = check_tokens(export, source, rules.check_tokens)
 
     def finish(self, why_not: str = "the export cannot be read") -> VerificationReport:
         steps = {name: self._steps.get(name, Step("not checked", why_not)) for name in STEPS}
+        steps["logits"] = self._gate.judged(steps["logits"])
         seconds = round(time.perf_counter() - self._started, 3)
         report = VerificationReport(str(self._location), self._target, self._source, steps, self._warnings, seconds)
         if not report.ok:

@@ -6,6 +6,7 @@ import glob
 from collections.abc import Mapping
 
 from ...canonical.model import Model
+from ...common.coded import Coded
 from ...common.errors import InputError
 from ...runtime_formats.plan import OutputFile, Plan, small_files
 from ...runtime_formats.safetensors import safetensors_file
@@ -52,13 +53,27 @@ def plan(model: Model, options: OpenNmtOptions, name: str) -> Plan:
     return Plan(
         [*weights, *small_files(beside)],
         usage=lambda output: [command(output, config)],
-        warnings=[*vocab.warnings, *text.warnings],
+        warnings=[*vocab.warnings, *text.warnings, *([] if sharded else _ctranslate2_warnings(fitted))],
         notes=notes,
         # The loader takes every match of STEM.*.safetensors, unless the weights are in the .pt.
         claims=[glob.escape(stem) + (".*.safetensors" if sharded else _NUMBERED)],
         spoils=[glob.escape(stem[:at]) + _NUMBERED for at, letter in enumerate(stem) if sharded and letter == "."],
         chosen={"dtype": name_of(dtype), "format": options.file_format, "shards": len(weights) - 1 or None},
     )
+
+
+def _ctranslate2_warnings(fitted: Model) -> list[str]:
+    """CTranslate2 converts the single file too, and reads neither rope's base nor its width from it."""
+    attention = fitted.config.layers[0].attention
+    if attention.rope is None or (attention.rope.theta == 10000 and not attention.has_partial_rope):
+        return []
+    return [
+        Coded(
+            "ctranslate2-rope",
+            "CTranslate2's converter would make another model of this checkpoint, as it turns whole heads with a rope "
+            "base of 10000. OpenNMT-py itself is right. For CTranslate2, convert what `weightcast export hf` writes.",
+        )
+    ]
 
 
 def _shards(stem: str, tensors: Mapping[str, Tensor], count: int) -> list[OutputFile]:

@@ -9,7 +9,8 @@ from support.cli import run
 from support.exports import NAMES, edit_json, edit_safetensors, foreign_copy, source_of
 from support.models import CASES, CONTEXT, FAMILIES, tiny, write_tokenizer
 from weightcast.canonical import rewrite
-from weightcast.verification import logits, transformers_reference
+from weightcast.verification import transformers_reference
+from weightcast.verification.distance import distance
 
 NOT_IN_OPENNMT = {"mixtral", "qwen3", "qwen3-moe", "gemma2", "gemma3", "opt-350m", "gpt1", "phi3-longrope"}
 NOT_IN_OPENNMT |= {f"llama-{scaling}" for scaling in ("linear", "dynamic", "llama3", "yarn")}
@@ -68,7 +69,7 @@ def test_the_figures_are_those_of_torch():
     ours[:3] = truth[:3] + 1
     log_ours, log_truth = (torch.from_numpy(each).log_softmax(-1) for each in (ours, truth))
     expected = torch.nn.functional.kl_div(log_ours, log_truth, reduction="batchmean", log_target=True).item()
-    assert logits.distance(ours, truth) == pytest.approx((abs(ours - truth).max(), expected, 3 / 9), rel=1e-5)
+    assert distance(ours, truth) == pytest.approx((abs(ours - truth).max(), expected, 3 / 9), rel=1e-5)
 
 
 def test_logits_catch_a_wrong_fold_that_exporter_and_verifier_share(tmp_path, monkeypatch):

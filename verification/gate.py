@@ -1,0 +1,62 @@
+"""The gate on quality: a bound on the KL divergence, and the text that it is measured on."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from ..canonical.model import Model
+from ..common.errors import InputError
+from ..engines.session import Session
+from .report import Step
+from .text_scoring import read_in_parts, score_text
+
+
+@dataclass(frozen=True)
+class Gate:
+    max_kl: float | None = None
+    text: str | None = None
+    """The path of a text file, to score in place of the built-in prompt."""
+
+    def __bool__(self) -> bool:
+        return self.max_kl is not None or self.text is not None
+
+    def scored(self, step: Step, source: Model, export: Model, start: Callable[[Model], Session]) -> Step:
+        """The logits step, with the figures of the user's text in place of the prompt's."""
+        if self.text is None or not step.figures:
+            return step
+        tokenizer = source.require_tokenizer("--verify-text")
+        score = score_text(self.text, tokenizer, source.config.vocab_size, start(source), start(export))
+        before, after = score.perplexities
+        summary = f"{score.distance}, perplexity {before:.5g} to {after:.5g} ({score.tokens:,} tokens of {self.text})"
+        perplexities = {"perplexity_before": before, "perplexity_after": after, "tokens": score.tokens}
+        figures = score.distance._asdict() | perplexities
+        return replace(step, summary=step.summary if step.failures else summary, figures=figures)
+
+    def judged(self, step: Step) -> Step:
+        """The logits step, failed if it does not show that the export is within the bound."""
+        if self.max_kl is None or step.failures:
+            return step
+        divergence = step.figures.get("kl_divergence")
+        if divergence is None:
+            fault = f"--max-kl needs logits, and there are none: {step.summary}."
+        elif divergence <= self.max_kl:
+            return replace(step, status="passed")
+        else:
+            fault = (
+                f"The KL divergence from the source is {divergence:.3g}, above --max-kl {self.max_kl:g}. "
+                "Choose a scheme or a dtype with more bits, or raise the bound."
+            )
+        return replace(step, status="failed", failures=(fault,))
+
+
+def checked_gate(max_kl: float | None, text: str | os.PathLike[str] | None) -> Gate:
+    """Refuses a bad bound or file at once, before an export is written for nothing."""
+    if max_kl is not None and not 0 <= max_kl < math.inf:
+        raise InputError(f"--max-kl must be a number of 0 or more, such as 0.01, not {max_kl}.")
+    path = None if text is None else os.path.expanduser(text)
+    if path is not None and not any(part.strip() for part in read_in_parts(path)):
+        raise InputError(f"--verify-text {path} is empty. Give it a few sentences or more.")
+    return Gate(max_kl, path)

@@ -1,0 +1,92 @@
+"""`--verify-text`: a source and its export on the user's own text, of any length, in bounded memory."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..canonical.tokenizer import Tokenizer
+from ..common.errors import InputError
+from ..engines.session import Session
+from ..tensors.dtypes import Array
+from .distance import Distance, distance, log_softmax
+
+SEQUENCE_TOKENS = 512
+"""The text is cut into sequences of this length, each scored on its own."""
+_LOGITS_AT_ONCE = 8 << 20
+_CHARACTERS_AT_ONCE = 1 << 16
+
+
+@dataclass
+class TextScore:
+    """Sums over the tokens scored so far."""
+
+    tokens: int = 0
+    source_loss: float = 0.0
+    export_loss: float = 0.0
+    divergence: float = 0.0
+    agreements: float = 0.0
+    max_error: float = 0.0
+
+    def add(self, logits: Array, truth: Array, next_ids: list[int]) -> None:
+        found = distance(logits, truth)
+        self.tokens += len(next_ids)
+        self.divergence += found.kl_divergence * len(next_ids)
+        self.agreements += found.top1_agreement * len(next_ids)
+        self.max_error = max(self.max_error, found.max_error)
+        self.source_loss += _loss(truth, next_ids)
+        self.export_loss += _loss(logits, next_ids)
+
+    @property
+    def distance(self) -> Distance:
+        return Distance(self.max_error, self.divergence / self.tokens, self.agreements / self.tokens)
+
+    @property
+    def perplexities(self) -> tuple[float, float]:
+        """The source's, and the export's."""
+        return math.exp(self.source_loss / self.tokens), math.exp(min(self.export_loss / self.tokens, 700))
+
+
+def _loss(logits: Array, next_ids: list[int]) -> float:
+    return -sum(float(log_softmax(row)[id]) for row, id in zip(logits, next_ids, strict=True))
+
+
+def score_text(path: str, tokenizer: Tokenizer, vocab_size: int, source: Session, export: Session) -> TextScore:
+    score, step = TextScore(), max(1, _LOGITS_AT_ONCE // vocab_size)
+    for ids in _sequences(path, tokenizer, min(SEQUENCE_TOKENS, source.context, export.context)):
+        source.reset()
+        export.reset()
+        for start in range(0, len(ids) - 1, step):
+            next_ids = ids[start + 1 : start + 1 + step]
+            fed = ids[start : start + len(next_ids)]
+            logits = export.feed(fed, all_logits=True)
+            score.add(np.nan_to_num(logits, nan=-1e30), source.feed(fed, all_logits=True), next_ids)
+    if not score.tokens:
+        raise InputError(f"--verify-text {path} holds too little text to score. Give it a few sentences or more.")
+    return score
+
+
+def _sequences(path: str, tokenizer: Tokenizer, length: int) -> Iterator[list[int]]:
+    first = [tokenizer.bos_id] if tokenizer.adds_bos and tokenizer.bos_id is not None else []
+    ids = (id for part in read_in_parts(path) for id in tokenizer.encode(part, add_bos=False))
+    while sequence := list(itertools.islice(ids, length - len(first))):
+        yield first + sequence
+
+
+def read_in_parts(path: str) -> Iterator[str]:
+    """Each part ends with a line, unless that is very long."""
+    try:
+        with open(path, "rb") as raw:
+            encoding = json.detect_encoding(raw.read(4))
+        with open(path, encoding=encoding) as file:
+            while part := file.read(_CHARACTERS_AT_ONCE):
+                yield part + file.readline(_CHARACTERS_AT_ONCE)
+    except UnicodeDecodeError:
+        raise InputError(f"--verify-text {path} is not UTF-8 text. Save it as UTF-8.") from None
+    except OSError as error:
+        raise InputError(f"--verify-text {path} cannot be read: {error.strerror}.") from None
