@@ -7,10 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from ..canonical import rewrite
+from ..canonical import embedding_norm, rewrite
 from ..canonical.config import Config
 from ..canonical.model import Model
 from ..canonical.parts.attention import Attention
+from ..canonical.parts.layer import Sublayer
 from ..canonical.parts.mlp import Mlp
 from ..canonical.parts.norm import Norm
 
@@ -36,6 +37,27 @@ def fold_projections(model: Model, stored: Config) -> Model:
 def fold_embedding_scale(model: Model, stored: Config) -> Model:
     is_folded = stored.embedding.scale == 1 and not stored.head.tied
     return rewrite.fold_embedding_scale(model) if is_folded else model
+
+
+def fold_embedding_norm(model: Model, stored: Config) -> Model:
+    return model if stored.embedding.norm else embedding_norm.fold_embedding_norm(model)
+
+
+def fold_logit_scale(model: Model, stored: Config) -> Model:
+    return rewrite.fold_logit_scale(model) if stored.head.scale == 1 else model
+
+
+def fold_residual_scale(model: Model, stored: Config) -> Model:
+    is_folded = all(sublayer.scale == 1 for sublayer in stored.find_all(Sublayer))
+    return rewrite.fold_residual_scale(model) if is_folded else model
+
+
+def complete_norms(model: Model, stored: Config) -> Model:
+    """Adds gains of one and biases of zero, if every norm of the export has them."""
+    norms = list(stored.find_all(Norm))
+    if not all(norm.gain for norm in norms):
+        return model
+    return rewrite.with_whole_norms(model, bias=all(norm.bias for norm in norms))
 
 
 def add_zero_biases(model: Model, stored: Config) -> Model:

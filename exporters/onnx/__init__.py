@@ -7,13 +7,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ...canonical.model import Model
+from ...canonical.parts.attention import Attention
+from ...canonical.parts.latent_attention import LatentAttention
 from ...common.coded import Coded
 from ...common.errors import UnsupportedError
 from ...runtime_formats.onnx import onnx_files
 from ...runtime_formats.plan import Plan, small_files
 from ...runtime_formats.text import json_bytes
 from ...tensors.dtypes import BF16, F16, F32, DType, name_of
-from ..base import Exporter, Options, option
+from ..base import Exporter, MissingFeatureError, Options, option
 from ..companions import companion_files
 from ..hf import config_file, fit
 from .decoder import FEATURES, decoder_graph
@@ -37,6 +39,10 @@ class OnnxOptions(Options):
 
 def _check(model: Model, options: OnnxOptions) -> Iterator[str]:
     config, context = model.config, usable_context(model.config)
+    if any(latent.value_dim > latent.head_dim for latent in config.find_all(LatentAttention)):
+        raise UnsupportedError("The ONNX cache has one size for keys and values, and this model's values are longer.")
+    if any(attention.alibi and attention.soft_cap for attention in config.find_all(Attention)):
+        raise MissingFeatureError("onnx", ["attention-soft-cap"], "It has that only without ALiBi.")
     if ropes(config) and context > LONGEST_CONTEXT:
         raise UnsupportedError(
             f"The ONNX graph holds rope as tables, which a context of {context:,} tokens would make too large. "

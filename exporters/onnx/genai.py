@@ -9,6 +9,7 @@ from ...common.coded import Coded
 from ...common.errors import listing
 from ...common.fields import Fields, boolean, integer, number
 from ...runtime_formats.onnx import GRAPH_FILE
+from .attention import cached_form
 from .positions import usable_context
 
 _SAMPLING = {
@@ -32,7 +33,7 @@ _LACKING = (
 
 
 def genai_config(model: Model) -> dict[str, Any]:
-    config, attention, context = model.config, model.config.layers[0].attention, usable_context(model.config)
+    config, attention, context = model.config, cached_form(model.config.layers[0]), usable_context(model.config)
     decoder = {
         "filename": GRAPH_FILE,
         "num_hidden_layers": len(config.layers),

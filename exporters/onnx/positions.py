@@ -7,15 +7,17 @@ from collections.abc import Callable
 import numpy as np
 
 from ...canonical.config import Config
+from ...canonical.parts.attention import Attention
 from ...canonical.parts.rope import DynamicScaling, LongRopeScaling, Rope
 from ...runtime_formats.onnx import Graph
 from ...tensors.compose import concat
 from ...tensors.dtypes import F32, Array, DType
 from ...tensors.tensor import Tensor
+from .builder import Builder
 
 
 def ropes(config: Config) -> list[Rope]:
-    return list(dict.fromkeys(layer.attention.rope for layer in config.layers if layer.attention.rope))
+    return list(dict.fromkeys(rope for layer in config.layers for rope in layer.find_all(Rope)))
 
 
 def usable_context(config: Config) -> int:
@@ -68,18 +70,36 @@ def masks(graph: Graph, windows: list[int | None]) -> dict[int | None, str]:
     """
     op, constant = graph.op, graph.constant
     total = op("Squeeze", op("Shape", "attention_mask", start=1))
-    first_new = op("Neg", op("Shape", "input_ids", start=1))
-
-    def distances(along: str) -> str:
-        """Each query's entry of a [batch, total] matrix, less each key's."""
-        new = op("Slice", along, first_new, constant([np.iinfo(np.int64).max]), constant([1]))
-        return op("Sub", op("Unsqueeze", new, constant([1, 3])), op("Unsqueeze", along, constant([1, 2])))
-
-    behind = distances(op("Unsqueeze", op("Range", constant(0), total, constant(1)), constant([0])))
+    first_new = _first_new(graph)
+    behind = _distances(graph, first_new, op("Unsqueeze", op("Range", constant(0), total, constant(1)), constant([0])))
     is_real = op("Unsqueeze", op("Cast", "attention_mask", to=np.dtype(bool)), constant([1, 2]))
     causal = op("Or", op("And", op("Greater", behind, constant(0)), is_real), op("Equal", behind, constant(0)))
     result: dict[int | None, str] = {None: causal}
     if sizes := sorted({size for size in windows if size}):
-        tokens_behind = distances(op("CumSum", "attention_mask", constant(1)))
+        tokens_behind = _distances(graph, first_new, op("CumSum", "attention_mask", constant(1)))
         result |= {size: op("And", causal, op("Less", tokens_behind, constant(size))) for size in sizes}
     return result
+
+
+def with_alibi(builder: Builder, attention: Attention, mask: str) -> str:
+    """For ALiBi a mask of numbers, which is added to the scores: [batch, heads, sequence, total]."""
+    if attention.alibi is None:
+        return mask
+    graph, op = builder.graph, builder.op
+    slopes = attention.alibi.slopes(attention.heads, attention.score_scale)
+    behind = _distances(graph, _first_new(graph), op("CumSum", "attention_mask", graph.constant(1)))
+    by_head = builder.reshape(graph.constant((-slopes).tolist(), F32), [-1, 1, 1])
+    bias = op("Cast", op("Mul", op("Cast", behind, to=F32), by_head), to=builder.dtype)
+    return op("Where", mask, bias, builder.number(-np.inf))
+
+
+def _first_new(graph: Graph) -> str:
+    """The place of the first new token, counted from the end."""
+    return graph.op("Neg", graph.op("Shape", "input_ids", start=1))
+
+
+def _distances(graph: Graph, first_new: str, along: str) -> str:
+    """Each query's entry of a [batch, total] matrix, less each key's."""
+    op, constant = graph.op, graph.constant
+    new = op("Slice", along, first_new, constant([np.iinfo(np.int64).max]), constant([1]))
+    return op("Sub", op("Unsqueeze", new, constant([1, 3])), op("Unsqueeze", along, constant([1, 2])))

@@ -15,13 +15,13 @@ ACTIVATIONS = {
     ("relu", False): "relu",
 }
 """By activation and whether the MLP is gated."""
-_ROTARY, _NO_RELATIVE_POSITIONS = -1, 0
+_ROTARY, _ALIBI, _NO_RELATIVE_POSITIONS = -1, -2, 0
 
 
 def model_opt(config: Config) -> Namespace:
     """For a fitted config. Nothing is left to defaults: CTranslate2, which reads these files too, has other ones."""
     attention, mlp = config.layers[0].attention, config.layers[0].mlp
-    rope, parallel = attention.rope, config.wiring.placement == "parallel"
+    rope, parallel = attention.rope, config.layers[0].parallel
     theta = float(rope.theta) if rope else 10000.0
     return Namespace(
         model_task="lm",
@@ -38,12 +38,12 @@ def model_opt(config: Config) -> Namespace:
         layer_norm="rms" if config.wiring.norm.kind == "rms" else "standard",
         norm_eps=float(config.wiring.norm.eps),
         parallel_residual=parallel,
-        shared_layer_norm=parallel,
+        shared_layer_norm=config.wiring.placement == "parallel",
         add_qkvbias=attention.qkv_bias,
         add_ffnbias=mlp.bias,
         share_decoder_embeddings=config.head.tied,
         position_encoding=config.embedding.learned_positions,
-        max_relative_positions=_ROTARY if rope else _NO_RELATIVE_POSITIONS,
+        max_relative_positions=_ROTARY if rope else _ALIBI if attention.alibi else _NO_RELATIVE_POSITIONS,
         rotary_interleave=False,
         rotary_theta=int(theta) if theta.is_integer() else theta,
         rotary_dim=rope.dims if rope and rope.dims < attention.head_dim else 0,

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from ...canonical import rewrite
 from ...canonical.config import Config
+from ...canonical.embedding_norm import fold_embedding_norm
 from ...canonical.model import Model
 from ...canonical.parts.norm import Norm
 from ...canonical.parts.tensor_spec import Role
@@ -33,7 +34,9 @@ def fit(model: Model, dtype: DType) -> Model:
     attention = model.config.layers[0].attention
     biased = attention.qkv_bias or attention.out_bias
     stored = rewrite.with_zero_biases(model, qkv=biased, out=biased, head=True)
-    folded = _fold_score_scale(rewrite.fold_norm_offset(rewrite.fold_projections(stored)))
+    stored = rewrite.with_whole_norms(stored, bias=True)
+    folded = rewrite.fold_residual_scale(rewrite.fold_logit_scale(fold_embedding_norm(stored)))
+    folded = _fold_score_scale(rewrite.fold_norm_offset(rewrite.fold_projections(folded)))
     folded = _fold_hidden_padding(_fold_embedding_scale(folded))
     plain = {tensor: tensor.astype(dtype) for tensor in stored.tensors.values()}
     tensors = {name: plain.get(tensor) or tensor.astype(F32) for name, tensor in folded.tensors.items()}

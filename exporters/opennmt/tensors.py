@@ -30,6 +30,8 @@ def decoder_and_generator(model: Model, rows: int) -> tuple[dict[str, Tensor], d
         table = pad(model["positions.weight"][:POSITIONS], POSITIONS)
         decoder[f"{_EMBEDDINGS}.pe.pe"] = table.reshape(POSITIONS, 1, table.columns)
     in_layer = _IN_LAYER | {"mlp.up": "feed_forward.w_3" if model.config.layers[0].mlp.gated else "feed_forward.w_1"}
+    if model.config.layers[0].parallel:
+        in_layer["mlp_norm"] = "layer_norm_res"
     for spec in model.config.tensors():
         if spec.layer is not None:
             decoder[f"decoder.transformer_layers.{spec.layer}.{in_layer[spec.module]}.{spec.kind}"] = model[spec.name]

@@ -15,8 +15,9 @@ from .rewrite import POSITIONS, fitted_head_dim
 FEATURES = frozenset(
     {
         *("partial-rotary", "no-rope", "learned-positions", "qkv-bias", "output-bias", "mlp-bias", "head-bias"),
-        *("ungated-mlp", "gelu-erf", "relu", "layer-norm", "parallel-block"),
-        *("head-size", "attention-scale", "norm-offset", "embedding-scale", "projected-embedding"),  # By `fitting`.
+        *("ungated-mlp", "gelu-erf", "relu", "layer-norm", "parallel-block", "parallel-norms", "alibi"),
+        *("head-size", "attention-scale", "norm-offset", "embedding-scale", "projected-embedding"),  # By `rewrite`,
+        *("embedding-norm", "logit-scale", "residual-scale", "no-norm-gain", "no-norm-bias"),  # as are these.
         *("gelu-tanh", "sliding-window", "experts"),  # With a word from `check`.
     }
 )
@@ -34,9 +35,13 @@ def check(model: Model, options: OpenNmtOptions) -> Iterator[str]:
         raise UnsupportedError(f"opennmt has no {'gated' if mlp.gated else 'ungated'} MLP with {mlp.activation}.")
     if width > config.hidden_size and config.wiring.norm.kind == "layer":
         raise MissingFeatureError("opennmt", ["head-size"], "Padding the hidden size would shift LayerNorm's mean.")
-    if config.embedding.learned_positions and (attention.rope or width % 2):
+    if attention.alibi and attention.rope:
+        raise MissingFeatureError("opennmt", ["alibi"], "It has ALiBi or rope, but not both.")
+    if config.embedding.learned_positions and config.embedding.norm:
+        raise MissingFeatureError("opennmt", ["embedding-norm"], "It cannot be folded in beside learned positions.")
+    if config.embedding.learned_positions and (attention.rope or attention.alibi or width % 2):
         raise MissingFeatureError(
-            "opennmt", ["learned-positions"], "It needs an even hidden size and no rope for them."
+            "opennmt", ["learned-positions"], "It needs an even hidden size and no rope or ALiBi for them."
         )
 
     if mlp.activation == "gelu-tanh":

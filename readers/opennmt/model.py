@@ -75,6 +75,8 @@ def _claim_all(saved: Saved) -> tuple[Config, dict[str, Tensor], list[Check]]:
     config, interleaved = read_options(saved.opt, len(saved.vocabulary.tokens))
     inventory = Inventory(saved.tensors, saved.opt.origin)
     inner = _INNER if config.layers[0].mlp.gated else _INNER | {"mlp.up": _INNER["mlp.gate"]}
+    if config.layers[0].parallel:
+        inner = inner | {"mlp_norm": "layer_norm_res"}
     tensors: dict[str, Tensor] = {}
     for spec in config.with_head(tied=False).tensors():
         if spec.role == "positions":

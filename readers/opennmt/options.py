@@ -7,12 +7,12 @@ import math
 from typing import Any
 
 from ...canonical.config import Config
-from ...canonical.parts.attention import Attention
+from ...canonical.parts.attention import Alibi, Attention
 from ...canonical.parts.embedding import Embedding, LmHead
 from ...canonical.parts.mlp import Activation, Mlp
 from ...canonical.parts.norm import Norm, layer_norm
 from ...canonical.parts.rope import Rope
-from ...canonical.parts.wiring import Wiring
+from ...canonical.parts.wiring import Placement, Wiring
 from ...common import limits
 from ...common.errors import InputError, UnsupportedError, suggestion
 from ...common.fields import Fields, boolean, count, integer, number, text
@@ -31,7 +31,7 @@ _ACTIVATIONS: dict[str, tuple[Activation, bool]] = {
 _WITHOUT_DEFAULT = ("dropout", "optim", "freeze_word_vecs_enc", "freeze_word_vecs_dec")
 _UNREAD: dict[str, tuple[str, tuple[Any, ...]]] = {
     "num_experts": ("experts, whose router sees its input before the norm", (0,)),
-    "max_relative_positions": ("ALiBi or relative positions", (0, -1)),
+    "max_relative_positions": ("relative positions", (0, -1, -2)),
     "relative_positions_buckets": ("relative position buckets", (0,)),
     "copy_attn": ("copy attention", (False,)),
     "generator_function": ("sparsemax", ("softmax",)),
@@ -105,6 +105,7 @@ def _attention(opt: Fields, hidden: int) -> Attention:
         kv_heads,
         hidden // heads,
         rope if opt.raw("max_relative_positions") == -1 else None,
+        alibi=Alibi() if opt.raw("max_relative_positions") == -2 else None,
         qkv_bias=bias,
         out_bias=bias,
         window=earlier + 1 if earlier > 0 else None,  # The option does not count the token itself.
@@ -122,7 +123,6 @@ def _wiring(opt: Fields) -> Wiring:
     kind, parallel = opt.get("layer_norm", text, "standard"), opt.get("parallel_residual", boolean, False)
     if kind not in ("standard", "rms"):
         raise InputError(f"{opt.origin}: layer_norm must be standard or rms, not {kind}. {AGAIN}")
-    if not opt.get("shared_layer_norm", boolean, False) and parallel:
-        raise UnsupportedError(f"{opt.origin} has parallel blocks with two norms, which weightcast cannot read.")
+    side_by_side: Placement = "parallel" if opt.get("shared_layer_norm", boolean, False) else "parallel-own-norms"
     eps = opt.get("norm_eps", number, 1e-6)
-    return Wiring(Norm(eps=eps) if kind == "rms" else layer_norm(eps), "parallel" if parallel else "pre")
+    return Wiring(Norm(eps=eps) if kind == "rms" else layer_norm(eps), side_by_side if parallel else "pre")

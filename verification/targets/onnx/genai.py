@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ....canonical.model import Model
-from ....canonical.parts.attention import Attention
 from ....common.fields import Fields, integer
 from ....readers.common.checks import AGAIN
 from ....runtime_formats.onnx import GRAPH_FILE
 from ....runtime_formats.text import read_fields
 from ....storage.location import Location
 from ...export import Export
-from .graph import usable_context
+from .graph import attention_in_graph, usable_context
 
 
 def read_genai_config(folder: Location) -> Fields:
@@ -22,7 +21,7 @@ def read_genai_config(folder: Location) -> Fields:
 def genai_config_faults(export: Export, source: Model | None) -> Iterator[str]:
     whole, config = read_genai_config(export.location.folder), export.model.config
     model, search = whole.section("model"), whole.section("search")
-    decoder, attention = model.section("decoder"), config.first(Attention)
+    decoder, attention = model.section("decoder"), attention_in_graph(config.layers[0])
     inputs, outputs = decoder.section("inputs"), decoder.section("outputs")
     required: list[tuple[Fields, str, object]] = [
         (model, "type", "decoder"),

@@ -9,7 +9,16 @@ from ....canonical.model import Model
 from ....readers.opennmt.model import read_as_stored
 from ....readers.opennmt.options import TABLE_ROWS
 from ...export import Export
-from ...folds import add_zero_biases, fold_norm_offset, fold_projections, untie_head
+from ...folds import (
+    add_zero_biases,
+    complete_norms,
+    fold_embedding_norm,
+    fold_logit_scale,
+    fold_norm_offset,
+    fold_projections,
+    fold_residual_scale,
+    untie_head,
+)
 from ...rules import TargetRules
 from ...shortfalls import Nearest, other_activation, window_not_stored
 from .files import inference_config_faults, vocabulary_file_faults
@@ -41,6 +50,10 @@ RULES = TargetRules(
     ),
     folds=(
         untie_head,
+        complete_norms,
+        fold_embedding_norm,
+        fold_logit_scale,
+        fold_residual_scale,
         fold_norm_offset,
         fold_projections,
         rescale_embedding,
