@@ -13,6 +13,7 @@ from typing import Any
 from ..canonical.model import Model, Origin
 from ..common.errors import InputError
 from ..exporters.base import Options
+from ..exporters.source_files import with_source_files
 from ..exporters.unused import refuse_unused
 from ..jobs.destinations import destination_for
 from ..jobs.pieces import Schedule
@@ -46,6 +47,8 @@ class ExportReport:
     """The shell commands that use the output."""
     verified: bool
     seconds: float
+    depth: str = "modelled"
+    """Or "by name", if weightcast knows the model's tensors and files but not what they compute."""
 
     @property
     def size(self) -> int:
@@ -100,10 +103,12 @@ def export(
     destination = destination_for(out, single_file=exporter.suffix is not None, verify=verify)
     stream = stream or dry_run or ray is not None or "://" in str(out)
     model = drop_features(as_model(source, tokenizer, lora, overrides, stream), dropped)
-    model = stopping_at_end_token(model)
+    model = stopping_at_end_token(exporter.prepare(model, parsed))
     caveats = judge(model, exporter, parsed)
     warnings = [*model.warnings, *caveats, *vocabulary_warnings(model)]
     plan = exporter.plan(model, parsed, destination.name)
+    if exporter.suffix is None:
+        plan = with_source_files(plan, model, parsed.include)
     if target in registry.TARGETS:  # Another package's target may mean to write only a part of the model.
         refuse_unused(model, plan, target)
         warnings += text_warnings(model, plan)
@@ -141,6 +146,7 @@ def export(
         tuple(plan.usage(str(destination))),
         verified=verify and status == "written",
         seconds=round(time.perf_counter() - started, 3),
+        depth=model.depth,
     )
 
 

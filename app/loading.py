@@ -59,7 +59,7 @@ def load(
         inputs["tokenizer"] = locate(tokenizer, stream)
     if tokenizer is not None:
         model = _with_tokenizer(model, _tokenizer(inputs.get("tokenizer", tokenizer)))
-    elif model.tokenizer and not model.generation.stop_ids:
+    elif model.is_modelled and model.tokenizer and not model.generation.stop_ids:
         model = _with_tokenizer(model, model.tokenizer)
     addresses = {role: location.address for role, location in inputs.items()}
     files = {role: location.opened for role, location in inputs.items()}
@@ -88,7 +88,7 @@ def _read(location: Location, overrides: Mapping[str, Any], lora: Location | Non
     place, reader = _find(location)
     warnings = adapter_beside(place, lora)
     model = reader.read(place, overrides)
-    return replace(model, warnings=(*model.warnings, *warnings)) if warnings else model
+    return replace(model, folder=model.folder or place.folder, warnings=(*model.warnings, *warnings))
 
 
 def _find(location: Location) -> tuple[Location, Reader]:

@@ -51,6 +51,7 @@ def feature_names(drop: Iterable[str]) -> tuple[str, ...]:
 def drop_features(model: Model, names: Iterable[str]) -> Model:
     """The model without these features, and with a warning for each that it had."""
     for name in names:
+        model.require_modelled()
         config = without(model.config, name)
         if config != model.config:
             warning = f"Dropped {FEATURES[name].description} (--drop {name}): the export computes other logits."
@@ -79,6 +80,8 @@ def _takes(exporter: Exporter[Any], model: Model) -> bool:
 
 def vocabulary_warnings(model: Model) -> list[str]:
     """Report the tokens that have no embedding row. No model can do without its start and stop tokens."""
+    if not model.is_modelled:
+        return []
     rows, generation, tokenizer = model.config.vocab_size, model.generation, model.tokenizer
     beyond = tokenizer.ids_beyond(rows) if tokenizer else {}
     needed = {generation.bos_id, *generation.stop_ids, *((tokenizer.bos_id, tokenizer.eos_id) if tokenizer else ())}

@@ -1,32 +1,27 @@
-"""The canonical model: a config, exactly the lazy tensors that it implies, and what is known about its text."""
+"""The canonical model: a config, exactly the lazy tensors that it implies, and what is known about its text.
+
+A Hugging Face model that no family describes is a `Model` too, known by name only: see `Model.by_name`.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from ..common.errors import InputError, listing
 from ..tensors.dtypes import FLOATS, DType
 from ..tensors.tensor import Tensor
+from .checkpoint import Checkpoint, Unmodelled
 from .config import Config
+from .generation import Generation as Generation
 
 if TYPE_CHECKING:
     from .tokenizer import Tokenizer
 
 Check = Callable[[], Iterable[str]]
 """Reads weights to test an assumption that a reader made. Raises InputError, or returns warnings."""
-
-
-@dataclass(frozen=True)
-class Generation:
-    bos_id: int | None = None
-    stop_ids: tuple[int, ...] = ()
-    """Every id that ends generation. The first is the one to use where a target takes only one."""
-    pad_id: int | None = None
-    settings: Mapping[str, Any] = field(default_factory=dict)
-    """Sampling defaults, under the keys of Hugging Face's generation_config.json."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +51,7 @@ class Model:
     family: str | None = None
     """Hugging Face's model_type, if known. It only breaks ties between classes that compute the same."""
     tokenizer: Tokenizer | None = None
-    generation: Generation = Generation()
+    generation: Generation = field(default_factory=Generation)
     warnings: tuple[str, ...] = ()
     """What the reader had to guess, and what the layout had lost."""
     checks: tuple[Check, ...] = ()
@@ -64,8 +59,41 @@ class Model:
     origin: Origin = Origin()
     source_dtype: DType | None = None
     """The dtype that the model was made in, if dequantising or merging has made its tensors fp32."""
+    checkpoint: Checkpoint | None = None
+    """What a Hugging Face source stores. `as_stored` says whether that is still this model."""
+    folder: Any = None
+    """The `storage.Location` of the source's folder, from which licences and other files travel."""
+
+    @classmethod
+    def by_name(cls, checkpoint: Checkpoint, reason: str) -> Model:
+        """A model whose `tensors` are the checkpoint's, and whose `config` refuses every question with `reason`."""
+        stated = checkpoint.config.get("model_type")
+        model_type = stated if isinstance(stated, str) else None
+        config = cast(Config, Unmodelled(model_type, reason))
+        return cls(config, checkpoint.tensors, "hf", model_type, checkpoint=checkpoint)
+
+    @property
+    def is_modelled(self) -> bool:
+        return not isinstance(self.config, Unmodelled)
+
+    @property
+    def depth(self) -> str:
+        return "modelled" if self.is_modelled else "by name"
+
+    @property
+    def as_stored(self) -> Checkpoint | None:
+        """The checkpoint, unless the model has been rewritten since it was read."""
+        reading = self.checkpoint.reading if self.checkpoint else None
+        is_rewritten = reading and (reading.tensors is not self.tensors or reading.config != self.config)
+        return None if is_rewritten else self.checkpoint
+
+    def require_modelled(self) -> None:
+        if isinstance(self.config, Unmodelled):
+            self.config.refuse()
 
     def __post_init__(self) -> None:
+        if not self.is_modelled:
+            return
         shapes = self.config.shapes()
         if missing := [name for name in shapes if name not in self.tensors]:
             raise InputError(
@@ -110,6 +138,8 @@ class Model:
         """The dtype of most parameters, as the source has them."""
         if self.source_dtype is not None:
             return self.source_dtype
+        if self.checkpoint and not self.is_modelled:
+            return self.checkpoint.dtype
         sizes: Counter[DType] = Counter()
         for tensor in self.tensors.values():
             sizes[tensor.dtype] += tensor.size

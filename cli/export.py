@@ -75,6 +75,8 @@ def _flag(field: dataclasses.Field[Any]) -> click.Option:
     name, choices = "--" + field.name.replace("_", "-"), field.metadata["choices"]
     if isinstance(field.default, bool):
         return click.Option([name], is_flag=True, help=field.metadata["help"])
+    if field.default == ():
+        return click.Option([name], multiple=True, metavar="GLOB", help=field.metadata["help"])
     metavar = "{" + ",".join(choices) + "}" if choices else "SIZE" if name.endswith("size") else "N"
     return click.Option([name], metavar=metavar, help=field.metadata["help"])
 

@@ -8,7 +8,8 @@ from typing import Any, Generic, TypeVar
 
 from ..canonical.features import FEATURES, features_of
 from ..canonical.model import Model
-from ..common.errors import UnsupportedError
+from ..common.errors import InputError, UnsupportedError
+from ..common.fields import list_of, text
 from ..runtime_formats.plan import Plan
 from ..tensors import dtypes
 from ..tensors.dtypes import DType
@@ -27,6 +28,12 @@ class Options:
     """A target derives its own options from these, and may declare `dtype` again with other choices."""
 
     dtype: str | None = option(None, "Weight type. Default: the source's.", choices=("fp32", "fp16", "bf16"))
+    modalities: str | None = option(
+        None, "Of a model with vision or audio: all of it (hf only), or its language model.", choices=("all", "text")
+    )
+    include: tuple[str, ...] = option(
+        (), "Copy the source's files that match this pattern into the output folder.", kind=list_of(text)
+    )
 
     def dtype_for(self, model: Model) -> DType:
         """The dtype asked for, else the source's own, else fp32."""
@@ -66,9 +73,24 @@ class Exporter(Generic[OptionsT]):
     examples: Sequence[str] = ()
     facts: Callable[[Model], Mapping[str, Any]] = lambda model: {}
     """What `inspect` shows beside the verdict, such as the tp values that work."""
+    by_name: bool = False
+    """Whether it takes a model that is known by name only, and all the modalities of any."""
+    prepare: Callable[[Model, OptionsT], Model] = lambda model, options: model
+    """Gives the model as this target sees it, before anything else is asked."""
 
     def judge(self, model: Model, options: OptionsT) -> list[str]:
         """The verdict: no caveats for exact, some caveats, or UnsupportedError."""
-        if lacking := [name for name in features_of(model.config) if name not in self.features]:
+        if not self.by_name:
+            model.require_modelled()
+            _refuse_other_modalities(self.name, model, options)
+        if options.include and self.suffix:
+            raise InputError(f"--include copies files into a folder, and {self.name} writes a file. Leave it out.")
+        features = features_of(model.config) if model.is_modelled else ()
+        if lacking := [name for name in features if name not in self.features]:
             raise MissingFeatureError(self.name, lacking)
         return list(self.check(model, options))
+
+
+def _refuse_other_modalities(target: str, model: Model, options: Options) -> None:
+    if options.modalities == "all" and model.checkpoint and model.checkpoint.is_wrapper:
+        raise UnsupportedError(f"{target} holds a language model alone. Use --modalities text, or `export hf`.")

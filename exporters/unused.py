@@ -23,6 +23,9 @@ def refuse_unused(model: Model, plan: Plan, target: str) -> None:
         """Transposing a transposed tensor gives its parent, and so passes it by."""
         return tensor in reached or (isinstance(tensor, Transposed) and tensor.parent in reached)
 
+    stored = model.as_stored
+    if stored and all(map(is_used, stored.tensors.values())):  # It was written by name, and not through its family.
+        return
     if unused := [name for name, tensor in model.tensors.items() if not is_used(tensor)]:
         raise UnsupportedError(
             f"{target} has no place for {listing(unused)}, and would compute another model without. "

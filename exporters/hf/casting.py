@@ -2,13 +2,50 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Mapping
+
+from ...canonical.checkpoint import WIDE_FLOATS, Checkpoint, original_dtype
 from ...canonical.model import Model
 from ...canonical.parts.tensor_spec import TensorSpec
-from ...tensors.dtypes import DType
+from ...families.naming import Slot
+from ...tensors.dtypes import F32, DType
 from ...tensors.tensor import Tensor
+from .delicate import is_delicate
+
+_CODES = re.compile(r"weight|qweight|weight_packed|W_q|trellis")
 
 
 def cast_unless_delicate(model: Model, spec: TensorSpec, dtype: DType) -> Tensor:
     """transformers computes with some tensors in fp32 whatever the model's dtype, so those are not rounded."""
     tensor = model[spec.name]
     return tensor if spec.keeps_precision and tensor.dtype.itemsize >= dtype.itemsize else tensor.astype(dtype)
+
+
+def dtype_of_slot(model: Model, slot: Slot, asked: DType | None, usual: DType) -> DType:
+    """Tensors of several dtypes that are stored as one are fp32, so that none is rounded."""
+    if asked is None:
+        found = {original_dtype(model[spec.name], usual) for spec in slot.specs}
+    else:
+        found = {cast_unless_delicate(model, spec, asked).dtype for spec in slot.specs}
+    return found.pop() if len(found) == 1 else F32
+
+
+def dtypes_by_name(checkpoint: Checkpoint, asked: DType | None) -> dict[str, DType]:
+    """For each tensor that is plain floats."""
+    quantised, usual = _quantised_modules(checkpoint.tensors), checkpoint.dtype
+    dtypes = {}
+    for name, tensor in checkpoint.tensors.items():
+        module, _, last = name.rpartition(".")
+        if tensor.dtype in WIDE_FLOATS:
+            own = original_dtype(tensor, usual)
+            is_scale = last != "bias" and (module in quantised or module.removesuffix(".weight") in quantised)
+            is_wider_on_purpose = own.itemsize > usual.itemsize
+            keeps = is_scale or is_wider_on_purpose or is_delicate(name, checkpoint.config)
+            dtypes[name] = own if asked is None or keeps else asked
+    return dtypes
+
+
+def _quantised_modules(tensors: Mapping[str, Tensor]) -> set[str]:
+    coded = (name.rpartition(".") for name, tensor in tensors.items() if tensor.dtype not in WIDE_FLOATS)
+    return {module for module, _, last in coded if _CODES.fullmatch(last)}

@@ -2,16 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ...canonical.config import Config
 from ...canonical.model import Model
+from ...common.coded import Coded
 from ...common.errors import InputError, listing
 from ...families.naming import Naming, Slot
 from ...tensors.tensor import Tensor
 from .checks import KEEP_BOTH, Same
 from .tensor_parallel import Joiner, Slices
+from .wrapped_names import no_part_warnings
+
+_CLASSIFIER_HEAD = re.compile(r"(score|classifier|qa_outputs)\.")
+_VALUE_HEAD = re.compile(r"(v_head|value_head)\.")
+
+
+class OtherTensorsError(InputError):
+    """The stored tensors are not those that the config calls for."""
+
+    def __init__(self, finding: str, advice: str = "", extra: Sequence[str] = (), is_another_module: bool = False):
+        super().__init__(f"{finding} {advice}".strip())
+        self.finding, self.extra = finding, extra
+        self.is_another_module = is_another_module
+        """Whether the language model is whole, and the extra tensors lie outside it."""
+
+
+class HeadlessError(OtherTensorsError):
+    """Only the lm_head is missing."""
 
 
 class Expected(NamedTuple):
@@ -55,10 +75,12 @@ def assemble(
     left_out = [name for name in slices if name not in slots and naming.is_left_out(name)]
     stored = [name for name in slices if name in slots or not (naming.is_buffer(name) or naming.is_left_out(name))]
     embed, head = name_holding(slots, "embed.weight"), name_holding(slots, "head.weight")
+    spare = [name for name in stored if name not in slots and (_VALUE_HEAD.match(name) or not slices[name][0].size)]
+    stored = [name for name in stored if name not in spare]
     if config.head.tied and (head not in slices or slices[head] == slices.get(embed)):
         slots = {name: slot for name, slot in slots.items() if name != head}
         stored = [name for name in stored if name != head]
-    _check_names(slots, dict.fromkeys(stored), where, head)
+    _check_names(Expected(naming, slots), dict.fromkeys(stored), where, head)
 
     joiner = Joiner(config, kv_heads_may_repeat)
     tensors: dict[str, Tensor] = {}
@@ -67,31 +89,49 @@ def assemble(
     checks = joiner.checks
     if config.head.tied and head in slots:
         checks = [*checks, Same(tensors["embed.weight"], tensors.pop("head.weight"), KEEP_BOTH)]
-    warning = f"Only the text model is read. {len(left_out)} tensors are left out: {listing(left_out, 2)}."
-    return Model(config, tensors, layout, family, warnings=(warning,) if left_out else (), checks=tuple(checks))
+    warnings = (*text_only_warnings(left_out), *no_part_warnings(name for name in spare if slices[name][0].size))
+    return Model(config, tensors, layout, family, warnings=warnings, checks=tuple(checks))
+
+
+def text_only_warnings(left_out: Sequence[str]) -> Iterator[str]:
+    if left_out:
+        yield Coded(
+            "text-model-only",
+            f"Only the text model is read. {len(left_out)} tensors are left out: {listing(left_out, 2)}. "
+            "`export hf --modalities all` keeps them.",
+        )
 
 
 def as_one_rank(tensors: Mapping[str, Tensor]) -> dict[str, list[Tensor]]:
     return {name: [tensor] for name, tensor in tensors.items()}
 
 
-def _check_names(slots: Mapping[str, Slot], stored: Collection[str], where: str, head: str) -> None:
+def _check_names(expected: Expected, stored: Collection[str], where: str, head: str) -> None:
+    naming, slots = expected
     missing = [name for name in slots if name not in stored]
     extra = [name for name in stored if name not in slots]
+    if score := next((name for name in extra if _CLASSIFIER_HEAD.match(name)), None):
+        instead = f"no {head}, but " if head in missing else ""
+        finding = f"{where} has {instead}{score}: it is a reward model or a classifier, not a text generator."
+        advice = "If its config.json names its class in architectures, `weightcast export hf` keeps it whole."
+        raise OtherTensorsError(finding, advice if missing else "", extra, is_another_module=not missing)
     if missing == [head]:
         instead = f", but {listing(extra)}" if extra else ""
-        raise InputError(
-            f"{where} has no {head}{instead}: it was saved without its language-model head, or for another task. "
-            "Export the whole model; or, if its head is its embedding, add --set tie_word_embeddings=true."
-        )
+        finding = f"{where} has no {head}{instead}: it was saved without its language-model head, or for another task."
+        advice = "Export the whole model; or, if its head is its embedding, add --set tie_word_embeddings=true."
+        raise HeadlessError(finding, advice, extra)
     if missing:
         instead = f" It has these instead: {listing(extra, 3)}." if extra else ""
-        raise InputError(
-            f"{where} lacks tensors that its config calls for: {listing(missing)}.{instead} "
-            "Fetch the whole checkpoint, or correct the config with --set KEY=VALUE."
+        finding = f"{where} lacks tensors that its config calls for: {listing(missing)}.{instead}"
+        raise OtherTensorsError(
+            finding, "Fetch the whole checkpoint, or correct the config with --set KEY=VALUE.", extra
         )
     if extra:
-        raise InputError(
-            f"{where} has tensors that its config has no place for: {listing(extra)}. "
-            "Leaving them out could change the model: correct the config with --set KEY=VALUE, or remove them."
+        layer = re.compile(rf"({re.escape(naming.base)})?{re.escape(naming.layer.partition('{')[0])}\d")
+        modules = {name.rpartition(".")[0] for name in slots}
+        raise OtherTensorsError(
+            f"{where} has tensors that its config has no place for: {listing(extra)}.",
+            "Leaving them out could change the model: correct the config with --set KEY=VALUE, or remove them.",
+            extra,
+            is_another_module=not any(layer.match(name) or name.rpartition(".")[0] in modules for name in extra),
         )

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
+from ...canonical.checkpoint import WEIGHT_SUFFIXES
 from ...common.errors import InputError, listing
 from ...common.fields import Fields, text
 from ...runtime_formats.safetensors import read_safetensors
@@ -15,8 +17,15 @@ from ...tensors.tensor import Tensor
 INDEX = ".index.json"
 ENTRIES = ("model.safetensors", f"model.safetensors{INDEX}", "pytorch_model.bin", f"pytorch_model.bin{INDEX}")
 """In transformers' order of preference. Nothing is globbed: folders hold second copies and optimiser states too."""
-SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", INDEX)
+SUFFIXES = WEIGHT_SUFFIXES
 _SHARD = re.compile(r"(.+?)(\.\w+)?-\d+-of-\d+(\.\w+)?(\.safetensors|\.bin)")
+
+
+class Weights(NamedTuple):
+    tensors: dict[str, Tensor]
+    files: tuple[str, ...]
+    faults: list[str]
+    """Where an index disagrees with its shards, in ways that transformers gets past."""
 
 
 def entry_file(source: Location, config: Fields) -> Location:
@@ -42,8 +51,12 @@ def entry_file(source: Location, config: Fields) -> Location:
 
 def read_weights(entry: Location) -> dict[str, Tensor]:
     """The tensors of one weight file, or of all the files that an index names."""
+    return read_weight_files(entry).tensors
+
+
+def read_weight_files(entry: Location) -> Weights:
     if not entry.name.endswith(".json"):
-        return read_file(entry)
+        return Weights(read_file(entry), (entry.name,), [])
     index = read_fields(entry, tensor_level=2).section("weight_map")
     homes = {name: index.get(name, text) for name in index.values}
     if not homes:
@@ -53,7 +66,8 @@ def read_weights(entry: Location) -> dict[str, Tensor]:
         raise InputError(
             f"{entry} names {len(shards)} files, and these are missing: {listing(missing, 12)}. Download them."
         )
-    return _gather(entry, homes, ((name, read_file(shard)) for name, shard in shards.items()))
+    contents = {name: read_file(shard) for name, shard in shards.items()}
+    return Weights(_gather(entry, homes, contents), (entry.name, *shards), list(_disagreements(entry, homes, contents)))
 
 
 def read_file(file: Location) -> dict[str, Tensor]:
@@ -64,12 +78,10 @@ def read_file(file: Location) -> dict[str, Tensor]:
     return read_state_dict(file)
 
 
-def _gather(
-    index: Location, homes: dict[str, str], shards: Iterable[tuple[str, dict[str, Tensor]]]
-) -> dict[str, Tensor]:
+def _gather(index: Location, homes: dict[str, str], shards: Mapping[str, dict[str, Tensor]]) -> dict[str, Tensor]:
     """Like transformers, take all that the shards hold. The index settles which of two copies counts."""
     tensors: dict[str, Tensor] = {}
-    for shard, contents in shards:
+    for shard, contents in shards.items():
         for name, tensor in contents.items():
             if name in tensors and name not in homes:
                 raise InputError(
@@ -78,6 +90,14 @@ def _gather(
             if name not in tensors or homes[name] == shard:
                 tensors[name] = tensor
     return tensors
+
+
+def _disagreements(index: Location, homes: dict[str, str], shards: Mapping[str, dict[str, Tensor]]) -> Iterator[str]:
+    if absent := [f"{name} in {shard}" for name, shard in homes.items() if name not in shards[shard]]:
+        yield f"{index} lists tensors that are not where it says: {listing(absent, 3)}. Download the checkpoint again."
+    misplaced = ((name, shard) for shard, held in shards.items() for name in held if homes.get(name, shard) != shard)
+    if twice := [f"{name} in {homes[name]} and {shard}" for name, shard in misplaced]:
+        yield f"The shards of {index} store tensors twice: {listing(twice, 3)}. Download the checkpoint again."
 
 
 def _index_of(folder: Location, shard: re.Match[str]) -> Location:

@@ -6,6 +6,7 @@ Nothing is copied, moved or changed. The weights are read when the export runs.
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -24,21 +25,22 @@ from .tensors import Holder
 
 
 def read_memory(source: Any, config: Any, overrides: Overrides) -> Model:
-    generation, hold = None, Holder()
+    generation, architecture, hold = None, None, Holder()
     if isinstance(source, Mapping):
         raw = _of_state_dict(source, hold)
     elif hasattr(source, "named_children"):
         module = unwrapped(source)
         raw = Walk(hold).tensors(module)
         config = getattr(module, "config", None) if config is None else config
+        architecture = type(module).__name__
         if settings := getattr(module, "generation_config", None):
             generation = Fields(settings.to_diff_dict(), "The model's generation_config")
     else:
         raise InputError(
             f"A {type(source).__name__} is not a source. Give a path, a hub id, a transformers model or a state dict."
         )
-    model = read_model(_fields(config), generation, overrides, lambda _: raw, "The model")
-    dtype = hold.main_dtype if model.source_dtype is None else model.source_dtype
+    model = read_model(_with_class(_fields(config), architecture), generation, overrides, lambda _: raw, "The model")
+    dtype = hold.main_dtype if model.source_dtype is None and model.is_modelled else model.source_dtype
     return replace(model, layout="memory", source_dtype=dtype)
 
 
@@ -49,6 +51,14 @@ def _of_state_dict(source: Mapping[Any, Any], hold: Holder) -> dict[str, Tensor]
             "Pass the PEFT model itself, or the base with lora=ADAPTER."
         )
     return state_dict({str(name): hold(str(name), values) for name, values in source.items()}, "The state dict")
+
+
+def _with_class(config: Fields, architecture: str | None) -> Fields:
+    """A module's config names its class only once it has been saved, and may name the one it was loaded from."""
+    is_transformers_class = architecture and re.search(r"For[A-Z]|Model$", architecture)
+    return (
+        Fields({**config.values, "architectures": [architecture]}, config.origin) if is_transformers_class else config
+    )
 
 
 def _fields(config: Any) -> Fields:

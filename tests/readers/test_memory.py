@@ -104,7 +104,6 @@ def test_what_is_no_whole_model_is_refused_with_the_way_out():
         (tiny().module.state_dict(), "Add config="),
         (adapted("llama").state_dict(), "Pass the PEFT model itself"),
         ({"step": 3}, "not a tensor"),
-        (tiny().module.model, "no lm_head.weight"),
         (42, "is not a source"),
     ):
         with pytest.raises(weightcast.InputError, match=message):

@@ -1,0 +1,98 @@
+"""A Hugging Face model as it is stored: all that is known of it at the depth "by name"."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from ..common.errors import UnsupportedError
+from ..tensors.dtypes import BF16, F16, F32, F64, DType
+from ..tensors.reading import Readable
+from ..tensors.tensor import Tensor
+from .generation import Generation
+
+if TYPE_CHECKING:
+    from .config import Config
+    from .tokenizer import Tokenizer
+
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".index.json")
+_PART_CONFIGS = ("text_config", "vision_config", "audio_config", "llm_config", "language_config", "thinker_config")
+WIDE_FLOATS = (F16, BF16, F32, F64)
+
+
+def original_dtype(tensor: Readable, otherwise: DType) -> DType:
+    """The dtype that a tensor had in its file, before merging or folding made it fp32. Codes have none."""
+    while tensor.parents and tensor.dtype in WIDE_FLOATS:
+        tensor = tensor.parents[0]
+    return tensor.dtype if tensor.dtype in WIDE_FLOATS else otherwise
+
+
+@dataclass(frozen=True, eq=False)
+class Reading:
+    """The canonical model that a checkpoint was read as."""
+
+    config: Config
+    tensors: Mapping[str, Tensor]
+    losses: tuple[str, ...]
+    """The model's warnings about what this reading leaves out. They do not hold for the checkpoint."""
+    left_out: tuple[str, ...]
+    """The stored tensors that are no part of the language model, such as a vision tower's."""
+    unread_keys: tuple[str, ...]
+    """The keys of the config that the family does not read."""
+    is_respelled: bool
+    """Whether `export hf` writes the model anew from its family, in the spelling that most consumers read."""
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    config: Mapping[str, Any]
+    """Every key of config.json, with --set laid over them."""
+    tensors: Mapping[str, Tensor]
+    """By their stored names. A quantised weight is its codes, scales and zeros, each under its own name."""
+    where: str
+    """What messages call it."""
+    reading: Reading | None = None
+    """None for a model that is known by name only."""
+    weight_files: tuple[str, ...] = ()
+    """The files of the source's folder that `tensors` come from."""
+    tokenizer: Tokenizer | None = None
+    generation: Generation = field(default_factory=Generation)
+    """With `tokenizer`, what the folder's own files say. A model that has others was given them by the user."""
+
+    @property
+    def is_wrapper(self) -> bool:
+        """Whether a language model is only one part of it, beside vision or audio."""
+        return any(self.config.get(key) for key in _PART_CONFIGS)
+
+    @cached_property
+    def dtype(self) -> DType:
+        """That of most plain weights. Codes and scales say nothing of the dtype that the model computes in."""
+        sizes: Counter[DType] = Counter({F32: 0})
+        for name, tensor in self.tensors.items():
+            if tensor.dtype in WIDE_FLOATS and "scale" not in name.rpartition(".")[2]:
+                sizes[original_dtype(tensor, tensor.dtype)] += tensor.size
+        return sizes.most_common(1)[0][0]
+
+
+class Unmodelled:
+    """Stands for the `Config` of a model that is known by name only. Whatever asks about its arithmetic is refused."""
+
+    def __init__(self, model_type: str | None, reason: str) -> None:
+        self._model_type, self._reason = model_type, reason
+
+    def __str__(self) -> str:
+        return self._reason
+
+    def refuse(self) -> NoReturn:
+        raise UnsupportedError(
+            f"{self._reason} This {self._model_type or 'model'} checkpoint is therefore known by name only: "
+            "`weightcast export hf` takes it as it is."
+        )
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        self.refuse()

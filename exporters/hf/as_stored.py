@@ -1,0 +1,78 @@
+"""A folder that keeps its source's names, keys and files. It needs no knowledge of what the tensors compute."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ...canonical.checkpoint import Checkpoint
+from ...canonical.model import Model
+from ...tensors.dtypes import Array, DType
+from ...tensors.tensor import Tensor
+from ..companions import companion_files, token_ids
+from .casting import dtypes_by_name
+from .contents import Contents
+from .side_files import is_tokenizer_file, side_files
+
+GENERATION = "generation_config.json"
+_DTYPE_KEYS = ("dtype", "torch_dtype")
+
+
+def as_stored(model: Model, checkpoint: Checkpoint, asked: DType | None) -> Contents:
+    """`asked` is --dtype."""
+    config = {key: value for key, value in checkpoint.config.items() if key != "transformers_weights"}
+    if asked is not None or not model.folder:  # A module's config does not follow `module.to(dtype)`.
+        config = _with_dtype(config, checkpoint.dtype if asked is None else asked)
+    if model.tokenizer and model.tokenizer is not checkpoint.tokenizer:
+        config |= {key: value for key, value in token_ids(model).items() if key in config and value is not None}
+    dtypes = dtypes_by_name(checkpoint, asked)
+    tensors = {name: _unchecked_if_bound(name, tensor) for name, tensor in checkpoint.tensors.items()}
+    files, warnings = side_files(model.folder, checkpoint) if model.folder else ({}, [])
+    notes = [] if model.is_modelled else [f"It is exported by name, not modelled: {_first_sentence(str(model.config))}"]
+    return Contents(config, tensors, dtypes, _with_the_users_text(files, model, checkpoint), None, notes, warnings)
+
+
+def _first_sentence(text: str) -> str:
+    return re.split(r"(?<=\.) (?=[A-Z])", text)[0]
+
+
+def _with_dtype(config: Mapping[str, Any], dtype: DType) -> dict[str, Any]:
+    """A wrapper's parts have configs of their own, which may state a dtype too."""
+
+    def restated(section: Mapping[str, Any]) -> dict[str, Any]:
+        parts = {k: restated(v) for k, v in section.items() if isinstance(v, Mapping) and "quant" not in k}
+        return {**section, **parts, **{key: dtype.name for key in _DTYPE_KEYS if section.get(key)}}
+
+    return restated(config) if any(map(config.get, _DTYPE_KEYS)) else restated(config) | {"dtype": dtype.name}
+
+
+def _with_the_users_text(
+    files: dict[str, bytes | Tensor], model: Model, checkpoint: Checkpoint
+) -> dict[str, bytes | Tensor]:
+    """The source's tokenizer and generation settings are copied, unless --tokenizer, --lora or --set gave others."""
+    if model.tokenizer and model.tokenizer is not checkpoint.tokenizer:
+        files = {name: file for name, file in files.items() if not is_tokenizer_file(name)}
+        files |= model.tokenizer.files()
+    elif model.tokenizer and model.tokenizer.kind == "tokenizer.json":  # The same, as transformers 4 reads them too.
+        files = {**files, **{name: data for name, data in model.tokenizer.files().items() if name in files}}
+    is_set = any(key.endswith("_token_id") for key in model.origin.overrides)
+    is_in_memory = not model.folder and (model.generation.stop_ids or model.generation.settings)
+    if model.generation != checkpoint.generation or is_set or is_in_memory:
+        files = {**files, GENERATION: companion_files(model)[GENERATION]}
+    return files
+
+
+def _unchecked_if_bound(name: str, tensor: Tensor) -> Tensor:
+    """Infinity in a weight is damage. In a clipping bound or a mask it means no limit."""
+    is_bound = name.endswith(("_min", "_max", "mask", "masked_bias"))
+    return _Unchecked(tensor) if is_bound and tensor.unchecked and not tensor.parents else tensor
+
+
+class _Unchecked(Tensor):
+    def __init__(self, stored: Tensor) -> None:
+        super().__init__(stored.shape, stored.dtype, [stored])
+        self.stored = stored
+
+    def produce(self, row: int, column: int, out: Array) -> None:
+        self.stored.produce(row, column, out)

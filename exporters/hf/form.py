@@ -1,0 +1,51 @@
+"""Whether a folder keeps the form of its source, or is written anew by a family."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ...canonical.checkpoint import Checkpoint
+from ...canonical.model import Model
+from ...common.errors import InputError, UnsupportedError
+from ..base import Options
+
+_TEXT_BY_DEFAULT = ("gemma3",)
+
+
+def stored_form(model: Model, options: Options) -> Checkpoint | None:
+    """The checkpoint to write under its own names. None if the model is to be written by its family."""
+    checkpoint = model.as_stored
+    if checkpoint is None:
+        return None
+    if getattr(options, "quant", None) or wants_text_alone(checkpoint, options):
+        model.require_modelled()
+        return None
+    reading = checkpoint.reading
+    return None if reading and reading.is_respelled and not checkpoint.is_wrapper else checkpoint
+
+
+def wants_text_alone(checkpoint: Checkpoint, options: Options) -> bool:
+    by_default = checkpoint.reading is not None and checkpoint.config.get("model_type") in _TEXT_BY_DEFAULT
+    return checkpoint.is_wrapper and (options.modalities or ("text" if by_default else "all")) == "text"
+
+
+def prepare(model: Model, options: Options) -> Model:
+    """What only the canonical model loses is no loss to a folder that keeps its source's form."""
+    checkpoint = stored_form(model, options)
+    if checkpoint is None:
+        return model
+    losses = checkpoint.reading.losses if checkpoint.reading else ()
+    model = replace(model, warnings=tuple(warning for warning in model.warnings if warning not in losses))
+    return replace(model, tokenizer=None) if _has_foreign_tokenizer(model, checkpoint) else model
+
+
+def _has_foreign_tokenizer(model: Model, checkpoint: Checkpoint) -> bool:
+    """One that only its own class reads right. Its files travel as they are."""
+    tokenizer = model.tokenizer
+    if tokenizer is None or tokenizer is not checkpoint.tokenizer:
+        return False
+    try:
+        tokenizer.files()
+    except InputError as error:
+        return isinstance(error, UnsupportedError) or not tokenizer.origin.endswith("tokenizer.json")
+    return False

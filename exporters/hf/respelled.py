@@ -1,0 +1,99 @@
+"""A folder that is written anew from the canonical model, by the family that expresses it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from ...canonical import rewrite
+from ...canonical.model import Model
+from ...canonical.parts.norm import Norm
+from ...common.errors import InputError, UnsupportedError
+from ...common.fields import Fields, boolean, integer, number
+from ...families import Family, family_expressing
+from ...families.base.family import UNMODELLED
+from ...runtime_formats.text import json_bytes
+from ...tensors.dtypes import DType
+from ..companions import companion_files, token_ids
+from .casting import dtype_of_slot
+from .contents import Contents
+
+_OF_THE_SOURCE = ("_name_or_path", "auto_map", "quantization_config", "compression_config", "transformers_weights")
+"""Keys that describe the source's files, and would mislead about the export's."""
+_KINDS: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(("pretraining_tp", "chunk_size_feed_forward"), integer),
+    **dict.fromkeys(("use_cache", "output_router_logits"), boolean),
+    **dict.fromkeys(("initializer_range", "router_aux_loss_coef", "attention_dropout", "hidden_dropout"), number),
+    **dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), number),
+}
+"""transformers refuses these keys if an editor has given them another type."""
+
+
+def respelled(model: Model, asked: DType | None, usual: DType) -> Contents:
+    """`asked` is --dtype, and `usual` the dtype of most of the folder."""
+    model, family, keys = fit(model)
+    slots = family.namings[0].slots(model.config)
+    notes = []
+    if family.model_type != model.family:
+        notes.append(f"It is written as {family.architecture}, which computes the same.")
+    return Contents(
+        _config(model, _with_unread_keys(keys, model, family), usual),
+        {name: slot.write(model.tensors) for name, slot in slots.items()},
+        {name: dtype_of_slot(model, slot, asked, usual) for name, slot in slots.items()},
+        dict(companion_files(model)),
+        slots,
+        notes,
+    )
+
+
+def fit(model: Model) -> tuple[Model, Family, dict[str, Any]]:
+    """The first form of the model that a family expresses, that family, and its config keys."""
+    refusals = []
+    for form in _forms(model):
+        try:
+            return form, *family_expressing(form.config, model.family)
+        except UnsupportedError as refusal:
+            refusals.append(refusal)
+    raise refusals[0]
+
+
+def config_file(model: Model, keys: Mapping[str, Any], dtype: DType) -> bytes:
+    """config.json, given a family's keys."""
+    return json_bytes(_config(model, keys, dtype))
+
+
+def _forms(model: Model) -> Iterator[Model]:
+    """The model, then others that compute the same: another format may have left it between two families."""
+    yield model
+    if all(norm.kind == "rms" and not norm.offset for norm in model.config.find_all(Norm)):
+        yield rewrite.with_norm_offset(model, True)
+    model = rewrite.fold_embedding_scale(rewrite.fold_norm_offset(model))
+    yield model
+    for more in ({}, {"mlp": True}, {"mlp": True, "head": True}):
+        yield rewrite.with_zero_biases(model, qkv=True, out=True, **more)
+
+
+def _config(model: Model, keys: Mapping[str, Any], dtype: DType) -> dict[str, Any]:
+    """A missing id is null, or transformers would take its class's default."""
+    ids = token_ids(model)
+    if (model.generation.pad_id or 0) >= model.config.vocab_size:
+        ids["pad_token_id"] = None  # transformers cannot build an embedding that lacks its padding row.
+    return {**keys, **ids, "torch_dtype": dtype.name, "dtype": dtype.name}
+
+
+def _with_unread_keys(keys: dict[str, Any], model: Model, family: Family) -> dict[str, Any]:
+    """The source's other keys travel, provided that the folder then still reads as the same model."""
+    checkpoint = model.checkpoint
+    if not checkpoint or not checkpoint.reading or checkpoint.reading.left_out:  # Those are a wrapper's keys.
+        return keys
+    source, unread = Fields(checkpoint.config, "The config"), {}
+    for key in checkpoint.reading.unread_keys:
+        if key not in (*keys, *_OF_THE_SOURCE, *UNMODELLED):
+            with suppress(InputError):
+                unread[key] = source.get(key, _KINDS.get(key, lambda value: value), None)
+    whole = {**keys, **unread}
+    with suppress(InputError):
+        if family.read_config(Fields(whole, "")) == family.read_config(Fields(keys, "")):
+            return whole
+    return keys

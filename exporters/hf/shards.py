@@ -1,0 +1,44 @@
+"""Cutting a folder's tensors into files."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ...runtime_formats.plan import OutputFile, small_files
+from ...runtime_formats.safetensors import safetensors_file
+from ...runtime_formats.text import json_bytes
+from ...tensors.tensor import Tensor
+
+
+def byte_count(value: Any) -> int:
+    """Bytes, or a number with a unit: GB is 10**9 and GiB is 2**30, as in transformers."""
+    if match := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])(I?))?B?", str(value).strip().upper()):
+        amount, prefix, binary = match.groups(" ")
+        if size := int(float(amount) * (1024 if binary == "I" else 1000) ** " KMGT".index(prefix)):
+            return size
+    raise ValueError("a size such as 5GB or 500MiB")
+
+
+def weight_files(tensors: Mapping[str, Tensor], limit: int) -> list[OutputFile]:
+    """One file, or shards and their index. A tensor above the limit gets a shard of its own."""
+    shards: list[dict[str, Tensor]] = []
+    room = 0
+    for name, tensor in tensors.items():
+        if tensor.nbytes > room:
+            shards.append({})
+            room = limit
+        shards[-1][name] = tensor
+        room -= tensor.nbytes
+    if len(shards) == 1:
+        return [safetensors_file("model.safetensors", tensors, {"format": "pt"})]
+    files = {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
+    index = {
+        "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
+        "weight_map": {name: file for file, shard in files.items() for name in shard},
+    }
+    return [
+        *small_files({"model.safetensors.index.json": json_bytes(index)}),
+        *(safetensors_file(file, shard, {"format": "pt"}) for file, shard in files.items()),
+    ]

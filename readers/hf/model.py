@@ -1,0 +1,122 @@
+"""From a config and tensors under Hugging Face's names to a model: modelled if it can be, and else by name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+from ...canonical.checkpoint import Checkpoint
+from ...canonical.generation import Generation
+from ...canonical.model import Model
+from ...common.coded import Coded
+from ...common.errors import InputError, UnsupportedError, suggestion
+from ...common.fields import Fields
+from ...families import family_for
+from ...storage.location import Location
+from ...tensors.tensor import Tensor
+from ..base import Overrides, overridden
+from ..common.assemble import HeadlessError, OtherTensorsError
+from ..common.generation import read_generation
+from ..common.wrapped_names import unwrap
+from ..tokenizers import find_tokenizer
+from .generation import with_main_stop_first
+from .modelled import has_own_code, is_respelled, read_modelled
+from .tasks import is_bare
+
+
+def read_model(
+    config: Fields,
+    generation: Fields | None,
+    overrides: Overrides,
+    weights: Callable[[Fields], Mapping[str, Tensor]],
+    where: str,
+    folder: Location | None = None,
+) -> Model:
+    """The model of a config.json and a generation_config.json, at either depth.
+
+    `weights` gives the lazy tensors as they are stored. `folder` is where the tokenizer lies, and all that travels.
+    """
+    with overridden(config, overrides) as fields:
+        tensors, warnings = unwrap(weights(fields))
+        try:
+            model = deepest(Checkpoint(fields.values, tensors, where), fields, folder)
+        except InputError as error:
+            raise _misspelt(overrides, fields) or error from None
+        ids = _generation(model, fields, generation, overrides)
+        if not (model.is_modelled and is_respelled(fields)):
+            warnings += _take_as_given(overrides, config, fields, model)
+    tokenizer = find_tokenizer(folder) if folder else None
+    ids = with_main_stop_first(ids, tokenizer)
+    assert model.checkpoint
+    checkpoint = replace(model.checkpoint, tokenizer=tokenizer, generation=ids)
+    warnings = [*model.warnings, *warnings]
+    return replace(
+        model, checkpoint=checkpoint, folder=folder, tokenizer=tokenizer, generation=ids, warnings=tuple(warnings)
+    )
+
+
+def deepest(checkpoint: Checkpoint, fields: Fields, folder: Location | None) -> Model:
+    """A checkpoint that is sound but not modelled is known by name. One that contradicts its config is refused."""
+    try:
+        return read_modelled(checkpoint, fields, folder)
+    except InputError as error:
+        if not _may_be_sound(error, fields):
+            raise
+        if not checkpoint.tensors:
+            raise InputError(f"{checkpoint.where} holds no tensors. Fetch the whole checkpoint.") from None
+        doubts = [Coded("other-tensors", error.finding)] if isinstance(error, OtherTensorsError) else []
+        return replace(Model.by_name(checkpoint, str(error)), warnings=tuple(doubts))
+
+
+def _may_be_sound(error: InputError, fields: Fields) -> bool:
+    """Whether the fault may be in what we know, and not in the checkpoint."""
+    if isinstance(error, UnsupportedError) or has_own_code(fields):
+        return True
+    if isinstance(error, HeadlessError) and is_bare(fields):
+        return True
+    if isinstance(error, OtherTensorsError):
+        return error.is_another_module or (bool(error.extra) and not is_respelled(fields))
+    return bool(fields.values.get("quantization_config")) and not is_respelled(fields)
+
+
+def _misspelt(overrides: Overrides, fields: Fields) -> InputError | None:
+    """A --set that was meant to mend what is wrong with the tensors, but that the family does not read."""
+    try:
+        family_for(fields).read_config(fields)
+    except InputError:
+        return None
+    for key in overrides:
+        if key not in fields.asked and not key.endswith("_token_id") and not key.startswith("quantization_config"):
+            return InputError(f"--set {key} has no effect on this model. {suggestion(key, fields.asked)}")
+    return None
+
+
+def _generation(model: Model, fields: Fields, file: Fields | None, overrides: Overrides) -> Generation:
+    def read() -> Generation:
+        stated = [fields, fields.section("text_config")]
+        if file:  # Generation obeys that file, but --set beats both.
+            stated.insert(0, Fields({k: v for k, v in file.values.items() if k not in overrides}, file.origin))
+        return read_generation(stated, file)
+
+    if model.is_modelled:
+        return read()
+    with suppress(InputError):  # Its files travel as they are, and may mean something else by these keys.
+        return read()
+    return Generation()
+
+
+def _take_as_given(overrides: Overrides, stored: Fields, fields: Fields, model: Model) -> list[str]:
+    """Every key of such a config is written, so each --set has an effect. One that adds a key may be a typing error."""
+    known = _dotted_keys(stored.values)
+    new = [key for key in overrides if key not in known and key not in fields.asked]
+    fields.asked.update(key for key in overrides if key in known or not model.is_modelled)
+    return [
+        Coded("new-config-key", f"--set {key} adds a key that the config did not have. {suggestion(key, known)}")
+        for key in new
+    ]
+
+
+def _dotted_keys(values: Mapping[str, object]) -> set[str]:
+    nested = ((key, value) for key, value in values.items() if isinstance(value, Mapping))
+    return {*values, *(f"{key}.{inner}" for key, value in nested for inner in _dotted_keys(value))}

@@ -1,0 +1,37 @@
+"""Models that share a language model's layers, but do not generate text."""
+
+from __future__ import annotations
+
+import re
+
+from ...common.errors import UnsupportedError
+from ...common.fields import Fields, list_of, text
+from ...storage.location import Location
+
+_BY_CLASS = {
+    r"For(Sequence|Token)Classification|Reward|ForScore": "a reward model or a classifier",
+    r"ForQuestionAnswering|ForMultipleChoice": "a question-answering model",
+    r"Bidirectional|BiModel|ForMaskedLM": "a bidirectional embedding model",
+    r"Embedding": "an embedding model",
+}
+
+
+def refuse_other_tasks(config: Fields, folder: Location | None) -> None:
+    if task := _stated_task(config, folder):
+        raise UnsupportedError(f"{config.origin} describes {task}, not a text generator.")
+
+
+def is_bare(config: Fields) -> bool:
+    """Whether the config names a class that has no head, such as LlamaModel."""
+    return any(re.search(r"(?<!Head)Model$", name) for name in config.get("architectures", list_of(text), ()))
+
+
+def _stated_task(config: Fields, folder: Location | None) -> str | None:
+    for name in config.get("architectures", list_of(text), ()):
+        if task := next((task for pattern, task in _BY_CLASS.items() if re.search(pattern, name)), None):
+            return f"{task} ({name})"
+    if config.values.get("use_bidirectional_attention") is True or config.values.get("is_causal") is False:
+        return "a bidirectional embedding model (use_bidirectional_attention or is_causal)"
+    if folder and "modules.json" in folder.names():
+        return "an embedding model (its folder has sentence-transformers' modules.json)"
+    return None
