@@ -43,6 +43,8 @@ def position_keys(config: Config) -> dict[str, Any]:
 def _scaling_keys(scaling: RopeScaling) -> dict[str, Any]:
     assert not isinstance(scaling, LongRopeScaling)
     keys: dict[str, Any] = {"type": scaling.kind, "factor": scaling.factor}
+    if isinstance(scaling, DynamicScaling):
+        keys["alpha"] = 1.0  # The builder demands this factor on the base.
     if isinstance(scaling, Llama3Scaling | YarnScaling):
         keys["original_max_position_embeddings"] = scaling.original_context
     if isinstance(scaling, Llama3Scaling):
