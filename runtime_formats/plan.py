@@ -48,6 +48,19 @@ def small_files(contents: Mapping[str, bytes]) -> list[OutputFile]:
     return [OutputFile(name, [data]) for name, data in contents.items()]
 
 
+def shards_of(tensors: Mapping[str, Tensor], limit: int) -> list[dict[str, Tensor]]:
+    """The tensors in order, in runs of at most `limit` bytes. A tensor above the limit gets a shard of its own."""
+    shards: list[dict[str, Tensor]] = []
+    room = 0
+    for name, tensor in tensors.items():
+        if tensor.nbytes > room:
+            shards.append({})
+            room = limit
+        shards[-1][name] = tensor
+        room -= tensor.nbytes
+    return shards
+
+
 @dataclass(frozen=True)
 class Plan:
     files: Sequence[OutputFile]

@@ -199,6 +199,8 @@ static PyMethodDef methods[] = {
     {NULL, NULL, 0, NULL},
 };
 
+extern PyMethodDef wc_block_methods[]; /* blocks_module.c */
+
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernels", NULL, -1, methods, NULL, NULL, NULL, NULL};
 
 PyMODINIT_FUNC PyInit__kernels(void) {
@@ -207,6 +209,7 @@ PyMODINIT_FUNC PyInit__kernels(void) {
     PyObject *module = PyModule_Create(&definition), *names = PyTuple_New(path_count);
     for (Py_ssize_t i = 0; names && i < path_count; i++) PyTuple_SET_ITEM(names, i, PyUnicode_FromString(paths[i]->name));
     if (module && PyModule_AddObjectRef(module, "PATHS", names) < 0) Py_CLEAR(module);
+    if (module && PyModule_AddFunctions(module, wc_block_methods) < 0) Py_CLEAR(module);
     Py_XDECREF(names);
     return module;
 }

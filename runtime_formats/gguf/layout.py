@@ -1,0 +1,29 @@
+"""The numbers and names that the format fixes."""
+
+from __future__ import annotations
+
+import re
+
+import numpy as np
+
+from ...tensors.dtypes import BF16, F16, F32, F64, DType
+
+MAGIC = b"GGUF"
+VERSION = 3
+ALIGNMENT = 32
+STRING, ARRAY = 8, 9
+NUMBERS: dict[int, DType] = {
+    number: np.dtype(code)
+    for number, code in enumerate(("u1", "i1", "<u2", "<i2", "<u4", "<i4", "<f4", "?", "", "", "<u8", "<i8", "<f8"))
+    if code
+}
+"""The other types that a key's value can have."""
+PLAIN_TENSORS: dict[int, DType] = {0: F32, 1: F16, 28: F64, 30: BF16}
+"""The types of tensors that are not in blocks."""
+
+PART_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf", re.DOTALL | re.ASCII)
+
+
+def part_name(stem: str, number: int, count: int) -> str:
+    """llama.cpp finds the parts of a split model by these names alone. They count from 1."""
+    return f"{stem}-{number:05}-of-{count:05}.gguf"
