@@ -3,33 +3,32 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
-import json
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..canonical.model import Model, Origin
-from ..common.errors import InputError
-from ..exporters.base import Options
+from ..canonical.model import Model
+from ..common.coded import Coded, code_of
+from ..common.errors import VerificationError
 from ..exporters.source_files import with_source_files
 from ..exporters.unused import refuse_unused
 from ..jobs.destinations import destination_for
-from ..jobs.pieces import Schedule
-from ..jobs.threads import on_threads
 from ..jobs.writer import Progress, write
-from ..runtime_formats.manifest import FileRecord, Input, Job, Manifest
-from ..runtime_formats.plan import Plan
+from ..runtime_formats.manifest import FileRecord, Manifest
 from ..storage.location import Location
 from ..tensors import kernels
 from ..version import __version__
 from . import registry
 from .loading import PathLike, as_model
-from .planning import drop_features, feature_names, judge, parse_options, vocabulary_warnings
+from .planning import drop_features, feature_names, judge, parse_options, suffix_warnings, vocabulary_warnings
+from .provenance import checked_labels, flags_of, is_up_to_date, job_of, resume_key
+from .resources import Resources
+from .strictness import Strictness
 from .text_settings import stopping_at_end_token, text_warnings
 
 NO_KERNELS = "The C kernels are not installed, so numpy casts, several times slower. Reinstall with a C compiler."
+HALF_PUBLISHED = "A job was killed while it published this output. A real run first puts the earlier one back."
 
 
 @dataclass(frozen=True)
@@ -49,13 +48,18 @@ class ExportReport:
     seconds: float
     depth: str = "modelled"
     """Or "by name", if weightcast knows the model's tensors and files but not what they compute."""
+    labels: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+    @property
+    def warning_codes(self) -> tuple[str, ...]:
+        return tuple(map(code_of, self.warnings))
 
     @property
     def size(self) -> int:
         return sum(file.size for file in self.files)
 
     def to_dict(self) -> dict[str, Any]:
-        return {**dataclasses.asdict(self), "size": self.size}
+        return {**dataclasses.asdict(self), "size": self.size, "warning_codes": self.warning_codes}
 
 
 def export(
@@ -68,11 +72,18 @@ def export(
     overrides: Mapping[str, Any] | None = None,
     drop: Iterable[str] = (),
     verify: bool = False,
+    max_kl: float | None = None,
+    verify_text: PathLike | None = None,
+    strict: bool = False,
+    allow: Iterable[str] = (),
+    sha256: bool = False,
+    label: Mapping[str, Any] | None = None,
     dry_run: bool = False,
     force: bool = False,
     skip_unchanged: bool = False,
     stream: bool = False,
     threads: int | None = None,
+    max_memory: int | str | None = None,
     ray: str | None = None,
     progress: Progress | None = None,
     **options: Any,
@@ -86,10 +97,17 @@ def export(
         target: "trtllm", "opennmt", "yalm", "onnx" or "hf".
         drop: Features to leave out instead of being refused for them.
         verify: Check the export against the source before it is published.
+        max_kl, verify_text: As for `verify`. Each turns `verify` on.
+        strict: Refuse instead of warning, and fail for what `verify` leaves unchecked.
+        allow: The codes of the warnings that `strict` accepts.
+        sha256: Record each file's SHA-256 in the manifest.
+        label: Your own facts for the manifest, by key.
         dry_run: Make every check that needs no weights, and write nothing.
         force: Replace an earlier export.
-        skip_unchanged: Do nothing if the output's manifest shows the same inputs and options.
+        skip_unchanged: Do nothing if the output's manifest shows the same inputs and options. With `verify`, that
+            output is verified, and written again if it fails.
         threads: Default: by the cores and memory that this process may use.
+        max_memory: The most that this process may hold while it writes, in bytes or as "512MB".
         ray: The address of a Ray cluster to do the work.
         progress: Called with the bytes written and the bytes in all.
         **options: The target's own, named as their flags are: `dtype`, `tp`, `parallel_embedding`, ...
@@ -97,8 +115,9 @@ def export(
     started = time.perf_counter()
     exporter = registry.exporter(target)
     parsed = parse_options(exporter, options)
-    if threads is not None and threads < 1:
-        raise InputError(f"--threads must be 1 or more, not {threads}.")
+    resources, strictness = Resources.of(threads, max_memory, ray), Strictness.of(strict, allow)
+    labels = checked_labels(label)
+    verify = verify or max_kl is not None or verify_text is not None
     dropped = feature_names(drop)
     destination = destination_for(out, single_file=exporter.suffix is not None, verify=verify)
     stream = stream or dry_run or ray is not None or "://" in str(out)
@@ -112,28 +131,46 @@ def export(
     if target in registry.TARGETS:  # Another package's target may mean to write only a part of the model.
         refuse_unused(model, plan, target)
         warnings += text_warnings(model, plan)
-    job = _job(model.origin, target, {**_flags(parsed), **plan.chosen}, dropped)
-    manifest = Manifest(__version__, job, tuple(dict.fromkeys([*warnings, *plan.warnings])), files=())
+    job = job_of(model.origin, target, {**flags_of(parsed), **plan.chosen}, dropped)
+    manifest = Manifest(__version__, job, warnings=(), files=(), labels=labels)
+    manifest = manifest.warned([*warnings, *plan.warnings, *suffix_warnings(destination.name, exporter)])
+    strictness.refuse(manifest.warnings)
     notes = [*plan.notes, *([NO_KERNELS] if kernels.PATHS == ("numpy",) else [])]
+    approve = _verifier(model, target, max_kl, verify_text, strictness) if verify else None
 
-    current = destination.current() if skip_unchanged and not model.origin.in_memory else None
-    if current and _is_same_job(current.job, job, parsed):
-        status, manifest = "skipped", current
+    if not dry_run:
+        destination.recover()
+    elif destination.is_half_published():
+        notes.append(HALF_PUBLISHED)
+    earlier = destination.earlier() if skip_unchanged and not model.origin.in_memory else None
+    earlier = earlier if earlier and is_up_to_date(earlier, manifest, parsed, sha256) else None
+    if earlier and destination.current() and (dry_run or _passes(approve, destination.location())):
+        status, manifest = "skipped", earlier
+        strictness.refuse(manifest.warnings)
     else:
-        destination.check(plan, force, [address for files in model.origin.files.values() for address in files])
+        sources = [address for files in model.origin.files.values() for address in files]
+        destination.check(plan, force or bool(earlier and verify), sources)
+        network = "://" in f"{model.origin.source} {destination}"
+        resources.require_room(plan, destination, network)
         if dry_run:
             status, files = "planned", tuple(FileRecord(file.name, file.size) for file in plan.files)
-            manifest = _warned(replace(manifest, files=files), filter(None, [destination.shortage(plan)]))
+            shortage = destination.shortage(plan)
+            manifest = replace(manifest, files=files).warned([Coded("no-room", shortage)] if shortage else [])
+            strictness.refuse(manifest.warnings)
         else:
-            status = "written"
+            status, key = "written", None if model.origin.in_memory else resume_key(manifest, plan, sha256)
+            manifest = manifest.warned(warning for check in model.checks for warning in check())
+            strictness.refuse(manifest.warnings)
+            schedule, here = resources.schedules(network)
             manifest = write(
                 plan,
                 destination,
-                _warned(manifest, (warning for check in model.checks for warning in check())),
-                schedule=_schedule(threads, ray, network="://" in f"{model.origin.source} {destination}"),
-                key=None if model.origin.in_memory else _resume_key(manifest, plan),
+                manifest,
+                schedule=schedule,
+                hashing=here if sha256 else None,
+                key=key,
                 progress=progress,
-                approve=_verifier(model, target) if verify else None,
+                approve=approve,
             )
     return ExportReport(
         status,
@@ -144,64 +181,31 @@ def export(
         manifest.warnings,
         tuple(notes),
         tuple(plan.usage(str(destination))),
-        verified=verify and status == "written",
+        verified=verify and not dry_run,
         seconds=round(time.perf_counter() - started, 3),
         depth=model.depth,
+        labels=labels,
     )
 
 
-def _flags(options: Options) -> dict[str, Any]:
-    """The value of each of the target's flags, by the flag's name."""
-    return {flag.name: getattr(options, flag.name) for flag in dataclasses.fields(options)}
-
-
-def _is_same_job(stored: Job, job: Job, options: Options) -> bool:
-    """Whether an earlier export did what `job` asks for.
-
-    A manifest lacks the options that its target gained later. Such an option matches as long as it is at its default,
-    so the default of a new option must keep the bytes that the target wrote without it.
-    """
-    defaults = _flags(type(options)())
-    changed = {name for name, value in _flags(options).items() if value != defaults[name]}
-    at_default = {name: value for name, value in job.options.items() if name not in changed}
-    return replace(stored, options={**at_default, **stored.options}) == job
-
-
-def _job(origin: Origin, target: str, options: Mapping[str, Any], drop: tuple[str, ...]) -> Job:
-    def described(role: str, address: str | None) -> Input | None:
-        if address is None:
-            return None
-        files = sorted((name.replace("\\", "/").rpartition("/")[2], mark) for name, mark in origin.files[role].items())
-        return Input(address, hashlib.sha256(json.dumps(files).encode()).hexdigest()[:32])
-
-    options, overrides = json.loads(json.dumps([options, origin.overrides], default=str))  # as a manifest reads back
-    source = described("source", origin.source) or Input(None, None)
-    lora, tokenizer = described("lora", origin.lora), described("tokenizer", origin.tokenizer)
-    return Job(target, options, source, lora, tokenizer, overrides, drop)
-
-
-def _resume_key(manifest: Manifest, plan: Plan) -> str:
-    """Covers the job and the release; and the layout, so that a receipt is never matched to other bytes."""
-    layout = [(file.name, file.offsets) for file in plan.files]
-    return hashlib.sha256(manifest.to_bytes() + json.dumps(layout).encode()).hexdigest()
-
-
-def _warned(manifest: Manifest, warnings: Iterable[str]) -> Manifest:
-    return replace(manifest, warnings=(*manifest.warnings, *warnings))
-
-
-def _schedule(threads: int | None, ray: str | None, network: bool) -> Schedule:
-    if ray is None:
-        return on_threads(threads, network)
-    from ..jobs.ray_schedule import on_ray
-
-    return on_ray(ray)
-
-
-def _verifier(model: Model, target: str) -> Callable[[Location], None]:
+def _verifier(
+    model: Model, target: str, max_kl: float | None, verify_text: PathLike | None, strictness: Strictness
+) -> Callable[[Location], None]:
+    from ..verification.gate import checked_gate
     from .verifying import verify_staged
 
+    gate = checked_gate(max_kl, verify_text)
+
     def approve(staged: Location) -> None:
-        verify_staged(staged, model, target)
+        strictness.judged(verify_staged(staged, model, target, gate), caveats=False)
 
     return approve
+
+
+def _passes(approve: Callable[[Location], None] | None, output: Location) -> bool:
+    try:
+        if approve:
+            approve(output)
+    except VerificationError:
+        return False
+    return True

@@ -64,6 +64,8 @@ def load(
     addresses = {role: location.address for role, location in inputs.items()}
     files = {role: location.opened for role, location in inputs.items()}
     in_memory = "source" not in inputs or (tokenizer is not None and "tokenizer" not in inputs)
+    doubts = (warning for location in inputs.values() for warning in location.warnings)
+    model = replace(model, warnings=(*doubts, *model.warnings))
     return replace(model, origin=Origin(**addresses, overrides=overrides, files=files, in_memory=in_memory))
 
 

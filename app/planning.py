@@ -5,14 +5,18 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from pathlib import PurePath
 from typing import Any
 
 from ..canonical.features import FEATURES, without
 from ..canonical.model import Model
+from ..common.coded import Coded
 from ..common.errors import InputError, UnsupportedError, listing, suggestion
 from ..exporters.base import Exporter, Options
 from ..tensors import dtypes
 from . import registry
+
+_SUFFIXES = (".gguf", ".ggml", ".yalm", ".onnx", ".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".engine", ".zip")
 
 
 def parse_options(exporter: Exporter[Any], given: Mapping[str, Any]) -> Options:
@@ -54,8 +58,8 @@ def drop_features(model: Model, names: Iterable[str]) -> Model:
         model.require_modelled()
         config = without(model.config, name)
         if config != model.config:
-            warning = f"Dropped {FEATURES[name].description} (--drop {name}): the export computes other logits."
-            model = replace(model, config=config, warnings=(*model.warnings, warning))
+            message = f"Dropped {FEATURES[name].description} (--drop {name}): the export computes other logits."
+            model = replace(model, config=config, warnings=(*model.warnings, Coded("dropped-feature", message)))
     return model
 
 
@@ -91,4 +95,14 @@ def vocabulary_warnings(model: Model) -> list[str]:
             "Resize the embedding, or give the model's own tokenizer with --tokenizer."
         )
     tokens = listing(f"{token!r} (id {id})" for id, token in beyond.items())
-    return [f"The embedding has {rows} rows, so none for {tokens}: prompts must not hold them."] if beyond else []
+    message = f"The embedding has {rows} rows, so none for {tokens}: prompts must not hold them."
+    return [Coded("tokens-without-rows", message)] if beyond else []
+
+
+def suffix_warnings(name: str, exporter: Exporter[Any]) -> list[str]:
+    """People and programs take a file for what its name says."""
+    suffix = PurePath(name).suffix.lower()
+    if suffix == exporter.suffix or suffix not in _SUFFIXES:
+        return []
+    writes = f"a {exporter.suffix} file" if exporter.suffix else "a folder"
+    return [Coded("misleading-name", f"{name} is named as a {suffix} file, but {exporter.name} writes {writes}.")]

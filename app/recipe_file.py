@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from ..common.errors import InputError, WeightcastError, suggestion
-from ..common.fields import Fields, boolean, count, list_of, text
+from ..common.fields import Fields, boolean, byte_count, count, list_of, number, text
+from ..jobs.destinations.source_files import inode_of
 from ..runtime_formats.schema import mapping
 from ..runtime_formats.text import decode
 from ..storage.local import LocalLocation
@@ -54,6 +55,13 @@ def shared_keys(base: Path) -> dict[str, SharedKey]:
         "drop": SharedKey("drop", list_of(text)),
         "verify": SharedKey("verify", boolean),
         "stream": SharedKey("stream", boolean),
+        "max_kl": SharedKey("max_kl", number),
+        "verify_text": SharedKey("verify_text", lambda value: _beside(_place(value), base)),
+        "strict": SharedKey("strict", boolean),
+        "allow": SharedKey("allow", list_of(text)),
+        "sha256": SharedKey("sha256", boolean),
+        "label": SharedKey("label", mapping),
+        "max_memory": SharedKey("max_memory", byte_count),
     }
 
 
@@ -89,9 +97,12 @@ def _arguments(entry: Fields, shared: dict[str, Any], base: Path) -> dict[str, A
     with labelled_errors(entry.origin):
         parse_options(registry.exporter(target), options)
     settings = _settings(entry, base)
-    overrides = shared.get("overrides", {}) | settings.get("overrides", {})
-    out = _beside(entry.get("out", _place), base)
-    return {**shared, **settings, **options, "overrides": overrides, "target": target, "out": out}
+    tables = {name: shared.get(name, {}) | settings.get(name, {}) for name in ("overrides", "label")}
+    if "allow" in settings:
+        settings["allow"] = (*shared.get("allow", ()), *settings["allow"])
+    given = entry.get("out", _place)
+    out = _beside(given, base) + ("/" if given.endswith("/") and not scheme_of(given) else "")  # It names a folder.
+    return {**shared, **settings, **options, **tables, "target": target, "out": out}
 
 
 def _options(target: str) -> list[str]:
@@ -131,10 +142,20 @@ def _refuse_unknown(fields: Fields, known: Collection[str]) -> None:
 
 def _refuse_overlap(exports: dict[str, dict[str, Any]]) -> None:
     """Two exports to one place would replace each other on every run."""
-    places = {label: Path(arguments["out"]) for label, arguments in exports.items()}
+    places = {label: _enclosing(arguments["out"]) for label, arguments in exports.items()}
     for (label, place), (_, other) in itertools.permutations(reversed(places.items()), 2):
-        if place.is_relative_to(other):
+        if other[0] in place:
             raise InputError(f"{label}: its out is, or lies inside, that of another export. Give each its own.")
+
+
+def _enclosing(out: str) -> list[object]:
+    """A place and each folder above it, in a form that is the same through any link or mount."""
+    path = Path(out if scheme_of(out) else os.path.normcase(os.path.realpath(out)))
+    places: list[object] = []
+    for each in reversed((path, *path.parents)):
+        inode = None if scheme_of(out) else inode_of(each)
+        places.append(inode or (places[-1] if places else None, each.name))
+    return places[::-1]
 
 
 @contextmanager

@@ -23,6 +23,7 @@ def apply(
     force: bool = False,
     threads: int | None = None,
     ray: str | None = None,
+    max_memory: int | str | None = None,
     progress: Progress | None = None,
 ) -> list[ExportReport]:
     """Make a recipe's exports, in order. One that is up to date is skipped, and one that is outdated is replaced.
@@ -30,24 +31,35 @@ def apply(
     Args:
         recipe: A TOML file. Its paths are relative to it.
         force: Write every output again, whatever stands there from an earlier export.
-        dry_run, threads, ray, progress: As for `export`.
+        dry_run, threads, ray, max_memory, progress: As for `export`.
     """
-    return [step(progress) for step in checked_steps(recipe, dry_run=dry_run, force=force, threads=threads, ray=ray)]
+    steps = checked_steps(recipe, dry_run=dry_run, force=force, threads=threads, ray=ray, max_memory=max_memory)
+    return [step(progress) for step in steps]
 
 
-def checked_steps(recipe: PathLike, *, dry_run: bool, force: bool, threads: int | None, ray: str | None) -> list[Step]:
-    """Every export has had its dry run, so that a mistake in the last is found before the first is written."""
+def checked_steps(recipe: PathLike, *, dry_run: bool, force: bool, **resources: Any) -> list[Step]:
+    """Every export has had its dry run, so that a mistake in the last is found before the first is written.
+
+    `resources` are keywords of `export`. One that is given goes before the recipe's.
+    """
 
     def checked(label: str, arguments: dict[str, Any]) -> Step:
         with labelled_errors(label):
             single_file = registry.exporter(arguments["target"]).suffix is not None
-            replace = force or destination_for(arguments["out"], single_file).current() is not None
-            arguments |= {"force": replace, "skip_unchanged": not force, "threads": threads, "ray": ray}
+            destination = destination_for(arguments["out"], single_file)
+            if not dry_run:
+                destination.recover()
+            replace = force or destination.current() is not None
+            arguments |= {"force": replace, "skip_unchanged": not force}
+            arguments |= {name: value for name, value in resources.items() if value is not None}
             planned = export(**arguments, dry_run=True)
+        verifies = arguments.get("verify") or not {"max_kl", "verify_text"}.isdisjoint(arguments)
 
         def step(progress: Progress | None) -> ExportReport:
             with labelled_errors(label):
-                return planned if dry_run or planned.status == "skipped" else export(**arguments, progress=progress)
+                if dry_run or (planned.status == "skipped" and not verifies):
+                    return planned
+                return export(**arguments, progress=progress)
 
         return step
 

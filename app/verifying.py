@@ -17,6 +17,7 @@ from ..verification.run import Readers, Verification
 from ..verification.transformers_reference import transformers_reference
 from .loading import PathLike, as_model, layout_of, load
 from .planning import drop_features, feature_names
+from .strictness import Strictness
 
 _READERS = Readers(layout_of, load)
 
@@ -33,6 +34,8 @@ def verify(
     reference: str = "numpy",
     max_kl: float | None = None,
     verify_text: PathLike | None = None,
+    strict: bool = False,
+    allow: Iterable[str] = (),
 ) -> VerificationReport:
     """Check an export's checksums, structure, values, logits and tokens.
 
@@ -44,29 +47,31 @@ def verify(
         reference: What computes the source's logits: "numpy", or "transformers".
         max_kl: Fail if the KL divergence from the source is above this.
         verify_text: A text file to measure that on, and the perplexity before and after.
+        strict: Fail also for a warning, a known limit, and whatever could not be checked.
+        allow: The codes of those that `strict` accepts.
 
     Raises:
         VerificationError: If a step fails. Its `report` has all that was found.
     """
     if reference not in ("numpy", "transformers"):
         raise InputError(f"--reference must be numpy or transformers, not {reference}.")
-    gate = checked_gate(max_kl, verify_text)
+    gate, strictness = checked_gate(max_kl, verify_text), Strictness.of(strict, allow)
     with Verification(out if isinstance(out, Location) else locate(out, stream=True), _READERS, gate) as run:
         manifest = run.check_manifest(required=checksums_only)
         job = manifest.job if manifest else None
         if checksums_only:
-            return run.finish("only the checksums were asked for")
+            return strictness.judged(run.finish("only the checksums were asked for"), caveats=True, steps=["checksums"])
         try:
             model = _load_source(source, job, tokenizer, lora, overrides)
         except _NoSourceError as error:
             run.check(None)
-            return run.finish(str(error))
+            return strictness.judged(run.finish(str(error)), caveats=True)
         dropped = drop_features(model, feature_names(drop) or (job.drop if job else ()))
         run.check(dropped, transformers_reference(model) if reference == "transformers" else None)
-        return run.finish()
+        return strictness.judged(run.finish(), caveats=True)
 
 
-def verify_staged(staged: Location, source: Model, target: str, gate: Gate = Gate()) -> VerificationReport:
+def verify_staged(staged: Location, source: Model, target: str, gate: Gate) -> VerificationReport:
     """For `export --verify`. `source` is the model that the exporter was given."""
     with Verification(staged, _READERS, gate, target) as run:
         run.check_manifest()

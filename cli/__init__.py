@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from types import FrameType
 
 import click
@@ -16,6 +17,8 @@ import click
 from ..common.errors import StorageError, WeightcastError
 from ..version import __version__
 from .common import print_json, say
+from .repeats import refuse_lost_values
+from .streams import drop_unwritable, prepare_streams
 
 COMMANDS = {
     "export": "Write a model for TensorRT-LLM, OpenNMT-py, yalm, ONNX or Hugging Face.",
@@ -69,12 +72,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line, and turn every failure into one message and an exit code."""
     arguments = list(sys.argv[1:] if argv is None else argv)
     if argv is None:
+        prepare_streams()
+        atexit.register(drop_unwritable)
         signal.signal(signal.SIGTERM, _terminate)  # The first process of a container would otherwise ignore it.
         gc.set_threshold(200_000)  # Imports, tokenizers and plans make many objects, and hardly any garbage.
         atexit.register(gc.freeze)  # Nor need they be searched for any at the end.
         if arguments[:1] not in (["run"], ["build"]):  # The rest have threads of their own, and idle BLAS ones spin.
             os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
+        refuse_lost_values(cli, arguments, click.Context(cli))
         return cli.main(arguments, "weightcast", standalone_mode=False) or 0
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
@@ -93,6 +99,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         resumable = arguments[:1] in (["export"], ["apply"], ["compat"])
         kind, message = "Interrupted", "Interrupted." + (" The same command resumes." if resumable else "")
     if "--json" in arguments:
-        print_json({"error": {"type": kind, "message": message, "exit_code": code}}, ok=False)
+        with suppress(StorageError):  # The first failure says more.
+            print_json({"error": {"type": kind, "message": message, "exit_code": code}}, ok=False)
     say(f"error: {message}")
     return code

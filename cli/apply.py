@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from ..app.recipes import checked_steps
-from .common import dry_run_flag, json_flag, print_json, quiet_flag, ray_flag, threads_flag
+from .common import dry_run_flag, json_flag, max_memory_flag, print_json, quiet_flag, ray_flag, threads_flag
 from .export import print_report
 from .progress import progress_display
 
@@ -29,6 +29,7 @@ A recipe:
 @dry_run_flag
 @click.option("--force", is_flag=True, help="Write every output again, even one that is up to date or damaged.")
 @threads_flag
+@max_memory_flag
 @ray_flag
 @json_flag
 @quiet_flag

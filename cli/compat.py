@@ -5,7 +5,7 @@ They are parsed by argparse, as the originals are, so that abbreviations and opt
 
 from __future__ import annotations
 
-from argparse import SUPPRESS, ArgumentParser, Namespace
+from argparse import SUPPRESS, Action, ArgumentParser, Namespace
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -13,6 +13,7 @@ import click
 
 from ..app.exporting import export
 from ..app.loading import load
+from ..common.coded import Coded
 from ..common.errors import InputError
 from ..tensors.dtypes import BF16
 from .common import show, warn
@@ -24,6 +25,18 @@ Examples:
   weightcast compat yalm mistral.yalm Mistral-7B/ --dtype fp16
   weightcast compat opennmt --model_dir llama/7B --tokenizer_model llama/tokenizer.model --output llama.pt
   weightcast compat trtllm --model_dir Llama-3.1-8B/ --output_dir ckpt/ --tp_size 2"""
+
+
+class _Store(Action):
+    """The last value of a repeated flag counts, as in the originals, but not in silence."""
+
+    given: object = None
+
+    def __call__(self, parser: ArgumentParser, namespace: Namespace, value: Any, flag: str | None = None) -> None:
+        if self.given not in (None, value) and self.help != SUPPRESS:
+            warn([Coded("repeated-flag", f"{flag} is given as {self.given} and as {value}. The last counts.")])
+        self.given = value
+        setattr(namespace, self.dest, value)
 
 
 class _Parser(ArgumentParser):
@@ -47,6 +60,7 @@ def _converter(flags: Callable[[ArgumentParser], None]) -> Callable[[Callable[[N
         @click.argument("words", nargs=-1, type=click.UNPROCESSED)
         def run(words: tuple[str, ...]) -> None:
             parser = _Parser(f"weightcast compat {target}", description=convert.__doc__)
+            parser.register("action", None, _Store)
             flags(parser)
             if {"-h", "--help"}.intersection(words):
                 return show(parser.format_help().rstrip())
@@ -134,5 +148,5 @@ def _trtllm(given: Namespace) -> None:
         precision = given.weight_only_precision or "int8"
         options["quant"] = f"{precision}-wo" if precision in ("int8", "int4") else precision
     elif given.weight_only_precision:
-        warn(["--weight_only_precision has no effect without --use_weight_only."])
+        warn([Coded("flag-without-effect", "--weight_only_precision has no effect without --use_weight_only.")])
     _export(model, given.output_dir, "trtllm", **options)

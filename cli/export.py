@@ -15,13 +15,18 @@ from .common import (
     dry_run_flag,
     human_bytes,
     json_flag,
+    label_flag,
+    max_kl_flag,
+    max_memory_flag,
     print_json,
     quiet_flag,
     ray_flag,
     say,
     show,
     source_flags,
+    strict_flags,
     threads_flag,
+    verify_text_flag,
     warn,
 )
 from .progress import progress_display
@@ -53,10 +58,16 @@ def _command_for(exporter: Exporter[Any]) -> click.Command:
     @source_flags
     @drop_flag
     @click.option("--verify", is_flag=True, help="Prove the export against the source before publishing it.")
+    @max_kl_flag
+    @verify_text_flag
+    @strict_flags
+    @click.option("--sha256", is_flag=True, help="Record each file's SHA-256 in the manifest.")
+    @label_flag
     @dry_run_flag
     @click.option("--force", is_flag=True, help="Replace an earlier export, once the new one is whole.")
     @click.option("--stream", is_flag=True, help="Read a hub model by ranges instead of downloading it.")
     @threads_flag
+    @max_memory_flag
     @ray_flag
     @json_flag
     @quiet_flag
@@ -87,9 +98,11 @@ def print_report(report: ExportReport, quiet: bool = False) -> None:
         return
     for note in report.notes:
         say(f"note: {note}")
-    what = f"{report.output} ({human_bytes(report.size)}, {report.options['dtype']})"
+    scheme = report.options.get("quant")
+    stored_as = report.options.get("dtype") if scheme in (None, "none") else scheme
+    what = f"{report.output} ({', '.join(filter(None, [human_bytes(report.size), stored_as]))})"
     if report.status == "skipped":
-        show(f"{what} is up to date.")
+        show(f"{what} is up to date{', and verified' if report.verified else ''}.")
     elif report.status == "planned":
         show(f"Would write {what}:")
         for file in report.files:

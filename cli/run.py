@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import codecs
+import io
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import click
 
@@ -16,6 +18,7 @@ from ..generation.generate import Completion, Runner
 from ..generation.runners import open_runner
 from ..generation.sampling import Sampler
 from .common import json_flag, plain, print_json, say, show, tokenizer_flag, warn
+from .streams import write_message, write_result
 
 EXAMPLES = """\b
 Examples:
@@ -31,7 +34,7 @@ Examples:
 @click.option("--chat", is_flag=True, help="Use the model's chat template. Each line of stdin is a message.")
 @click.option("--system", metavar="TEXT", help="The system message of a chat.")
 @click.option(
-    "--perplexity", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="Score this UTF-8 text instead."
+    "--perplexity", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="Score this text instead."
 )
 @click.option("--max-tokens", type=click.IntRange(1), default=256, metavar="N", help="For each reply. Default: 256.")
 @click.option(
@@ -77,14 +80,14 @@ def command(
     elif chat:
         result = _converse(Chat(runner, system), prompt, sampler, max_tokens, as_json)
     else:
-        ids = runner.encode(_checked(sys.stdin.read() if prompt is None else prompt), True)
+        ids = runner.encode(_checked(_standard_input().read() if prompt is None else prompt), True)
         result = _finish(runner.complete(ids, sampler, max_tokens, _discard if as_json else _stream), as_json)
     if as_json:
         print_json({"engine": runner.engine, **result, "warnings": list(runner.warnings)})
 
 
 def _score(runner: Runner, file: Path, as_json: bool) -> dict[str, Any]:
-    score = runner.score(runner.encode(_checked(file.read_bytes().decode(errors="surrogateescape"), str(file)), True))
+    score = runner.score(runner.encode(_checked(_text_of(file.read_bytes()), str(file)), True))
     if not as_json:
         show(f"perplexity: {score.perplexity:.4f}")
         windows = f" in {score.windows} windows" if score.windows > 1 else ""
@@ -103,16 +106,37 @@ def _converse(chat: Chat, prompt: str | None, sampler: Sampler, max_tokens: int,
 
 
 def _typed_lines() -> Iterator[str]:
-    interactive = sys.stdin.isatty()
+    interactive, lines = sys.stdin.isatty(), _standard_input()
     if interactive:
         say("Type a message. Ctrl-D ends the chat.")
     while True:
         if interactive:
-            click.echo("> ", nl=False, err=True)
-        if not (line := sys.stdin.readline()):
+            write_message("> ")
+        if not (line := lines.readline()):
             return
         if line.strip():
             yield line.rstrip("\r\n")
+
+
+def _standard_input() -> TextIO:
+    """A terminal types in its own encoding. What is piped in is read as a file is, whatever the locale."""
+    stream = sys.stdin
+    if not isinstance(stream, io.TextIOWrapper):
+        return stream
+    if stream.isatty() or not isinstance(stream.buffer, io.BufferedReader):
+        stream.reconfigure(errors="surrogateescape")
+    else:
+        stream.reconfigure(encoding=_encoding_of(stream.buffer.peek(4)), errors="surrogateescape", newline=None)
+    return stream
+
+
+def _text_of(data: bytes) -> str:
+    return io.TextIOWrapper(io.BytesIO(data), _encoding_of(data), "surrogateescape").read()
+
+
+def _encoding_of(start: bytes) -> str:
+    """A byte-order mark tells."""
+    return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
 
 
 def _checked(text: str, name: str = "The prompt") -> str:
@@ -124,7 +148,7 @@ def _checked(text: str, name: str = "The prompt") -> str:
 
 
 def _stream(text: str) -> None:
-    click.echo(plain(text), nl=False)
+    write_result(plain(text))
 
 
 def _discard(text: str) -> None:

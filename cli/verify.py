@@ -8,7 +8,18 @@ import click
 
 from ..app.verifying import verify
 from ..verification.report import FailedVerificationError, VerificationReport
-from .common import drop_flag, json_flag, print_json, say, show, source_flags, warn
+from .common import (
+    drop_flag,
+    json_flag,
+    max_kl_flag,
+    print_json,
+    say,
+    show,
+    source_flags,
+    strict_flags,
+    verify_text_flag,
+    warn,
+)
 
 EXAMPLES = """\b
 Examples:
@@ -29,6 +40,9 @@ Examples:
     default="numpy",
     help="What computes the source's logits. transformers loads the whole model, and needs the extra 'torch'.",
 )
+@max_kl_flag
+@verify_text_flag
+@strict_flags
 @json_flag
 def command(out: str, as_json: bool, **arguments: Any) -> int:
     """Prove an export: its checksums, structure, values, logits and tokens. Exits 3 if any is wrong.

@@ -15,3 +15,11 @@ class Coded(str):
 
     def __getnewargs__(self) -> tuple[str, str]:  # type: ignore[override]
         return self.code, str(self)
+
+
+UNCODED = "other"
+
+
+def code_of(warning: str) -> str:
+    """Another package's warnings, and those in an old manifest, may have none."""
+    return warning.code if isinstance(warning, Coded) else UNCODED

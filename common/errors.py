@@ -28,6 +28,10 @@ class InputError(WeightcastError):
     exit_code = 2
 
 
+class AccessError(InputError):
+    """A hub or a store denies access. Credentials expire, so a job that meets this midway keeps its work."""
+
+
 class UnsupportedError(InputError):
     """The input is sound, but the target cannot express it."""
 

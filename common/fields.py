@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, overload
 
@@ -78,6 +79,15 @@ def count(value: Any) -> int:
     if (parsed := integer(value)) < 1:
         raise ValueError("1 or more")
     return parsed
+
+
+def byte_count(value: Any) -> int:
+    """Bytes, or a number with a unit: GB is 10**9 and GiB is 2**30, as in transformers."""
+    if match := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])(I?))?B?", str(value).strip().upper()):
+        amount, prefix, binary = match.groups(" ")
+        if size := int(float(amount) * (1024 if binary == "I" else 1000) ** " KMGT".index(prefix)):
+            return size
+    raise ValueError("a size such as 5GB or 500MiB")
 
 
 def boolean(value: Any) -> bool:

@@ -7,6 +7,7 @@ resuming, multipart uploads and many machines are only ways to schedule them.
 from __future__ import annotations
 
 import bisect
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -17,14 +18,17 @@ from zlib_ng.zlib_ng import crc32
 from ..common.arithmetic import ceil_div
 from ..runtime_formats.plan import Late, OutputFile, Segment
 from ..tensors.dtypes import U8, Array
-from ..tensors.reading import Request, read
+from ..tensors.reading import Readable, Request, read
 from ..tensors.scratch import PAGE, scratch
-from ..tensors.tensor import Tensor
+from ..tensors.stored import Stored
+from ..tensors.tensor import Slice, Taken, Tensor
 
 PIECE_BYTES = 8 << 20
 """Across all files of a piece. A thread holds one piece at a time."""
 SPAN_UNIT = 1 << 20
 """Spans are multiples of this, which suits direct I/O on any device."""
+MOST_READ_BYTES = 256 << 20
+"""By one piece. A megabyte of quantisation scales stands for gigabytes of weights, too much for one thread."""
 
 
 class Sink(Protocol):
@@ -32,6 +36,13 @@ class Sink(Protocol):
 
     def write(self, name: str, offset: int, data: memoryview) -> str:
         """Store `data`, which starts on a page boundary in memory. Returns what the storage needs to be told later."""
+
+
+class Discard:
+    """The sink of a pass that is made only for its checksums."""
+
+    def write(self, name: str, offset: int, data: memoryview) -> str:
+        return ""
 
 
 class Receipt(NamedTuple):
@@ -103,8 +114,38 @@ def cut(files: Sequence[OutputFile], least_span: Callable[[int], int] = lambda s
         blocks = (part.block_bytes for file in group for part in file.segments if isinstance(part, Tensor))
         span = _round_up(max(max(PIECE_BYTES, *blocks, 0) // len(group), least_span(size)), SPAN_UNIT)
         for offset in range(0, max(size, 1), span):
-            pieces.append(Piece([file for file in group if offset < max(file.size, 1)], offset, span))
+            piece = _piece(group, offset, span)
+            pieces += [piece] if least_span(size) else _bounded(piece)
+    _source_bytes.cache_clear()  # It would keep a model in memory alive.
     return pieces
+
+
+def _piece(files: Sequence[OutputFile], offset: int, span: int) -> Piece:
+    return Piece([file for file in files if offset < max(file.size, 1)], offset, span)
+
+
+def _bounded(piece: Piece) -> list[Piece]:
+    """The piece, halved until no part of it reads too much."""
+    length = max(map(piece.length_in, piece.files))
+    half = _round_up(length // 2, PAGE)
+    if length <= PAGE or max(_bytes_read(piece, file) for file in piece.files) <= MOST_READ_BYTES:
+        return [piece]
+    halves = _piece(piece.files, piece.offset, half), _piece(piece.files, piece.offset + half, piece.span - half)
+    return [part for each in halves if each.files for part in _bounded(each)]
+
+
+def _bytes_read(piece: Piece, file: OutputFile) -> float:
+    tensors = ((segment, end - begin) for _, segment, begin, end in piece.fragments(file) if end > begin)
+    return sum(_source_bytes(each) * size / each.nbytes for each, size in tensors if isinstance(each, Tensor))
+
+
+@functools.lru_cache(1024)
+def _source_bytes(tensor: Readable) -> float:
+    """About how much is read to make all of a tensor."""
+    if isinstance(tensor, Stored) or not tensor.parents:
+        return tensor.nbytes
+    whole = sum(map(_source_bytes, tensor.parents))
+    return whole * tensor.size / max(1, tensor.parent.size) if isinstance(tensor, Slice | Taken) else whole
 
 
 def _placed(fragments: Sequence[Fragment], at: int) -> Iterator[tuple[int, Fragment]]:

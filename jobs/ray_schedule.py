@@ -31,6 +31,8 @@ def on_ray(address: str) -> Schedule:
     """`address` is that of a running cluster: auto, HOST:PORT or ray://HOST:PORT."""
     ray = import_extra("ray", "ray")
     head = _head_of(address)
+    if address.startswith("ray://"):
+        import_extra("grpc", "ray")  # Only Ray's client needs it.
 
     def schedule(pieces: Mapping[int, Piece], sink: Sink) -> Iterator[tuple[int, Receipt]]:
         if not pieces:
@@ -113,7 +115,7 @@ def _connected(ray: Any, address: str, head: tuple[str, int] | None) -> Iterator
         if head:
             socket.create_connection(head, timeout=10).close()  # Ray itself would keep trying for minutes.
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-    except (OSError, RuntimeError) as error:
+    except (OSError, RuntimeError, ValueError, ImportError) as error:
         where = f"at {head[0]}:{head[1]}" if head else "on this machine"
         raise StorageError(
             f"Cannot join a Ray cluster {where} ({getattr(error, 'strerror', None) or type(error).__name__}). "

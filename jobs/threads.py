@@ -6,9 +6,11 @@ import itertools
 import math
 import os
 from collections.abc import Iterator, Mapping
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from pathlib import Path
 
+from ..storage.stopping import worker_pool
+from .memory import threads_within
 from .pieces import Piece, Receipt, Schedule, Sink
 
 CGROUP = Path("/sys/fs/cgroup")
@@ -19,13 +21,16 @@ NETWORK_BUDGET = 192 << 20
 """A network is filled by many requests at once, however few the cores, and its pieces are larger."""
 
 
-def on_threads(threads: int | None = None, network: bool = False) -> Schedule:
+def on_threads(threads: int | None = None, network: bool = False, max_memory: int | None = None) -> Schedule:
+    """No more threads are used than fit into `max_memory` and the container's limit, whatever `threads` says."""
+
     def schedule(pieces: Mapping[int, Piece], sink: Sink) -> Iterator[tuple[int, Receipt]]:
         workers = threads or default_threads(max((piece.size for piece in pieces.values()), default=1), network)
+        for limit in filter(None, (max_memory, memory_limit())):
+            workers = max(1, min(workers, threads_within(limit, pieces.values(), network)))
         waiting = iter(pieces.items())
         running: dict[Future[Receipt], int] = {}
-        pool = ThreadPoolExecutor(workers, "weightcast")
-        try:
+        with worker_pool(workers) as pool:
             while True:
                 for index, piece in itertools.islice(waiting, 2 * workers - len(running)):
                     running[pool.submit(piece.write, sink)] = index
@@ -33,18 +38,22 @@ def on_threads(threads: int | None = None, network: bool = False) -> Schedule:
                     return
                 for future in sorted(wait(running, return_when=FIRST_COMPLETED).done, key=running.__getitem__):
                     yield running.pop(future), future.result()
-        finally:
-            pool.shutdown(cancel_futures=True)
 
     return schedule
 
 
 def default_threads(piece_bytes: int, network: bool = False) -> int:
     """Two more than the cores, since a thread sleeps while its piece is written, as far as memory allows."""
-    limit = _cgroup_numbers("memory.max") or _cgroup_numbers("memory/memory.limit_in_bytes")
+    limit = memory_limit()
     wanted, budget = (MOST_THREADS, NETWORK_BUDGET) if network else (usable_cores() + 2, BUFFER_BUDGET)
-    budget = min(budget, limit[0] // 4) if limit else budget
+    budget = min(budget, limit // 4) if limit else budget
     return max(1, min(wanted, MOST_THREADS, budget // max(1, piece_bytes)))
+
+
+def memory_limit() -> int | None:
+    """That of this process's container."""
+    numbers = _cgroup_numbers("memory.max") or _cgroup_numbers("memory/memory.limit_in_bytes")
+    return numbers[0] if numbers else None
 
 
 def usable_cores() -> int:

@@ -7,12 +7,13 @@ from dataclasses import replace
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from ..common.errors import DiskFullError, InputError, VerificationError
+from ..common.errors import AccessError, DiskFullError, InputError, VerificationError
 from ..runtime_formats.manifest import FileRecord, Manifest, file_crc32
 from ..runtime_formats.plan import Late, OutputFile, Plan, size_of
 from ..storage.location import Location
 from .destinations.base import Destination, Patch
-from .pieces import Piece, Receipt, Schedule, cut
+from .digests import HashingSink, made_again
+from .pieces import Discard, Piece, Receipt, Schedule, Sink, cut
 
 Progress = Callable[[int, int], None]
 """Told the bytes written and the bytes in all. The first call has what an interrupted job left."""
@@ -24,6 +25,7 @@ def write(
     manifest: Manifest,
     *,
     schedule: Schedule,
+    hashing: Schedule | None = None,
     key: str | None = None,
     progress: Progress | None = None,
     approve: Callable[[Location], None] | None = None,
@@ -31,38 +33,50 @@ def write(
     """Write `plan` to a destination that has checked it, and return `manifest` with the files filled in.
 
     A job resumes an interrupted one that had the same `key`. `approve` may refuse the staged output by raising.
+    With `hashing`, a schedule on this machine, each file's SHA-256 is recorded: at least cost if it is `schedule` too.
     """
-    resumable = key is not None
+    resumable, publishing = key is not None, False
+    receipts: dict[int, Receipt] = {}
     try:
         if not destination.can_patch:
             plan = replace(plan, files=[_without_late(file, schedule) for file in plan.files])
         pieces = cut(plan.files, destination.least_span)
-        receipts = _write_pieces(plan, pieces, destination, schedule, key, progress or (lambda done, total: None))
+        sink, receipts = destination.begin(plan, pieces, key)
+        if hashing is schedule:
+            sink = HashingSink(sink, _passing_whole(plan.files, [pieces[index] for index in receipts]))
+        _write_pieces(pieces, receipts, sink, destination, schedule, progress or (lambda done, total: None))
         checksums = _segment_checksums(plan.files, pieces, receipts)
-        patches, records = [], []
-        for file in plan.files:
-            for position, data in _late_bytes(file, checksums[file]).items():
-                patches.append(Patch(file.name, file.offsets[position], data))
-                checksums[file][position] = crc32(data)
-            records.append(FileRecord(file.name, file.size, file_crc32(checksums[file], map(size_of, file.segments))))
+        late = {file: _late_bytes(file, checksums[file]) for file in plan.files}
+        digests = sink.digests() if isinstance(sink, HashingSink) else {}
+        if hashing:
+            digests |= made_again([_filled(file, late[file]) for file in late if file.name not in digests], hashing)
+        records = (_record(file, checksums[file], late[file], digests.get(file.name)) for file in plan.files)
         manifest = replace(manifest, files=tuple(records))
+        patches = [Patch(file.name, file.offsets[at], data) for file in plan.files for at, data in late[file].items()]
         destination.complete(receipts, patches, manifest.to_bytes())
         if approve:
             approve(destination.staged())
+        publishing = True
         destination.publish()
         return manifest
-    except (InputError, VerificationError, DiskFullError):
-        resumable = False  # The same job would fail again, and its files only take room.
+    except (InputError, VerificationError, DiskFullError) as error:
+        # Otherwise the same job would fail again, and its files only take room.
+        resumable &= publishing or (bool(receipts) and isinstance(error, AccessError))
         raise
     finally:
         destination.close(keep=resumable)
 
 
 def _write_pieces(
-    plan: Plan, pieces: Sequence[Piece], destination: Destination, schedule: Schedule, key: str | None, tell: Progress
-) -> dict[int, Receipt]:
-    sink, receipts = destination.begin(plan, pieces, key)
-    done, total = sum(pieces[index].size for index in receipts), plan.size
+    pieces: Sequence[Piece],
+    receipts: dict[int, Receipt],
+    sink: Sink,
+    destination: Destination,
+    schedule: Schedule,
+    tell: Progress,
+) -> None:
+    """Write those that have no receipt, and add theirs."""
+    done, total = sum(pieces[index].size for index in receipts), sum(piece.size for piece in pieces)
     finished = schedule({index: piece for index, piece in enumerate(pieces) if index not in receipts}, sink)
     try:
         tell(done, total)
@@ -72,7 +86,17 @@ def _write_pieces(
             tell(done := done + pieces[index].size, total)
     finally:
         getattr(finished, "close", lambda: None)()  # Nothing may still be writing when the staging is cleared.
-    return receipts
+
+
+def _passing_whole(files: Sequence[OutputFile], resumed: Sequence[Piece]) -> list[str]:
+    """The files whose final bytes all go through the sink."""
+    begun = {file for piece in resumed for file in piece.files}
+    return [file.name for file in files if file not in begun and not _has_late(file)]
+
+
+def _record(file: OutputFile, checksums: Sequence[int], late: Mapping[int, bytes], sha256: str | None) -> FileRecord:
+    final = (crc32(late[at]) if at in late else checksum for at, checksum in enumerate(checksums))
+    return FileRecord(file.name, file.size, file_crc32(final, map(size_of, file.segments)), sha256)
 
 
 def _segment_checksums(
@@ -91,16 +115,18 @@ def _late_bytes(file: OutputFile, checksums: Sequence[int]) -> dict[int, bytes]:
     return {at: segment.fill(checksums) for at, segment in enumerate(file.segments) if isinstance(segment, Late)}
 
 
-class _Discard:
-    def write(self, name: str, offset: int, data: memoryview) -> str:
-        return ""
+def _has_late(file: OutputFile) -> bool:
+    return any(isinstance(segment, Late) for segment in file.segments)
+
+
+def _filled(file: OutputFile, late: Mapping[int, bytes]) -> OutputFile:
+    return replace(file, segments=[late.get(at, segment) for at, segment in enumerate(file.segments)])
 
 
 def _without_late(file: OutputFile, schedule: Schedule) -> OutputFile:
     """Learn a file's late segments by making it once without storing it."""
-    if not any(isinstance(segment, Late) for segment in file.segments):
+    if not _has_late(file):
         return file
     pieces = cut([file])
-    receipts = dict(schedule(dict(enumerate(pieces)), _Discard()))
-    known = _late_bytes(file, _segment_checksums([file], pieces, receipts)[file])
-    return replace(file, segments=[known.get(at, segment) for at, segment in enumerate(file.segments)])
+    receipts = dict(schedule(dict(enumerate(pieces)), Discard()))
+    return _filled(file, _late_bytes(file, _segment_checksums([file], pieces, receipts)[file]))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
+from ..common.coded import Coded, code_of
 from ..common.errors import InputError
 from ..common.fields import Fields, count, integer, list_of, text
 from ..storage.location import Location
@@ -27,6 +29,8 @@ class FileRecord:
     size: int
     crc32: str | None = None
     """Eight hex digits; None in a dry run. CRCs of pieces combine, so it does not depend on how the file was cut."""
+    sha256: str | None = None
+    """If it was asked for."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,10 @@ class Input:
     """None for a model in memory."""
     identity: str | None
     """A digest of the names, sizes and versions of the files that were read."""
+    stamp: str | None = None
+    """For local files, one that also tells them from others of the same sizes and times. A copy has another."""
+    commit: str | None = None
+    """For a model on the hub."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +65,15 @@ class Manifest:
     job: Job
     warnings: tuple[str, ...]
     files: tuple[FileRecord, ...]
+    warning_codes: tuple[str, ...] = ()
+    """That of each warning. Manifests from before there were codes have none."""
+    labels: Mapping[str, str] = field(default_factory=dict)
+    """The user's own facts."""
+
+    def warned(self, warnings: Iterable[str]) -> Manifest:
+        """With these warnings too."""
+        every = tuple(dict.fromkeys([*self.warnings, *warnings]))
+        return replace(self, warnings=every, warning_codes=tuple(map(code_of, every)))
 
     def to_bytes(self) -> bytes:
         return json_bytes({"format_version": FORMAT_VERSION, **MANIFEST_V1.write(self)})
@@ -70,6 +87,7 @@ FILE_V1 = Schema(
         Key("name", text),
         Key("size", integer),
         Key("crc32", text),
+        Key("sha256", text, None),
     ],
 )
 INPUT_V1 = Schema(
@@ -77,6 +95,8 @@ INPUT_V1 = Schema(
     [
         Key("path", text, None, always_written=True),
         Key("identity", text, None, always_written=True),
+        Key("stamp", text, None),
+        Key("commit", text, None),
     ],
 )
 JOB_V1 = Schema(
@@ -97,6 +117,8 @@ MANIFEST_V1 = Schema(
         Key("tool_version", text),
         Key("job", JOB_V1),
         Key("warnings", list_of(text), (), always_written=True),
+        Key("warning_codes", list_of(text), ()),
+        Key("labels", mapping, {}),
         Key("files", ListOf(FILE_V1)),
     ],
 )
@@ -116,7 +138,10 @@ def parse_manifest(fields: Fields) -> Manifest:
     version = fields.get("format_version", count)
     if version > FORMAT_VERSION:
         raise InputError(f"{fields.origin} has format version {version}, from a newer weightcast. Upgrade weightcast.")
-    return MANIFEST_V1.read(fields)
+    manifest = MANIFEST_V1.read(fields)
+    if len(manifest.warning_codes) != len(manifest.warnings):
+        return manifest
+    return replace(manifest, warnings=tuple(map(Coded, manifest.warning_codes, manifest.warnings)))
 
 
 def file_crc32(checksums: Iterable[int], sizes: Iterable[int]) -> str:
@@ -129,10 +154,23 @@ def file_crc32(checksums: Iterable[int], sizes: Iterable[int]) -> str:
 
 def crc32_of(source: ByteSource, offset: int = 0, size: int | None = None) -> int:
     """The checksum of a file, or of a range of it."""
-    checksum, end = 0, source.size if size is None else offset + size
-    with scratch((source.block_bytes,), U8) as buffer:
-        for start in range(offset, end, len(buffer)):
-            block = buffer[: end - start].data
-            source.read_into(block, start)
-            checksum = crc32(block, checksum)
+    checksum = 0
+    for block in _blocks(source, offset, source.size if size is None else offset + size):
+        checksum = crc32(block, checksum)
     return checksum
+
+
+def sha256_of(source: ByteSource) -> str:
+    digest = hashlib.sha256()
+    for block in _blocks(source, 0, source.size):
+        digest.update(block)
+    return digest.hexdigest()
+
+
+def _blocks(source: ByteSource, start: int, end: int) -> Iterator[memoryview]:
+    """Each is valid until the next."""
+    with scratch((source.block_bytes,), U8) as buffer:
+        for at in range(start, end, len(buffer)):
+            block = buffer[: end - at].data
+            source.read_into(block, at)
+            yield block

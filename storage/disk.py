@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import errno
+import functools
 import os
+import stat
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,7 +18,7 @@ from ..tensors.scratch import PAGE
 
 BINARY = getattr(os, "O_BINARY", 0)
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_FORBIDDEN = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG)
+_FORBIDDEN = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG, errno.ELOOP)
 
 
 @contextmanager
@@ -61,9 +63,47 @@ def allocate(path: Path, size: int) -> None:
         os.ftruncate(descriptor, size)
 
 
+def sync(descriptor: int) -> None:
+    """On macOS, fsync stops at the drive's own cache."""
+    if sys.platform == "darwin":
+        import fcntl
+
+        with suppress(OSError):  # Network volumes lack it.
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)
+
+
 def sync_folder(path: Path) -> None:
     with suppress(OSError), opened(path, os.O_RDONLY) as descriptor:  # Windows and some network volumes cannot.
-        os.fsync(descriptor)
+        sync(descriptor)
+
+
+def copy_access(old: Path, new: Path, extra_mode: int = 0) -> bool:
+    """Give `new` the mode, owner and access lists of `old`. False if this user or the volume cannot give them all."""
+    status, whole = os.stat(old), True
+    steps = [functools.partial(os.chmod, new, stat.S_IMODE(status.st_mode) | extra_mode)]
+    if sys.platform != "win32":
+        steps[:0] = [functools.partial(os.chown, new, *ids) for ids in ((-1, status.st_gid), (status.st_uid, -1))]
+    if sys.platform == "linux":
+        with suppress(OSError):
+            lists = [name for name in os.listxattr(old) if name.startswith("system.")]
+            steps[:0] = [functools.partial(os.setxattr, new, name, os.getxattr(old, name)) for name in lists]
+    for step in steps:
+        try:
+            step()
+        except OSError:
+            whole = False
+    return whole
+
+
+def check_writable(path: Path) -> None:
+    """Raise the OSError that making a file or folder at `path` would, but make nothing."""
+    with suppress(FileNotFoundError):
+        os.lstat(path)  # For a name that is too long, a loop of links, or a file in place of a folder.
+    existing = next(folder for folder in path.parents if os.path.lexists(folder))
+    if not os.access(existing, os.W_OK | os.X_OK):
+        raise OSError(errno.EACCES, f"{existing} is read-only, or closed to this user")
 
 
 def try_lock(descriptor: int) -> bool:

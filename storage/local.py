@@ -8,20 +8,33 @@ import stat
 import threading
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from ..common.errors import InputError, StorageError
 from ..tensors import kernels
 from ..tensors.dtypes import Array
 from ..tensors.stored import ByteSource
 from .disk import BINARY
-from .location import Location
+from .location import STAMP, Location
+from .stopping import check_stop
 
 OPEN_FILES = 48
 """Checkpoints come in up to a thousand files, and a process may be allowed only 256."""
 
 
 def _identity(status: os.stat_result) -> str:
-    return f"{status.st_size}:{status.st_mtime_ns}"
+    """Tools copy sizes and times along with a file, but none can set its inode or the time that this last changed."""
+    return f"{status.st_size}:{status.st_mtime_ns}{STAMP}{status.st_ino}:{status.st_ctime_ns}"
+
+
+def _is_unchanged(before: os.stat_result, now: os.stat_result) -> bool:
+    """A new or lost name, owner or mode also moves the time of the last change, but no byte."""
+    if (before.st_size, before.st_mtime_ns) != (now.st_size, now.st_mtime_ns):
+        return False
+    relabelled = any(
+        getattr(before, part) != getattr(now, part) for part in ("st_nlink", "st_mode", "st_uid", "st_gid")
+    )
+    return before.st_ino == now.st_ino and (before.st_ctime_ns == now.st_ctime_ns or relabelled)
 
 
 class _Descriptor:
@@ -59,16 +72,27 @@ class LocalFile(ByteSource):
     def __init__(self, path: Path) -> None:
         self.name, self.path, self._token = str(path), os.path.abspath(path), os.urandom(8)
         try:
-            status = os.stat(path)
-            if not stat.S_ISREG(status.st_mode):
+            if not stat.S_ISREG(os.stat(path).st_mode):
                 raise InputError(f"{path} is not a regular file.")
-            _descriptor(self.path, self._token)
+            descriptor = _descriptor(self.path, self._token)
+            status = os.fstat(descriptor.number)
         except FileNotFoundError:
             cause = "is a link to a file that is gone" if path.is_symlink() else "is missing"
             raise InputError(f"{path} {cause}. Download or copy it again.") from None
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}.") from None
         self.size, self.identity = status.st_size, _identity(status)
+        self._status: os.stat_result | None = status
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another machine may see the same file under another inode."""
+        return {**vars(self), "_status": None}
+
+    def _has_changed(self, descriptor: _Descriptor) -> bool:
+        now = os.fstat(descriptor.number)
+        if self._status is None:
+            return _identity(now).partition(STAMP)[0] != self.identity.partition(STAMP)[0]
+        return not _is_unchanged(self._status, now)
 
     def read(self, offset: int, size: int) -> bytes:
         """A large header is spared its copy. The general way reports errors and changes."""
@@ -77,16 +101,17 @@ class LocalFile(ByteSource):
             with suppress(OSError):
                 descriptor = _descriptor(self.path, self._token)
                 data = os.pread(descriptor.number, size, offset)
-                if len(data) == size and _identity(os.fstat(descriptor.number)) == self.identity:
+                if len(data) == size and not self._has_changed(descriptor):
                     return data
         return super().read(offset, size)
 
     def read_into(self, out: memoryview, offset: int) -> None:
+        check_stop()
         try:
             descriptor = _descriptor(self.path, self._token)
             while out and (count := descriptor.read_some(out, offset)):
                 out, offset = out[count:], offset + count
-            changed = bool(out) or _identity(os.fstat(descriptor.number)) != self.identity
+            changed = bool(out) or self._has_changed(descriptor)
         except OSError as error:
             raise StorageError(f"Cannot read {self.name}: {error.strerror}.") from None
         if changed:

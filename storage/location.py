@@ -9,9 +9,15 @@ from ..common import limits
 from ..common.errors import InputError
 from ..tensors.stored import ByteSource
 
+STAMP = "#"
+"""In a file's identity, what follows this mark tells the file from its faithful copies."""
+
 
 class Location(ABC):
     """`str()` of a location is for messages and manifests, and holds no credentials."""
+
+    warnings: tuple[str, ...] = ()
+    """Doubts whether this is what the user named."""
 
     def __init__(self, opened: dict[str, str] | None = None) -> None:
         self.opened = {} if opened is None else opened

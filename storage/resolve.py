@@ -13,8 +13,10 @@ from .local import LocalLocation
 from .location import Location
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
-_REPO = r"(?P<repo>\w[\w.-]*/\w[\w.-]*)"
+_REPO = r"(?P<repo>\w[\w.-]*(/\w[\w.-]*)?)"
 _HUB_ID = re.compile(rf"{_REPO}(@(?P<revision>\S+))?", re.ASCII)
+_WITHOUT_OWNER = ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl", "distilgpt2", "openai-gpt")
+"""The decoders that are older than the hub's owners. Any other single word is a path."""
 _HUB_URI = re.compile(rf"(models/)?{_REPO}(@(?P<revision>refs/\w+/[^/]+|[^/]+))?(/(?P<path>.*))?", re.ASCII)
 _HUB_PAGE = re.compile(rf"{_REPO}(/(tree|blob|resolve|commit)/(?P<revision>[^/]+)(/(?P<path>.*))?)?", re.ASCII)
 _HUB_HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co")
@@ -32,6 +34,8 @@ def is_hub_id(source: str, base: Path = Path()) -> bool:
     match = _HUB_ID.fullmatch(source)
     if not match or os.path.lexists(base / source):
         return False
+    if "/" not in match["repo"]:
+        return match["repo"] in _WITHOUT_OWNER
     return bool(match["revision"]) or not (source.endswith(_FILE_ENDINGS) or os.path.isdir((base / source).parent))
 
 
@@ -75,7 +79,8 @@ def _parse_hub_url(url: str) -> re.Match[str]:
 
 
 def _on_hub(match: re.Match[str], stream: bool) -> Location:
-    from .hub import HubLocation, find_snapshot
+    from .hub import HubLocation
+    from .hub_snapshot import find_snapshot
 
     snapshot = find_snapshot(match["repo"], unquote(match["revision"] or "main"))
     location = HubLocation(snapshot, unquote(match.groupdict().get("path") or ""), stream)
@@ -90,5 +95,9 @@ def _no_such_path(path: str) -> InputError:
     folder, name = os.path.split(path.rstrip("/\\"))
     if close := difflib.get_close_matches(name, LocalLocation(folder).names(), n=1):
         return InputError(f"{path} does not exist. Did you mean {os.path.join(folder, close[0])}?")
-    hub = f" For the Hugging Face model of that name, write hf://{path}." if _HUB_ID.fullmatch(path) else ""
+    hub = (
+        f" For the Hugging Face model of that name, write hf://{path}."
+        if "/" in path and _HUB_ID.fullmatch(path)
+        else ""
+    )
     return InputError(f"{path} does not exist.{'' if path.endswith(_FILE_ENDINGS) else hub}")

@@ -77,9 +77,10 @@ class S3Location(Location):
 
     def overlook(self, prefix: str, names: Iterable[str]) -> None:
         """From now on, this location and its relatives take these files of a folder to be absent."""
-        listing = self._listings[prefix.rstrip("/")] = self.bucket.list(prefix)
         for name in names:
-            listing.files.pop(name, None)
+            folder, _, file = (prefix + name).rpartition("/")
+            S3Location(self.bucket, folder, self).names()
+            self._listings[folder].files.pop(file, None)
 
     def _around(self) -> Listing | None:
         """The parent's listing, if we have it. We may have no right to ask for it."""

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from ..common.coded import code_of
 from ..common.errors import VerificationError
 
 STEPS = ("checksums", "structure", "values", "logits", "tokens")
@@ -86,6 +87,7 @@ class VerificationReport:
             "source": self.source,
             "steps": {name: step.to_dict() for name, step in self.steps.items()},
             "warnings": self.warnings,
+            "warning_codes": [code_of(warning) for warning in self.warnings],
             "seconds": self.seconds,
         }
 

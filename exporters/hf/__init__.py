@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from ...canonical.features import FEATURES
 from ...canonical.model import Model
+from ...common.fields import byte_count
 from ...runtime_formats.plan import OutputFile, Plan
 from ...runtime_formats.text import json_bytes
 from ...tensors import dtypes
@@ -19,7 +20,7 @@ from .as_stored import as_stored
 from .contents import Contents
 from .form import prepare, stored_form
 from .respelled import config_file, fit, respelled
-from .shards import byte_count, weight_files
+from .shards import weight_files
 from .side_files import is_tokenizer_file
 from .usage import loading_code
 

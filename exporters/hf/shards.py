@@ -2,23 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
-from typing import Any
 
 from ...runtime_formats.plan import OutputFile, small_files
 from ...runtime_formats.safetensors import safetensors_file
 from ...runtime_formats.text import json_bytes
 from ...tensors.tensor import Tensor
-
-
-def byte_count(value: Any) -> int:
-    """Bytes, or a number with a unit: GB is 10**9 and GiB is 2**30, as in transformers."""
-    if match := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])(I?))?B?", str(value).strip().upper()):
-        amount, prefix, binary = match.groups(" ")
-        if size := int(float(amount) * (1024 if binary == "I" else 1000) ** " KMGT".index(prefix)):
-            return size
-    raise ValueError("a size such as 5GB or 500MiB")
 
 
 def weight_files(tensors: Mapping[str, Tensor], limit: int) -> list[OutputFile]:

@@ -11,6 +11,10 @@ from .base import Destination
 
 def destination_for(out: str | os.PathLike[str], single_file: bool, verify: bool = False) -> Destination:
     """`verify` says that the staged output will be read before it is published."""
+    if not os.fspath(out) or "\0" in os.fspath(out):
+        raise InputError(f"The output {os.fspath(out)!r} is no path. For the working directory, write a dot.")
+    if single_file and os.path.basename(out) in ("", ".", ".."):
+        raise InputError(f"{os.fspath(out)} is a folder, but this target writes a file: give its name.")
     if scheme_of(out) == "s3":
         from .s3 import S3Destination
 

@@ -13,6 +13,7 @@ from ...runtime_formats.manifest import Manifest
 from ...runtime_formats.plan import Plan
 from ...storage.location import Location
 from ..pieces import Piece, Receipt, Sink
+from .overwrite import manifest_at, whole_export
 
 
 class Patch(NamedTuple):
@@ -26,6 +27,7 @@ class Destination(ABC):
 
     name: str
     """The last component of the path."""
+    single_file: bool
     can_patch = True
     """If not, the writer makes files with late segments twice: first only to learn their checksums."""
 
@@ -38,8 +40,24 @@ class Destination(ABC):
         return None
 
     @abstractmethod
+    def location(self) -> Location:
+        """The output as it stands now, if it does."""
+
+    @abstractmethod
+    def recover(self) -> None:
+        """Tidy up after a job that was killed while it published. Nothing else before `begin` changes anything."""
+
+    def is_half_published(self) -> bool:
+        """Whether `recover` would put an earlier output back. Until then, what stands here cannot be judged."""
+        return False
+
+    def earlier(self) -> Manifest | None:
+        """The manifest of the export that stands here, whole or not."""
+        return manifest_at(self.location(), self.single_file)
+
     def current(self) -> Manifest | None:
         """The manifest of the export that stands here, if all its files do too, with their sizes."""
+        return whole_export(self.location(), self.single_file)
 
     @abstractmethod
     def check(self, plan: Plan, force: bool, sources: Collection[str]) -> None:

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import os
 import shutil
+import stat
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from ...common.errors import DiskFullError
-from ...runtime_formats.manifest import Manifest, crc32_of, manifest_name
+from ...runtime_formats.manifest import crc32_of, manifest_name
 from ...runtime_formats.plan import Plan
 from ...storage import disk
 from ...storage.local import LocalFile, LocalLocation, close_files
 from ...storage.location import Location
 from ..pieces import Piece, Receipt, Sink
 from .base import Destination, Patch
-from .overwrite import CLUTTER, STAGING, files_to_replace, overlaps_source, whole_export
+from .overwrite import CLUTTER, STAGING, files_to_replace, overlaps_source
+from .source_files import SourceFiles
 from .workspace import Workspace
 
 
@@ -27,17 +29,18 @@ class LocalDestination(Destination):
     def __init__(self, path: str | os.PathLike[str], single_file: bool) -> None:
         self.given, self.single_file = Path(path), single_file
         # A link to a folder is followed, so that the export lands on the disk that it leads to.
-        self.path = self.given.parent.resolve() / self.given.name if single_file else self.given.resolve()
+        self.folder = Path(os.path.realpath(self.given.parent if single_file else self.given))
+        self.path = self.folder / self.given.name if single_file else self.folder
         self.name = self.path.name
-        self.folder = self.path.parent if single_file else self.path
-        self._inside = not single_file and self._must_stay()
-        hidden = self.path / STAGING if self._inside else self.path.parent / f".{self.name}{STAGING}"
-        self._workspace = Workspace(hidden, str(self))
-        self._created = [folder for folder in hidden.parents if not os.path.lexists(folder)]
+        beside = Workspace(self.path.parent / f".{self.name}{STAGING}", str(self))
+        self._inside = not single_file and not beside.is_unsettled and self._must_stay()
+        self._workspace = Workspace(self.path / STAGING, str(self)) if self._inside else beside
+        self._created = [folder for folder in self._workspace.path.parents if not os.path.lexists(folder)]
         self._manifest = manifest_name(self.name, single_file)
 
     def __str__(self) -> str:
-        return str(self.given)
+        """A command would take a leading dash for a flag."""
+        return os.path.join(os.curdir, self.given) if str(self.given).startswith("-") else str(self.given)
 
     def _must_stay(self) -> bool:
         """Empty folders keep their owner and mode; mount points and working directories cannot be swapped."""
@@ -47,32 +50,39 @@ class LocalDestination(Destination):
             or names <= CLUTTER
             or _is_mount_point(self.path)
             or not all(os.access(folder, os.W_OK) for folder in (self.path, self.path.parent))
-            or self.path == Path.cwd()
+            or os.path.samefile(self.path, os.curdir)
         )
 
-    def current(self) -> Manifest | None:
-        self._recover()
-        return whole_export(LocalLocation(self.given), self.single_file)
+    def location(self) -> Location:
+        return LocalLocation(self.given)
 
-    def check(self, plan: Plan, force: bool, sources: Collection[str]) -> None:
-        self._plan, self._force = plan, force
-        self._sources = {Path(os.path.realpath(source)) for source in sources}
-        self._recover()
-        self._replaced()
-
-    def _recover(self) -> None:
-        """Tidy up after a job that was killed while it published."""
+    def recover(self) -> None:
         if os.path.isdir(self._workspace.path):
             with disk.writing(self):
-                self._workspace.acquire()
-                self._workspace.release(keep=self._workspace.resumable)
+                try:
+                    self._workspace.acquire()
+                finally:
+                    self._workspace.release(keep=self._workspace.resumable)
+
+    def is_half_published(self) -> bool:
+        return self._workspace.is_half_published
+
+    def check(self, plan: Plan, force: bool, sources: Collection[str]) -> None:
+        self._plan, self._force, self._sources = plan, force, SourceFiles(sources)
+        self._names = [*(file.name for file in plan.files), self._manifest]
+        if not self.is_half_published():
+            self._replaced()
+        with disk.writing(self):
+            with suppress(FileNotFoundError):
+                os.stat(self.folder)  # It may be a loop of links.
+            disk.check_writable(self._workspace.path)
 
     def _replaced(self) -> list[str]:
-        if not self.single_file and any(self.path in source.parents for source in self._sources):
+        if any(map(self._sources.lie_in, [self._workspace.path, *([] if self.single_file else [self.path])])):
             raise overlaps_source(self, "holds")
-        replaced = files_to_replace(LocalLocation(self.given), self.single_file, self._plan, self._force)
+        replaced = files_to_replace(self.location(), self.single_file, self._plan, self._force)
         for name in replaced:
-            if (self.folder / name).resolve() in self._sources:
+            if self._sources.include(self.folder / name):
                 raise overlaps_source(name, "is part of")
         return replaced
 
@@ -93,12 +103,15 @@ class LocalDestination(Destination):
         workspace = self._workspace
         with disk.writing(self):
             workspace.acquire()
-            self._replaced()  # Another job may have published since the check.
+            replaced = self._replaced()  # Another job may have published since the check.
             journal = workspace.resume(key)
             if message := self.shortage(plan):
                 raise DiskFullError(message)
+            for name in self._names:
+                (workspace.new / name).parent.mkdir(parents=True, exist_ok=True)
+                (workspace.new / name).touch()
+            self._inherit_access(replaced, stat.S_IRUSR | stat.S_IWUSR)  # What was private is not staged in the open.
             for file in plan.files:
-                (workspace.new / file.name).parent.mkdir(parents=True, exist_ok=True)
                 disk.allocate(workspace.new / file.name, file.size)
         staged = {file.name: LocalFile(workspace.new / file.name) for file in plan.files} if journal else {}
         written = {index: receipt for index, receipt in journal.items() if _intact(pieces[index], receipt, staged)}
@@ -112,34 +125,63 @@ class LocalDestination(Destination):
         new = self._workspace.new
         with disk.writing(self):
             (new / self._manifest).write_bytes(manifest)
-            for name in [*(file.name for file in self._plan.files), self._manifest]:
+            for name in self._names:
                 with disk.opened(new / name, os.O_WRONLY) as descriptor:
                     for patch in patches:
                         if patch.name == name:
                             disk.write_at(descriptor, patch.data, patch.offset)
-                    os.fsync(descriptor)
+                    disk.sync(descriptor)
             disk.sync_folder(new)
 
     def staged(self) -> Location:
         return LocalLocation(self._workspace.new / self.name if self.single_file else self._workspace.new)
 
     def publish(self) -> None:
-        new, old = self._workspace.new, self._workspace.old
         replaced = self._replaced()  # The user may have put something there meanwhile.
         close_files()
         with disk.writing(self):
-            if self.single_file or self._inside:
-                entry, *others = dict.fromkeys(file.name.partition("/")[0] for file in self._plan.files)
-                old.mkdir(exist_ok=True)
-                moves = [(self.folder / name, old / name) for name in replaced]
-                moves += [(new / name, self.folder / name) for name in (*others, self._manifest, entry)]
-            elif self.path.exists():
-                shutil.rmtree(old, ignore_errors=True)
-                shutil.copymode(self.path, new)
-                moves = [(self.path, old), (new, self.path)]
-            else:
-                moves = [(new, self.path)]
+            shutil.rmtree(self._workspace.old, ignore_errors=True)
+            self._inherit_access(replaced)
+            if self.single_file or self._inside or not self._swap(replaced):
+                self._move_files(replaced)
+
+    def _inherit_access(self, replaced: Sequence[str], extra_mode: int = 0) -> None:
+        """A file is as open as the one that it replaces, and a file of a new name as the least open of those."""
+        files = {name: self.folder / name for name in replaced}
+        modes = {name: file.stat().st_mode & 0o777 for name, file in files.items() if file.exists()}
+        if not modes:
+            return
+        strictest, new = min(modes, key=lambda name: modes[name].bit_count()), self._workspace.new
+        for name in self._names:
+            disk.copy_access(files[name if name in modes else strictest], new / name, extra_mode)
+        if not self.single_file:
+            disk.copy_access(self.path, new, stat.S_IRWXU)
+
+    def _swap(self, replaced: Sequence[str]) -> bool:
+        """False, with nothing changed, where a new folder cannot stand in for the old one."""
+        new, old = self._workspace.new, self._workspace.old
+        moves = [(new, self.path)]
+        if self.path.exists():
+            # A subfolder has a mode of its own, and anything that is not replaced must stay.
+            if set(os.listdir(self.path)) != set(replaced) or not disk.copy_access(self.path, new):
+                return False
+            moves.insert(0, (self.path, old))
+        try:
             self._workspace.move(moves)
+        except OSError:  # Some mounted buckets rename files, but no folders or only small ones.
+            if self._workspace.is_unsettled or not new.exists():
+                raise
+            return False
+        return True
+
+    def _move_files(self, replaced: Sequence[str]) -> None:
+        new, old = self._workspace.new, self._workspace.old
+        entry, *others = self._names
+        moves = [(self.folder / name, old / name) for name in replaced]
+        self._workspace.move([*moves, *((new / name, self.folder / name) for name in (*others, entry))])
+        for subfolder in sorted({parent for name in replaced for parent in Path(name).parents[:-1]}, reverse=True):
+            with suppress(OSError):  # Only empty ones go.
+                (self.folder / subfolder).rmdir()
 
     def close(self, keep: bool) -> None:
         close_files()

@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import fnmatch
+import os
+from collections.abc import Collection, Iterator
+from pathlib import PurePosixPath
 
 from ...common.errors import InputError, listing
-from ...runtime_formats.manifest import FOLDER_MANIFEST, Manifest, manifest_name, parse_manifest
+from ...runtime_formats.manifest import Manifest, manifest_name, parse_manifest
 from ...runtime_formats.plan import Plan
 from ...runtime_formats.text import read_fields
 from ...storage.location import Location
 
 STAGING = ".weightcast-partial"
 CLUTTER = {STAGING, "lost+found", ".DS_Store", "Thumbs.db", "desktop.ini"}
-"""What a folder may hold and still count as empty."""
+"""What a folder may hold and still count as empty. It is left where it is."""
 
 
 def manifest_at(output: Location, single_file: bool) -> Manifest | None:
-    """The manifest of an earlier export, if it can be read."""
-    return _readable((output.parent if single_file else output) / manifest_name(output.name, single_file))
+    """The manifest of an earlier export, if it can be read. A copy of another file's says nothing about this one."""
+    manifest = _readable((output.parent if single_file else output) / manifest_name(output.name, single_file))
+    if single_file and manifest and output.name not in (record.name for record in manifest.files):
+        return None
+    return manifest
 
 
 def whole_export(output: Location, single_file: bool) -> Manifest | None:
@@ -33,43 +39,50 @@ def files_to_replace(output: Location, single_file: bool, plan: Plan, force: boo
         wanted = "a file: give its name" if single_file else "a folder"
         raise InputError(f"{output} is a {'folder' if single_file else 'file'}, but this target writes {wanted}.")
     folder = output.parent if single_file else output
-    present = set(folder.names()) - CLUTTER
     own_manifest = manifest_name(output.name, single_file)
     manifest = manifest_at(output, single_file)
     recorded = [record.name for record in manifest.files] if manifest else []
     earlier = [*recorded[:1], own_manifest, *recorded[1:]] if manifest else []
-    claimed = sorted(name for name in present if any(fnmatch.fnmatchcase(name, glob) for glob in plan.claims))
-    if spoiled := sorted(name for name in present if any(fnmatch.fnmatchcase(name, glob) for glob in plan.spoils)):
+    written = {own_manifest, *(file.name for file in plan.files)}
+    subfolders = {parent.as_posix() for name in (*earlier, *written) for parent in PurePosixPath(name).parents}
+    present = set(_entries(folder, subfolders))
+    if spoiled := _matching(present, plan.spoils):
         raise InputError(
             f"Whatever loads {listing(spoiled)} in {folder} would load the files of {output.name} with them. "
             "Choose a name that does not extend theirs, or another folder."
         )
-    in_the_way = present & {own_manifest, *(file.name for file in plan.files)} if single_file else present
-    foreign = in_the_way.difference(earlier, claimed) | (_of_neighbours(folder, present - {own_manifest}, claimed))
-    if foreign:
+    replaced = [name for name in dict.fromkeys(earlier) if name in present and not (folder / name).is_dir()]
+    others = present.difference(replaced)
+    if foreign := sorted(others & written if single_file else others):
         raise InputError(
-            f"{folder} holds {listing(sorted(foreign))}, which no earlier export to {output} wrote. "
+            f"{folder} holds {listing(foreign)}, which no earlier export to {output} wrote. "
             "Not even --force replaces such files: choose another output, or move them away."
         )
-    replaced = [name for name in dict.fromkeys([*earlier, *claimed]) if name in present]
-    if replaced and not force:
-        if output.name in replaced or not single_file:
-            raise InputError(f"{output} already holds an export. Add --force to replace it.")
+    if mixed := _matching(others, plan.claims):
         raise InputError(
-            f"{listing(replaced)} in {folder} would be mixed up with the new {output.name}. "
-            "Add --force to replace them as one set, or choose another name."
+            f"Whatever loads {output.name} would mix in {listing(mixed)} in {folder}, which no earlier export to it "
+            "wrote. Not even --force replaces such files: choose another name, or move them away."
         )
+    if replaced and not force:
+        raise InputError(f"{output} already holds an export. Add --force to replace it.")
     return replaced
+
+
+def _entries(folder: Location, subfolders: Collection[str], prefix: str = "") -> Iterator[str]:
+    """The names in a folder, with those of `subfolders` opened. A link is not: it leads to someone else's files."""
+    for name in set(folder.names()) - CLUTTER:
+        if prefix + name in subfolders and (child := folder / name).is_dir() and not os.path.islink(child.address):
+            yield from _entries(child, subfolders, f"{prefix}{name}/")
+        else:
+            yield prefix + name
+
+
+def _matching(names: Collection[str], globs: Collection[str]) -> list[str]:
+    return sorted(name for name in names if any(fnmatch.fnmatchcase(name, glob) for glob in globs))
 
 
 def overlaps_source(culprit: object, relation: str) -> InputError:
     return InputError(f"{culprit} {relation} the source, which is never written to. Choose another output.")
-
-
-def _of_neighbours(folder: Location, present: set[str], names: list[str]) -> set[str]:
-    """Those of `names` that belong to another export in the folder."""
-    manifests = (_readable(folder / name) for name in present if names and name.endswith(FOLDER_MANIFEST))
-    return {record.name for manifest in manifests if manifest for record in manifest.files}.intersection(names)
 
 
 def _readable(file: Location) -> Manifest | None:

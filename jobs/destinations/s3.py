@@ -8,12 +8,12 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
-from ...common.errors import InputError, WeightcastError
-from ...runtime_formats.manifest import Manifest, manifest_name
+from ...common.errors import AccessError, InputError, StorageError, WeightcastError
+from ...runtime_formats.manifest import manifest_name
 from ...runtime_formats.plan import Plan
 from ...storage.location import Location
-from ...storage.s3 import S3Location
-from ...storage.s3_client import in_parallel, split_url
+from ...storage.s3 import S3File, S3Location
+from ...storage.s3_client import Stat, in_parallel, split_url
 from ..pieces import Piece, Receipt, Sink
 from .base import Destination, Patch
 from .overwrite import STAGING, files_to_replace, overlaps_source, whole_export
@@ -28,7 +28,7 @@ class S3Destination(Destination):
 
     def __init__(self, url: str, single_file: bool, verify: bool) -> None:
         self.bucket, self.key = split_url(url)
-        if single_file and (not self.key or url.endswith("/")):
+        if single_file and not self.key:
             raise InputError(f"{self}/ is a folder, but this target writes a file: give its name.")
         self.single_file, self.verify = single_file, verify
         self.name = posixpath.basename(self.key) or self.bucket.name
@@ -46,26 +46,24 @@ class S3Destination(Destination):
     def least_span(self, size: int) -> int:
         return least_part(size)
 
-    def current(self) -> Manifest | None:
-        self._recover()
-        return whole_export(S3Location(self.bucket, self.key), self.single_file)
+    def location(self) -> Location:
+        return S3Location(self.bucket, self.key)
 
     def check(self, plan: Plan, force: bool, sources: Collection[str]) -> None:
         self._plan, self._force, self._sources = plan, force, sources
         self._names = [*(file.name for file in plan.files), self._manifest]
         if not self.single_file and any(source.startswith(f"{self}/") for source in sources):
             raise overlaps_source(self, "holds")
-        self._recover()
         self._replaced()
 
-    def _recover(self) -> None:
-        """Tidy up after a job that was killed when it had published everything."""
+    def recover(self) -> None:
+        """Only a job that had published everything needs it: the next export finishes any other."""
         job = self._workspace.lease.peek().get("job")
         if job and Upload(self.bucket, self._prefix + self._manifest, "", job).is_finished():
             self._workspace.acquire()
             self._published = self._workspace.lease.notes.get("job") == job
             self.close(keep=True)
-            self._published = False
+            self._published = self.bucket.link.giving_up = False
 
     def _replaced(self) -> list[str]:
         """The files that must go: an earlier export, or what an interrupted publishing left."""
@@ -83,6 +81,8 @@ class S3Destination(Destination):
         self._pieces, workspace = pieces, self._workspace
         workspace.acquire()
         self._replaced()  # Another job may have published since the check.
+        if self.verify:
+            workspace.require_erasable()
         key = key and f"{key}:{self._staging}:{len(pieces)}"
         objects = sorted({prefix + name for prefix in (self._staging, self._prefix) for name in self._names})
         parts = self._parts_held() if workspace.holds(key) else {}
@@ -122,7 +122,6 @@ class S3Destination(Destination):
 
     def complete(self, receipts: Mapping[int, Receipt], patches: Sequence[Patch], manifest: bytes) -> None:
         self._workspace.save()
-        self._sizes = {file.name: file.size for file in self._plan.files} | {self._manifest: len(manifest)}
         self._etags: dict[str, list[str]] = defaultdict(list)
         for index, piece in enumerate(self._pieces):
             for file, etag in zip(piece.files, receipts[index].tokens, strict=True):
@@ -136,13 +135,26 @@ class S3Destination(Destination):
         return S3Location(self.bucket, self._staging + self.name if self.single_file else self._staging.rstrip("/"))
 
     def publish(self) -> None:
-        """The entry file is the first to go and the last to come, but for the manifest."""
-        entry, *others, manifest = keys = [self._prefix + name for name in self._names]
-        for name, key in zip(self._names, keys, strict=True):
-            if self.verify and key not in self._finished:
-                self._etags[key] = self._uploads[key].copy(self._staging + name, self._sizes[name])
+        if self.verify:
+            for name, stat in self.bucket.list(self._staging, recursive=True).files.items():
+                self._copy(name, stat)
         replaced = self._replaced()  # The user may have put something there meanwhile.
         self._workspace.lease.renew(leftovers=list(dict.fromkeys([*replaced, *self._names])))
+        try:
+            self._replace(replaced)
+        except AccessError as error:
+            raise StorageError(
+                f"{error} With KMS encryption, finishing an upload needs kms:Decrypt. "
+                f"{self} is absent for now, but its parts are kept: the same command finishes it."
+            ) from None
+
+    def _copy(self, name: str, stat: Stat) -> None:
+        if name in self._names and (key := self._prefix + name) not in self._finished:
+            self._etags[key] = self._uploads[key].copy(S3File(self.bucket, self._staging + name, stat))
+
+    def _replace(self, replaced: Sequence[str]) -> None:
+        """The entry file is the first to go and the last to come, but for the manifest."""
+        entry, *others, manifest = keys = [self._prefix + name for name in self._names]
         old = [self._prefix + name for name in replaced]
         for key in dict.fromkeys([*old[:1], entry, manifest]):
             if key in old and key not in self._finished:
@@ -160,5 +172,8 @@ class S3Destination(Destination):
     def close(self, keep: bool) -> None:
         if self._published:
             self._workspace.note_published()
+        self.bucket.link.giving_up = not self._published
+        # Once an old export has begun to go, in this job or an earlier one, the uploads are all that there is.
+        keep = keep or bool(self._workspace.lease.notes.get("leftovers"))
         with suppress(WeightcastError):  # The job's own outcome says more, and the next job tidies up.
             self._workspace.release(keep and not self._published)

@@ -14,13 +14,17 @@ from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple
 
 from ...common.errors import StorageError
-from ...storage.ranged import ATTEMPTS, Interrupted, back_off
+from ...storage.ranged import FEW_ATTEMPTS, Attempts, Interrupted
 from ...storage.s3 import body_of
-from ...storage.s3_client import MISSING, Bucket
+from ...storage.s3_client import MISSING, Bucket, is_versioned
 
 BEAT_SECONDS = 3.0
 LAPSE_SECONDS = 15.0
-_LOST_RACE = ("PreconditionFailed", "ConditionalRequestConflict", *MISSING)
+_LOST_RACE = ("PreconditionFailed", *MISSING)
+
+
+class TakenOverError(StorageError):
+    """The lease has become another job's."""
 
 
 class Note(NamedTuple):
@@ -32,20 +36,21 @@ class Note(NamedTuple):
 
 def read_note(bucket: Bucket, key: str) -> Note | None:
     """A small JSON object, whichever version stands there now."""
-    for attempt in range(1, ATTEMPTS + 1):
+    attempts = Attempts()
+    while True:
         if not (reply := bucket.call("get_object", MISSING, Key=key)):
             return None
         try:
             value = json.loads(b"".join(body_of(reply)))
         except Interrupted:
-            back_off(attempt)
-            continue
+            if attempts.retry():
+                continue
+            raise StorageError(f"Cannot read {bucket.url(key)}: every reply was cut short. Run again.") from None
         except ValueError:
             value = None
         now = reply["ResponseMetadata"]["HTTPHeaders"].get("date")
         age = (parsedate_to_datetime(now) - reply["LastModified"]).total_seconds() - 1 if now else 0
         return Note(value, reply["ETag"], age)
-    raise StorageError(f"Cannot read {bucket.url(key)}: every reply was cut short. Check the network and run again.")
 
 
 class Lease:
@@ -53,6 +58,8 @@ class Lease:
         self.bucket, self.key, self.output = bucket, key, output
         self.notes: dict[str, Any] = {}
         self._holder = secrets.token_hex(8)
+        self.versioned = False
+        """Whether the bucket keeps what is overwritten or deleted. Known once the lease is held."""
         self._conditional = True
         self._writing = threading.Lock()
 
@@ -80,20 +87,23 @@ class Lease:
             self.notes |= notes
             seen = read_note(self.bucket, self.key)
             if _field(seen, "holder") != self._holder or not self._write(seen, None if release else self._holder):
-                raise StorageError(f"Another job took over {self.output} while this one stalled. Let that one finish.")
+                raise TakenOverError(f"Another job took over {self.output} while this one stalled. Let that finish.")
 
     def _write(self, over: Note | None, holder: str | None) -> bool:
         value = {"holder": holder, "beat": secrets.token_hex(8), "notes": self.notes}
         request: dict[str, Any] = {"Key": self.key, "Body": json.dumps(value).encode()}
-        if self._conditional:
-            condition = {"IfMatch": over.etag} if over else {"IfNoneMatch": "*"}
-            if self.bucket.call("put_object", (*_LOST_RACE, "NotImplemented"), **request, **condition):
-                return True
+        condition, attempts = {"IfMatch": over.etag} if over else {"IfNoneMatch": "*"}, Attempts()
+        while self._conditional:
+            if reply := self.bucket.call("put_object", (*_LOST_RACE, "NotImplemented"), **request, **condition):
+                break
             latest = read_note(self.bucket, self.key)
             if (latest and latest.etag) != (over and over.etag):
                 return bool(latest and latest.value == value)  # Ours, if only the first attempt's reply was lost.
-            self._conditional = False  # The condition held, so this store has no conditional writes.
-        self.bucket.call("put_object", **request)
+            # The condition held. A store that refuses it again and again has no conditional writes.
+            self._conditional = attempts.retry(most=FEW_ATTEMPTS)
+        else:
+            reply = self.bucket.call("put_object", **request)
+        self.versioned = is_versioned(reply)
         return True
 
     def _busy(self) -> StorageError:

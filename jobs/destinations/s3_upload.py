@@ -9,7 +9,8 @@ from typing import Any
 
 from ...common.arithmetic import ceil_div
 from ...common.errors import StorageError
-from ...storage.s3_client import DENIED, MISSING, Bucket, in_parallel
+from ...storage.s3 import S3File
+from ...storage.s3_client import DENIED, MISSING, UNSUPPORTED, Bucket, in_parallel
 
 LEAST_PART = 5 << 20
 MOST_PARTS = 10_000
@@ -43,17 +44,22 @@ class Upload:
     def put(self, number: int, data: bytes) -> str:
         return str(self._call("upload_part", PartNumber=number, Body=data)["ETag"])
 
-    def copy(self, key: str, size: int) -> list[str]:
-        """Fill the upload from another object, within the store."""
+    def copy(self, source: S3File) -> list[str]:
+        """Fill the upload from another object: within the store, or through this machine if the store cannot."""
+        size = source.size
         step = max(COPY_PART, least_part(size))
 
-        def copy_part(start: int) -> str:
-            span = {"CopySourceRange": f"bytes={start}-{min(start + step, size) - 1}"} if size > step else {}
-            source = {"Bucket": self.bucket.name, "Key": key}
-            reply = self._call("upload_part_copy", PartNumber=part_number(start, step), CopySource=source, **span)
-            return str(reply["CopyPartResult"]["ETag"])
+        def copy_part(start: int, tolerate: Collection[str] = ()) -> str | None:
+            request: dict[str, Any] = {"CopySource": {"Bucket": self.bucket.name, "Key": source.key}}
+            if size > step:
+                request["CopySourceRange"] = f"bytes={start}-{min(start + step, size) - 1}"
+            reply = self._call("upload_part_copy", tolerate=tolerate, PartNumber=part_number(start, step), **request)
+            return reply.get("CopyPartResult", {}).get("ETag") if reply else None
 
-        return in_parallel(copy_part, range(0, size, step)) if size else [self.put(1, b"")]
+        if size and (first := copy_part(0, (*UNSUPPORTED, *DENIED))):
+            return [first, *map(str, in_parallel(copy_part, range(step, size, step)))]
+        span = least_part(size)
+        return in_parallel(lambda at: self.put(part_number(at, span), source.read(at, span)), range(0, size or 1, span))
 
     def parts(self) -> dict[int, str]:
         """The ETag of each part that the store holds. None are held once the upload is over."""
@@ -86,7 +92,8 @@ def open_uploads(bucket: Bucket, keys: Collection[str]) -> list[Upload]:
         return []
     markers = {"KeyMarker": "NextKeyMarker", "UploadIdMarker": "NextUploadIdMarker"}
     prefix = os.path.commonprefix(list(keys))  # noqa: RUF071  (prefixes of keys are text, not paths)
-    pages = bucket.pages("list_multipart_uploads", markers, tolerate=(*DENIED, *_GONE), Prefix=prefix)
+    prefix = prefix[: prefix.rfind("/") + 1]  # S3 Express lists whole folders only.
+    pages = bucket.pages("list_multipart_uploads", markers, tolerate=(*DENIED, *UNSUPPORTED, *_GONE), Prefix=prefix)
     found = (item for page in pages for item in page.get("Uploads", ()) if item["Key"] in keys)
     return [Upload(bucket, item["Key"], item["UploadId"], "") for item in found]
 

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import json
-import queue
 import secrets
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from ...common.errors import WeightcastError
+from ...common.errors import InputError, WeightcastError
 from ...storage.s3_client import Bucket, in_parallel
 from ..pieces import Receipt
 from . import s3_lease
-from .s3_lease import Lease, read_note
+from .s3_lease import Lease, TakenOverError, read_note
 from .s3_upload import Upload, open_uploads
 
 
@@ -23,7 +22,7 @@ class S3Workspace:
     def __init__(self, bucket: Bucket, prefix: str, output: str) -> None:
         self.bucket, self.prefix = bucket, prefix
         self.lease = Lease(bucket, f"{prefix}lease.json", output)
-        self._unsaved: queue.SimpleQueue[list[object]] = queue.SimpleQueue()
+        self._unsaved: list[list[object]] = []
         self._saving = threading.Lock()
         self._stop = threading.Event()
         self._heart: threading.Thread | None = None
@@ -59,15 +58,25 @@ class S3Workspace:
     def record(self, index: int, receipt: Receipt) -> None:
         if self._failure:
             raise self._failure
-        self._unsaved.put([index, [receipt.checksums, receipt.tokens]])
+        self._unsaved.append([index, [receipt.checksums, receipt.tokens]])
 
     def save(self) -> None:
         """Renew the lease, and store the new receipts. Objects cannot grow, so each batch is one of its own."""
         self.lease.renew()
         with self._saving:
-            if batch := [self._unsaved.get() for _ in range(self._unsaved.qsize())]:
-                self.bucket.call(
-                    "put_object", Key=self._journal + secrets.token_hex(8), Body=json.dumps(batch).encode()
+            if batch := self._unsaved[:]:
+                key = self._journal + secrets.token_hex(8)
+                self.bucket.call("put_object", Key=key, Body=json.dumps(batch).encode())
+                del self._unsaved[: len(batch)]
+
+    def require_erasable(self) -> None:
+        """Find out before uploading whether hidden copies could be removed again."""
+        if self.lease.versioned:
+            self.bucket.call("put_object", Key=f"{self.prefix}probe", Body=b"")
+            if not self.bucket.erase(f"{self.prefix}probe"):
+                raise InputError(
+                    f"--verify stages a hidden copy of {self.lease.output}, which this versioned bucket would keep "
+                    "and bill. Allow s3:DeleteObjectVersion, or export without it and run `weightcast verify` after."
                 )
 
     def receipts(self) -> dict[int, Receipt]:
@@ -81,7 +90,7 @@ class S3Workspace:
         found = open_uploads(self.bucket, self.lease.notes.get("uploads", ()))
         in_parallel(Upload.abort, {upload.id: upload for upload in (*found, *self.uploads.values())}.values())
         hidden = {self.prefix + name for name in self.bucket.list(self.prefix, recursive=True).files}
-        self.bucket.delete(hidden - {self.lease.key})
+        self._remove(hidden - {self.lease.key})
 
     def note_published(self) -> None:
         """No file is left over, and none of the noted uploads needs aborting."""
@@ -102,7 +111,15 @@ class S3Workspace:
         if keep or self.lease.notes.get("leftovers"):
             self.lease.renew(release=True)
         else:
+            if self.lease.versioned:
+                self.bucket.erase_history(self.prefix)
             self.bucket.delete([self.lease.key])
+
+    def _remove(self, keys: Iterable[str]) -> None:
+        if self.lease.versioned:
+            in_parallel(self.bucket.erase, keys)
+        else:
+            self.bucket.delete(keys)
 
     @property
     def _journal(self) -> str:
@@ -112,6 +129,8 @@ class S3Workspace:
         while not self._stop.wait(s3_lease.BEAT_SECONDS):
             try:
                 self.save()
-            except WeightcastError as error:
+            except TakenOverError as error:
                 self._failure = error
                 return
+            except WeightcastError:
+                continue  # The next beat may get through. If the store is gone for good, the uploads say so.

@@ -28,13 +28,13 @@ class Workspace:
         return self._descriptor is not None
 
     def acquire(self) -> None:
-        """Take the lock, and undo a publication that was cut off halfway."""
+        """Take the lock, and settle a publication that was cut off."""
         while not self.locked:
             self.path.mkdir(parents=True, exist_ok=True)
             with suppress(FileNotFoundError):  # The job before may be removing the folder right now.
                 self._take_lock()
         if self._moves.exists():
-            self._undo([(self.path / source, self.path / target) for source, target in _first_line(self._moves) or ()])
+            self._settle()
 
     def _take_lock(self) -> None:
         descriptor = os.open(self._lock, os.O_RDWR | os.O_CREAT, 0o666)
@@ -94,22 +94,53 @@ class Workspace:
             with self._moves.open("w") as file:
                 json.dump(relative, file)
                 file.flush()
-                os.fsync(file.fileno())
+                disk.sync(file.fileno())
             for source, target in moves:
+                target.parent.mkdir(parents=True, exist_ok=True)
                 os.rename(source, target)
             for folder in {path.parent for move in moves for path in move}:
                 disk.sync_folder(folder)
-        except BaseException:
-            self._undo(moves)
-            raise
-        self._moves.unlink()
-        self._journal.unlink()
+        finally:
+            self._settle()
+
+    @property
+    def is_unsettled(self) -> bool:
+        return self._moves.exists()
+
+    @property
+    def is_half_published(self) -> bool:
+        moves = self._noted_moves()
+        return bool(moves) and not self._is_done(*moves[-1])
+
+    def _noted_moves(self) -> list[tuple[Path, Path]]:
+        noted = _first_line(self._moves) or ()
+        return [(self._resolved(source), self._resolved(target)) for source, target in noted]
+
+    def _resolved(self, relative: str) -> Path:
+        return Path(os.path.normpath(self.path / relative))
+
+    def _is_done(self, source: Path, target: Path) -> bool:
+        """Judged by the end that lies in the workspace, since the user may have changed the output since."""
+        return os.path.lexists(target) if target.is_relative_to(self.path) else not os.path.lexists(source)
+
+    def _settle(self) -> None:
+        """Finished publishing stands. Half of one is undone."""
+        if self.is_half_published:
+            self._undo([move for move in self._noted_moves() if self._is_done(*move)])
+        elif self._noted_moves():
+            self._journal.unlink(missing_ok=True)
+        self._moves.unlink(missing_ok=True)
 
     def _undo(self, moves: Sequence[tuple[Path, Path]]) -> None:
         for source, target in reversed(moves):
-            if os.path.lexists(target) and not os.path.lexists(source):
+            if os.path.lexists(source):
+                raise InputError(
+                    f"A job was killed while it published {self.output}, and {source} has been put there since. "
+                    f"Move that away and run again. Meanwhile the earlier output is in {self.old}."
+                )
+            if os.path.lexists(target):
+                source.parent.mkdir(parents=True, exist_ok=True)
                 os.rename(target, source)
-        self._moves.unlink(missing_ok=True)
 
     def _clear(self) -> None:
         with suppress(OSError):

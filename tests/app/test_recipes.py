@@ -69,7 +69,7 @@ def test_only_what_changed_is_written_again(recipe):
     assert statuses(recipe) == ["written", "written"]
     shutil.rmtree("project/out/trtllm")
     assert statuses(recipe) == ["written", "skipped"]
-    os.truncate("project/out/model.yalm", 100)
+    os.truncate("project/out/trtllm/rank0.safetensors", 100)
     assert "--force" in run("apply", recipe).err
     assert statuses(recipe, force=True) == ["written", "written"]
 

@@ -1,0 +1,52 @@
+"""The standard streams, which may be closed, full, or in an encoding that lacks what a model says."""
+
+from __future__ import annotations
+
+import io
+import os
+import sys
+from contextlib import suppress
+from typing import TextIO
+
+import click
+
+from ..common.errors import StorageError
+
+
+def prepare_streams() -> None:
+    """A closed stream is taken as an empty one, and a character that a stream cannot hold is spelt out."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115  (it lasts as long as the process)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def write_result(text: str) -> None:
+    try:
+        click.echo(text, nl=False)
+    except OSError as error:
+        _abandon(sys.stdout)
+        raise StorageError(f"Cannot write the result to the standard output: {error.strerror}.") from None
+
+
+def write_message(text: str) -> None:
+    """A job does not fail because nobody listens to its progress."""
+    try:
+        click.echo(text, nl=False, err=True)
+    except OSError:
+        _abandon(sys.stderr)
+
+
+def drop_unwritable() -> None:
+    """Python would try again at its exit, and report that as an exception."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            _abandon(stream)
+
+
+def _abandon(stream: TextIO) -> None:
+    with suppress(OSError), open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())

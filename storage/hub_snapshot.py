@@ -1,0 +1,74 @@
+"""Pinning a model on the Hugging Face hub to one commit, and listing its files."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from huggingface_hub import HfApi, errors
+
+from ..common.coded import Coded
+from ..common.errors import InputError, StorageError, WeightcastError, listing
+from .hub_cache import HubCache
+from .hub_requests import NETWORK_ERRORS, failure
+from .ranged import FEW_ATTEMPTS, Attempts
+
+LOOKUP_SECONDS = 20
+OFFLINE_MODE = "HF_HUB_OFFLINE is set"
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    repo: str
+    revision: str
+    commit: str
+    sizes: Mapping[str, int | None]
+    """Of every file, by path. Mirrors of the hub may list names alone."""
+    offline: str | None = None
+    """Why only the cache can be read, if so."""
+    warnings: tuple[str, ...] = ()
+
+
+def find_snapshot(repo: str, revision: str) -> Snapshot:
+    """Ask the hub, or the cache when the hub cannot be reached."""
+    attempts = Attempts()
+    while True:
+        try:
+            info = HfApi().model_info(repo, revision=revision, files_metadata=True, timeout=LOOKUP_SECONDS)
+            return Snapshot(repo, revision, str(info.sha), {file.rfilename: file.size for file in info.siblings or ()})
+        except errors.HFValidationError:
+            raise InputError(f"{repo} is neither a local path nor a valid Hugging Face id.") from None
+        except errors.OfflineModeIsEnabled:
+            return _from_cache(repo, revision, OFFLINE_MODE)
+        except NETWORK_ERRORS as error:
+            found = failure(error, repo, revision)
+            if isinstance(found, InputError):
+                raise found from None
+            answered = getattr(error, "response", None) is not None  # A machine with no network should not wait.
+            if not attempts.retry(found.wait, most=None if answered else FEW_ATTEMPTS):
+                return _from_cache(repo, revision, f"the hub cannot be reached ({found})")
+
+
+def not_cached(what: str, offline: str) -> WeightcastError:
+    message = f"{what} in the Hugging Face cache, and {offline}. Check the path,"
+    if offline == OFFLINE_MODE:
+        return InputError(f"{message} or unset that variable.")
+    return StorageError(f"{message} then the network and HF_ENDPOINT.")
+
+
+def _from_cache(repo: str, revision: str, offline: str) -> Snapshot:
+    cache = HubCache(repo)
+    commit = cache.commit_of(revision)
+    if not (cached := cache.sizes(commit)):
+        raise not_cached(f"{repo} is not a local path, nor", offline)
+    listed, warnings = cache.listing(commit), []
+    if offline != OFFLINE_MODE and revision != commit:
+        message = f"Using the cached commit {commit} of {repo}, since {offline}. Its {revision} may have moved on."
+        warnings.append(Coded("hub-fallback", message))
+    if listed is None and (unknown := cache.unknown(commit)):
+        message = (
+            f"The cache lacks {listing(unknown)} of {repo}, and cannot tell whether the model has them, since "
+            f"{offline}. They are taken to be absent: run again online to be sure."
+        )
+        warnings.append(Coded("hub-partial-cache", message))
+    return Snapshot(repo, revision, commit, listed or cached, offline, tuple(warnings))
