@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shlex
 
+from ...common.coded import Coded
 from ...common.errors import InputError
 from ...common.fields import text
 from ...runtime_formats.text import read_fields
@@ -11,6 +12,7 @@ from ...storage.location import Location
 
 CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_MOST_NAMES = 1024
 
 
 def is_adapter(location: Location) -> bool:
@@ -28,13 +30,23 @@ def adapter_as_source(adapter: Location) -> InputError:
     )
 
 
-def adapter_beside(source: Location, lora: Location | None) -> tuple[str, ...]:
-    """Warnings about an adapter in the source's folder. Nothing tells whether the weights there already contain it."""
-    folder = source.folder
-    if not is_adapter(folder) or (lora is not None and lora.folder.address == folder.address):
-        return ()
-    if lora is not None or (source.is_file() and source.name != "config.json"):
-        return (f"The adapter in {folder} is not merged, although transformers would apply it.",)
+def adapter_beside(source: Location, *loras: Location | None) -> tuple[str, ...]:
+    """Warnings about adapters in the source's folder. Nothing tells whether the weights there already contain them."""
+    folder, merged = source.folder, {lora.folder.address for lora in loras if lora}
+    below = (folder / name for name in folder.names()[:_MOST_NAMES] if "." not in name)
+    warnings = [
+        Coded(
+            "adapter-not-merged",
+            f"The adapter in {place} is not merged. If the model needs it, add --lora {shlex.quote(str(place))}.",
+        )
+        for place in below
+        if CONFIG in place.names() and place.address not in merged
+    ]
+    if not is_adapter(folder) or folder.address in merged:
+        return tuple(warnings)
+    if merged or (source.is_file() and source.name != "config.json"):
+        message = f"The adapter in {folder} is not merged, although transformers would apply it."
+        return (Coded("adapter-not-merged", message), *warnings)
     raise InputError(
         f"{folder} holds both a model and an adapter ({CONFIG}). To merge them, as transformers would, add --lora "
         f"{shlex.quote(str(folder))}. To export the weights as they are, give their file or index as the source."

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from ...canonical.checkpoint import WIDE_FLOATS
 from ...common.errors import InputError, UnsupportedError, listing
 from ...runtime_formats.text import read_fields
 from ...storage.location import Location
-from ...tensors.dtypes import BF16, F16, F32, F64
 from ...tensors.tensor import Tensor
+from ..common.wrapped_names import unwrapped_name
 from ..hf.weights import SUFFIXES, read_file
 from . import CONFIG, WEIGHTS, is_adapter
+from .mlx import MLX_WEIGHTS, from_mlx, is_mlx
 from .settings import MERGE_WITH_PEFT, Settings
 from .update import LowRank, with_rows
 
@@ -37,19 +40,40 @@ _KEY = re.compile(
     r"(?:base_model\.model\.)?(?P<module>.+?)\.(?:{})".format("|".join(f"(?P<{k}>{v})" for k, v in _ROLES.items()))
 )
 
+_OTHER_PARAMETER = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.(?P<name>[^.]+)")
+"""A saved module may have any parameters, such as a state-space layer's decay."""
+_OF_PEFT = re.compile(r"(^|\.)(lora_|modules_to_save\.|original_module\.|token_adapter\.)")
+_ONLY_FOR_GRADIENTS = ".lora_velora_embed"
+_SAVED = "saved "
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Change:
     """All that an adapter holds for one module."""
 
     module: str
     tensors: dict[str, Tensor]
-    """By their roles in `_ROLES`."""
+    """By their roles in `_ROLES`. Any other parameter is "saved NAME"."""
     settings: Settings
 
     def saved(self, kind: str) -> Tensor | None:
         """The "weight" or "bias" that takes the place of the base's."""
         return self.tensors.get(f"copy_{kind}") or self.tensors.get(kind) or self.tensors.get(f"base_{kind}")
+
+    def all_saved(self) -> dict[str, Tensor]:
+        """Every whole tensor, by its name in the module."""
+        usual = {kind: saved for kind in ("weight", "bias") if (saved := self.saved(kind))}
+        return usual | {role.removeprefix(_SAVED): each for role, each in self.tensors.items() if _SAVED in role}
+
+    @property
+    def changes_weight(self) -> bool:
+        return any(not role.endswith("bias") and _SAVED not in role for role in self.tensors)
+
+    @property
+    def rows(self) -> int | None:
+        """How many outputs the module has, if the adapter tells."""
+        telling = self.tensors.get("b") or self.saved("weight") or self.saved("bias")
+        return telling.shape[0] if telling and telling.shape else None
 
     @property
     def base_weight(self) -> Tensor | None:
@@ -57,9 +81,10 @@ class Change:
         plain = None if self.settings.saves_whole(self.module) else self.tensors.get("weight")
         return self.tensors.get("base_weight") or plain
 
-    def beyond_the_shared(self) -> Change:
-        """This change without what a tied module shares: `base_weight` and the trained rows."""
-        shared = {"base_weight", "rows", *([] if self.settings.saves_whole(self.module) else ["weight"])}
+    def beyond_the_shared(self, shares_rows: bool) -> Change:
+        """This change without what a tied module shares: `base_weight`, and perhaps the trained rows."""
+        shared = {"base_weight", *([] if self.settings.saves_whole(self.module) else ["weight"])}
+        shared |= {"rows"} if shares_rows else set()
         return replace(self, tensors={role: each for role, each in self.tensors.items() if role not in shared})
 
     def with_trained_rows(self, table: Tensor) -> Tensor:
@@ -78,36 +103,68 @@ class Change:
                 f"{self.settings.fields.origin}. It has {listing(tensors[role].label for role in sorted(present))}. "
                 "Save the adapter again."
             )
-        scale = self.settings.scale(self.module, tensors[a].rows)
+        scale = self.settings.scale(self.module, tensors[a].shape[0])
         return LowRank(tensors[a], tensors[b], scale, embedding, tensors.get("magnitude"), tensors.get("b_bias"))
 
 
-def read_adapter(location: Location) -> dict[str, Change]:
+@dataclass(frozen=True)
+class Adapter:
+    changes: dict[str, Change]
+    """By module."""
+    settings: Settings
+    where: str
+
+
+def read_adapter(location: Location) -> Adapter:
     folder = location.folder
     if CONFIG not in folder.names():
         below = [name for name in folder.names()[:256] if is_adapter(folder / name) and (folder / name).is_dir()]
         hint = f"Name one of its folders: {listing(below)}." if below else "Give the folder that peft saved."
         raise InputError(f"--lora {location}: {folder} has no {CONFIG}, which holds the adapter's scale. {hint}")
-    settings = Settings(read_fields(folder / CONFIG))
-    file = _weight_file(location)
+    fields = read_fields(folder / CONFIG)
+    if is_mlx(fields):
+        file = _weight_file(location, MLX_WEIGHTS)
+        fields, tensors = from_mlx(fields, read_file(file))
+        settings = Settings(fields)
+    else:
+        settings = Settings(fields)
+        file = _weight_file(location, WEIGHTS)
+        tensors = read_file(file)
     modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    for name, tensor in read_file(file).items():
-        match = _KEY.fullmatch(name)
-        plain = len(tensor.shape) in (1, 2) and tensor.dtype in (F32, F16, BF16, F64)
-        if not match or not plain or match.lastgroup in modules[match["module"]]:
-            raise UnsupportedError(f"{tensor.label} is no part of a single, plain LoRA adapter. {MERGE_WITH_PEFT}")
+    for name, tensor in tensors.items():
+        if _ONLY_FOR_GRADIENTS in name:
+            continue
+        module, role = _module_and_role(unwrapped_name(name).removeprefix("module."), tensor)
+        if role in modules[module]:
+            raise _not_plain(tensor)
         if not tensor.size:
             raise InputError(f"{tensor.label} is empty, as after sharded training. Gather the weights and save again.")
-        modules[match["module"]][str(match.lastgroup)] = tensor
+        modules[module][role] = tensor
     if not modules:
         raise InputError(f"{file} holds no tensors, so the adapter would change nothing. Save it again.")
-    return {module: Change(module, tensors, settings) for module, tensors in modules.items()}
+    changes = {module: Change(module, tensors, settings) for module, tensors in modules.items()}
+    return Adapter(changes, settings, str(location))
 
 
-def _weight_file(location: Location) -> Location:
+def _module_and_role(name: str, tensor: Tensor) -> tuple[str, str]:
+    if tensor.dtype not in WIDE_FLOATS or (not tensor.shape and _OF_PEFT.search(name)):
+        raise _not_plain(tensor)
+    if (match := _KEY.fullmatch(name)) and not _OF_PEFT.search(match["module"] + "."):
+        return match["module"], str(match.lastgroup)
+    if (match := _OTHER_PARAMETER.fullmatch(name)) and not _OF_PEFT.search(name):
+        return match["module"], _SAVED + match["name"]
+    raise _not_plain(tensor)
+
+
+def _not_plain(tensor: Tensor) -> UnsupportedError:
+    return UnsupportedError(f"{tensor.label} is no part of a single, plain LoRA adapter. {MERGE_WITH_PEFT}")
+
+
+def _weight_file(location: Location, names: Sequence[str]) -> Location:
     if location.is_file() and location.name.endswith(SUFFIXES):
         return location
     folder = location.folder
-    if name := next((name for name in WEIGHTS if name in folder.names()), None):
+    if name := next((name for name in names if name in folder.names()), None):
         return folder / name
-    raise InputError(f"{folder} has an {CONFIG} but neither {' nor '.join(WEIGHTS)}. Download the whole adapter.")
+    lacking = f"neither {' nor '.join(names)}" if names[1:] else f"no {names[0]}"
+    raise InputError(f"{folder} has an {CONFIG} but {lacking}. Download the whole adapter.")

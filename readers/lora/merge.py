@@ -5,12 +5,14 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ...canonical.model import Generation, Model
+from ...common.coded import Coded
 from ...storage.location import Location
 from ..common.generation import read_generation
 from ..hf.generation import generation_file
 from ..tokenizers import find_tokenizer
-from .adapter import read_adapter
-from .tensors import merge
+from .adapter import Adapter, read_adapter
+from .checkpoint import merge_checkpoint
+from .tensors import merge_canonical
 
 _TOKENIZER_SETTINGS = ("added_tokens.json", "chat_template.jinja", "tokenizer_config.json")
 
@@ -18,12 +20,15 @@ _TOKENIZER_SETTINGS = ("added_tokens.json", "chat_template.jinja", "tokenizer_co
 def merge_lora(model: Model, adapter: Location) -> Model:
     """The model with the adapter merged. The adapter's tokenizer and stop ids beat the base's."""
     folder = adapter.folder
-    model = merge(model, read_adapter(adapter), str(adapter))
+    model = _merged(model, read_adapter(adapter))
     tokenizer, warnings = find_tokenizer(folder), model.warnings
     if not tokenizer and (orphans := [name for name in folder.names() if name in _TOKENIZER_SETTINGS]):
         warnings += (
-            f"{folder / orphans[0]} is not used, as no tokenizer lies beside it. "
-            "Copy the base's tokenizer.json there, or give --tokenizer.",
+            Coded(
+                "adapter-tokenizer-settings-unused",
+                f"{folder / orphans[0]} is not used, as no tokenizer lies beside it. "
+                "Copy the base's tokenizer.json there, or give --tokenizer.",
+            ),
         )
     generation = model.generation
     if file := generation_file(folder):
@@ -34,6 +39,18 @@ def merge_lora(model: Model, adapter: Location) -> Model:
         stop_ids = tuple(dict.fromkeys((*eos, *generation.stop_ids)))
         generation = _over(Generation(tokenizer.bos_id, stop_ids, tokenizer.pad_id), generation)
     return replace(model, tokenizer=tokenizer or model.tokenizer, generation=generation, warnings=warnings)
+
+
+def _merged(model: Model, adapter: Adapter) -> Model:
+    """Into the checkpoint, if `export hf` may write that, so that what the canonical model leaves out is merged too."""
+    checkpoint = model.as_stored
+    reading = checkpoint.reading if checkpoint else None
+    # Only a family can say in its config that a module has gained a bias.
+    gains_biases = any("b_bias" in change.tensors for change in adapter.changes.values())
+    is_canonical = reading and not reading.left_out and (reading.is_respelled or gains_biases)
+    merged = merge_checkpoint(model, checkpoint, adapter) if checkpoint and not is_canonical else None
+    merged = merged or merge_canonical(model, adapter)
+    return replace(merged, warnings=(*merged.warnings, *adapter.settings.warnings()))
 
 
 def _over(new: Generation, old: Generation) -> Generation:

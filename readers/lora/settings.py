@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from ...common.errors import InputError, UnsupportedError
+from ...common.coded import Coded
+from ...common.errors import InputError, UnsupportedError, listing
 from ...common.fields import Fields, boolean, count, integer, list_of, number, text
 
 T = TypeVar("T")
 MERGE_WITH_PEFT = "Merge it with peft's merge_and_unload(), and export the result."
-_VARIANT = re.compile(r"use_\w+|\w+_config|layer_replication|target_parameters|alora_invocation_tokens")
-_MERGEABLE = {"use_rslora", "use_dora", "eva_config", "runtime_config"}
+_VARIANT = re.compile(r"use_\w+|\w+_config|layer_replication|alora_invocation_tokens")
+_MERGEABLE = {"use_rslora", "use_dora", "eva_config", "runtime_config", "velora_config"}
+"""VeLoRA changes only the backward pass."""
 _KEEP_THE_BASE = {"true", "false", "gaussian", "eva", "orthogonal", "mica", "nora"}
 """The initialisations known to leave the base weights alone."""
 
@@ -31,6 +33,27 @@ class Settings:
             )
         alpha = self._for_module(module, "alpha_pattern", "lora_alpha", number)
         return float(alpha / (rank**0.5 if self.fields.get("use_rslora", boolean, False) else rank))
+
+    def target_parameters(self, module: str) -> list[str]:
+        """The names of the parameters of `module` that the config targets, if it has such."""
+        targets = self.fields.get("target_parameters", list_of(text), ())
+        named = ((target, target.rpartition(".")[2]) for target in targets)
+        return list(dict.fromkeys(name for target, name in named if f".{module}.{name}".endswith(f".{target}")))
+
+    def is_from_peft(self, major: int, minor: int) -> bool:
+        """Whether that release, or a later one, saved the adapter."""
+        stated = re.match(r"(\d{1,9})\.(\d{1,9})", str(self.fields.raw("peft_version")))
+        return stated is not None and (int(stated[1]), int(stated[2])) >= (major, minor)
+
+    def warnings(self) -> Iterator[str]:
+        patterns = self.fields.section("alpha_pattern")
+        zero = ["lora_alpha"] if self.fields.get("lora_alpha", number, None) == 0 else []
+        zero += [f"alpha_pattern {key!r}" for key in patterns.values if patterns.get(key, number, None) == 0]
+        if zero:
+            yield Coded(
+                "lora-alpha-zero",
+                f"{self.fields.origin} gives 0 for {listing(zero)}, so those low-rank updates change nothing.",
+            )
 
     @property
     def dora(self) -> bool:

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 from ...canonical.parts.tensor_spec import Shape
 from ...common.errors import InputError
 from ...tensors.compose import concat, full
-from ...tensors.dtypes import F32
+from ...tensors.dtypes import F32, Array
 from ...tensors.lowrank import ColumnsRescaled, LowRankSum, RowsRescaled
+from ...tensors.reading import Request
 from ...tensors.tensor import Tensor
+
+ADDED_TOKENS = (
+    "If training added tokens, the adapter must hold the embedding and the lm_head at their new size: train with those "
+    "that LoRA does not target in modules_to_save, and save with save_embedding_layers=True."
+)
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,9 @@ class LowRank:
 
     def merged(self, weight: Tensor) -> Tensor:
         """The new value of an [out, in] matrix, or of an embedding."""
+        if len(weight.shape) > 2:  # A convolution is a matrix of its kernels.
+            flat = replace(self, a=_flattened(self.a), b=_flattened(self.b))
+            return flat.merged(_flattened(weight)).reshape(*weight.shape)
         inputs, outputs = (weight.rows, weight.columns) if self.embedding else (weight.columns, weight.rows)
         expect_shape(self.a, (self.a.rows, inputs))
         expect_shape(self.b, (outputs, self.a.rows))
@@ -45,6 +54,24 @@ class LowRank:
         return LowRankSum(bias, self.bias, full((1, 1), 1, F32), self.scale)
 
 
+def _flattened(tensor: Tensor) -> Tensor:
+    return tensor.reshape(tensor.shape[0], tensor.size // tensor.shape[0])
+
+
+class _Replacement(Tensor):
+    def __init__(self, old: Tensor, new: Tensor) -> None:
+        super().__init__(new.shape, new.dtype, [old, new], new.label)
+        self.new = new
+
+    def route(self, row: int, column: int, out: Array) -> Iterable[Request]:
+        return [Request(self.new, row, column, out)]
+
+
+def replacing(old: Tensor, new: Tensor) -> Tensor:
+    """The values of `new`, which an export writes in the dtype of `old`: adapters are often kept in fp32."""
+    return _Replacement(old, new)
+
+
 def with_rows(table: Tensor, ids: Sequence[int], rows: Tensor) -> Tensor:
     """`table` with the rows of some token ids replaced. Ids that continue it lengthen it."""
     expect_shape(rows, (len(ids), table.columns))
@@ -53,17 +80,16 @@ def with_rows(table: Tensor, ids: Sequence[int], rows: Tensor) -> Tensor:
         if not end <= token <= max(end, table.rows):
             raise InputError(
                 f"{rows.label} has a row for token {token}, which is listed twice or lies outside the {table.rows} "
-                "rows of the base. If the embedding was resized, save the adapter with save_embedding_layers=True."
+                f"rows of the base. {ADDED_TOKENS}"
             )
         runs += [table[end:token], rows[index : index + 1]]
         end = token + 1
-    return concat([run for run in (*runs, table[end:]) if run.rows])
+    return replacing(table, concat([run for run in (*runs, table[end:]) if run.rows]))
 
 
 def expect_shape(tensor: Tensor, shape: Shape) -> None:
     if tensor.shape != shape:
         raise InputError(
             f"{tensor.label} has shape {list(tensor.shape)}, but this base calls for {list(shape)}. "
-            "Use the base model that the adapter was trained on. If training added tokens, save the adapter with "
-            "save_embedding_layers=True."
+            f"Use the base model that the adapter was trained on. {ADDED_TOKENS}"
         )

@@ -7,6 +7,7 @@ from typing import Any
 from ...common.errors import UnsupportedError
 from ...tensors.tensor import Tensor
 from ..lora.settings import MERGE_WITH_PEFT
+from ..lora.stacked import merged_stack
 from ..lora.update import LowRank, with_rows
 from .tensors import GATHER, Holder
 
@@ -58,6 +59,9 @@ class Walk:
         for adapter in () if layer.merged else _active(layer):  # As in the layer's own forward pass.
             if hasattr(layer, "trainable_tokens_delta"):
                 tensors[weight] = self._with_tokens(layer, adapter, tensors[weight], prefix)
+            elif hasattr(layer, "parameter_name"):
+                name = prefix + layer.parameter_name
+                tensors[name] = self._with_stacked(layer, adapter, tensors[name], name)
             elif update := self._low_rank(layer, adapter, prefix):
                 transposed = type(layer.get_base_layer()).__name__ == "Conv1D"
                 tensors[weight] = update.merged(tensors[weight].T).T if transposed else update.merged(tensors[weight])
@@ -76,11 +80,23 @@ class Walk:
         rows = self.hold(f"{prefix}trainable_tokens_delta", layer.trainable_tokens_delta[adapter])
         return self._tables.setdefault((table, rows), with_rows(table, layer.token_indices[adapter], rows))
 
+    def _with_stacked(self, layer: Any, adapter: str, weights: Tensor, name: str) -> Tensor:
+        """peft's `target_parameters`."""
+        if adapter not in layer.lora_A:
+            return weights
+        a = self.hold(f"{name}.lora_A", layer.lora_A[adapter].weight)
+        b = self.hold(f"{name}.lora_B", layer.lora_B[adapter].weight)
+        stacked = weights if len(weights.shape) == 3 else weights.reshape(1, *weights.shape)
+        transposed = len(weights.shape) == 3 and not getattr(layer, "_did_swap_in_out_features", False)
+        return merged_stack(stacked, a, b, float(layer.scaling[adapter]), transposed).reshape(*weights.shape)
+
     def _low_rank(self, layer: Any, adapter: str, prefix: str) -> LowRank | None:
         variant = getattr(layer, "lora_variant", {}).get(adapter)
-        plain = type(layer).__name__ in ("Linear", "Embedding") and hasattr(layer, "lora_A")
+        plain = type(layer).__name__ in ("Linear", "Embedding", "Conv1d", "Conv2d", "Conv3d") and hasattr(
+            layer, "lora_A"
+        )
         dora = plain and adapter in (layer.lora_magnitude_vector or ())
-        known = variant is None or type(variant).__name__.startswith(("Dora", "MiCA"))
+        known = variant is None or type(variant).__name__.startswith(("Dora", "MiCA", "Velora"))
         if not plain or not known or (dora and len(_active(layer)) > 1):
             raise UnsupportedError(
                 f"{prefix[:-1]} has an adapter ({type(variant or layer).__name__}) that is not plain LoRA or a single "

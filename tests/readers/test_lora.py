@@ -163,7 +163,6 @@ def test_a_config_as_an_editor_saves_it(plain, adapter):
         ({"peft_type": "IA3"}, "IA3"),
         ({"init_lora_weights": "pissa_niter_4"}, "alter the base weights"),
         ({"layer_replication": [[0, 2], [1, 3]]}, "layer_replication"),
-        ({"target_parameters": ["mlp.experts.down_proj"]}, "target_parameters"),
         ({"alora_invocation_tokens": [5]}, "alora_invocation_tokens"),
         ({"use_some_later_variant": True}, "use_some_later_variant"),
         ({"use_dora": True}, "do not match use_dora"),

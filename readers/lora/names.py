@@ -1,0 +1,216 @@
+"""From the name under which a tensor is stored to the one that transformers gives it on loading, which adapters use.
+
+The sweep over transformers' classes (tests/by_name) shows when a release needs a new line here.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+_CONTAINERS = re.compile(
+    r"(?<![^.])(model|language_model|text_model|llm|backbone|transformer)\.|(?<=vision_tower\.)vision_model\."
+)
+"""Modules that only hold others. Releases and wrappers nest them in different ways."""
+_IN_ANY_MODEL = {
+    r"\.block_sparse_moe\.": ".mlp.",
+    r"(experts(\.\d+)?)\.w1\.": r"\1.gate_proj.",
+    r"(experts(\.\d+)?)\.w2\.": r"\1.down_proj.",
+    r"(experts(\.\d+)?)\.w3\.": r"\1.up_proj.",
+    r"^embed_out\.": "lm_head.",
+}
+_RENAMED: dict[str, dict[str, str]] = {
+    "aria aria_text": {"experts.fc1.weight": "experts.gate_up_proj", "experts.fc2.weight": "experts.down_proj"},
+    "axk1": {"post_mlp_layernorm": "mlp.post_mlp_layernorm"},
+    "axk2": {"W_down": "mlp.fc1", "W_up": "mlp.fc2", "self_attn.q_b_proj": "self_attn.q_gate_proj"},
+    "bailing_hybrid sarvam_moe param2moe": {
+        "word_embeddings": "embed_tokens",
+        "attention": "self_attn",
+        "dense": "o_proj",
+        "f_proj": "forget_gate.f_proj",
+        "query_layernorm": "q_norm",
+        "key_layernorm": "k_norm",
+    },
+    "deepseek_v4": {
+        "attn": "self_attn",
+        "ffn": "mlp",
+        "embed": "embed_tokens",
+        "head": "lm_head",
+        "attn_norm": "input_layernorm",
+        "ffn_norm": "post_attention_layernorm",
+        "q_norm": "q_a_norm",
+        "indexer.weights_proj": "compressor.indexer.scorer.weights_proj",
+        "indexer.wq_b": "compressor.indexer.q_b_proj",
+        "indexer.compressor": "compressor.indexer",
+        "wq_a": "q_a_proj",
+        "wq_b": "q_b_proj",
+        "wkv": "kv_proj",
+        "wgate": "gate_proj",
+        "wo_a": "o_a_proj",
+        "wo_b": "o_b_proj",
+    },
+    "dory": {"self_attn.g_proj": "self_attn.gate_proj", "embeddings": "embed_tokens"},
+    "ergo": {
+        "tok_embeddings": "embed_tokens",
+        "output": "lm_head",
+        "feed_forward": "mlp",
+        "attention": "self_attn",
+        "wqkv": "qkv_proj",
+        "wo": "o_proj",
+        "mlp.up_proj": "mlp.experts.up_proj",
+        "mlp.down_proj": "mlp.experts.down_proj",
+        "up": "up_proj",
+        "down": "down_proj",
+        "gate_kernel": "gate.linear.weight",
+        "shared_up_proj": "shared_experts.up_proj.weight",
+        "shared_down_proj": "shared_experts.down_proj.weight",
+    },
+    "exaone": {
+        "wte": "embed_tokens",
+        "h": "layers",
+        "attn.attention": "self_attn",
+        "out_proj": "o_proj",
+        "c_fc_0": "gate_proj",
+        "c_fc_1": "up_proj",
+        "c_proj": "down_proj",
+        "ln_1": "input_layernorm",
+        "ln_2": "post_attention_layernorm",
+        "ln_f": "norm",
+    },
+    "gemma4_unified": {
+        "embed_vision.embedding_projection": "embed_vision.multimodal_embedder.embedding_projection",
+        "vision_embedder": "embed_vision",
+    },
+    "granitemoe granitemoeshared granitemoehybrid granitemoe_swa": {
+        "block_sparse_moe.input_linear.weight": "block_sparse_moe.experts.gate_up_proj",
+        "block_sparse_moe.output_linear.weight": "block_sparse_moe.experts.down_proj",
+        "router.layer": "router",
+    },
+    "hrm_text": {"attn": "self_attn"},
+    "hy_v3": {"router.gate": "gate", "shared_mlp": "shared_experts"},
+    "hy_v4": {"linear_gate": "gate_proj"},
+    "inkling2_text inkling2_loop_text": {
+        "unembed": "lm_head",
+        "embed": "embed_tokens",
+        "attn": "self_attn",
+        "attn_sink_proj": "sink_proj",
+        "wq_du": "q_proj.linear",
+        "wk_dv": "k_proj.linear",
+        "wv_dv": "v_proj.linear",
+        "wo_ud": "o_proj.linear",
+        "wr_du": "relative_position_bias.linear",
+        "gate_attn": "o_proj.gate_proj",
+        "k_sconv": "k_proj.sconv",
+        "v_sconv": "v_proj.sconv",
+        "weight_proj": "weight_proj.weight",
+        "attn_sconv": "post_attention_convolution",
+        "mlp_sconv": "post_mlp_convolution",
+        "controllers.self_attn": "q_message_gate",
+        "controllers.k": "k_message_gate",
+        "controllers.v": "v_message_gate",
+        "controllers.mlp": "mlp_message_gate",
+        "down_weight": "down_proj.weight",
+        "gain_weight": "message_gate_proj.weight",
+        "forget_weight": "forget_gate_proj.weight",
+    },
+    "kimi_k25": {
+        "encoder.blocks": "layers",
+        "wo": "attn.proj",
+        "mlp.fc1": "mlp.fc2",
+        "mlp.fc0": "mlp.fc1",
+        "proj.0": "in_proj",
+        "proj.2": "out_proj",
+    },
+    "kimi_linear": {"f_a_proj": "forget_gate.f_a_proj", "f_b_proj": "forget_gate.f_b_proj"},
+    "laguna": {"shared_expert": "shared_experts"},
+    "lfm3": {"self_attn.gate_proj": "self_attn.g_proj"},
+    "minicpm5_moe": {"self_attn.q_proj": "self_attn.q_gate_proj"},
+    "phimoe": {"gate": "router"},
+}
+"""For some model types: runs of whole components, stored and loaded. They are replaced in this order."""
+
+Start = Callable[[int, int, Mapping[str, Any]], int]
+"""The first row of a part, given its rows, those of the whole, and the config."""
+
+
+def _after(parts: int) -> Start:
+    return lambda rows, total, config: parts * rows
+
+
+def _from_end(parts: int) -> Start:
+    return lambda rows, total, config: total - parts * rows
+
+
+def _before_decay_rows(rows: int, total: int, config: Mapping[str, Any]) -> int:
+    return total - rows - 2 * int(config.get("linear_num_value_heads", total))
+
+
+_SPLIT: dict[str, dict[str, tuple[str, Start]]] = {
+    "sarvam_moe param2moe": {
+        "q_proj": ("query_key_value", _after(0)),
+        "k_proj": ("query_key_value", _from_end(2)),
+        "v_proj": ("query_key_value", _from_end(1)),
+    },
+    "hrm_text": {
+        **{f"self_attn.{part}_proj": ("self_attn.gqkv_proj", _after(i)) for i, part in enumerate(("gate", *"qkv"))},
+        **{f"mlp.{part}_proj": ("mlp.gate_up_proj", _after(i)) for i, part in enumerate(("gate", "up"))},
+    },
+    "lara_mini": {
+        "in_proj_qkv": ("in_proj", _after(0)),
+        "in_proj_z": ("in_proj", _before_decay_rows),
+        "in_proj_b": ("in_proj", _from_end(2)),
+        "in_proj_a": ("in_proj", _from_end(1)),
+    },
+}
+"""Modules that loading cuts from the rows of a stored one."""
+_TRANSPOSED_ON_LOADING = re.compile(r"feed_forward\.(gate_kernel|shared_(up|down)_proj)$")
+_CONV1D = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp", "clvp_decoder")
+_TRANSPOSED_EXPERTS = ("gpt_oss", "aria", "aria_text", "ergo", "openai_privacy_filter")
+
+
+class Names:
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        sections = (config, config.get("text_config"))
+        self._config = config
+        self._types = {str(each.get("model_type")) for each in sections if isinstance(each, Mapping)}
+        self._renamed = _of_types(_RENAMED, self._types)
+        self._split = _of_types(_SPLIT, self._types)
+
+    def key_of_stored(self, name: str) -> str:
+        dotted = f".{name}."
+        for stored, loaded in self._renamed.items():
+            dotted = dotted.replace(f".{stored}.", f".{loaded}.")
+        return key_of(dotted[1:-1])
+
+    def fused_in(self, name: str) -> tuple[str, Callable[[int, int], int]] | None:
+        """The tensor that `name` is cut from, and its first row given its rows and those of the whole."""
+        for part, (whole, start) in self._split.items():
+            if f".{part}." in name:
+                return name.replace(f".{part}.", f".{whole}."), lambda rows, total: start(rows, total, self._config)  # noqa: B023
+        return None
+
+    def is_transposed_on_loading(self, stored: str) -> bool:
+        return "ergo" in self._types and _TRANSPOSED_ON_LOADING.search(stored) is not None
+
+    def is_conv1d(self, name: str) -> bool:
+        """GPT-2's linear layers hold their matrix as [in, out]."""
+        return not self._types.isdisjoint(_CONV1D) and re.search(r"\.(c_\w+|q_attn)\.weight$", name) is not None
+
+    @property
+    def has_transposed_experts(self) -> bool:
+        """Whether their class tells peft that each expert is [in, out]."""
+        return not self._types.isdisjoint(_TRANSPOSED_EXPERTS)
+
+
+def key_of(name: str) -> str:
+    """What the names of one tensor have in common in all releases and wrappers."""
+    name = _CONTAINERS.sub("", name)
+    for pattern, replacement in _IN_ANY_MODEL.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def _of_types(table: Mapping[str, Mapping[str, Any]], model_types: Collection[str]) -> dict[str, Any]:
+    own = (entries for owners, entries in table.items() if any(each in model_types for each in owners.split()))
+    return {key: value for entries in own for key, value in entries.items()}
