@@ -17,6 +17,8 @@ F16: DType = np.dtype(np.float16)
 BF16: DType = np.dtype(ml_dtypes.bfloat16)
 E5M2: DType = np.dtype(ml_dtypes.float8_e5m2)
 E4M3: DType = np.dtype(ml_dtypes.float8_e4m3fn)
+E8M0: DType = np.dtype(ml_dtypes.float8_e8m0fnu)
+I32: DType = np.dtype(np.int32)
 I8: DType = np.dtype(np.int8)
 U8: DType = np.dtype(np.uint8)
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import importlib
 from types import ModuleType
 
+import ml_dtypes
 import numpy as np
 
 from ..common.arithmetic import ceil_div
@@ -79,6 +80,22 @@ def quantize(source: Array, group: int, scales: Array, target: Array, path: str 
     else:
         quotients = source.astype(F32) / scales.repeat(group, axis=1)[:, : source.shape[1]]
         convert(quotients if fp8 else np.rint(quotients), target, path)
+
+
+def nvfp4(source: Array, global_scale: float, target: Array, path: str = PATHS[0]) -> None:
+    """Round groups of 16 columns as ModelOpt does. An e4m3 `target` gets their scales; a byte one, codes in pairs."""
+    wants_codes = target.dtype != E4M3
+    if _native and path != "numpy":
+        _native.nvfp4(PATHS.index(path), bits(source), _FORMATS[source.dtype], global_scale, bits(target), wants_codes)
+        return
+    wanted = peaks(source, 16, path) / (6 * np.float32(global_scale))
+    scales = np.clip(np.where(wanted == 0, 1, wanted), 2.0**-9, 448).astype(E4M3)
+    if not wants_codes:
+        target[...] = scales
+        return
+    quotients = source.astype(F32) / (scales.astype(F32) * np.float32(global_scale)).repeat(16, axis=1)
+    codes = bits(np.minimum(np.abs(quotients), 6).astype(ml_dtypes.float4_e2m1fn)) + 8 * (quotients < 0)
+    target[...] = codes[:, ::2] + 16 * codes[:, 1::2]
 
 
 def add_product(out: Array, left: Array, right: Array, lanes: int = 16) -> None:

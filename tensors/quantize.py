@@ -1,4 +1,4 @@
-"""Lazy tensors that round a matrix to a few bits and scales, and that multiply them out again.
+"""Lazy tensors that round a matrix to a few bits and scales.
 
 Quantise a whole matrix, then slice and join the results: a row's scale covers all of its columns, and the rows of the
 scales follow those of the values. Neither result keeps any state, so each reads the source for itself.
@@ -6,21 +6,28 @@ scales follow those of the values. Neither result keeps any state, so each reads
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from ..common.arithmetic import ceil_div
 from . import kernels
-from .compose import Joined, zeros
 from .dtypes import BF16, E4M3, F16, F32, FLOATS, I8, U8, Array, DType
+from .packing import pack_int4, unpack_fields, unpack_int4
+from .quantized import E2M1, Parts, Quantized
+from .quantized_views import rounding_step
+from .reading import Request
 from .scratch import scratch
-from .tensor import Cast, Reshaped, Slice, Taken, Tensor, Transposed
+from .tensor import Tensor
 
-Scheme = Literal["int8", "int4", "fp8"]
+__all__ = ["dequantize", "pack_int4", "quantize", "rounding_step", "unpack_int4"]
+
+FP8_LIMIT = 448
+NVFP4_LIMIT = 6 * FP8_LIMIT
+"""The largest code times the largest scale of a group."""
+LEAST_SHARED_SCALE = 2.0**-60
+"""Keeps a block or a matrix of zeros from a division by zero. The product of two such scales is still normal."""
 
 
 class _Grid(NamedTuple):
@@ -34,11 +41,11 @@ class _Grid(NamedTuple):
 _GRIDS = {
     "int8": _Grid(I8, 127, 2.0**-126),
     "int4": _Grid(I8, 7, 2.0**-126),
-    "fp8": _Grid(E4M3, 448, 1 / (448 * 512)),  # TensorRT-LLM's floor
+    "fp8": _Grid(E4M3, FP8_LIMIT, 1 / (448 * 512)),  # TensorRT-LLM's floor
 }
 
 
-def quantize(matrix: Tensor, scheme: Scheme, group: int | None = None) -> tuple[Tensor, Tensor]:
+def quantize(matrix: Tensor, scheme: Literal["int8", "int4", "fp8"], group: int | None = None) -> tuple[Tensor, Tensor]:
     """Return (values, scales), whose product is nearest to `matrix`.
 
     The values are I8 or e4m3, in the matrix's shape; `pack_int4` halves those of int4. The scales are fp32: [out] with
@@ -48,29 +55,78 @@ def quantize(matrix: Tensor, scheme: Scheme, group: int | None = None) -> tuple[
     return _Values(scales), scales if group else scales.reshape(matrix.rows)
 
 
+def to_fp8_blocks(matrix: Tensor, rows: int = 128, columns: int = 128) -> Parts:
+    scales = _Scales(matrix, _Grid(E4M3, FP8_LIMIT, LEAST_SHARED_SCALE), columns, rows)
+    return Parts("fp8-block", _Values(scales), scales, columns, rows)
+
+
+def to_fp8_static(matrix: Tensor, peak: Tensor) -> Parts:
+    """`peak` is the largest magnitude in all the matrices that share the scale."""
+    scale = scale_for(peak, FP8_LIMIT)
+    return Parts("fp8-static", _Fp8Values(matrix, scale), scale.reshape(1, 1), matrix.columns, matrix.rows)
+
+
+def to_nvfp4(matrix: Tensor, peak: Tensor) -> Parts:
+    """As `to_fp8_static`. The columns must be a multiple of 16."""
+    scale = scale_for(peak, NVFP4_LIMIT)
+    packed, scales = _Nvfp4(matrix, scale, U8), _Nvfp4(matrix, scale, E4M3)
+    return Parts("nvfp4", unpack_fields(packed, 4), scales, 16, bits=4, levels=E2M1, global_scales=(scale,))
+
+
+def scale_for(peak: Tensor, limit: int) -> Tensor:
+    """The scale that brings `peak` to `limit`."""
+    return peak.map(lambda largest: np.maximum(largest / limit, LEAST_SHARED_SCALE))
+
+
+def dequantize(values: Tensor, scales: Tensor, group: int | None = None, rows: int = 1) -> Tensor:
+    """int8 or fp8 values * scales in fp32. One scale covers `group` columns, or all of them, of `rows` rows.
+
+    The scales may have any shape that holds their grid in row-major order; the caller checks their number.
+    """
+    group = group or values.columns
+    grid = scales.reshape(ceil_div(values.rows, rows), ceil_div(values.columns, group))
+    scheme = fp8_scheme(grid, rows) if values.dtype in FLOATS else "int8"
+    return Quantized(Parts(scheme, values, grid, group, rows))
+
+
+def fp8_scheme(scales: Tensor, block_rows: int) -> str:
+    if scales.size == 1:
+        return "fp8-static"
+    return "fp8" if (block_rows, scales.columns) == (1, 1) else "fp8-block"
+
+
+def _read_rows(matrix: Tensor, rows: range, left: int, right: int, unit: int = 1) -> Iterator[tuple[int, Array]]:
+    """Yield (first row, weights) in blocks of a multiple of `unit` rows, in a dtype that the kernels take."""
+    dtype = matrix.dtype if matrix.dtype in (F16, BF16) else F32
+    step = min(len(rows), unit * max(1, matrix.block_bytes // (unit * (right - left) * dtype.itemsize)))
+    with scratch((step, right - left), dtype) as buffer:
+        for start in rows[::step]:
+            block = buffer[: rows.stop - start]
+            matrix.read_into(block, start, left)
+            yield start, block
+
+
 class _Scales(Tensor):
     unchecked = True
 
-    def __init__(self, matrix: Tensor, grid: _Grid, group: int) -> None:
-        super().__init__((*matrix.shape[:-1], ceil_div(matrix.columns, group)), F32, [matrix])
-        self.matrix, self.grid, self.group = matrix, grid, group
+    def __init__(self, matrix: Tensor, grid: _Grid, group: int, block_rows: int = 1) -> None:
+        leading = matrix.shape[:-1] if block_rows == 1 else (ceil_div(matrix.rows, block_rows),)
+        super().__init__((*leading, ceil_div(matrix.columns, group)), F32, [matrix])
+        self.matrix, self.grid, self.group, self.block_rows = matrix, grid, group, block_rows
 
     def produce(self, row: int, column: int, out: Array) -> None:
-        for rows, _, scales in self.blocks_with_scales(row, len(out), column, column + out.shape[1]):
-            out[rows] = scales
+        for top, _, scales in self.blocks_with_scales(row, row + len(out), column, column + out.shape[1]):
+            out[top // self.block_rows - row :][: len(scales)] = scales
 
-    def blocks_with_scales(self, row: int, height: int, first: int, stop: int) -> Iterator[tuple[slice, Array, Array]]:
-        """Read the groups from `first` to `stop` of some rows. Yield (which of those rows, weights, scales)."""
-        matrix, left = self.matrix, first * self.group
-        dtype = matrix.dtype if matrix.dtype in (F16, BF16) else F32
-        width = min(stop * self.group, matrix.columns) - left
-        step = min(height, max(1, matrix.block_bytes // (width * dtype.itemsize)))
-        with scratch((step, width), dtype) as buffer:
-            for start in range(0, height, step):
-                block = buffer[: height - start]
-                matrix.read_into(block, row + start, left)
-                scales = np.maximum(kernels.peaks(block, self.group) / self.grid.limit, self.grid.least_scale)
-                yield slice(start, start + step), block, scales
+    def blocks_with_scales(self, top: int, bottom: int, first: int, stop: int) -> Iterator[tuple[int, Array, Array]]:
+        """Read the weights under a rectangle of scales. Yield (their first row, weights, scales)."""
+        matrix, unit = self.matrix, self.block_rows
+        rows = range(top * unit, min(bottom * unit, matrix.rows))
+        for start, block in _read_rows(matrix, rows, first * self.group, min(stop * self.group, matrix.columns), unit):
+            peaks = kernels.peaks(block, self.group)
+            if unit > 1:
+                peaks = np.maximum.reduceat(peaks, range(0, len(block), unit))
+            yield start, block, np.maximum(peaks / self.grid.limit, self.grid.least_scale)
 
 
 class _Values(Tensor):
@@ -78,123 +134,52 @@ class _Values(Tensor):
         super().__init__(scales.matrix.shape, scales.grid.dtype, [scales.matrix])
         self.scales = scales
 
+    def route(self, row: int, column: int, out: Array) -> Iterable[Request] | None:
+        """A tall block is read whole, so a request must not first be cut at rows that lie within blocks."""
+        if self.scales.block_rows == 1 or out.dtype != self.dtype:
+            return None
+        self.produce(row, column, out)
+        return ()
+
     def produce(self, row: int, column: int, out: Array) -> None:
-        group, width = self.scales.group, out.shape[1]
+        group, unit, (height, width) = self.scales.group, self.scales.block_rows, out.shape
         first, skipped = divmod(column, group)
-        for rows, block, scales in self.scales.blocks_with_scales(
-            row, len(out), first, ceil_div(column + width, group)
-        ):
+        under = (row // unit, ceil_div(row + height, unit), first, ceil_div(column + width, group))
+        for start, block, scales in self.scales.blocks_with_scales(*under):
+            wanted = slice(max(0, row - start), min(len(block), row + height - start))
+            block, scales = block[wanted], scales.repeat(unit, axis=0)[wanted]
+            target = out[max(0, start - row) :][: len(block)]
             if block.shape[1] == width:
-                kernels.quantize(block, group, scales, out[rows])
+                kernels.quantize(block, group, scales, target)
                 continue
             with scratch(block.shape, self.dtype) as whole_groups:
                 kernels.quantize(block, group, scales, whole_groups)
-                out[rows] = whole_groups[:, skipped : skipped + width]
+                target[...] = whole_groups[:, skipped : skipped + width]
 
 
-class _Packed(Tensor):
-    def __init__(self, values: Tensor) -> None:
-        super().__init__((values.rows // 2, values.columns), I8, [values])
-        self.values = values
-
-    def produce(self, row: int, column: int, out: Array) -> None:
-        with scratch((2 * len(out), out.shape[1]), I8) as values:
-            self.values.read_into(values, 2 * row, column)
-            values[::2] &= 15
-            np.multiply(values[1::2], 16, out=out)
-            out |= values[::2]
-
-
-def pack_int4(values: Tensor) -> Tensor:
-    """I8 [out / 2, in], with row 2r in the low nibbles of row r and row 2r + 1 in the high ones."""
-    if len(values.shape) != 2 or values.rows % 2:
-        raise ValueError(f"cannot pair the rows of {values}")
-    return _Packed(values)
-
-
-class _Unpacked(Tensor):
-    def __init__(self, packed: Tensor) -> None:
-        super().__init__((2 * packed.rows, packed.columns), I8, [packed])
-        self.packed = packed
+class _Fp8Values(Tensor):
+    def __init__(self, matrix: Tensor, scale: Tensor) -> None:
+        super().__init__(matrix.shape, E4M3, [matrix, scale])
+        self.matrix, self.scale = matrix, scale
 
     def produce(self, row: int, column: int, out: Array) -> None:
-        first, skipped = divmod(row, 2)
-        with scratch(((skipped + len(out) + 1) // 2, 2, out.shape[1]), I8) as pairs:
-            self.packed.read_into(pairs[:, 1], first, column)
-            np.multiply(pairs[:, 1].view(U8), 16, out=pairs[:, 0].view(U8))
-            np.right_shift(pairs.reshape(-1, out.shape[1])[skipped : skipped + len(out)], 4, out=out)
+        scales, width = np.full((len(out), 1), self.scale.numpy(F32).item(), F32), out.shape[1]
+        for start, block in _read_rows(self.matrix, range(row, row + len(out)), column, column + width):
+            kernels.quantize(block, width, scales[: len(block)], out[start - row :][: len(block)])
 
 
-def unpack_int4(packed: Tensor) -> Tensor:
-    """The inverse of `pack_int4`."""
-    return _Unpacked(packed)
+class _Nvfp4(Tensor):
+    """As U8, the codes in pairs. As e4m3, the scales of their groups."""
 
-
-class Quantized(Tensor):
-    """Weights that are multiplied out from a few bits."""
-
-    def steps(self) -> Tensor:
-        """For each element, the gap between its neighbours on the grid."""
-        raise NotImplementedError
-
-
-class _Dequantized(Quantized):
-    unchecked = True
-
-    def __init__(self, values: Tensor, scales: Tensor, group: int, rows: int) -> None:
-        super().__init__(values.shape, F32, [values, scales])
-        self.values, self.scales, self.group, self.block_rows = values, scales, group, rows
-
-    def steps(self) -> Tensor:
-        return _Dequantized(_gaps(self.values), self.scales.map(np.abs), self.group, self.block_rows)
+    def __init__(self, matrix: Tensor, scale: Tensor, dtype: DType) -> None:
+        self.per_group = 8 if dtype == U8 else 1
+        super().__init__((matrix.rows, matrix.columns // 16 * self.per_group), dtype, [matrix, scale])
+        self.matrix, self.scale = matrix, scale
 
     def produce(self, row: int, column: int, out: Array) -> None:
-        self.values.read_into(out, row, column)
-        height, width = out.shape
-        (top, above), (left, before) = divmod(row, self.block_rows), divmod(column, self.group)
-        scales = np.empty((ceil_div(above + height, self.block_rows), ceil_div(before + width, self.group)), F32)
-        self.scales.read_into(scales, top, left)
-        scales = scales[np.arange(above, above + height) // self.block_rows]
-        if scales.shape[1] > 1:
-            scales = scales.repeat(self.group, axis=1)[:, before : before + width]
-        with np.errstate(over="ignore"):
-            out *= scales
-
-
-def dequantize(values: Tensor, scales: Tensor, group: int | None = None, rows: int = 1) -> Tensor:
-    """values * scales in fp32. One scale covers `group` columns, or all of them, of `rows` rows.
-
-    The scales may have any shape that holds their grid in row-major order; the caller checks their number.
-    """
-    group = group or values.columns
-    return _Dequantized(
-        values, scales.reshape(ceil_div(values.rows, rows), ceil_div(values.columns, group)), group, rows
-    )
-
-
-def rounding_step(tensor: Tensor) -> Tensor | None:
-    """For each element, the gap between its neighbours on the quantisation grid. Rounding moved it by at most half.
-
-    `tensor` may be sliced, joined, transposed and reordered `Quantized` tensors. None if it holds none.
-    """
-    if isinstance(tensor, Quantized):
-        return tensor.steps()
-    step = copy.copy(tensor)
-    step.dtype = F32
-    if isinstance(step, Joined):
-        parts = [rounding_step(part) for part in step.parts]
-        step.parts = [new or zeros(old.shape, F32) for new, old in zip(parts, step.parts, strict=True)]
-        return step if any(parts) else None
-    if isinstance(step, Slice | Reshaped | Taken | Transposed | Cast) and (parent := rounding_step(step.parent)):
-        step.parent = parent
-        return step
-    return None
-
-
-def _gaps(values: Tensor) -> Tensor:
-    """The distance from each stored value to the next larger in magnitude."""
-    if values.dtype not in FLOATS:
-        return values.map(np.ones_like)
-    info = ml_dtypes.finfo(values.dtype)
-    least = float(info.smallest_normal)
-    return values.map(lambda x: np.ldexp(float(info.eps), np.frexp(np.maximum(np.abs(x), least))[1] - 1))
+        first, skipped = divmod(column, self.per_group)
+        stop, scale = ceil_div(column + out.shape[1], self.per_group), self.scale.numpy(F32).item()
+        for start, block in _read_rows(self.matrix, range(row, row + len(out)), 16 * first, 16 * stop):
+            with scratch((len(block), (stop - first) * self.per_group), self.dtype) as whole_groups:
+                kernels.nvfp4(block, scale, whole_groups)
+                out[start - row :][: len(block)] = whole_groups[:, skipped : skipped + out.shape[1]]

@@ -89,6 +89,17 @@ class Readable:
         return f"<{type(self).__name__} {name_of(self.dtype)}{list(self.shape)} {self.label}>"
 
 
+def ancestry(tensors: Iterable[Readable]) -> Iterator[Readable]:
+    """`tensors`, and all that their values come from. Each comes once."""
+    waiting, seen = list(tensors), set()
+    while waiting:
+        tensor = waiting.pop()
+        if tensor not in seen:
+            seen.add(tensor)
+            waiting.extend(tensor.parents)
+            yield tensor
+
+
 def read(requests: Iterable[Request]) -> None:
     """Serve requests together. Those that end at the same rows of one tensor, as ranks' do, share a single read.
 

@@ -121,6 +121,28 @@ static PyObject *quantize(PyObject *self, PyObject *args) {
     return valid ? Py_NewRef(Py_None) : mismatch();
 }
 
+static PyObject *nvfp4(PyObject *self, PyObject *args) {
+    struct matrix source, target;
+    Py_ssize_t path;
+    float global_scale;
+    int format, wants_codes;
+    if (!PyArg_ParseTuple(args, "nO&ifO&p", &path, readable, &source, &format, &global_scale, writable, &target,
+                          &wants_codes))
+        return NULL;
+    int valid = fits(path, format, &source) && source.columns % 16 == 0 && target.size == 1 &&
+                in_groups(&source, wants_codes ? 2 : 16, &target);
+    if (valid) {
+        Py_BEGIN_ALLOW_THREADS
+        for (size_t row = 0; row < source.rows; row++)
+            wc_nvfp4(paths[path], source.data + row * source.stride, format, source.columns, global_scale,
+                     target.data + row * target.stride, wants_codes);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&source.buffer);
+    PyBuffer_Release(&target.buffer);
+    return valid ? Py_NewRef(Py_None) : mismatch();
+}
+
 static int is_floats(const struct matrix *matrix) { return matrix->size == 4 && (matrix->rows < 2 || is_dense(matrix)); }
 
 static PyObject *add_product(PyObject *self, PyObject *args) {
@@ -190,6 +212,7 @@ static PyMethodDef methods[] = {
     {"transpose", transpose, METH_VARARGS, "transpose(source, target)"},
     {"peaks", peaks, METH_VARARGS, "peaks(path, source, format, group, target)"},
     {"quantize", quantize, METH_VARARGS, "quantize(path, source, format, group, scales, target, fp8)"},
+    {"nvfp4", nvfp4, METH_VARARGS, "nvfp4(path, source, format, global_scale, target, wants_codes)"},
     {"dequantize", dequantize, METH_VARARGS, "dequantize(codes, groups, zeros, scales, target)"},
     {"add_product", add_product, METH_VARARGS, "add_product(out, left, right, lanes)"},
     {"int4_tiles", wc_int4_tiles, METH_VARARGS, "int4_tiles(source, target) -> whether every group found a scale"},

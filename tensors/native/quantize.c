@@ -8,6 +8,7 @@ enum { TILE = 1024 };
 struct loops {
     void (*peak[2])(const char *source, size_t count, char *peak);                   /* 16-bit, 32-bit */
     void (*round[2])(const char *floats, size_t count, float scale, uint8_t *codes); /* int8, e4m3 */
+    void (*nvfp4)(const char *floats, size_t groups, float global_scale, uint8_t *target, int wants_codes);
 };
 
 /* Adding 1.5 * 2^23 makes the hardware round, and leaves the integer in the low bits. */
@@ -36,6 +37,74 @@ static inline uint8_t to_e4m3(float value) {
     return (uint8_t)((sum + ((uint32_t)(power - LEAST_NORMAL) >> 20)) | (bits >> 31 << 7));
 }
 
+static inline uint32_t bits_of(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+static inline float float_of(uint32_t bits) {
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+static inline int32_t larger(int32_t a, int32_t b) { return a > b ? a : b; }
+
+/* For bits of floats that are not negative. */
+static inline int32_t clamp_bits(int32_t bits, float low, float high) {
+    bits = bits > (int32_t)bits_of(low) ? bits : (int32_t)bits_of(low);
+    return bits < (int32_t)bits_of(high) ? bits : (int32_t)bits_of(high);
+}
+
+/* As to_e4m3, with one bit after the point, and saturating at 6. Only a value below zero gets a sign. */
+static inline uint8_t to_e2m1(float value) {
+    uint32_t bits = bits_of(value);
+    int32_t magnitude = clamp_bits((int32_t)(bits & 0x7fffffffu), 0.0f, 6.0f);
+    uint32_t power = (uint32_t)clamp_bits(magnitude & 0x7f800000, 1.0f, 4.0f);
+    uint32_t sum = bits_of(float_of((uint32_t)magnitude) + float_of(power + (22u << 23)));
+    return (uint8_t)((sum + ((power - bits_of(1.0f)) >> 22)) | (uint32_t)(bits > 0x80000000u) << 3);
+}
+
+/* The scale of a group, in the range of e4m3 but not yet rounded to it. A group of zeros gets 1, as in ModelOpt. */
+static inline float group_scale(float peak, float global_scale) {
+    int32_t wanted = (int32_t)bits_of(peak / (6.0f * global_scale));
+    return float_of((uint32_t)clamp_bits(wanted ? wanted : (int32_t)bits_of(1.0f), 1.0f / 512, 448.0f));
+}
+
+static inline float nearest_e4m3(float positive) {
+    uint32_t power = (uint32_t)clamp_bits((int32_t)(bits_of(positive) & 0x7f800000u), 1.0f / 64, 256.0f);
+    float magic = float_of(power + (20u << 23));
+    return (positive + magic) - magic;
+}
+
+/* A tile of groups. Halving the tile four times over finds each group's peak with whole vectors. */
+#define NVFP4(ATTRIBUTES, NAME)                                                                                        \
+    ATTRIBUTES static void NAME(const char *floats, size_t groups, float global_scale, uint8_t *target,               \
+                                int wants_codes) {                                                                     \
+        int32_t values[TILE], halves[TILE];                                                                            \
+        float scales[TILE / 16], divisors[TILE];                                                                       \
+        uint8_t codes[TILE];                                                                                           \
+        size_t count = 16 * groups;                                                                                    \
+        memcpy(values, floats, count * sizeof *values);                                                                \
+        int32_t *by_2 = halves, *by_4 = by_2 + TILE / 2, *by_8 = by_4 + TILE / 4, *by_16 = by_8 + TILE / 8;            \
+        for (size_t i = 0; i < count / 2; i++)                                                                         \
+            by_2[i] = larger(values[2 * i] & INT32_MAX, values[2 * i + 1] & INT32_MAX);                                \
+        for (size_t i = 0; i < count / 4; i++) by_4[i] = larger(by_2[2 * i], by_2[2 * i + 1]);                         \
+        for (size_t i = 0; i < count / 8; i++) by_8[i] = larger(by_4[2 * i], by_4[2 * i + 1]);                         \
+        for (size_t i = 0; i < groups; i++) by_16[i] = larger(by_8[2 * i], by_8[2 * i + 1]);                           \
+        for (size_t i = 0; i < groups; i++) scales[i] = group_scale(float_of((uint32_t)by_16[i]), global_scale);       \
+        if (!wants_codes) {                                                                                            \
+            for (size_t i = 0; i < groups; i++) target[i] = to_e4m3(scales[i]);                                        \
+            return;                                                                                                    \
+        }                                                                                                              \
+        for (size_t i = 0; i < groups; i++) scales[i] = nearest_e4m3(scales[i]) * global_scale;                        \
+        for (size_t i = 0; i < groups; i++)                                                                            \
+            for (size_t j = 0; j < 16; j++) divisors[16 * i + j] = scales[i];                                          \
+        for (size_t i = 0; i < count; i++) codes[i] = to_e2m1(float_of((uint32_t)values[i]) / divisors[i]);            \
+        for (size_t i = 0; i < count / 2; i++) target[i] = (uint8_t)(codes[2 * i] | codes[2 * i + 1] << 4);            \
+    }
+
 /* Without their signs, floats are ordered as their bits are. */
 #define PEAK(ATTRIBUTES, NAME, TYPE, MAGNITUDE)                                                                        \
     ATTRIBUTES static void NAME(const char *source, size_t count, char *peak) {                                        \
@@ -63,7 +132,8 @@ static inline uint8_t to_e4m3(float value) {
     PEAK(ATTRIBUTES, P##_peak_32, int32_t, INT32_MAX)                                                                  \
     ROUND(ATTRIBUTES, P##_round_int8, to_int8)                                                                         \
     ROUND(ATTRIBUTES, P##_round_e4m3, to_e4m3)                                                                         \
-    static const struct loops P = {{P##_peak_16, P##_peak_32}, {P##_round_int8, P##_round_e4m3}};
+    NVFP4(ATTRIBUTES, P##_nvfp4)                                                                                       \
+    static const struct loops P = {{P##_peak_16, P##_peak_32}, {P##_round_int8, P##_round_e4m3}, P##_nvfp4};
 
 #define ANY_PROCESSOR
 LOOPS(ANY_PROCESSOR, portable)
@@ -106,6 +176,21 @@ void wc_quantize(const struct wc_path *path, const char *source, enum wc_format 
             loops->round[fp8](floats + (at - start) * sizeof scale, least(group_end, end) - at, scale,
                               (uint8_t *)target + at);
         }
+    }
+}
+
+void wc_nvfp4(const struct wc_path *path, const char *source, enum wc_format format, size_t count, float global_scale,
+              char *target, int wants_codes) {
+    const struct loops *loops = loops_for(path);
+    float tile[TILE];
+    for (size_t start = 0; start < count; start += TILE) {
+        size_t length = least(TILE, count - start);
+        const char *floats = source + start * wc_format_size[format];
+        if (format != WC_F32) {
+            path->widen[format](floats, (char *)tile, length);
+            floats = (const char *)tile;
+        }
+        loops->nvfp4(floats, length / 16, global_scale, (uint8_t *)target + start / (wants_codes ? 2 : 16), wants_codes);
     }
 }
 

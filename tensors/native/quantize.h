@@ -19,4 +19,8 @@ void wc_quantize(const struct wc_path *path, const char *source, enum wc_format 
 void wc_dequantize(const uint8_t *codes, const uint32_t *groups, size_t count, const float *zeros, const float *scales,
                    char *target);
 
+/* Rounds a multiple of 16 values to NVFP4, and stores either their codes in pairs or each group's e4m3 scale. */
+void wc_nvfp4(const struct wc_path *path, const char *source, enum wc_format format, size_t count, float global_scale,
+              char *target, int wants_codes);
+
 #endif

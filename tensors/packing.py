@@ -1,0 +1,141 @@
+"""Small integers packed into bytes and words, and taken out of them again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ..common.arithmetic import ceil_div
+from .dtypes import I8, U8, Array, DType
+from .scratch import scratch
+from .tensor import Tensor
+
+
+class Recoded(Tensor):
+    """An element-wise function of codes, in their own dtype where `Tensor.map` would widen them."""
+
+    def __init__(self, parent: Tensor, dtype: DType, function: Callable[[Array], Array]) -> None:
+        super().__init__(parent.shape, dtype, [parent])
+        self.parent, self.function = parent, function
+
+    def produce(self, row: int, column: int, out: Array) -> None:
+        with scratch(out.shape, self.parent.dtype) as block:
+            self.parent.read_into(block, row, column)
+            np.copyto(out, self.function(block), casting="unsafe")
+
+
+def shifted(codes: Tensor, addend: int, dtype: DType) -> Tensor:
+    """One-byte codes plus `addend`, modulo 256, as signed or unsigned bytes."""
+    return Recoded(codes, dtype, lambda block: (block.view(U8) + np.uint8(addend % 256)).view(dtype))
+
+
+def reinterpreted(tensor: Tensor, dtype: DType) -> Tensor:
+    """The same bits, as another dtype of the same width."""
+    return tensor if tensor.dtype == dtype else Recoded(tensor, dtype, lambda block: block.view(dtype))
+
+
+class _Fields(Tensor):
+    def __init__(self, words: Tensor, bits: int) -> None:
+        super().__init__((words.rows, words.columns * words.dtype.itemsize * 8 // bits), U8, [words])
+        self.words, self.bits = words, bits
+
+    def produce(self, row: int, column: int, out: Array) -> None:
+        bits, width = self.bits, out.shape[1]
+        run = 8 * self.words.dtype.itemsize  # So many fields fill exactly `bits` words.
+        first, skipped = divmod(column, run)
+        stop = min(ceil_div(column + width, run) * bits, self.words.columns)
+        with scratch((len(out), stop - first * bits), self.words.dtype) as words:
+            self.words.read_into(words, row, first * bits)
+            out[...] = _unpack(words.view(U8), bits)[:, skipped : skipped + width]
+
+
+def _unpack(raw: Array, bits: int) -> Array:
+    if bits == 8:
+        return raw
+    if bits == 4:
+        pairs = raw.astype(np.uint16)
+        pairs |= pairs << 4
+        pairs &= 0x0F0F
+        return pairs.view(U8)
+    stream = np.unpackbits(raw, axis=1, bitorder="little")
+    stream = stream[:, : stream.shape[1] // bits * bits].reshape(len(raw), -1, bits)
+    fields = stream[:, :, 0].copy()
+    for bit in range(1, bits):
+        fields |= stream[:, :, bit] << bit
+    return fields
+
+
+def unpack_fields(words: Tensor, bits: int) -> Tensor:
+    """The unsigned integers in each row of words, from the lowest bits up. Those of 3 bits run across words."""
+    return _Fields(words, bits)
+
+
+class _Words(Tensor):
+    def __init__(self, fields: Tensor, bits: int, dtype: DType) -> None:
+        super().__init__((fields.rows, ceil_div(fields.columns * bits, 8 * dtype.itemsize)), dtype, [fields])
+        self.fields, self.bits = fields, bits
+
+    def produce(self, row: int, column: int, out: Array) -> None:
+        bits, run = self.bits, 8 * self.dtype.itemsize
+        first, skipped = divmod(column, bits)
+        with scratch((len(out), (ceil_div(column + out.shape[1], bits) - first) * run), U8) as fields:
+            present = min(fields.shape[1], self.fields.columns - first * run)
+            self.fields.read_into(fields[:, :present], row, first * run)
+            fields[:, present:] = 0
+            out[...] = _pack(fields, bits).view(self.dtype)[:, skipped : skipped + out.shape[1]]
+
+
+def _pack(fields: Array, bits: int) -> Array:
+    if bits == 8:
+        return fields
+    if bits == 4:
+        pairs = fields.view(np.uint16)
+        return np.asarray(pairs | pairs >> 4).astype(U8)
+    stream = np.unpackbits(fields[:, :, None], axis=2, count=bits, bitorder="little")
+    return np.packbits(stream.reshape(len(fields), -1), axis=1, bitorder="little")
+
+
+def pack_fields(fields: Tensor, bits: int, dtype: DType = U8) -> Tensor:
+    """The inverse of `unpack_fields`. Zeros fill up the last word of a row."""
+    if isinstance(fields, _Fields) and (fields.bits, fields.words.dtype) == (bits, dtype):
+        return fields.words
+    return _Words(fields, bits, dtype)
+
+
+class _RowPairs(Tensor):
+    def __init__(self, values: Tensor) -> None:
+        super().__init__((values.rows // 2, values.columns), I8, [values])
+        self.values = values
+
+    def produce(self, row: int, column: int, out: Array) -> None:
+        with scratch((2 * len(out), out.shape[1]), I8) as values:
+            self.values.read_into(values, 2 * row, column)
+            values[::2] &= 15
+            np.multiply(values[1::2], 16, out=out)
+            out |= values[::2]
+
+
+def pack_int4(values: Tensor) -> Tensor:
+    """I8 [out / 2, in], with row 2r in the low nibbles of row r and row 2r + 1 in the high ones."""
+    if len(values.shape) != 2 or values.rows % 2:
+        raise ValueError(f"cannot pair the rows of {values}")
+    return _RowPairs(values)
+
+
+class _UnpairedRows(Tensor):
+    def __init__(self, packed: Tensor) -> None:
+        super().__init__((2 * packed.rows, packed.columns), I8, [packed])
+        self.packed = packed
+
+    def produce(self, row: int, column: int, out: Array) -> None:
+        first, skipped = divmod(row, 2)
+        with scratch(((skipped + len(out) + 1) // 2, 2, out.shape[1]), I8) as pairs:
+            self.packed.read_into(pairs[:, 1], first, column)
+            np.multiply(pairs[:, 1].view(U8), 16, out=pairs[:, 0].view(U8))
+            np.right_shift(pairs.reshape(-1, out.shape[1])[skipped : skipped + len(out)], 4, out=out)
+
+
+def unpack_int4(packed: Tensor) -> Tensor:
+    """The inverse of `pack_int4`."""
+    return _UnpairedRows(packed)
