@@ -16,6 +16,7 @@ from ..tensors.tensor import Tensor
 from .checkpoint import Checkpoint, Unmodelled
 from .config import Config
 from .generation import Generation as Generation
+from .quantization import Quantization
 
 if TYPE_CHECKING:
     from .tokenizer import Tokenizer
@@ -63,6 +64,7 @@ class Model:
     """What a Hugging Face source stores. `as_stored` says whether that is still this model."""
     folder: Any = None
     """The `storage.Location` of the source's folder, from which licences and other files travel."""
+    quantization: Quantization = field(default_factory=Quantization)
 
     @classmethod
     def by_name(cls, checkpoint: Checkpoint, reason: str) -> Model:

@@ -56,6 +56,8 @@ class OnGrid(Tensor):
 
     coarsest = 1 / 13
     """As a share of a row's peak, the most that rounding moves a value: by default a little over half an int4 step."""
+    shares_scales = False
+    """Whether a row's scale also depends on other rows."""
 
     def steps(self) -> Tensor:
         """For each element, the gap between its neighbours on the grid."""
@@ -69,6 +71,7 @@ class Quantized(OnGrid):
         grids = [parts.scales, *filter(None, [parts.zeros]), *parts.global_scales]
         super().__init__(parts.codes.shape, F32, [parts.codes, *grids])
         self.parts = parts
+        self.shares_scales = parts.block_rows > 1 or bool(parts.global_scales) or parts.scheme == "bnb-4bit"
         if parts.levels or parts.bits < 4:
             self.coarsest = 0.22 if parts.levels else 2.0 ** (1 - parts.bits)
 

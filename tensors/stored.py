@@ -82,6 +82,12 @@ class Stored(Tensor):
             return self._view(self.offset, shape)
         return super().reshape(*shape)
 
+    def retyped(self, shape: Sequence[int], dtype: DType) -> Stored:
+        """The same bytes as values of another dtype. The rows must have no gaps."""
+        view = Stored(self.source, self.offset, shape, dtype, self.name)
+        view.parents = [self]
+        return view
+
     def _view(self, offset: int, shape: Sequence[int], row_stride: int = 0) -> Stored:
         view = Stored(self.source, offset, shape, self.dtype, self.name, row_stride)
         view.parents = [self]

@@ -13,8 +13,10 @@ from ..canonical.model import Model
 from ..common.errors import InputError
 from ..tensors import kernels
 from ..tensors.dtypes import F32, Array, DType
-from ..tensors.quantize import rounding_step
-from ..tensors.reading import Request
+from ..tensors.measured import peak_of
+from ..tensors.quantized import OnGrid
+from ..tensors.quantized_views import rounding_step
+from ..tensors.reading import Request, ancestry
 from ..tensors.scratch import scratch
 from ..tensors.tensor import Tensor
 
@@ -22,10 +24,10 @@ _FOLDING_SLACK = 2.0**-21
 """A few fp32 operations, in another order than ours."""
 _QUANTIZING_SLACK = 2.0**-9
 """Other tools divide by the scale in 16 bits."""
-_COARSEST = 1 / 13
-"""Of a row's peak, a little over half a step of int4. A step is only an excuse if the scale is not needlessly large."""
 _FINEST = 2.0**-27
 """Half the least step of fp8, whose scales have a floor."""
+_SHARED_SCALE_FLOOR = 2.0**-14
+"""Of a matrix's peak. Where rows share a scale, with other matrices too, smaller values than this may be lost."""
 _MOST_VALUES = 2 << 20
 """In a block. Each thread holds several in fp32."""
 
@@ -43,6 +45,11 @@ def compare_tensors(stored: Model, expected: Model, folded: Collection[str], poo
 def _compare(name: str, stored: Tensor, expected: Tensor, is_folded: bool) -> Comparison:
     steps = rounding_step(stored)
     changed = is_folded or steps is not None or not _holds(stored.dtype, expected.dtype)
+    grids = [tensor for tensor in ancestry([stored]) if isinstance(tensor, OnGrid)] if steps else []
+    coarsest = max((grid.coarsest for grid in grids), default=0.0)
+    floor = _FINEST
+    if any(grid.shares_scales for grid in grids):
+        floor += peak_of([expected]).value() * _SHARED_SCALE_FLOOR
     for row, height in _spans(stored, expected):
         with scratch((height, stored.columns), stored.dtype) as block:
             try:
@@ -52,7 +59,11 @@ def _compare(name: str, stored: Tensor, expected: Tensor, is_folded: bool) -> Co
             if steps is None and _is_nearest(block, expected, row):
                 continue
             ours, theirs = block.astype(F32), _rows(expected, row, height)
-        allowed = _allowance(theirs, stored.dtype, is_folded, _rows(steps, row, height) if steps else None)
+        allowed = _allowance(theirs, stored.dtype, is_folded)
+        if steps:  # A step is only an excuse if its scale is not needlessly large.
+            size = np.abs(theirs)
+            allowed += np.minimum(_rows(steps, row, height) / 2, size.max(axis=1, keepdims=True) * coarsest + floor)
+            allowed += size * _QUANTIZING_SLACK
         wrong = np.abs(ours - theirs) > allowed
         if wrong.any():
             at = down, across = divmod(int(wrong.argmax()), stored.columns)
@@ -91,16 +102,13 @@ def _rows(tensor: Tensor, row: int, height: int) -> Array:
     return block
 
 
-def _allowance(values: Array, dtype: DType, is_folded: bool, steps: Array | None) -> Array:
-    """Half a step of the dtype, or a whole one after a fold, which may round twice; and half a step of the grid."""
+def _allowance(values: Array, dtype: DType, is_folded: bool) -> Array:
+    """Half a step of the dtype, or a whole one after a fold, which may round twice."""
     info, size = ml_dtypes.finfo(dtype), np.abs(values)
     powers = (np.maximum(size, float(info.smallest_normal)).view(np.uint32) & np.uint32(0x7F800000)).view(F32)
     allowed: Array = powers * (float(info.eps) * (1.0 if is_folded else 0.5))
     if is_folded:
         allowed += size * _FOLDING_SLACK
-    if steps is not None:
-        allowed += np.minimum(steps / 2, size.max(axis=1, keepdims=True) * _COARSEST + _FINEST)
-        allowed += size * _QUANTIZING_SLACK
     return allowed
 
 

@@ -12,10 +12,10 @@ from ...common.coded import Coded
 from ...common.errors import InputError
 from ...common.fields import Fields, integer
 from ...families import Family, family_for
+from ...runtime_formats.quantized import decode
 from ...storage.location import Location
 from ..common.assemble import best_naming
-from ..quantized import dequantized
-from .quantized import assemble_dequantized
+from .quantized import assemble_decoded
 from .tasks import refuse_other_tasks
 
 RESPELLED = (
@@ -45,8 +45,8 @@ def read_modelled(checkpoint: Checkpoint, fields: Fields, folder: Location | Non
     family = family_for(fields)
     refuse_other_tasks(fields, folder)
     config = family.read_config(fields)
-    found = dequantized(checkpoint.tensors, fields, folder, checkpoint.where)
-    model = assemble_dequantized(family, config, found, checkpoint.where)
+    found = decode(checkpoint.tensors, fields, folder, checkpoint.where)
+    model = assemble_decoded(family, config, found, checkpoint.where)
     losses = (*model.warnings, *_own_code_warning(fields, family))
     naming, slots = best_naming(family.namings, config, checkpoint.tensors)
     reading = Reading(

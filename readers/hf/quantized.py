@@ -1,41 +1,67 @@
-"""Where a quantised checkpoint's raw tensors become plain ones, before its family sees them."""
+"""Where a quantised checkpoint's stored tensors become weights that read as floats, before its family sees them."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from ...canonical.config import Config
 from ...canonical.model import Model
+from ...canonical.quantization import DEQUANTISED, SCALES_LEFT_OUT, Quantization
+from ...common.coded import Coded
 from ...families import Family
+from ...families.naming import Slot
+from ...runtime_formats.quantized import Decoded
 from ...tensors.tensor import Tensor
 from ..common.assemble import best_naming
 from ..common.checks import Zero
-from ..quantized import Dequantized
 from .tensors import assemble_hf
 
 _SPARE_BIAS = "is not zero, but the config has no place for it. Correct the config with --set KEY=VALUE."
 """Early GPTQ tools gave every module a bias, of zeros where the model has none."""
 
 
-def assemble_dequantized(family: Family, config: Config, found: Dequantized, where: str) -> Model:
+def assemble_decoded(family: Family, config: Config, found: Decoded, where: str) -> Model:
     """As `assemble_hf`. The model keeps the dtype of its embedding, which quantisers leave as it was trained."""
-    tensors = found.plain | found.scaled | found.unpacked
-    spare = _fit_unpacked(family, config, tensors, found.unpacked) if found.unpacked else []
+    tensors = found.floats
+    if not found.modules and not found.run_time_scales:
+        return assemble_hf(family, config, tensors, where)
+    slots = best_naming(family.namings, config, tensors).slots
+    linears = [name for name, module in found.modules.items() if module.is_out_by_in]
+    tensors |= {name: tensors[name].T for name in linears if name in slots and slots[name].is_transposed}
+    biases = (name.removesuffix("weight") + "bias" for name in linears)
+    spare = [tensors.pop(name) for name in biases if name in tensors and name not in slots]
     model = assemble_hf(family, config, tensors, where)
     return replace(
         model,
-        warnings=(*model.warnings, *found.warnings),
+        warnings=(*model.warnings, *_warnings(found)),
         checks=(*model.checks, *(Zero(bias, _SPARE_BIAS) for bias in spare)),
-        source_dtype=model["embed.weight"].dtype if found.scaled or found.unpacked else None,
+        source_dtype=model["embed.weight"].dtype if found.modules else None,
+        quantization=Quantization(dict(_kv_scales(slots, found.run_time_scales))),
     )
 
 
-def _fit_unpacked(
-    family: Family, config: Config, tensors: dict[str, Tensor], unpacked: Mapping[str, Tensor]
-) -> list[Tensor]:
-    """Turn the weights that the family stores as [in, out], and remove and return the biases that it lacks."""
-    slots = best_naming(family.namings, config, tensors).slots
-    tensors.update((name, tensor.T) for name, tensor in unpacked.items() if name in slots and slots[name].is_transposed)
-    biases = (name.removesuffix("weight") + "bias" for name in unpacked)
-    return [tensors.pop(name) for name in biases if name in tensors and name not in slots]
+def _kv_scales(slots: Mapping[str, Slot], scales: Mapping[str, Tensor]) -> Iterator[tuple[int, tuple[Tensor, Tensor]]]:
+    """Tools put them on the projections of keys and values, or on the attention that holds those."""
+    by_attention: dict[str, dict[str, Tensor]] = {}
+    for name, scale in scales.items():
+        module, _, kind = name.rpartition(".")
+        if kind in ("k_scale", "v_scale", "kv_scale") and scale.size == 1:
+            attention = module.rpartition(".")[0] if f"{module}.weight" in slots else module
+            by_attention.setdefault(attention, {}).update(dict.fromkeys(kind.removesuffix("_scale"), scale))
+    for name, slot in slots.items():
+        found, layer = by_attention.get(name.rsplit(".", 2)[0], {}), slot.specs[0].layer
+        if len(found) == 2 and layer is not None:
+            yield layer, (found["k"], found["v"])
+
+
+def _warnings(found: Decoded) -> Iterator[str]:
+    if count := len(found.run_time_scales):
+        yield Coded(SCALES_LEFT_OUT, f"The source's {count} scales for activations and the kv cache are left out.")
+    if found.modules:
+        schemes = ", ".join(sorted({module.scheme for module in found.modules.values()}))
+        yield Coded(
+            DEQUANTISED,
+            f"The checkpoint is quantised ({schemes}). Its {len(found.modules)} matrices are multiplied out, which "
+            "does not restore what rounding took. With hf and trtllm, --quant keep carries them over as they are.",
+        )

@@ -6,11 +6,13 @@ Each function writes a tiny model to a folder, and returns the weights that the 
 import __future__
 
 import ast
+import atexit
 import functools
 import importlib
 import json
 import shutil
 import sys
+import tempfile
 import types
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,16 +22,21 @@ import torch
 from safetensors.torch import load_file, save_file
 
 PACKAGES = Path(__file__).parents[2] / ".tools" / "quantizers"
+_NAMES = ("auto_gptq", "awq", "compressed_tensors", "bitsandbytes")
+_PUT_AWAY = {}
 
 
 @contextmanager
 def _importable():
     """Only for the moment, or transformers and peft would find these packages and import their GPU code."""
     assert PACKAGES.is_dir(), "Run scripts/install-quantizers."
-    with mock.patch.object(sys, "path", [*sys.path, str(PACKAGES)]):
-        yield
-    for name in [name for name in sys.modules if name.startswith(("auto_gptq", "awq", "compressed_tensors"))]:
-        del sys.modules[name]
+    sys.modules.update(_PUT_AWAY)
+    try:
+        with mock.patch.object(sys, "path", [*sys.path, str(PACKAGES)]):
+            yield
+    finally:
+        for name in [name for name in sys.modules if name.startswith(_NAMES)]:
+            _PUT_AWAY[name] = sys.modules.pop(name)
 
 
 def _import_alone(name):
@@ -145,20 +152,97 @@ def transformers_fp8(source, out, *, block=(32, 64), scale_fmt="float"):
     return rewrite(source, out, quantize, config.to_dict())
 
 
-def compressed_tensors(source, out, **weights):
-    with _importable():
-        from compressed_tensors.compressors import FloatQuantizationCompressor as Compressor
-        from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
+@_importable()
+def compressed_tensors(source, out, *, format="float-quantized", num_bits=8, type="float", **weights):
+    from compressed_tensors import compressors, quantization
 
-    scheme = QuantizationScheme(targets=["Linear"], weights=QuantizationArgs(num_bits=8, type="float", **weights))
+    compressor = compressors.BaseCompressor.get_value_from_registry(format)
+    arguments = quantization.QuantizationArgs(num_bits=num_bits, type=type, **weights)
+    scheme = quantization.QuantizationScheme(targets=["Linear"], weights=arguments)
+    limit = 2 ** (num_bits - 1) if type == "int" else {8: 448, 4: 6}[num_bits]
 
     def quantize(weight):
         rows, columns = weight.shape
         height, width = weights.get("block_structure") or (1, weights.get("group_size", columns))
         grid = (1,) if weights["strategy"] == "tensor" else (-(-rows // height), -(-columns // width))
-        scales = (torch.rand(grid, generator=torch.Generator().manual_seed(rows)) + 1) * weight.abs().max() / 448
-        stored = Compressor.compress({"weight": weight, "weight_scale": scales}, scheme)
-        return stored, Compressor.decompress(stored, scheme)["weight"]
+        generator = torch.Generator().manual_seed(rows)
+        scales = (torch.rand(grid, generator=generator) + 1) * weight.abs().max() / limit
+        state = {"weight": weight, "weight_scale": scales}
+        if format.startswith("nvfp4"):
+            state |= {"weight_scale": (scales * 2048).to(torch.float8_e4m3fn).float()}
+            state |= {"weight_global_scale": torch.tensor([2048.0])}  # It dequantises in bf16, exactly so.
+        if format.startswith("mxfp4"):
+            state |= {"weight_scale": scales.log2().round().exp2()}
+        if not arguments.symmetric:
+            state |= {"weight_zero_point": torch.randint(-3, 4, grid, generator=generator, dtype=torch.int8)}
+        stored = compressor.compress(state, scheme)
+        return stored, compressor.decompress(stored, scheme)["weight"]
 
-    config = QuantizationConfig(config_groups={"group_0": scheme}, format="float-quantized", ignore=["lm_head"])
+    config = quantization.QuantizationConfig(config_groups={"group_0": scheme}, format=format, ignore=["lm_head"])
     return rewrite(source, out, quantize, config.model_dump(mode="json"))
+
+
+@_importable()
+def bitsandbytes(source, out, *, kind="nf4", nested=False, blocksize=64, storage=torch.uint8):
+    from bitsandbytes import functional
+
+    def quantize(weight):
+        if kind == "int8":
+            codes, peaks, _ = functional.int8_vectorwise_quant(weight.half())
+            stored = {"weight": codes, "SCB": peaks.float(), "weight_format": torch.tensor(0, dtype=torch.uint8)}
+            return stored, functional.int8_vectorwise_dequant(codes, peaks.float())
+        codes, state = functional.quantize_4bit(weight, None, None, blocksize, nested, kind, storage)
+        stored = {f"weight.{key}": value.clone() for key, value in state.as_dict(packed=True).items()}
+        return stored | {"weight": codes}, functional.dequantize_4bit(codes, state)
+
+    bits = 8 if kind == "int8" else 4
+    return rewrite(source, out, quantize, {"quant_method": "bitsandbytes", f"load_in_{bits}bit": True})
+
+
+def _ct(format, bits, strategy, **more):
+    kind = "float" if "fp4" in format else "int"
+    return compressed_tensors, {"format": format, "num_bits": bits, "type": kind, "strategy": strategy, **more}
+
+
+MAKERS = {
+    "gptq": (gptq, {}),
+    "gptq-act-order": (gptq, {"desc_act": True, "group_size": 128}),
+    "gptq-2-bit": (gptq, {"bits": 2}),
+    "gptq-3-bit-one-group": (gptq, {"bits": 3, "group_size": -1, "desc_act": True}),
+    "gptq-8-bit": (gptq, {"bits": 8, "desc_act": True}),
+    "gptqmodel": (gptq, {"writer": "gptqmodel"}),
+    "gptqmodel-3-bit": (gptq, {"writer": "gptqmodel", "bits": 3}),
+    "gptqmodel-v2": (gptq, {"writer": "gptqmodel-v2", "desc_act": True}),
+    "awq": (awq, {}),
+    "fp8-blocks": (transformers_fp8, {}),
+    "fp8-powers-of-two": (transformers_fp8, {"scale_fmt": "ue8m0"}),
+    "fp8-whole": (transformers_fp8, {"block": None}),
+    "compressed-whole": (compressed_tensors, {"strategy": "tensor"}),
+    "compressed-rows": (compressed_tensors, {"strategy": "channel"}),
+    "compressed-groups": (compressed_tensors, {"strategy": "group", "group_size": 32}),
+    "compressed-ragged-blocks": (compressed_tensors, {"strategy": "block", "block_structure": [128, 128]}),
+    "compressed-int4": _ct("pack-quantized", 4, "group", group_size=64),
+    "compressed-int4-zeros": _ct("pack-quantized", 4, "group", group_size=32, symmetric=False),
+    "compressed-int8-packed": _ct("pack-quantized", 8, "channel"),
+    "compressed-int8": _ct("int-quantized", 8, "channel"),
+    "compressed-int8-zeros": _ct("int-quantized", 8, "channel", symmetric=False),
+    "compressed-nvfp4": _ct("nvfp4-pack-quantized", 4, "tensor_group", group_size=16),
+    "compressed-mxfp4": _ct("mxfp4-pack-quantized", 4, "group", group_size=32, scale_dtype=torch.uint8),
+    "bnb-nf4": (bitsandbytes, {}),
+    "bnb-nf4-nested": (bitsandbytes, {"nested": True}),
+    "bnb-fp4-across-rows": (bitsandbytes, {"kind": "fp4", "blocksize": 128, "storage": torch.bfloat16}),
+    "bnb-int8": (bitsandbytes, {"kind": "int8"}),
+}
+"""By name, a function of this file and its settings."""
+SIZES = {"num_hidden_layers": 1, "intermediate_size": 320}
+
+
+@functools.cache
+def made(name):
+    """(folder, expected weights) of a bf16 Llama by one of `MAKERS`. The folder is shared."""
+    from support.models import tiny
+
+    root = Path(tempfile.mkdtemp(prefix="weightcast-quantized-"))
+    atexit.register(shutil.rmtree, root, ignore_errors=True)
+    maker, settings = MAKERS[name]
+    return root / name, maker(tiny(dtype="bfloat16", **SIZES).path, root / name, **settings)

@@ -8,27 +8,24 @@ from typing import Literal
 
 from ...common.errors import InputError, UnsupportedError
 from ...common.fields import Fields, boolean, count, integer, list_of, text
-from ...runtime_formats.text import read_fields
 from ...storage.location import Location
+from ..text import read_fields
 
-_SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
+SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 """These count where config.json says nothing."""
-_MODELOPT_FP8 = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_BLOCK_SCALES", "FP8_PB_WO")
+_MODELOPT_ALGORITHMS = (
+    *("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_BLOCK_SCALES", "FP8_PB_WO"),
+    *("NVFP4", "W4A16_NVFP4", "MIXED_PRECISION"),
+)
+_COMPRESSED_FORMATS = (
+    *("float-quantized", "naive-quantized", "int-quantized", "pack-quantized"),
+    *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mixed-precision"),
+)
 _TELLTALES = {
-    (".weight.absmax", ".weight.quant_map", ".SCB"): "bitsandbytes",
-    (".weight_scale_2", ".weight_global_scale"): "NVFP4",
-    ("_proj_blocks",): "MXFP4",
-    (".weight_packed",): "compressed-tensors' packed integers",
     (".q_invperm", ".trellis"): "ExLlama's packing",
     (".biases",): "MLX's packing",
     (".W_q",): "HQQ",
 }
-
-
-@dataclass(frozen=True)
-class Fp8:
-    blocks: tuple[tuple[int, int], ...] = ()
-    """The rows and columns that one scale may cover, besides a whole row or matrix."""
 
 
 @dataclass(frozen=True)
@@ -41,27 +38,45 @@ class Packing:
     reordered: bool = False
 
 
-def read_declaration(config: Fields, folder: Location | None) -> Fp8 | Packing:
+@dataclass(frozen=True)
+class Declaration:
+    """What the tensors alone do not tell."""
+
+    blocks: tuple[tuple[int, int], ...] = ()
+    """The rows and columns that one scale may cover, besides a whole row or matrix."""
+    packing: Packing | None = None
+    integer_bits: tuple[int, ...] = ()
+    """The widths of compressed-tensors' integers."""
+    symmetric: bool = True
+    """False if all of those integers have zero points."""
+    weight_only: bool = False
+
+
+def read_declaration(config: Fields, folder: Location | None) -> Declaration:
     """An undeclared checkpoint counts as FP8, since its tensors tell all but the size of a block."""
     fields, method = config.section("quantization_config"), None
-    if not fields.values and folder and (side := next((n for n in _SIDE_FILES if (folder / n).is_file()), None)):
-        fields, method = read_fields(folder / side), _SIDE_FILES[side]
+    if not fields.values:
+        fields = config.section("text_config").section("quantization_config")
+    if not fields.values and folder and (side := next((n for n in SIDE_FILES if (folder / n).is_file()), None)):
+        fields, method = read_fields(folder / side), SIDE_FILES[side]
     if any(fields.get(f"load_in_{bits}bit", boolean, False) for bits in (4, 8)):
         method = "bitsandbytes"
     if "quant_algo" in fields or "quantization" in fields:
         method = "modelopt"
     match method := fields.get("quant_method", text, method or "fp8").lower():
         case "fp8" | "fbgemm_fp8":
-            return Fp8(_blocks(fields, "weight_block_size"))
+            return Declaration(_blocks(fields, "weight_block_size"))
+        case "bitsandbytes" | "mxfp4":
+            return Declaration()
         case "compressed-tensors":
             return _compressed_tensors(fields)
         case "modelopt" | "modelopt_fp4":
             return _modelopt(fields.section("quantization") if "quantization" in fields else fields)
         case "gptq":
-            return _gptq(fields)
+            return Declaration(packing=_gptq(fields))
         case "awq":
-            return _awq(fields)
-    raise _refusal(fields.origin, {"mxfp4": "MXFP4"}.get(method, method))
+            return Declaration(packing=_awq(fields))
+    raise _refusal(fields.origin, method)
 
 
 def refuse_by_tensor_names(names: Collection[str], where: str) -> None:
@@ -73,7 +88,7 @@ def refuse_by_tensor_names(names: Collection[str], where: str) -> None:
 def _refusal(origin: str, kind: str) -> UnsupportedError:
     return UnsupportedError(
         f"{origin} describes a model quantised with {kind}, which weightcast cannot undo. "
-        "Export from the unquantised model, or from an FP8, GPTQ or AWQ (gemm) one."
+        "To change its weights, export from the unquantised model."
     )
 
 
@@ -86,29 +101,40 @@ def _blocks(fields: Fields, key: str) -> tuple[tuple[int, int], ...]:
     raise InputError(f"{fields.origin}: {fields.prefix}{key} must be two sizes. Correct that file.")
 
 
-def _compressed_tensors(fields: Fields) -> Fp8:
-    stored_as = fields.get("format", text, "dense")
-    if stored_as not in ("float-quantized", "naive-quantized"):
-        raise _refusal(
-            fields.origin,
-            f"compressed-tensors in the format {stored_as.replace('nvfp4', 'NVFP4').replace('mxfp', 'MXFP')}",
-        )
+def _compressed_tensors(fields: Fields) -> Declaration:
+    listed = fields.section("config_groups")
+    groups = [listed.section(name) for name in listed.values]
+    for stored_as in (fields.get("format", text, "dense"), *(group.get("format", text, None) for group in groups)):
+        if stored_as not in (*_COMPRESSED_FORMATS, None):
+            raise _refusal(fields.origin, f"compressed-tensors in the format {stored_as}")
     if fields.raw("transform_config") or fields.section("sparsity_config").get("format", text, "dense") != "dense":
         raise _refusal(fields.origin, "compressed-tensors' transforms or sparse storage")
-    groups, blocks = fields.section("config_groups"), list[tuple[int, int]]()
-    for weights in (groups.section(name).section("weights") for name in groups.values):
+    blocks, integers = list[tuple[int, int]](), []
+    for weights in (group.section("weights") for group in groups):
         blocks += _blocks(weights, "block_structure")
         if (size := weights.get("group_size", integer, 0)) > 0:
             blocks.append((1, size))
-    return Fp8(tuple(blocks))
+        if weights.values and weights.get("type", text, "int") == "int":
+            integers.append(weights)
+    return Declaration(
+        tuple(dict.fromkeys(blocks)),
+        integer_bits=tuple({min(weights.get("num_bits", count, 8), 8) for weights in integers}),
+        symmetric=any(weights.get("symmetric", boolean, True) for weights in integers),
+        weight_only=not any(group.raw("input_activations") for group in groups),
+    )
 
 
-def _modelopt(fields: Fields) -> Fp8:
-    algorithm = fields.get("quant_algo", text, "FP8").upper()
-    if algorithm not in _MODELOPT_FP8:
-        raise _refusal(fields.origin, f"ModelOpt's {algorithm}")
-    size = fields.get("group_size", count, 128)
-    return Fp8(((size, size),))
+def _modelopt(fields: Fields) -> Declaration:
+    """With mixed precision each layer has settings of its own."""
+    layers = fields.section("quantized_layers")
+    sizes = {128}
+    for settings in (fields, *map(layers.section, layers.values)):
+        algorithm = settings.get("quant_algo", text, "FP8").upper()
+        if algorithm not in _MODELOPT_ALGORITHMS:
+            raise _refusal(fields.origin, f"ModelOpt's {algorithm}")
+        if algorithm.startswith("FP8"):
+            sizes.add(settings.get("group_size", count, 128))
+    return Declaration(tuple((size, size) for size in sorted(sizes - {128}) or [128]))
 
 
 def _gptq(fields: Fields) -> Packing:

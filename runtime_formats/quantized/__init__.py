@@ -1,0 +1,78 @@
+"""The ways in which Hugging Face checkpoints store quantised matrices, in both directions.
+
+Which modules are quantised, and how, is decided by the tensors: heads and routers usually stay as they were, schemes
+may be mixed, and a config may be left over from a model that has since been dequantised.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ...common.errors import InputError
+from ...common.fields import Fields
+from ...storage.location import Location
+from ...tensors.dtypes import E4M3, E5M2
+from ...tensors.tensor import Tensor
+from .bitsandbytes import take_bitsandbytes
+from .declaration import Declaration, read_declaration, refuse_by_tensor_names
+from .fp4 import take_mxfp4, take_nvfp4
+from .fp8 import take_fp8
+from .gptq_awq import take_gptq_or_awq
+from .integers import take_integers
+from .module import Module
+
+_RUN_TIME_SCALES = (
+    *(f".{what}_scale" for what in ("input", "output", "activation", "q", "k", "v", "kv", "prob", "input_global")),
+    *(".input_scale_ub", "_proj_input_scale", ".input_zero_point", ".k_zero_point", ".v_zero_point"),
+)
+_CODES = (".weight", ".qweight", ".weight_packed", "_proj", "_proj_blocks", ".W_q", ".trellis", ".q_weight", ".codes")
+
+
+@dataclass(frozen=True)
+class Decoded:
+    plain: dict[str, Tensor]
+    """The tensors that are not quantised."""
+    modules: dict[str, Module]
+    """By the name that the weight has in an unquantised checkpoint."""
+    run_time_scales: dict[str, Tensor]
+    """Of activations and of the kv cache."""
+    declared: Declaration
+
+    @property
+    def floats(self) -> dict[str, Tensor]:
+        """The tensors of the same checkpoint unquantised."""
+        return self.plain | {name: module.weight for name, module in self.modules.items()}
+
+
+def is_quantized(stored: Mapping[str, Tensor]) -> bool:
+    """By names and dtypes alone, so it also tells schemes that `decode` refuses."""
+    return any(
+        tensor.dtype in (E4M3, E5M2) or (tensor.dtype.kind in "iu" and name.endswith(_CODES)) or ".quant_state." in name
+        for name, tensor in stored.items()
+    )
+
+
+def decode(stored: Mapping[str, Tensor], config: Fields, folder: Location | None, where: str) -> Decoded:
+    """`config` is config.json, and `folder` holds the side files in which some tools declare their scheme."""
+    plain = {name: tensor for name, tensor in stored.items() if not name.endswith(_RUN_TIME_SCALES)}
+    run_time_scales = {name: tensor for name, tensor in stored.items() if name not in plain}
+    if not is_quantized(stored):
+        config.raw("quantization_config")
+        return Decoded(plain, {}, run_time_scales, Declaration())
+    declared = read_declaration(config, folder)
+    refuse_by_tensor_names(stored, where)
+    modules = {
+        **take_bitsandbytes(plain),
+        **take_nvfp4(plain, run_time_scales),
+        **take_mxfp4(plain),
+        **take_integers(plain, declared),
+        **take_fp8(plain, run_time_scales, declared),
+        **(take_gptq_or_awq(plain, declared.packing) if declared.packing else {}),
+    }
+    if stray := next((tensor for name, tensor in plain.items() if name.endswith(".qweight")), None):
+        raise InputError(
+            f"{stray.label} is packed, but no quantization_config says how. Fetch the checkpoint's "
+            "quantize_config.json, or add --set quantization_config.quant_method=gptq (or awq)."
+        )
+    return Decoded(plain, modules, run_time_scales, declared)

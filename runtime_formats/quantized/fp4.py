@@ -1,0 +1,95 @@
+"""NVFP4 and MXFP4: e2m1 codes, two to a byte with the even column low, and a small scale for each group."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from ...tensors.compose import stack
+from ...tensors.dtypes import E4M3, E8M0, FLOATS, I8, U8
+from ...tensors.packing import pack_fields, reinterpreted, unpack_fields
+from ...tensors.quantized import E2M1, Parts
+from ...tensors.tensor import Tensor
+from .module import Module, Stored, input_scales, misfit, module_of, reciprocal, take
+
+
+def take_nvfp4(raw: Stored, run_time_scales: Mapping[str, Tensor]) -> dict[str, Module]:
+    """Remove the tensors of each NVFP4 module from `raw`."""
+    modules = {}
+    for name in [name for name in raw if name.endswith((".weight_scale_2", ".weight_global_scale"))]:
+        module = name.rpartition(".")[0]
+        modules[f"{module}.weight"] = _nvfp4(raw, name, input_scales(run_time_scales, module))
+    return modules
+
+
+def _nvfp4(raw: Stored, global_name: str, inputs: tuple[Tensor, ...]) -> Module:
+    """ModelOpt multiplies by its global scale, and compressed-tensors divides."""
+    module, is_modelopt = global_name.rpartition(".")[0], global_name.endswith("_2")
+    codes_name, scales_name = f"{module}.{'weight' if is_modelopt else 'weight_packed'}", f"{module}.weight_scale"
+    codes = unpack_fields(take(raw, codes_name, [U8]), 4)
+    if codes.columns % 16:
+        raise misfit(codes.parents[0], "NVFP4's groups of 16 values")
+    scales = take(raw, scales_name, [E4M3], (codes.rows, codes.columns // 16)).reshape(codes.rows, codes.columns // 16)
+    stored_global = take(raw, global_name, FLOATS, ())
+
+    def converted(scale: Tensor) -> Tensor:
+        return scale if is_modelopt else reciprocal(scale)
+
+    def pack(new: Parts) -> Stored:
+        new_global = converted(new.global_scales[0]).reshape(*stored_global.shape)
+        return {codes_name: pack_fields(new.codes, 4), scales_name: new.scales, global_name: new_global}
+
+    global_scales = (converted(stored_global),)
+    parts = Parts("nvfp4", codes, scales, 16, bits=4, levels=E2M1, global_scales=global_scales, input_scales=inputs)
+    return module_of(parts, pack)
+
+
+def take_mxfp4(raw: Stored) -> dict[str, Module]:
+    """Remove the tensors of each MXFP4 module from `raw`: gpt-oss's, compressed-tensors' and DeepSeek's."""
+    modules = {}
+    for name, tensor in list(raw.items()):
+        module = name.rpartition(".")[0]
+        if name.endswith("_proj_blocks"):
+            modules[name.removesuffix("_blocks")] = _gpt_oss(raw, name)
+        elif name.endswith(".weight_packed") and tensor.dtype == U8:
+            modules[f"{module}.weight"] = _matrix(raw, name, f"{module}.weight_scale")
+        elif tensor.dtype == I8 and (scales := raw.get(f"{module}.scale")) and scales.dtype == E8M0:
+            modules[name] = _matrix(raw, name, f"{module}.scale")
+    return modules
+
+
+def _matrix(raw: Stored, codes_name: str, scales_name: str) -> Module:
+    packed = take(raw, codes_name, [U8, I8])
+    if packed.columns % 16:
+        raise misfit(packed, "MXFP4's groups of 32 values")
+    scales = take(raw, scales_name, [U8, E8M0], (packed.rows, packed.columns // 16))
+    return _mxfp4(codes_name, packed, scales_name, scales)
+
+
+def _gpt_oss(raw: Stored, codes_name: str) -> Module:
+    """The codes are [experts, out, groups, 16], though the unquantised weight is [experts, in, out]."""
+    packed, scales_name = raw.pop(codes_name), codes_name.removesuffix("blocks") + "scales"
+    if len(packed.shape) != 4 or packed.shape[3] != 16 or packed.dtype != U8 or not packed.size:
+        raise misfit(packed, "MXFP4's bytes, as [experts, out, groups, 16]")
+    count, rows, groups, _ = packed.shape
+    tall = _mxfp4(codes_name, packed, scales_name, take(raw, scales_name, [U8, E8M0], (count, rows, groups)))
+
+    def store(weight: Tensor, peak: Tensor) -> Stored:
+        matrices = stack([weight[expert].T for expert in range(count)])
+        return tall.store(matrices.reshape(*tall.weight.shape), peak)
+
+    return Module("mxfp4", stack([tall.weight[e * rows : (e + 1) * rows].T for e in range(count)]), store)
+
+
+def _mxfp4(codes_name: str, packed: Tensor, scales_name: str, scales: Tensor) -> Module:
+    """The matrices of a stack count as one."""
+    groups = packed.columns // 16 if len(packed.shape) == 2 else packed.shape[2]
+    rows = scales.size // groups
+
+    def pack(new: Parts) -> Stored:
+        return {
+            codes_name: pack_fields(new.codes, 4, packed.dtype).reshape(*packed.shape),
+            scales_name: reinterpreted(new.scales, scales.dtype).reshape(*scales.shape),
+        }
+
+    codes, powers = unpack_fields(packed.reshape(rows, 16 * groups), 4), scales.reshape(rows, groups)
+    return module_of(Parts("mxfp4", codes, reinterpreted(powers, E8M0), 32, bits=4, levels=E2M1), pack)
