@@ -13,7 +13,7 @@ from ..common.arithmetic import ceil_div
 from ..common.errors import InputError
 from . import kernels
 from .dtypes import BF16, F16, F32, U8, Array
-from .quantize import Quantized
+from .quantized import OnGrid
 from .scratch import scratch
 from .tensor import Tensor
 
@@ -82,10 +82,11 @@ def encode(kind: BlockType, values: Array, blocks: Array, path: str = kernels.PA
     return kernels.is_finite(blocks.reshape(-1, kind.nbytes)[:, :2].view(F16), path)
 
 
-class Decoded(Quantized):
+class Decoded(OnGrid):
     """The values that a tensor of bytes stands for. They are exact only in fp32."""
 
     unchecked = True
+    coarsest = 1.0  # The steps already go by each block's own peak.
 
     def __init__(self, blocks: Tensor, kind: BlockType) -> None:
         super().__init__((*blocks.shape[:-1], blocks.shape[-1] // kind.nbytes * kind.values), F32, [blocks])

@@ -13,7 +13,7 @@ from ..common.errors import InputError
 from . import kernels
 from .compose import pad
 from .dtypes import F32, U8, Array
-from .quantize import Quantized
+from .quantized import OnGrid
 from .scratch import scratch
 from .tensor import Tensor
 
@@ -112,7 +112,7 @@ def _scale_of(index: Array) -> Array:
     return (index.astype(np.int32) << _SCALE_SHIFT).view(F32)
 
 
-class _Weights(Quantized):
+class _Weights(OnGrid):
     def __init__(self, tiles: Tensor, shape: tuple[int, ...], gives_steps: bool = False) -> None:
         super().__init__(shape, F32, [tiles])
         self.tiles, self.gives_steps = tiles, gives_steps

@@ -193,7 +193,10 @@ def bitsandbytes(source, out, *, kind="nf4", nested=False, blocksize=64, storage
             return stored, functional.int8_vectorwise_dequant(codes, peaks.float())
         codes, state = functional.quantize_4bit(weight, None, None, blocksize, nested, kind, storage)
         stored = {f"weight.{key}": value.clone() for key, value in state.as_dict(packed=True).items()}
-        return stored | {"weight": codes}, functional.dequantize_4bit(codes, state)
+        state.shape = torch.Size((weight.numel() // blocksize, blocksize))  # Its CPU kernel takes whole blocks a row.
+        restored = functional.dequantize_4bit(codes, state).reshape(weight.shape)
+        assert (restored - weight).norm() < 0.2 * weight.norm()
+        return stored | {"weight": codes}, restored
 
     bits = 8 if kind == "int8" else 4
     return rewrite(source, out, quantize, {"quant_method": "bitsandbytes", f"load_in_{bits}bit": True})
