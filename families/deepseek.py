@@ -1,4 +1,4 @@
-"""DeepSeek V3 and R1: latent attention, and shared and routed experts after the first few layers."""
+"""DeepSeek V2, V3 and R1: latent attention, and shared and routed experts after the first few layers."""
 
 from __future__ import annotations
 
@@ -10,24 +10,37 @@ from typing import Any
 from ..canonical.config import Config
 from ..canonical.parts.experts import Experts
 from ..canonical.parts.latent_attention import LatentAttention
-from ..canonical.parts.mlp import Mlp
 from ..canonical.parts.rope import YarnScaling, yarn_magnitude
 from ..common.errors import UnsupportedError
-from ..common.fields import Fields, count, integer, number
+from ..common.fields import Fields, count, number, text
 from . import llama
 from .base.family import Family
 from .naming.steps import InterleaveRope
-from .rules import Activation, Draft, Key, Requires, Rotary, Rule, flag, grouped_sigmoid_routing, sizes
+from .rules import (
+    Activation,
+    DenseLayersFirst,
+    Draft,
+    ExpertLayers,
+    Key,
+    Requires,
+    Rotary,
+    Rule,
+    SharedExperts,
+    flag,
+    grouped_sigmoid_routing,
+    sizes,
+)
+from .rules.rope import rope_sections, scaling_section
 
 
 class LatentRope:
     """YaRN's `mscale_all_dim` scales the scores of all channels, and `mscale` those of the rotary ones."""
 
     def read(self, fields: Fields, draft: Draft) -> None:
-        sections = [fields.section("rope_scaling"), fields.section("rope_parameters")]
+        sections = rope_sections(fields)
         rope = Rotary().rope(fields, sections, "rope_theta", draft, fields.get("qk_rope_head_dim", count))
         draft["latent.rope"] = rope
-        weight = next((each for each in sections if each.values), sections[0]).get("mscale_all_dim", number, 0)
+        weight = scaling_section(sections).get("mscale_all_dim", number, 0)
         if weight and isinstance(rope.scaling, YarnScaling):
             head_dim = draft["latent.plain_dim"] + rope.dims
             draft["latent.scale"] = head_dim**-0.5 * yarn_magnitude(rope.scaling.factor, weight) ** 2
@@ -60,27 +73,28 @@ class OneKeyForEachHead:
         return {"num_key_value_heads": config.first(LatentAttention).heads}
 
 
-class DenseLayersFirst:
-    def read(self, fields: Fields, draft: Draft) -> None:
-        dense = fields.get("first_k_dense_replace", integer)
-        draft["ops"] = lambda layer: (LatentAttention, Mlp if layer < dense else Experts)
+class GreedyRouting:
+    """V2 picks the best experts of all, or of those groups that have the best."""
 
-    def write(self, config: Config) -> Mapping[str, Any]:
-        return {"first_k_dense_replace": sum(layer.experts is None for layer in config.layers)}
-
-
-class SharedExperts:
-    """Several shared experts are one MLP that is as many times as wide."""
+    PLAIN, GROUPED = "greedy", "group_limited_greedy"
 
     def read(self, fields: Fields, draft: Draft) -> None:
-        draft["experts.shared.width"] = fields.get("n_shared_experts", count) * draft["experts.expert.width"]
+        method = fields.get("topk_method", text)
+        if method not in (self.PLAIN, self.GROUPED):
+            raise UnsupportedError(
+                f"{fields.origin}: DeepSeek V2 has no topk_method {method!r}. Known: {self.PLAIN}, {self.GROUPED}."
+            )
+        if method == self.GROUPED and (groups := fields.get("n_group", count)) > 1:
+            draft["experts.router.groups"], draft["experts.router.group_score"] = groups, "best"
+            draft["experts.router.active_groups"] = fields.get("topk_group", count)
 
     def write(self, config: Config) -> Mapping[str, Any]:
-        experts = config.first(Experts)
-        return {"n_shared_experts": experts.shared.width // experts.expert.width if experts.shared else 0}
+        router = config.first(Experts).router
+        method = self.GROUPED if router.groups > 1 else self.PLAIN
+        return {"topk_method": method, "n_group": router.groups, "topk_group": router.active_groups}
 
 
-LATENT_ATTENTION: tuple[Rule, ...] = (
+DECODER: tuple[Rule, ...] = (
     *sizes("hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings", group="latent"),
     OneKeyForEachHead(),
     Key("kv_lora_rank", "latent.kv_rank"),
@@ -89,6 +103,10 @@ LATENT_ATTENTION: tuple[Rule, ...] = (
     Key("v_head_dim", "latent.value_dim"),
     *flag("attention_bias", "latent.bias"),
     LatentRope(),
+    llama.RMS_NORM,
+    Key("intermediate_size", "mlp.width"),
+    Activation("hidden_act"),
+    Requires("moe_layer_freq", 1),
 )
 MODULES = {
     "attn.q_down": "self_attn.q_a_proj",
@@ -97,37 +115,56 @@ MODULES = {
     "attn.kv_down": "self_attn.kv_a_proj_with_mqa",
     "attn.kv_latent_norm": "self_attn.kv_a_layernorm",
     "attn.kv_up": "self_attn.kv_b_proj",
-    "mlp.selection.bias": "mlp.gate.e_score_correction_bias",
-    **{f"mlp.shared.{name}": f"mlp.shared_experts.{name}_proj" for name in ("gate", "up", "down")},
 }
+EXPERT_NAMES = [
+    names.having({"mlp.selection.bias": "mlp.gate.e_score_correction_bias"} | llama.shared_expert("mlp.shared_experts"))
+    for names in (llama.SEPARATE_EXPERTS, llama.STACKED_EXPERTS)
+]
+NAMES = [names.having(MODULES, InterleaveRope()) for names in EXPERT_NAMES]
+LATENT_DEFAULTS = llama.DEFAULTS | {"kv_lora_rank": 512, "q_lora_rank": 1536}
+LATENT_DEFAULTS |= {"qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
+FIXED = {"mixer": LatentAttention, "latent.norm.eps": 1e-6}  # whatever rms_norm_eps says
 MULTI_TOKEN_PREDICTION = r"model\.layers\.61\."
 """The published models have a layer after their last, which only drafts tokens."""
+
+DEEPSEEK_V2 = Family(
+    "deepseek_v2",
+    "DeepseekV2ForCausalLM",
+    LATENT_DEFAULTS
+    | {"vocab_size": 102400, "n_routed_experts": 64, "n_shared_experts": 2, "moe_intermediate_size": 1407}
+    | {"routed_scaling_factor": 1.0, "topk_method": "greedy", "first_k_dense_replace": 0},
+    (
+        *DECODER,
+        *flag("mlp_bias", "mlp.bias"),
+        ExpertLayers(("n_routed_experts",)),
+        Key("moe_intermediate_size", "experts.expert.width"),
+        Key("routed_scaling_factor", "experts.router.scale", number),
+        GreedyRouting(),
+        Requires("scoring_func", "softmax"),
+        Requires("norm_topk_prob", False, written=True),  # transformers ignores it, and DeepSeek's code does not.
+        SharedExperts(),
+        DenseLayersFirst(),
+    ),
+    NAMES,
+    FIXED | {"experts.router.renormalize": False, "experts.expert.bias": False},
+    ships_code=True,
+    harmless=["head_dim"],  # transformers overwrites it
+    synonyms={"num_experts": "n_routed_experts"},
+)
 
 DEEPSEEK_V3 = Family(
     "deepseek_v3",
     "DeepseekV3ForCausalLM",
-    llama.DEFAULTS
+    LATENT_DEFAULTS
     | {"vocab_size": 129280, "hidden_size": 7168, "intermediate_size": 18432, "num_hidden_layers": 61}
     | {"num_attention_heads": 128, "num_key_value_heads": 128, "max_position_embeddings": 4096}
-    | {"kv_lora_rank": 512, "q_lora_rank": 1536, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
     | {"n_routed_experts": 256, "n_shared_experts": 1, "num_experts_per_tok": 8, "moe_intermediate_size": 2048}
     | {"n_group": 8, "topk_group": 4, "routed_scaling_factor": 2.5, "norm_topk_prob": True}
     | {"first_k_dense_replace": 3},
-    (
-        *LATENT_ATTENTION,
-        Requires("rope_interleave", True),
-        llama.RMS_NORM,
-        Key("intermediate_size", "mlp.width"),
-        Activation("hidden_act"),
-        DenseLayersFirst(),
-        Requires("moe_layer_freq", 1),
-        grouped_sigmoid_routing(SharedExperts()),
-    ),
-    [
-        replace(names.having(MODULES, InterleaveRope()), left_out=MULTI_TOKEN_PREDICTION)
-        for names in (llama.SEPARATE_EXPERTS, llama.STACKED_EXPERTS)
-    ],
-    {"latent.norm.eps": 1e-6},  # whatever rms_norm_eps says
+    (*DECODER, Requires("rope_interleave", True), grouped_sigmoid_routing(SharedExperts()), DenseLayersFirst()),
+    [replace(names, left_out=MULTI_TOKEN_PREDICTION) for names in NAMES],
+    FIXED,
     ships_code=True,
     harmless=["num_mtp_layers"],
+    synonyms={"num_local_experts": "n_routed_experts"},
 )

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from ..canonical.config import Config
-from ..canonical.parts.rope import Rope
-from ..common.fields import Fields, count, number
+from ..common.errors import InputError
+from ..common.fields import Fields, count, number, text
 from . import llama
 from .base.family import Family
-from .rules import ACTIVATIONS, FULL, SLIDING, Activation, Draft, Key, Rule, WholeHeads, Window
-from .rules.rope import Rotary, write_scaling
+from .base.wrapper import BESIDE, WITHIN, Wrapper
+from .rules import ACTIVATIONS, Activation, Draft, Key, Rule, WholeHeads, Window, changed
+from .rules.rope import Rotary
+from .rules.rope_by_layer import TwoRopes
 
 
 class ScaledEmbedding:
@@ -37,53 +38,17 @@ def gemma3_pattern(fields: Fields, layer: int) -> bool:
     return (layer + 1) % period != 0
 
 
-class TwoRopes:
-    """Windowed layers have a rope of their own, which transformers 4 cannot scale."""
-
-    window = Window(gemma3_pattern)
-
-    def read(self, fields: Fields, draft: Draft) -> None:
-        self.window.read(fields, draft)
-        by_type, rotary = fields.section("rope_parameters"), Rotary()
-        flat = [] if FULL in by_type or SLIDING in by_type else [by_type]
-        full = rotary.rope(fields, [fields.section("rope_scaling"), by_type.section(FULL), *flat], "rope_theta", draft)
-        local = rotary.rope(fields, [by_type.section(SLIDING)], "rope_local_base_freq", draft)
-        sliding = self.window.sliding_layers(fields, draft["layers"])
-        draft["attention.rope"] = lambda layer: local if sliding[layer] else full
-
-    def write(self, config: Config) -> Mapping[str, Any]:
-        attentions = [layer.attention for layer in config.layers]
-        ropes = [attention.rope or Rope(1e4, attention.head_dim) for attention in attentions]
-        sliding = [attention.window is not None for attention in attentions]
-        if not any(sliding):  # A window as long as the context is none, and leaves only the rope to go by.
-            highest = max(ropes, key=lambda rope: (rope.scaling is not None, rope.theta))
-            sliding = [rope != highest for rope in ropes]
-        by_kind = dict(zip(sliding, ropes, strict=True))
-        full, local = by_kind.get(False, ropes[0]), by_kind.get(True, ropes[0])
-        scaling = write_scaling(full.scaling, config.context)
-        return {
-            **self.window.write(config),
-            "layer_types": [SLIDING if each else FULL for each in sliding],
-            "rope_theta": full.theta,
-            "rope_scaling": scaling,
-            "rope_local_base_freq": local.theta,
-            "rope_parameters": {
-                FULL: (scaling or {"rope_type": "default"}) | {"rope_theta": full.theta},
-                SLIDING: {"rope_type": "default", "rope_theta": local.theta},
-            },
-        }
-
-
-def first_activation(fields: Fields) -> Fields:
-    """Gemma 1's files say "gelu" and mean the tanh form, unless `hidden_activation` says otherwise."""
-    stated = fields.raw("hidden_activation")
-    if stated is None and fields.raw("hidden_act") != "gelu":
-        return fields
-    return Fields({**fields.values, "hidden_act": stated or "gelu_pytorch_tanh"}, fields.origin, asked=fields.asked)
-
-
-def text_model(fields: Fields) -> Fields:
-    return fields.section("text_config") if fields.raw("text_config") is not None else fields
+def one_activation(fields: Fields) -> Fields:
+    """Gemma 1's files say "gelu" and mean the tanh form. Older transformers goes by `hidden_activation` instead."""
+    stated, older = fields.raw("hidden_act"), fields.get("hidden_activation", text, None)
+    meant = "gelu_pytorch_tanh" if stated in (None, "gelu") else str(stated)
+    if older is not None and ACTIVATIONS.get(older, older) != ACTIVATIONS.get(meant, meant):
+        wanted = "gelu_python" if older == "gelu" else older
+        raise InputError(
+            f"{fields.origin} gives two activations: transformers 5 takes {meant} from hidden_act, and earlier ones "
+            f"{older} from hidden_activation. Choose with --set hidden_activation=null or --set hidden_act={wanted}."
+        )
+    return changed(fields, {"hidden_act": meant})
 
 
 BLOCK: tuple[Rule, ...] = (*llama.SHAPES, llama.RMS_NORM, *llama.ATTENTION_BIAS, ScaledEmbedding())
@@ -114,7 +79,7 @@ NAMES = llama.NAMES.having(
         "mlp_out_norm": "post_feedforward_layernorm",
     }
 )
-VISION = r"(model\.)?(vision_tower|multi_modal_projector)\."
+WITH_VISION = Wrapper("gemma3", "Gemma3ForConditionalGeneration", (BESIDE, WITHIN), llama.VISION_TOWER)
 
 GEMMA = Family(
     "gemma",
@@ -125,7 +90,7 @@ GEMMA = Family(
     (*BLOCK, Activation("hidden_act", {"gelu_python": "gelu-erf"} | ACTIVATIONS), Rotary()),
     [llama.NAMES],
     {"norm.offset": True},
-    upgrade=first_activation,
+    upgrade=one_activation,
 )
 
 GEMMA2 = Family(
@@ -147,13 +112,8 @@ GEMMA3 = Family(
     "Gemma3ForCausalLM",
     LATER_DEFAULTS
     | {"vocab_size": 262208, "max_position_embeddings": 131072, "rope_theta": 1e6, "rope_local_base_freq": 1e4},
-    (*SANDWICH, TwoRopes()),
-    [
-        NAMES,
-        replace(NAMES.having({"head": "language_model.lm_head"}), base="language_model.model.", left_out=VISION),
-        replace(NAMES, base="model.language_model.", left_out=VISION),
-    ],
+    (*SANDWICH, TwoRopes(Window(gemma3_pattern), "rope_local_base_freq")),
+    WITH_VISION.with_wrapped(NAMES),
     {"norm.offset": True, "wiring.output_norms": True, "attention.qk_norm": True},
-    aliases=["gemma3", "Gemma3ForConditionalGeneration"],
-    upgrade=text_model,
+    wrapper=WITH_VISION,
 )

@@ -1,17 +1,18 @@
-"""GPT-2 and GPT-1."""
+"""GPT-2 and GPT-1, and GPTBigCode (StarCoder 1), which is GPT-2 with one kv head."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from ..canonical.config import Config
 from ..common.fields import Fields, boolean
 from .base.family import Family
 from .naming import QKV, Naming
-from .naming.steps import Transpose
-from .rules import ALL_BIASES, Activation, Draft, Key, epsilon, sizes
+from .naming.steps import InterleaveHeads, Transpose
+from .rules import ALL_BIASES, LAYER_NORM_AND_NO_GATE, Activation, Draft, Key, Switch, epsilon, sizes
 
 
 class ScoreScale:
@@ -31,8 +32,11 @@ class ScoreScale:
 
 
 RULES = (*sizes("n_embd", "n_layer", "n_head", "n_positions"), epsilon("layer_norm_epsilon"))
+SYNONYMS = {"hidden_size": "n_embd", "num_hidden_layers": "n_layer", "num_attention_heads": "n_head"}
+SYNONYMS |= {"max_position_embeddings": "n_positions"}
+MLP = (Key("n_inner", "mlp.width", optional=True), Activation("activation_function"))
 DEFAULTS = {"n_embd": 768, "n_layer": 12, "n_head": 12, "layer_norm_epsilon": 1e-5, "tie_word_embeddings": True}
-FIXED = ALL_BIASES | {"norm.kind": "layer", "mlp.gated": False, "embedding.learned_positions": True}
+FIXED = ALL_BIASES | LAYER_NORM_AND_NO_GATE | {"embedding.learned_positions": True}
 SUMMARY_KEYS = tuple(
     f"summary_{name}" for name in ("type", "use_proj", "activation", "proj_to_labels", "first_dropout")
 )
@@ -61,10 +65,11 @@ GPT2 = Family(
     "GPT2LMHeadModel",
     DEFAULTS
     | {"vocab_size": 50257, "n_positions": 1024, "activation_function": "gelu_new", "scale_attn_weights": True},
-    (*RULES, Key("n_inner", "mlp.width", optional=True), Activation("activation_function"), ScoreScale()),
+    (*RULES, *MLP, ScoreScale()),
     [NAMES],
     FIXED,
     harmless=(*SUMMARY_KEYS, "reorder_and_upcast_attn"),
+    synonyms=SYNONYMS,
 )
 
 GPT1 = Family(
@@ -75,4 +80,21 @@ GPT1 = Family(
     [NAMES.having({"embed": "tokens_embed", "positions": "positions_embed"})],
     FIXED | {"wiring.placement": "post", "final_norm": False},
     harmless=SUMMARY_KEYS,
+    synonyms=SYNONYMS,
+)
+
+GPT_BIGCODE = Family(
+    "gpt_bigcode",
+    "GPTBigCodeForCausalLM",
+    {**GPT2.defaults, "activation_function": "gelu_pytorch_tanh", "multi_query": True},
+    (
+        *RULES,
+        *MLP,
+        Switch("multi_query", {"attention.kv_heads": 1}),
+        Switch("scale_attn_weights", off={"attention.scale": 1.0}),
+    ),
+    [replace(NAMES, steps=[InterleaveHeads()], buffers=r"(attn|transformer)\.(masked_)?bias")],
+    FIXED,
+    harmless=("attention_softmax_in_fp32", "scale_attention_softmax_in_fp32"),
+    synonyms=SYNONYMS,
 )

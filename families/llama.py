@@ -62,6 +62,16 @@ SEPARATE_EXPERTS = STACKED_EXPERTS.having(
 )
 """How most families publish them."""
 
+
+def shared_expert(stem: str) -> dict[str, str]:
+    return {f"mlp.shared.{name}": f"{stem}.{name}_proj" for name in ("gate", "up", "down")}
+
+
+QK_LAYERNORMS = {f"attn.{name}_norm": f"self_attn.{name}_layernorm" for name in "qk"}
+FUSED_MLP = dict.fromkeys(("mlp.gate", "mlp.up"), "mlp.gate_up_proj")
+VISION_TOWER = r"(model\.)?(vision_tower|multi_modal_projector)\."
+"""What LLaVA, and the wrappers that follow it, have beside the language model."""
+
 LLAMA = Family(
     "llama",
     "LlamaForCausalLM",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -15,12 +14,13 @@ from ..canonical.parts.mamba2 import Mamba2
 from ..canonical.parts.mlp import Mlp
 from ..common import limits
 from ..common.errors import InputError
-from ..common.fields import Fields, list_of, number, text
+from ..common.fields import Fields, list_of, text
 from . import llama
 from .base.family import Family
 from .naming import Naming
 from .naming.steps import DepthwiseConv
 from .rules import Activation, Draft, Key, Requires, epsilon, flag, grouped_sigmoid_routing
+from .rules.mamba import TimeStepLimit, mamba_modules
 
 LETTERS: dict[str, type[Op]] = {"M": Mamba2, "*": Attention, "-": Mlp, "E": Experts}
 WORDS = {"linear_attention": "M", "mamba": "M", "full_attention": "*", "attention": "*", "mlp": "-", "moe": "E"}
@@ -30,12 +30,8 @@ OTHER_SPELLINGS = {
     "mamba_dt_limit": "time_step_limit",
     "mamba_conv_bias": "use_conv_bias",
     "layer_types": "layers_block_type",
+    "num_local_experts": "n_routed_experts",
 }
-
-
-def upgrade(fields: Fields) -> Fields:
-    renamed = {usual: fields.raw(other) for other, usual in OTHER_SPELLINGS.items() if other in fields}
-    return Fields({**fields.values, **renamed}, fields.origin, asked=fields.asked)
 
 
 class LayerPattern:
@@ -59,38 +55,11 @@ class LayerPattern:
         return {"num_hidden_layers": len(pattern), "hybrid_override_pattern": pattern}
 
 
-class TimeStepLimit:
-    def read(self, fields: Fields, draft: Draft) -> None:
-        draft["mamba.least_step"], draft["mamba.most_step"] = fields.get("time_step_limit", _bounds, (None, None))
-
-    def write(self, config: Config) -> Mapping[str, Any]:
-        mamba = config.first(Mamba2)
-        if not mamba.least_step and mamba.most_step is None:
-            return {}
-        return {"time_step_limit": [mamba.least_step, mamba.most_step or _NO_LIMIT]}
-
-
-_NO_LIMIT = {"__float__": "Infinity"}
-"""How transformers 5 spells what JSON has no number for."""
-
-
-def _bounds(value: Any) -> tuple[float, float | None]:
-    if not isinstance(value, list | tuple) or len(value) != 2:
-        raise ValueError("two numbers")
-    return number(value[0]), None if value[1] in (math.inf, _NO_LIMIT) else number(value[1])
-
-
 NAMES = Naming(
     {
         "embed": "embeddings",
         **dict.fromkeys(("mamba_norm", "attn_norm", "mlp_norm"), "norm"),
-        "mamba.in": "mixer.in_proj",
-        "mamba.conv": "mixer.conv1d",
-        "mamba.step.bias": "mixer.dt_bias",
-        "mamba.decay.weight": "mixer.A_log",
-        "mamba.skip.weight": "mixer.D",
-        "mamba.gated_norm": "mixer.norm",
-        "mamba.out": "mixer.out_proj",
+        **mamba_modules("mixer"),
         **{f"attn.{name}": f"mixer.{name}_proj" for name in "qkvo"},
         "mlp.router": "mixer.gate",
         "mlp.selection.bias": "mixer.gate.e_score_correction_bias",
@@ -140,7 +109,7 @@ NEMOTRON_H = Family(
     ),
     [NAMES, replace(NAMES, base="model."), replace(NAMES.having(STACKED_EXPERTS), base="model.")],
     {"mlp.gated": False, "experts.expert.bias": False},
-    upgrade=upgrade,
+    synonyms=OTHER_SPELLINGS,
     ships_code=True,
     harmless=(
         *("num_logits_to_keep", "use_mamba_kernels", "chunk_size", "mamba_ssm_cache_dtype", "residual_in_fp32"),

@@ -12,7 +12,8 @@ from .base.family import Family
 from .naming import QKV
 from .naming.steps import InterleaveHeads
 from .rules import ALL_BIASES, Activation, epsilon
-from .rules.rope import SHARE, Rotary
+from .rules.rope import Rotary
+from .rules.rope_scaling import SHARE
 
 
 def upgrade(fields: Fields) -> Fields:

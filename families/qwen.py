@@ -1,39 +1,11 @@
-"""Qwen 2 and 2.5, Qwen 3, and Qwen 3 with experts."""
+"""Qwen 2, 2.5 and 3, dense and with experts."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
-from ..canonical.config import Config
-from ..canonical.parts.experts import Experts
-from ..canonical.parts.mlp import Mlp
-from ..common.fields import Fields, boolean, count, integer, list_of
+from ..common.fields import Fields, integer
 from . import llama
 from .base.family import Family
-from .rules import Draft, ExpertLayers, Window
-
-
-class SparseLayers:
-    """Which layers have the experts, and how wide those are. The others are dense."""
-
-    def read(self, fields: Fields, draft: Draft) -> None:
-        step, dense = fields.get("decoder_sparse_step", count), fields.get("mlp_only_layers", list_of(integer), ())
-        total = draft["experts.count"]
-        draft["experts.count"] = lambda layer: total if layer not in dense and (layer + 1) % step == 0 else None
-        draft["experts.expert.width"] = fields.get("moe_intermediate_size", count)
-        draft["experts.router.renormalize"] = fields.get("norm_topk_prob", boolean)
-
-    def write(self, config: Config) -> Mapping[str, Any]:
-        experts, dense = config.find(Experts), config.first(Mlp)
-        return {
-            "intermediate_size": dense.width,
-            "moe_intermediate_size": (experts.expert if experts else dense).width,
-            "norm_topk_prob": bool(experts and experts.router.renormalize),
-            "decoder_sparse_step": 1,
-            "mlp_only_layers": [index for index, layer in enumerate(config.layers) if not layer.experts],
-        }
-
+from .rules import ExpertLayers, Key, SparseLayers, Window, flag
 
 DEFAULTS = llama.DEFAULTS | {
     "vocab_size": 151936,
@@ -44,9 +16,37 @@ DEFAULTS = llama.DEFAULTS | {
     "max_window_layers": 28,
 }
 LATE_WINDOW = Window(lambda fields, i: i >= fields.get("max_window_layers", integer), switch="use_sliding_window")
+EXPERTS = ExpertLayers(("num_experts",))
+GATED_SHARED_EXPERT = llama.shared_expert("mlp.shared_expert") | {"mlp.shared_gate": "mlp.shared_expert_gate"}
+SHARED_WIDTH = Key("shared_expert_intermediate_size", "experts.shared.width")
 
 QWEN2 = Family(
     "qwen2", "Qwen2ForCausalLM", DEFAULTS, (*llama.DECODER, LATE_WINDOW), [llama.NAMES], {"attention.qkv_bias": True}
+)
+
+
+def every_second_early_layer(fields: Fields, layer: int) -> bool:
+    return layer % 2 == 0 and layer < fields.get("max_window_layers", integer)
+
+
+QWEN2_MOE = Family(
+    "qwen2_moe",
+    "Qwen2MoeForCausalLM",
+    DEFAULTS
+    | {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 24, "qkv_bias": True}
+    | {"num_attention_heads": 16, "num_key_value_heads": 16, "num_experts": 60, "num_experts_per_tok": 4}
+    | {"moe_intermediate_size": 1408, "shared_expert_intermediate_size": 5632}
+    | {"norm_topk_prob": False, "decoder_sparse_step": 1},
+    (
+        *llama.DECODER,
+        *flag("qkv_bias", "attention.qkv_bias"),
+        Window(every_second_early_layer, switch="use_sliding_window"),
+        EXPERTS,
+        SparseLayers(),
+        SHARED_WIDTH,
+    ),
+    [names.having(GATED_SHARED_EXPERT) for names in (llama.SEPARATE_EXPERTS, llama.STACKED_EXPERTS)],
+    {"experts.shared_gate": True},
 )
 
 QWEN3 = Family(
@@ -69,9 +69,10 @@ QWEN3_MOE = Family(
         *llama.DECODER,
         *llama.ATTENTION_BIAS,
         Window(switch="use_sliding_window"),
-        ExpertLayers(("num_experts", "num_local_experts")),
+        EXPERTS,
         SparseLayers(),
     ),
     [llama.SEPARATE_EXPERTS, llama.STACKED_EXPERTS],
     {"attention.qk_norm": True},
+    synonyms={"num_local_experts": "num_experts"},
 )

@@ -104,11 +104,9 @@ class Attention(Op):
             yield from weight_and_bias(f"{name}.v", kv_shape, bias, "value", heads=self.kv_heads)
         if self.gated:
             yield from weight_and_bias(f"{name}.gate", (queries, hidden_size), bias, "linear", heads=self.heads)
-        one_gain = self.qk_norm_span == "head"
-        if self.qk_norm:
-            yield from self.qk_norm.tensors(f"{name}.q_norm", self.head_dim if one_gain else queries, rotary)
-        if self.qk_norm and has_keys:
-            yield from self.qk_norm.tensors(f"{name}.k_norm", self.head_dim if one_gain else keys, rotary)
+        yield from self._qk_norm_tensors(f"{name}.q_norm", self.heads, rotary)
+        if has_keys:
+            yield from self._qk_norm_tensors(f"{name}.k_norm", self.kv_heads, rotary)
         if self.v_norm and has_keys:
             yield from self.v_norm.tensors(f"{name}.v_norm", self.head_dim)
         if self.sinks:
@@ -116,6 +114,12 @@ class Attention(Op):
         yield from weight_and_bias(
             f"{name}.o", (hidden_size, queries), self.out_bias, "attention_output", is_output=True
         )
+
+    def _qk_norm_tensors(self, name: str, heads: int, rotary: RotaryRows | None) -> Iterator[TensorSpec]:
+        if self.qk_norm and self.qk_norm_span == "head":
+            yield from self.qk_norm.tensors(name, self.head_dim, rotary=rotary)
+        elif self.qk_norm:
+            yield from self.qk_norm.tensors(name, heads * self.head_dim, rotary=rotary, heads=heads)
 
     def faults(self) -> Iterator[str]:
         yield from not_positive(

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from .base import Feature, Part, not_positive
-from .tensor_spec import RotaryRows, TensorSpec, tensor
+from .tensor_spec import TensorSpec, tensor
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,11 @@ class Norm(Part):
         Feature("no-norm-bias", "LayerNorm without a bias", "bias", when=lambda n: n.kind == "layer" and not n.bias),
     )
 
-    def tensors(self, name: str, width: int, rotary: RotaryRows | None = None) -> Iterator[TensorSpec]:
+    def tensors(self, name: str, width: int, **details: Any) -> Iterator[TensorSpec]:
         if self.gain:
-            yield tensor(name, "weight", (width,), "norm", rotary=rotary)
+            yield tensor(name, "weight", (width,), "norm", **details)
         if self.bias:
-            yield tensor(name, "bias", (width,), "norm", rotary=rotary)
+            yield tensor(name, "bias", (width,), "norm", **details)
 
     def faults(self) -> Iterator[str]:
         yield from not_positive(norm_epsilon=self.eps)

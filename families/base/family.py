@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ...canonical.config import Config
 from ...canonical.difference import compare
+from ...common.coded import Coded
 from ...common.errors import InputError, UnsupportedError
 from ...common.fields import Fields
 from ..naming import Naming
-from ..rules import Requires, Rule
+from ..rules import Requires, Rule, changed
 from ..rules.draft import Draft, checked_path
+from ..rules.keys import with_defaults
+from .wrapper import Wrapper
 
 UNMODELLED: Mapping[str, Any] = {
     **dict.fromkeys(("add_cross_attention", "alibi", "is_encoder_decoder", "qk_layernorm", "rope_interleaved"), False),
@@ -22,6 +24,8 @@ UNMODELLED: Mapping[str, Any] = {
     **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping"), None),
     **dict.fromkeys(("embedding_multiplier", "logit_scale", "logits_scaling", "residual_multiplier", "scale_emb"), 1),
     **dict.fromkeys(("is_causal", "layer_norm_elementwise_affine"), True),
+    **dict.fromkeys(("attention_chunk_size", "no_rope_layer_interval", "no_rope_layers"), None),
+    "per_layer_config": {},
     "pruned_heads": {},
 }
 """Keys that change the arithmetic, each with the value at which it does not. One that no rule reads must have it."""
@@ -57,22 +61,35 @@ class Family:
     """Whether its makers publish it with code of its own, which computes what the declaration says."""
     harmless: Sequence[str] = ()
     """Keys of transformers' config class that change no logits, beyond those of `HARMLESS`."""
+    synonyms: Mapping[str, str] = field(default_factory=dict)
+    """Other spellings of keys, with the usual one of each, as in transformers' `attribute_map`. As there, they win."""
+    wrapper: Wrapper | None = None
+    """The model with vision or audio whose language model it can be."""
 
     def __post_init__(self) -> None:
         for path in self.fixed:
             checked_path(path)
 
     def read_config(self, fields: Fields) -> Config:
+        return self._read(fields).config()
+
+    def warnings(self, fields: Fields) -> tuple[Coded, ...]:
+        """What the user should know about how that config is read."""
+        return tuple(dict.fromkeys(self._read(fields).warnings))
+
+    def _read(self, fields: Fields) -> Draft:
+        fields = self.wrapper.text_config(fields) if self.wrapper else fields
+        respelled = {usual: value for key, usual in self.synonyms.items() if (value := fields.raw(key)) is not None}
+        fields = changed(fields, respelled)
         fields = self.upgrade(fields) if self.upgrade else fields
-        values = ChainMap(dict(fields.values), dict(self.defaults))
-        seen = Fields(values, fields.origin, fields.prefix)
+        seen = with_defaults(Fields(fields.values, fields.origin, fields.prefix), self.defaults)
         draft = Draft(self.fixed)
         for rule in self.rules:
             rule.read(seen, draft)
         for rule in _unmodelled_keys(seen):
             rule.read(seen, draft)
-        fields.asked.update(seen.asked)
-        return draft.config()
+        fields.asked.update(seen.asked - {fields.prefix + overruled for overruled in respelled})
+        return draft
 
     def write_config(self, config: Config) -> dict[str, Any]:
         """The keys that describe `config`. Raises UnsupportedError unless reading them gives `config` again."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -12,7 +12,7 @@ from ...canonical.config import Config
 from ...canonical.parts.tensor_spec import TensorSpec
 from ...common.errors import UnsupportedError
 from .slot import Slot
-from .steps import InterleaveHeads, OffsetPositions, StackExperts, Step, Transpose
+from .steps import InterleaveHeads, OffsetPositions, OneHead, StackExperts, Step, Transpose
 
 __all__ = ["QKV", "Naming", "Slot"]
 
@@ -27,6 +27,7 @@ class Naming:
     ".weight" or ".bias" is added to it, unless the key has that ending itself, as for a bare parameter.
     Modules that are given the same name are fused by rows. Experts are "mlp.experts.gate" and so on: their name has an
     `{expert}`, or else is that of one tensor that stacks them all. `{end}` is the number after the last layer's.
+    A name with a `{head}` stands for one tensor for each attention head.
     """
     base: str = "model."
     """Starts every name but the head's, except in a model that was saved without its head."""
@@ -44,6 +45,11 @@ class Naming:
     transposed: bool = False
     fused_order: Sequence[str] = ()
     """Canonical modules in the order in which they are fused, where that is not the model's: q, k, v and gate, up."""
+    adapt: Callable[[Naming, Config], Naming] | None = None
+    """Changes this naming for one model, where names depend on its form."""
+
+    def adapted(self, config: Config) -> Naming:
+        return self.adapt(replace(self, adapt=None), config) if self.adapt else self
 
     def having(self, modules: Mapping[str, str], *steps: Step) -> Naming:
         """This naming with some modules added or renamed, and some steps added."""
@@ -70,6 +76,8 @@ class Naming:
 
     def slots(self, config: Config) -> dict[str, Slot]:
         """Every tensor of a checkpoint of `config`, by its name there."""
+        if self.adapt:
+            return self.adapted(config).slots(config)
         held: dict[str, list[TensorSpec]] = defaultdict(list)
         for spec in config.tensors():
             held[self._name(spec, end=self.first_layer + len(config.layers))].append(spec)
@@ -79,7 +87,11 @@ class Naming:
             if self.fused_order:
                 specs.sort(key=self._place_when_fused)
             stacking = [StackExperts()] if self._is_stacked(specs[0]) else []
-            slots[name] = Slot(specs, tuple(step for step in (*stacking, *steps) if step.applies(specs)))
+            taken = tuple(step for step in (*stacking, *steps) if step.applies(specs))
+            if "{head}" in name:
+                slots |= {name.format(head=h): Slot(specs, (*taken, OneHead(h))) for h in range(specs[0].heads)}
+            else:
+                slots[name] = Slot(specs, taken)
         return slots
 
     def _place_when_fused(self, spec: TensorSpec) -> tuple[int, int]:
@@ -99,7 +111,7 @@ class Naming:
         prefix = "" if spec.module == "head" else self.base
         if spec.layer is not None:
             prefix += self.layer.format(self.first_layer + spec.layer)
-        return prefix + self._template(spec).format(expert=spec.expert, end=end)
+        return prefix + self._template(spec).format(expert=spec.expert, end=end, head="{head}")
 
     def _is_stacked(self, spec: TensorSpec) -> bool:
         return spec.expert is not None and "{expert}" not in self._template(spec)

@@ -72,12 +72,67 @@ class InterleaveRope(ReorderRows):
 class InterleaveHeads(ReorderRows):
     """Fused q, k and v take turns: for each kv head its query heads, its key and its value."""
 
+    module: str | None = None
+    """Only the tensor that starts with this module, and not every fused one whose rows belong to heads."""
+
     def applies(self, specs: Specs) -> bool:
-        return len(specs) > 1 and all(spec.heads for spec in specs)
+        return len(specs) > 1 and all(spec.heads for spec in specs) and self.module in (None, specs[0].module)
 
     def order(self, specs: Specs) -> Array:
         kv_heads = min(spec.heads for spec in specs)
         return np.hstack([rows.reshape(kv_heads, -1) for rows in _rows_of_each(specs)]).ravel()
+
+
+@dataclass(frozen=True)
+class InterleaveGate(ReorderRows):
+    """The rows of each expert's gate and up projections take turns one by one."""
+
+    def applies(self, specs: Specs) -> bool:
+        return specs[0].expert is not None and len({spec.module for spec in specs}) == 2
+
+    def order(self, specs: Specs) -> Array:
+        width = specs[0].shape[0]
+        return np.arange(len(specs) * width).reshape(-1, 2, width).transpose(0, 2, 1).ravel()
+
+
+@dataclass(frozen=True)
+class RowForEachHead(Step):
+    """A norm with a gain for each head is stored as [heads, head size]."""
+
+    def applies(self, specs: Specs) -> bool:
+        return specs[0].role == "norm" and specs[0].heads > 0
+
+    def shape(self, shape: Shape, specs: Specs) -> Shape:
+        return (specs[0].heads, shape[0] // specs[0].heads)
+
+    def write(self, tensor: Tensor, specs: Specs) -> Tensor:
+        return tensor.reshape(*self.shape(tensor.shape, specs))
+
+    def read(self, tensor: Tensor, specs: Specs) -> Tensor:
+        return tensor.reshape(*specs[0].shape)
+
+
+@dataclass(frozen=True)
+class OneHead(Step):
+    """Each head's share is a tensor of its own. A naming has this step for each name with a `{head}`.
+
+    `read` gives only that share, so a reader joins those of all heads, in the order of the slots.
+    """
+
+    index: int
+
+    def applies(self, specs: Specs) -> bool:
+        return True
+
+    def shape(self, shape: Shape, specs: Specs) -> Shape:
+        return (shape[0] // specs[0].heads, *shape[1:])
+
+    def write(self, tensor: Tensor, specs: Specs) -> Tensor:
+        rows = self.shape(tensor.shape, specs)[0]
+        return tensor[self.index * rows : (self.index + 1) * rows]
+
+    def read(self, tensor: Tensor, specs: Specs) -> Tensor:
+        return tensor
 
 
 @dataclass(frozen=True)

@@ -1,27 +1,60 @@
 """The two-way rules from which a family's config is declared. Each ties keys of config.json to paths of a `Draft`."""
 
 from .draft import Draft
-from .experts import ExpertLayers, grouped_sigmoid_routing
-from .keys import ACTIVATIONS, ALL_BIASES, Activation, Key, Requires, Rule, WholeHeads, epsilon, flag, sizes
+from .experts import DenseLayersFirst, ExpertLayers, SharedExperts, SparseLayers, grouped_sigmoid_routing
+from .keys import (
+    ACTIVATIONS,
+    ALL_BIASES,
+    LAYER_NORM_AND_NO_GATE,
+    SILU,
+    Activation,
+    Key,
+    OnlyWith,
+    Requires,
+    Rule,
+    Section,
+    Switch,
+    WholeHeads,
+    Written,
+    changed,
+    epsilon,
+    flag,
+    positive,
+    sizes,
+)
 from .rope import Rotary
-from .window import FULL, SLIDING, Window
+from .window import FULL, LINEAR, SLIDING, Window, all_but_every, layer_types
 
 __all__ = [
     "ACTIVATIONS",
     "ALL_BIASES",
     "FULL",
+    "LAYER_NORM_AND_NO_GATE",
+    "LINEAR",
+    "SILU",
     "SLIDING",
     "Activation",
+    "DenseLayersFirst",
     "Draft",
     "ExpertLayers",
     "Key",
+    "OnlyWith",
     "Requires",
     "Rotary",
     "Rule",
+    "Section",
+    "SharedExperts",
+    "SparseLayers",
+    "Switch",
     "WholeHeads",
     "Window",
+    "Written",
+    "all_but_every",
+    "changed",
     "epsilon",
     "flag",
     "grouped_sigmoid_routing",
+    "layer_types",
+    "positive",
     "sizes",
 ]

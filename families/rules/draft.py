@@ -17,9 +17,10 @@ from ...canonical.parts.layer import Layer
 from ...canonical.parts.mlp import Mlp
 from ...canonical.parts.norm import Norm
 from ...canonical.parts.wiring import Wiring
+from ...common.coded import Coded
 from ...common.errors import InputError, suggestion
 
-_TOP_LEVEL = ("hidden_size", "context", "layers", "ops", "final_norm")
+_TOP_LEVEL = ("hidden_size", "context", "layers", "ops", "mixer", "final_norm")
 _SYNONYMS = {
     "embedding.tied": "head.tied",
     "embedding.head_bias": "head.bias",
@@ -38,11 +39,14 @@ class Draft:
     A held part starts from the values of its own group, so "attention.qk_norm": True is the model's usual norm.
 
     "layers" is their count, and "ops" the classes of a layer's ops: by default attention, and then an MLP or experts.
+    "mixer" is a class to take the place of that attention.
     Whatever belongs to a layer may be a function of the layer's index.
     """
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._values = {checked_path(path): value for path, value in values.items()}
+        self.warnings: list[Coded] = []
+        """Where the config leaves room for doubt, or transformers would compute something else."""
 
     def __setitem__(self, path: str, value: Any) -> None:
         self._values[checked_path(path)] = value
@@ -70,12 +74,13 @@ class Draft:
 
     def _layer(self, index: int) -> Layer:
         values = self._values_at(index)
-        kinds: tuple[type[Op], ...] = values.get("ops") or (Attention, Experts if values.get("experts.count") else Mlp)
+        usual = (values.get("mixer", Attention), Experts if values.get("experts.count") else Mlp)
+        kinds: tuple[type[Op], ...] = values.get("ops") or usual
         return _build(Wiring, values).layer(*(_build(kind, values) for kind in kinds))
 
     def _values_at(self, layer: int) -> dict[str, Any]:
         """What is set for one layer, and the defaults that follow from it."""
-        values = {path: value(layer) if callable(value) else value for path, value in self._values.items()}
+        values = {path: value(layer) if _is_by_layer(value) else value for path, value in self._values.items()}
         values = {path: value for path, value in values.items() if value is not None}
         defaults = {"mlp.width": 4 * values["hidden_size"], "norm.bias": values.get("norm.kind") == "layer"}
         if heads := values.get("attention.heads"):
@@ -83,6 +88,10 @@ class Draft:
         if values.get("attention.window", 0) >= values["context"]:
             del values["attention.window"]
         return defaults | values
+
+
+def _is_by_layer(value: Any) -> bool:
+    return callable(value) and not isinstance(value, type)
 
 
 def _build(kind: type[PartT], values: Mapping[str, Any], own: Mapping[str, Any] | None = None) -> PartT:

@@ -8,9 +8,11 @@ from typing import Any
 
 from ...canonical.config import Config
 from ...canonical.parts.experts import Experts
-from ...common.fields import Fields, count, integer, number
+from ...canonical.parts.mlp import Mlp
+from ...common.errors import InputError
+from ...common.fields import Fields, count, integer, list_of, number
 from .draft import Draft
-from .keys import Key, Requires, Rule, flag
+from .keys import Key, OnlyWith, Requires, Rule, flag
 
 
 @dataclass(frozen=True)
@@ -29,19 +31,49 @@ class ExpertLayers:
         return {self.count[0]: experts.count if experts else 1, "num_experts_per_tok": experts.active if experts else 1}
 
 
-@dataclass(frozen=True)
-class WithExperts:
-    """Rules whose keys are written only for a model that has experts."""
-
-    rules: tuple[Rule, ...]
+class SparseLayers:
+    """Which layers have the experts, and how wide those are, under Qwen's keys. The others are dense."""
 
     def read(self, fields: Fields, draft: Draft) -> None:
-        for rule in self.rules:
-            rule.read(fields, draft)
+        step, dense = fields.get("decoder_sparse_step", count), fields.get("mlp_only_layers", list_of(integer), ())
+        total = draft["experts.count"]
+        draft["experts.count"] = lambda layer: total if layer not in dense and (layer + 1) % step == 0 else None
+        draft["experts.expert.width"] = fields.get("moe_intermediate_size", count)
+        draft["experts.router.renormalize"] = fields.get("norm_topk_prob", boolean)
 
     def write(self, config: Config) -> Mapping[str, Any]:
-        rules = self.rules if config.find(Experts) else ()
-        return {key: value for rule in rules for key, value in rule.write(config).items()}
+        experts, dense = config.find(Experts), config.first(Mlp)
+        return {
+            "intermediate_size": dense.width,
+            "moe_intermediate_size": (experts.expert if experts else dense).width,
+            "norm_topk_prob": bool(experts and experts.router.renormalize),
+            "decoder_sparse_step": 1,
+            "mlp_only_layers": [index for index, layer in enumerate(config.layers) if not layer.experts],
+        }
+
+
+class DenseLayersFirst:
+    """It follows the rule that counts the experts."""
+
+    def read(self, fields: Fields, draft: Draft) -> None:
+        dense, total = fields.get("first_k_dense_replace", integer), draft["experts.count"]
+        if dense < draft["layers"] and total < 1:
+            raise InputError(f"{fields.origin} has layers for experts, but {total} experts. Correct it with --set.")
+        draft["experts.count"] = lambda layer: None if layer < dense else total
+
+    def write(self, config: Config) -> Mapping[str, Any]:
+        return {"first_k_dense_replace": sum(layer.experts is None for layer in config.layers)}
+
+
+class SharedExperts:
+    """Several shared experts are one MLP that is as many times as wide."""
+
+    def read(self, fields: Fields, draft: Draft) -> None:
+        draft["experts.shared.width"] = fields.get("n_shared_experts", count) * draft["experts.expert.width"]
+
+    def write(self, config: Config) -> Mapping[str, Any]:
+        experts = config.first(Experts)
+        return {"n_shared_experts": experts.shared.width // experts.expert.width if experts.shared else 0}
 
 
 class _SigmoidScores:
@@ -55,9 +87,10 @@ class _SigmoidScores:
 
 def grouped_sigmoid_routing(*more: Rule) -> Rule:
     """DeepSeek V3's experts, under the keys that other families took over from it, and `more` rules for them."""
-    return WithExperts(
+    return OnlyWith(
+        Experts,
         (
-            ExpertLayers(("n_routed_experts", "num_local_experts")),
+            ExpertLayers(("n_routed_experts",)),
             Key("moe_intermediate_size", "experts.expert.width"),
             _SigmoidScores(),
             Requires("scoring_func", "sigmoid"),
@@ -67,5 +100,5 @@ def grouped_sigmoid_routing(*more: Rule) -> Rule:
             Key("routed_scaling_factor", "experts.router.scale", number),
             *flag("norm_topk_prob", "experts.router.renormalize", null=False),
             *more,
-        )
+        ),
     )

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from ...canonical.config import Config
 from ...canonical.parts.attention import Attention
+from ...canonical.parts.base import Part
 from ...canonical.parts.mlp import Mlp
 from ...common import limits
 from ...common.errors import UnsupportedError, listing
@@ -16,8 +18,10 @@ from ...common.fields import Fields, boolean, count, number, text
 from .draft import Draft, checked_path, value_at
 
 ALL_BIASES: dict[str, Any] = dict.fromkeys(("attention.qkv_bias", "attention.out_bias", "mlp.bias"), True)
+LAYER_NORM_AND_NO_GATE: dict[str, Any] = {"norm.kind": "layer", "mlp.gated": False}
+SILU = dict.fromkeys(("silu", "swish"), "silu")
 ACTIVATIONS = {
-    **dict.fromkeys(("silu", "swish"), "silu"),
+    **SILU,
     **dict.fromkeys(("gelu", "gelu_python"), "gelu-erf"),
     **dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_python_tanh", "gelu_fast", "gelu_accurate"), "gelu-tanh"),
     "quick_gelu": "quick-gelu",
@@ -66,16 +70,87 @@ def flag(name: str, *paths: str, null: bool | None = None) -> tuple[Key, ...]:
 
 
 @dataclass(frozen=True)
+class Switch:
+    """A key that is true or false, and sets the paths of `on` or of `off`. The first path tells which a model has."""
+
+    name: str
+    on: Mapping[str, Any] = field(default_factory=dict)
+    off: Mapping[str, Any] = field(default_factory=dict)
+
+    def read(self, fields: Fields, draft: Draft) -> None:
+        for path, value in (self.on if fields.get(self.name, boolean, False) else self.off).items():
+            draft[path] = value
+
+    def write(self, config: Config) -> Mapping[str, Any]:
+        path, value = next(iter((self.on or self.off).items()))
+        found = value_at(config, path)
+        matches = bool(found) if value is True else found == value
+        return {self.name: matches if self.on else not matches}
+
+
+@dataclass(frozen=True)
+class Written:
+    """A key that says nothing new, but that some consumer needs."""
+
+    name: str
+    value: Any
+
+    def read(self, fields: Fields, draft: Draft) -> None:
+        pass
+
+    def write(self, config: Config) -> Mapping[str, Any]:
+        return {self.name: self.value}
+
+
+@dataclass(frozen=True)
+class Section:
+    """Rules for the keys of a nested object, and what transformers takes for those that it lacks."""
+
+    name: str
+    rules: Sequence[Rule]
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+
+    def read(self, fields: Fields, draft: Draft) -> None:
+        section = with_defaults(fields.section(self.name), self.defaults)
+        for rule in self.rules:
+            rule.read(section, draft)
+
+    def write(self, config: Config) -> Mapping[str, Any]:
+        return {self.name: _written(self.rules, config)}
+
+
+@dataclass(frozen=True)
+class OnlyWith:
+    """Rules whose keys are written only for a model that has a part of this kind."""
+
+    kind: type[Part]
+    rules: Sequence[Rule]
+
+    def read(self, fields: Fields, draft: Draft) -> None:
+        for rule in self.rules:
+            rule.read(fields, draft)
+
+    def write(self, config: Config) -> Mapping[str, Any]:
+        return _written(self.rules, config) if config.find(self.kind) else {}
+
+
+def _written(rules: Sequence[Rule], config: Config) -> dict[str, Any]:
+    return {key: value for rule in rules for key, value in rule.write(config).items()}
+
+
+@dataclass(frozen=True)
 class Requires:
     """A key that changes the model unless it is absent or has this `value`, which is the only one that is modelled."""
 
     name: str
     value: Any
     written: bool = False
+    also: Sequence[Any] = ()
+    """Other values that mean the same."""
 
     def read(self, fields: Fields, draft: Draft) -> None:
         stated, harmless = fields.raw(self.name), json.dumps(self.value)
-        if stated is None or stated == self.value or str(stated).lower() in (harmless, f"{harmless}.0"):
+        if stated in (None, self.value, *self.also) or str(stated).lower() in (harmless, f"{harmless}.0"):
             return
         key = fields.prefix + self.name
         raise UnsupportedError(
@@ -134,3 +209,23 @@ def sizes(hidden: str, layers: str, heads: str, context: str, group: str = "atte
 
 def epsilon(name: str) -> Key:
     return Key(name, "norm.eps", number)
+
+
+def positive(value: Any) -> float:
+    if (parsed := number(value)) <= 0:
+        raise ValueError("above 0")
+    return parsed
+
+
+def changed(fields: Fields, values: Mapping[str, Any]) -> Fields:
+    """`fields` as if its file had these values."""
+    return Fields({**fields.values, **values}, fields.origin, fields.prefix, fields.asked)
+
+
+def with_defaults(fields: Fields, defaults: Mapping[str, Any]) -> Fields:
+    return Fields(ChainMap(dict(fields.values), dict(defaults)), fields.origin, fields.prefix, fields.asked)
+
+
+def is_stated(fields: Fields, key: str) -> bool:
+    """Whether the file itself gives a value, rather than the defaults that lie behind it."""
+    return fields.raw(key) is not None and key in getattr(fields.values, "maps", [fields.values])[0]

@@ -1,4 +1,4 @@
-"""The rule for sliding windows."""
+"""The rules for sliding windows, and for `layer_types`, which tells the kinds of layers apart."""
 
 from __future__ import annotations
 
@@ -12,13 +12,33 @@ from ...common.fields import Fields, boolean, count, list_of, text
 from .draft import Draft
 
 SLIDING, FULL = "sliding_attention", "full_attention"
+LINEAR = "linear_attention"
+_OLDER_WORDS = {"attention": FULL, "mamba": LINEAR}
+
+
+def layer_types(fields: Fields, layers: int, *known: str) -> list[str] | None:
+    stated = fields.get("layer_types", list_of(text), None)
+    if stated is None:
+        return None
+    types = [_OLDER_WORDS.get(word, word) for word in stated]
+    if len(types) != layers or not set(types) <= set(known):
+        raise InputError(
+            f"{fields.origin}: layer_types must say {' or '.join(known)} for each of the {layers} layers, but has "
+            f"{len(types)} entries of {listing(sorted(set(stated)))}. Correct it, or override it with --set."
+        )
+    return types
+
+
+def all_but_every(period: int, key: str | None = None) -> Callable[[Fields, int], bool]:
+    """The pattern that leaves out the last layer of each period. `key` may state another period."""
+    return lambda fields, layer: (layer + 1) % (fields.get(key, count, period) if key else period) != 0
 
 
 @dataclass(frozen=True)
 class Window:
     """`sliding_window`, on the layers that `layer_types` names, or else on those that `pattern` picks.
 
-    Without a pattern it covers every layer, and only a family that is `listed` looks at `layer_types`.
+    Without a pattern it covers every layer, and only a family that is `listed` reads `layer_types`.
     """
 
     pattern: Callable[[Fields, int], bool] | None = None
@@ -27,20 +47,16 @@ class Window:
     """A key that must be true for the window to count."""
 
     def read(self, fields: Fields, draft: Draft) -> None:
-        size = fields.get("sliding_window", count, None)
+        fields.raw("sliding_window")  # `--set` may name it, even while it is switched off.
         if self.switch is None or fields.get(self.switch, boolean, False):
+            size = fields.get("sliding_window", count, None)
             sliding = self.sliding_layers(fields, draft["layers"])
             draft["attention.window"] = lambda layer: size if sliding[layer] else None
 
     def sliding_layers(self, fields: Fields, layers: int) -> list[bool]:
-        types = fields.get("layer_types", list_of(text), None) if self.pattern or self.listed else None
+        types = layer_types(fields, layers, SLIDING, FULL) if self.pattern or self.listed else None
         if types is None:
             return [self.pattern is None or self.pattern(fields, layer) for layer in range(layers)]
-        if len(types) != layers or not set(types) <= {SLIDING, FULL}:
-            raise InputError(
-                f"{fields.origin}: layer_types must say {SLIDING} or {FULL} for each of the {layers} layers, but has "
-                f"{len(types)} entries of {listing(sorted(set(types)))}. Correct it, or override it with --set."
-            )
         return [kind == SLIDING for kind in types]
 
     def write(self, config: Config) -> Mapping[str, Any]:
@@ -51,6 +67,6 @@ class Window:
             values[self.switch] = size is not None
         elif self.pattern:
             values["sliding_window"] = size or config.context  # transformers builds that mask even if no layer uses it
-        if self.pattern or (self.listed and len(set(windows)) > 1):
+        if self.pattern:
             values["layer_types"] = [SLIDING if window else FULL for window in windows]
         return values

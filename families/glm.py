@@ -1,0 +1,62 @@
+"""GLM-4-9B, GLM-4-0414, which adds norms on the outputs, and GLM-4.5, which has DeepSeek V3's experts."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from . import deepseek, llama
+from .base.family import Family
+from .naming.steps import (
+    InterleaveRope,
+)
+from .rules import (
+    Activation,
+    DenseLayersFirst,
+    Rotary,
+    Rule,
+    SharedExperts,
+    flag,
+    grouped_sigmoid_routing,
+)
+from .rules.rope_scaling import SHARE
+
+RULES: tuple[Rule, ...] = (
+    *llama.SHAPES,
+    llama.RMS_NORM,
+    Activation("hidden_act"),
+    Rotary(partial=True),
+    *flag("attention_bias", "attention.qkv_bias"),
+)
+DEFAULTS = llama.DEFAULTS | {"vocab_size": 151552, "max_position_embeddings": 131072, SHARE: 0.5}
+NAMES = llama.NAMES.having(
+    llama.FUSED_MLP | {"attn_out_norm": "post_self_attn_layernorm", "mlp_out_norm": "post_mlp_layernorm"},
+    InterleaveRope(),
+)
+MULTI_TOKEN_PREDICTION = r"model\.layers\.(46|92)\."
+"""The published models have a layer after their last, which only drafts tokens."""
+
+GLM = Family(
+    "glm",
+    "GlmForCausalLM",
+    DEFAULTS
+    | {"intermediate_size": 13696, "num_hidden_layers": 40, "num_key_value_heads": 2, "head_dim": 128}
+    | {"rms_norm_eps": 1.5625e-07, "attention_bias": True},
+    RULES,
+    [NAMES],
+)
+
+GLM4 = replace(GLM, model_type="glm4", architecture="Glm4ForCausalLM", fixed={"wiring.output_norms": True})
+
+GLM4_MOE = Family(
+    "glm4_moe",
+    "Glm4MoeForCausalLM",
+    DEFAULTS
+    | {"intermediate_size": 10944, "num_hidden_layers": 46, "num_attention_heads": 96, "num_key_value_heads": 8}
+    | {"n_routed_experts": 128, "n_shared_experts": 1, "num_experts_per_tok": 8, "moe_intermediate_size": 1408}
+    | {"n_group": 1, "topk_group": 1, "routed_scaling_factor": 1.0, "norm_topk_prob": True}
+    | {"first_k_dense_replace": 1, "rms_norm_eps": 1e-5},
+    (*RULES, *flag("use_qk_norm", "attention.qk_norm"), grouped_sigmoid_routing(SharedExperts()), DenseLayersFirst()),
+    [replace(names, left_out=MULTI_TOKEN_PREDICTION) for names in deepseek.EXPERT_NAMES],
+    harmless=["num_mtp_layers"],
+    synonyms={"num_local_experts": "n_routed_experts"},
+)
