@@ -12,6 +12,7 @@ from ..canonical.model import Model
 from ..common.errors import InputError, suggestion
 from ..common.fields import Fields
 from ..families.rules.rope import make_way
+from ..families.rules.rope_scaling import PLAIN
 from ..storage.location import Location
 
 Overrides = Mapping[str, Any]
@@ -28,10 +29,16 @@ class Reader:
 
 @contextmanager
 def overridden(config: Fields, overrides: Overrides) -> Iterator[Fields]:
-    """Lend `config` with `overrides` laid over it. One that nothing has asked for by the end is an error."""
+    """Lend `config` with `overrides` laid over it. One that nothing has asked for by the end is an error.
+
+    Null removes a key that the config has, whether anything would have read it or not.
+    """
     values = copy.deepcopy(dict(config.values))
+    removed = set()
     for key, value in overrides.items():
-        make_way(values, key)
+        had_it = _has(values, key)
+        if value is not None or key.rpartition(".")[2] not in PLAIN:  # Removing one spelling leaves the other.
+            make_way(values, key)
         *sections, last = key.split(".")
         holder = values
         for section in sections:
@@ -39,8 +46,17 @@ def overridden(config: Fields, overrides: Overrides) -> Iterator[Fields]:
                 holder[section] = {}
             holder = holder[section]
         holder[last] = value
-    merged = Fields(values, config.origin + (" with --set" if overrides else ""))
+        if value is None and had_it:
+            removed.add(key)
+        if value is None and sections and sections[-1] in ("rope_scaling", "rope_parameters"):
+            del holder[last]  # transformers takes a null there for a value.
+    merged = Fields(values, config.origin + (" with --set" if overrides else ""), asked=removed)
     yield merged
     for key in overrides:
         if key not in merged.asked:
             raise InputError(f"--set {key} has no effect on this model. {suggestion(key, merged.asked)}")
+
+
+def _has(values: Any, key: str) -> bool:
+    first, _, rest = key.partition(".")
+    return isinstance(values, dict) and first in values and (not rest or _has(values[first], rest))

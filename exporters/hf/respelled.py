@@ -11,7 +11,7 @@ from ...canonical.model import Model
 from ...canonical.parts.norm import Norm
 from ...common.errors import InputError, UnsupportedError
 from ...common.fields import Fields, boolean, integer, number
-from ...families import Family, family_expressing
+from ...families import Family, family_expressing, is_widely_served
 from ...families.base.family import UNMODELLED
 from ...runtime_formats.text import json_bytes
 from ...tensors.dtypes import DType
@@ -48,14 +48,23 @@ def respelled(model: Model, asked: DType | None, usual: DType) -> Contents:
 
 
 def fit(model: Model) -> tuple[Model, Family, dict[str, Any]]:
-    """The first form of the model that a family expresses, that family, and its config keys."""
-    refusals = []
+    """A form of the model that a family expresses, that family, and its config keys.
+
+    Its own family, or a widely served one, is worth a rewrite. Otherwise the first form that any takes is chosen.
+    """
+    fits, refusals = [], []
     for form in _forms(model):
         try:
-            return form, *family_expressing(form.config, model.family)
+            family, keys = family_expressing(form.config, model.family)
         except UnsupportedError as refusal:
             refusals.append(refusal)
-    raise refusals[0]
+            continue
+        if family.model_type == model.family or is_widely_served(family):
+            return form, family, keys
+        fits.append((form, family, keys))
+    if not fits:
+        raise refusals[0]
+    return fits[0]
 
 
 def config_file(model: Model, keys: Mapping[str, Any], dtype: DType) -> bytes:

@@ -10,7 +10,7 @@ from ...canonical.config import Config
 from ...canonical.parts.experts import Experts
 from ...canonical.parts.mlp import Mlp
 from ...common.errors import InputError
-from ...common.fields import Fields, count, integer, list_of, number
+from ...common.fields import Fields, boolean, count, integer, list_of, number
 from .draft import Draft
 from .keys import Key, OnlyWith, Requires, Rule, flag
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from ...canonical.model import Model
 from ...common.coded import Coded
 from ...common.errors import InputError, listing
 from ...families.naming import Naming, Slot
+from ...tensors.compose import concat
 from ...tensors.tensor import Tensor
 from .checks import KEEP_BOTH, Same
 from .tensor_parallel import Joiner, Slices
@@ -53,7 +55,7 @@ def best_naming(namings: Iterable[Naming], config: Config, names: Collection[str
 
 
 def _candidates(namings: Iterable[Naming], config: Config) -> Iterator[Expected]:
-    for naming in namings:
+    for naming in (each.adapted(config) for each in namings):
         slots = naming.slots(config)
         yield Expected(naming, slots)
         if naming.base:
@@ -83,9 +85,11 @@ def assemble(
     _check_names(Expected(naming, slots), dict.fromkeys(stored), where, head)
 
     joiner = Joiner(config, kv_heads_may_repeat)
-    tensors: dict[str, Tensor] = {}
+    pieces: dict[str, list[Tensor]] = defaultdict(list)  # Several only where each head is stored alone.
     for name, slot in slots.items():
-        tensors.update(joiner.join(slot, slices[name]))
+        for canonical_name, piece in joiner.join(slot, slices[name]).items():
+            pieces[canonical_name].append(piece)
+    tensors = {name: concat(each) for name, each in pieces.items()}
     checks = joiner.checks
     if config.head.tied and head in slots:
         checks = [*checks, Same(tensors["embed.weight"], tensors.pop("head.weight"), KEEP_BOTH)]

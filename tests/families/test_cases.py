@@ -1,5 +1,7 @@
 """What every case of `support/cases` must do, whichever other targets take it."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -25,7 +27,8 @@ def test_a_folder_and_a_module_give_the_logits_of_transformers(case):
 
 @pytest.mark.parametrize("case", MORE_CASES)
 def test_transformers_computes_the_same_from_an_export(case, tmp_path):
-    weightcast.export(tiny(case).path, tmp_path / "out", "hf", max_shard_size="2MB", verify=True)
+    model = replace(weightcast.load(tiny(case).path), checkpoint=None)  # So that its family must write it anew.
+    weightcast.export(model, tmp_path / "out", "hf", max_shard_size="2MB", verify=True)
     module, report = AutoModelForCausalLM.from_pretrained(
         tmp_path / "out", attn_implementation="eager", output_loading_info=True
     )

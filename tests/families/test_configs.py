@@ -22,10 +22,22 @@ def attention(**values):
     return read(**values).layers[0].attention
 
 
+NEEDED = {
+    "deepseek_v2": {"num_experts_per_tok": 6},
+    "glm4_moe": {"head_dim": 128},
+    "granitemoehybrid": {"num_hidden_layers": 2, "layer_types": ["mamba", "attention"]},
+}
+"""What transformers' defaults lack to make a model that runs."""
+
+
+def least(family):
+    return {"model_type": family.model_type, **NEEDED.get(family.model_type, {})}
+
+
 @pytest.mark.parametrize("family", built_in_families(), ids=lambda family: family.model_type)
 def test_defaults_are_those_of_transformers(family):
-    stated = AutoConfig.for_model(family.model_type).to_dict()
-    assert read(model_type=family.model_type) == read(**stated)
+    stated = AutoConfig.for_model(**least(family)).to_dict()
+    assert read(**least(family)) == read(**stated)
 
 
 @pytest.mark.parametrize(
@@ -44,8 +56,8 @@ def test_the_class_names_the_family_if_nothing_else_does(name, model_type):
 
 
 def test_an_unknown_family_is_refused_whatever_class_it_claims():
-    with pytest.raises(weightcast.UnsupportedError, match=r"'granite'.*Known: llama, mistral.*openai-gpt"):
-        read(model_type="granite", architectures=["LlamaForCausalLM"])
+    with pytest.raises(weightcast.UnsupportedError, match=r"'minicpm'.*Known: llama, mistral.*openai-gpt"):
+        read(model_type="minicpm", architectures=["LlamaForCausalLM"])
 
 
 def test_a_missing_key_and_null_differ():
@@ -130,8 +142,8 @@ def test_what_cannot_be_carried_over_is_refused_by_name(values, named):
 
 @pytest.mark.parametrize("family", built_in_families(), ids=lambda family: family.model_type)
 def test_no_value_of_any_key_gets_past_our_own_errors(family):
-    sound = family.write_config(read(model_type=family.model_type))
-    sound |= {key: 2 for key in ("num_hidden_layers", "n_layer") if key in sound} | {"layer_types": None}
+    short = dict.fromkeys(("num_hidden_layers", "n_layer", "n_layers"), 2)
+    sound = family.write_config(read(**short | least(family)))
     for key in sound:
         for value in (None, 0, -1, 1e300, 2**52, "", "x", [], [[]], {"a": {}}, True):
             try:
@@ -150,7 +162,7 @@ def test_another_package_adds_the_family_that_the_manual_declares(tmp_path, monk
     module.load_state_dict({name: t for name, t in tiny().module.state_dict().items() if "gate_proj" not in name})
     module.save_pretrained(tmp_path / "source")
     with pytest.raises(weightcast.UnsupportedError, match="'arcee'"):
-        weightcast.load(tmp_path / "source")
+        weightcast.load(tmp_path / "source").require_modelled()
 
     monkeypatch.syspath_prepend(tmp_path)
     assert read(model_type="arcee") == read(**AutoConfig.for_model("arcee").to_dict())

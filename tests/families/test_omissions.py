@@ -82,7 +82,7 @@ def test_an_unknown_path_is_refused(declare, meant):
         declare()
 
 
-SWITCHED_ON = [{"use_sliding_window": True, "layer_types": None}, {"rope_scaling": LONGROPE}]
+SWITCHED_ON = [{"use_sliding_window": True, "sliding_window": 64, "layer_types": None}, {"rope_scaling": LONGROPE}]
 """Some keys count only beside these."""
 
 
