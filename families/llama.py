@@ -8,12 +8,11 @@ from .rules import Activation, Key, Rule, WholeHeads, epsilon, flag, sizes
 from .rules.rope import Rotary
 
 SIZES = sizes("hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
-SHAPES = (
-    *SIZES,
-    Key("intermediate_size", "mlp.width"),
+HEADS = (
     Key("num_key_value_heads", "attention.kv_heads", optional=True),
     Key("head_dim", "attention.head_dim", optional=True),
 )
+SHAPES = (*SIZES, Key("intermediate_size", "mlp.width"), *HEADS)
 RMS_NORM = epsilon("rms_norm_eps")
 DECODER: tuple[Rule, ...] = (*SHAPES, RMS_NORM, Activation("hidden_act"), Rotary())
 ATTENTION_BIAS = flag("attention_bias", "attention.qkv_bias", "attention.out_bias")

@@ -113,7 +113,7 @@ def _tiny(case, dtype, seed, changes):
         if parameter.ndim > 1:
             parameter.data = noise * 1.3 / HIDDEN**0.5
         else:
-            is_gain = name.endswith("weight") and not model_type.startswith("gemma")
+            is_gain = name.endswith("weight") and model_type not in ("gemma", "gemma2", "gemma3_text")
             parameter.data = noise * 0.2 + is_gain
         parameter.data = parameter.data.to(getattr(torch, dtype))
     stored = module.state_dict()

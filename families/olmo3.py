@@ -1,0 +1,55 @@
+"""OLMo 3: OLMo 2 with windows in three layers of four, whose rope is not scaled."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..canonical.config import Config
+from ..common.coded import Coded
+from ..common.fields import Fields, number
+from . import llama, olmo2
+from .base.family import Family
+from .rules import (
+    SLIDING,
+    Activation,
+    Draft,
+    Window,
+    all_but_every,
+)
+from .rules.rope_by_layer import TwoRopes
+
+THETA = 5e5
+
+
+class OneBase:
+    """Given only the top-level `rope_theta`, transformers 4 takes it for all layers, and 5 for the full ones alone."""
+
+    def read(self, fields: Fields, draft: Draft) -> None:
+        local = fields.section("rope_parameters").section(SLIDING).raw("rope_theta")
+        if local is None and (theta := fields.get("rope_theta", number)) != THETA:
+            message = (
+                f"The rope_theta of {fields.origin}, {theta:g}, is used in all layers, as in transformers 4. "
+                f"transformers 5 would take {THETA:g} in those with a window."
+            )
+            draft.warnings.append(Coded("transformers-differs", message))
+
+    def write(self, config: Config) -> Mapping[str, Any]:
+        return {}
+
+
+OLMO3 = Family(
+    "olmo3",
+    "Olmo3ForCausalLM",
+    {**olmo2.OLMO2.defaults, "rope_theta": THETA, "sliding_window": 4096},
+    (
+        *llama.SHAPES,
+        llama.RMS_NORM,
+        Activation("hidden_act"),
+        *llama.ATTENTION_BIAS,
+        TwoRopes(Window(all_but_every(4)), "rope_theta"),
+        OneBase(),
+    ),
+    [olmo2.NAMES],
+    olmo2.NORMS,
+)
