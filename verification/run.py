@@ -12,6 +12,7 @@ from ..common.errors import InputError
 from ..jobs.threads import MOST_THREADS, usable_cores
 from ..runtime_formats.manifest import Manifest, read_manifest
 from ..storage.location import Location
+from .by_name import check_by_name
 from .checksums import check_checksums
 from .gate import Gate
 from .logits import check_logits
@@ -75,7 +76,9 @@ class Verification:
             return
         steps["structure"], export = check_structure(self._location, target, rules, source, self._readers.load, pool)
         self._warnings = export.model.warnings if export else ()
-        if export and source:
+        if export and source and not (export.model.is_modelled and source.is_modelled):
+            steps |= check_by_name(export, source, reference, pool)
+        elif export and source:
             expectation = expect(source, export, rules)
             steps["values"] = check_values(export, rules, expectation, pool)
             steps["logits"] = check_logits(export, rules.runtime, expectation, reference, self._gate, pool)

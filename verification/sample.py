@@ -41,3 +41,12 @@ def prompt_for(model: Model, context: int) -> Prompt:
     far = min(FAR_TOKENS, length)
     positions = [*range(length - far), *range(context - far, context)]
     return Prompt(list(itertools.islice(itertools.cycle(ids), length)), positions)
+
+
+def plain_prompt(model: Model) -> Prompt:
+    """For a model whose vocabulary and context are not known: a few low ids, from the first position on."""
+    ids: list[int] = []
+    with suppress(InputError):
+        ids = model.tokenizer.encode(PROSE)[:FAR_TOKENS] if model.tokenizer else []
+    ids = ids or list(range(4, 4 + FAR_TOKENS))
+    return Prompt(ids, list(range(len(ids))))

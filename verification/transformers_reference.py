@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from ..tensors.dtypes import Array
 from .sample import Prompt
 
 _HUB_ADDRESS = re.compile(r"hf://(?P<repo>[^@]+)@(?P<revision>[^/]+)(/(?P<subfolder>.+))?")
+_PLACE = ("revision", "subfolder")
 _NEEDS = "--reference transformers needs a local Hugging Face folder or a hub id as the source. Leave it out."
 
 
@@ -21,6 +22,8 @@ class Reference(NamedTuple):
     model: Model
     """The source before any feature was dropped, which is how transformers sees it."""
     logits: Callable[[Prompt], Array]
+    logits_of: Callable[[str, Prompt], Array]
+    """Those of another local folder, such as the export."""
 
 
 def transformers_reference(source: Model) -> Reference:
@@ -28,33 +31,70 @@ def transformers_reference(source: Model) -> Reference:
     origin = source.origin
     if source.layout != "hf" or origin.source is None:
         raise InputError(_NEEDS)
-    base, adapter = _loading_arguments(origin.source), origin.lora and _loading_arguments(origin.lora)
+    base, adapters = (
+        _loading_arguments(origin.source),
+        [_loading_arguments(lora) for lora in filter(None, [origin.lora])],
+    )
     torch, transformers = import_extra("torch", "torch"), import_extra("transformers", "torch")
-    if origin.lora and not importlib.util.find_spec("peft"):
+    if adapters and not importlib.util.find_spec("peft"):
         raise InputError("--reference transformers needs peft to apply the adapter: run pip install peft.")
 
-    def logits(prompt: Prompt) -> Array:
+    is_generator = source.is_modelled and not (source.checkpoint and source.checkpoint.is_wrapper)
+
+    def load(name: str, keywords: Mapping[str, Any], adapters: Sequence[tuple[str, dict[str, str]]] = ()) -> Any:
+        stated, _ = transformers.PretrainedConfig.get_config_dict(
+            name, **{k: keywords[k] for k in _PLACE if k in keywords}
+        )
+        module = _class_of(transformers, {} if is_generator else stated).from_pretrained(
+            name, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False, **keywords
+        )
+        for number, (adapter, place) in enumerate(adapters):
+            module = module.merge_and_unload() if number else module
+            module = importlib.import_module("peft").PeftModel.from_pretrained(module, adapter, **place)
+        return module.eval()
+
+    def run(address: str, loaded: Callable[[], Any], prompt: Prompt) -> Array:
         with _silenced(transformers), torch.no_grad():
             try:
-                module = transformers.AutoModelForCausalLM.from_pretrained(
-                    base[0], dtype=torch.float32, attn_implementation="eager", **base[1], **origin.overrides
-                )
-                if adapter:
-                    module = importlib.import_module("peft").PeftModel.from_pretrained(module, adapter[0], **adapter[1])
+                module = loaded()
+                outputs = module(**_inputs(torch, module, prompt, far=source.is_modelled), use_cache=False)
             except Exception as error:  # transformers raises every kind
-                raise InputError(f"transformers cannot load {origin.source}: {error}") from error
-            ids, positions = torch.tensor([prompt.ids]), torch.tensor([prompt.positions])
-            mask = _mask(torch, module.config.get_text_config(), positions)
-            result: Array = module.eval()(input_ids=ids, position_ids=positions, attention_mask=mask).logits[0].numpy()
+                raise InputError(
+                    f"transformers cannot load or run {address}: {' '.join(str(error).split())}"
+                ) from error
+        values = outputs.logits if "logits" in outputs else outputs[0]  # An embedding model has only hidden states.
+        result: Array = values.reshape(-1, values.shape[-1]).numpy()
         return result
 
-    return Reference(source, logits)
+    return Reference(
+        source,
+        lambda prompt: run(base[0], lambda: load(base[0], {**base[1], **origin.overrides}, adapters), prompt),
+        lambda folder, prompt: run(folder, lambda: load(folder, {}), prompt),
+    )
+
+
+def _class_of(transformers: Any, config: Mapping[str, Any]) -> Any:
+    """The class that the config names, if that is no plain text generator and transformers has it for this type."""
+    name = str((config.get("architectures") or [""])[0])
+    found = getattr(transformers, name, None) if not name.endswith(("ForCausalLM", "LMHeadModel")) else None
+    is_its_own = getattr(getattr(found, "config_class", None), "model_type", "") == config.get("model_type")
+    return found if is_its_own else transformers.AutoModelForCausalLM
+
+
+def _inputs(torch: Any, module: Any, prompt: Prompt, far: bool) -> dict[str, Any]:
+    """Only a modelled source is tried at far positions, which take a mask of our own."""
+    config = module.config.get_text_config()
+    ids, positions = torch.tensor([prompt.ids]), torch.tensor([prompt.positions])
+    if far:
+        return {"input_ids": ids, "position_ids": positions, "attention_mask": _mask(torch, config, positions)}
+    ids %= module.get_input_embeddings().weight.shape[0]
+    return {"input_ids": ids} | ({"decoder_input_ids": ids} if module.config.is_encoder_decoder else {})
 
 
 def _loading_arguments(address: str) -> tuple[str, dict[str, str]]:
     """The name and the keywords under which `from_pretrained` finds an address."""
     if hub := _HUB_ADDRESS.fullmatch(address):
-        return hub["repo"], {key: hub[key] for key in ("revision", "subfolder") if hub[key]}
+        return hub["repo"], {key: hub[key] for key in _PLACE if hub[key]}
     if "://" in address:
         raise InputError(_NEEDS)
     return address, {}

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...canonical.checkpoint import Checkpoint
 from ...canonical.model import Model
-from ...tensors.dtypes import Array, DType
+from ...tensors.dtypes import DType
 from ...tensors.tensor import Tensor
 from ..companions import companion_files, token_ids
 from .casting import dtypes_by_name
@@ -27,7 +27,7 @@ def as_stored(model: Model, checkpoint: Checkpoint, asked: DType | None) -> Cont
     if model.tokenizer and model.tokenizer is not checkpoint.tokenizer:
         config |= {key: value for key, value in token_ids(model).items() if key in config and value is not None}
     dtypes = dtypes_by_name(checkpoint, asked)
-    tensors = {name: _unchecked_if_bound(name, tensor) for name, tensor in checkpoint.tensors.items()}
+    tensors = dict(checkpoint.tensors)
     files, warnings = side_files(model.folder, checkpoint) if model.folder else ({}, [])
     notes = [] if model.is_modelled else [f"It is exported by name, not modelled: {_first_sentence(str(model.config))}"]
     return Contents(config, tensors, dtypes, _with_the_users_text(files, model, checkpoint), None, notes, warnings)
@@ -61,18 +61,3 @@ def _with_the_users_text(
     if model.generation != checkpoint.generation or is_set or is_in_memory:
         files = {**files, GENERATION: companion_files(model)[GENERATION]}
     return files
-
-
-def _unchecked_if_bound(name: str, tensor: Tensor) -> Tensor:
-    """Infinity in a weight is damage. In a clipping bound or a mask it means no limit."""
-    is_bound = name.endswith(("_min", "_max", "mask", "masked_bias"))
-    return _Unchecked(tensor) if is_bound and tensor.unchecked and not tensor.parents else tensor
-
-
-class _Unchecked(Tensor):
-    def __init__(self, stored: Tensor) -> None:
-        super().__init__(stored.shape, stored.dtype, [stored])
-        self.stored = stored
-
-    def produce(self, row: int, column: int, out: Array) -> None:
-        self.stored.produce(row, column, out)

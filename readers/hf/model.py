@@ -20,6 +20,7 @@ from ..common.assemble import HeadlessError, OtherTensorsError
 from ..common.generation import read_generation
 from ..common.wrapped_names import unwrap
 from ..tokenizers import find_tokenizer
+from .bounds import with_bounds_unchecked
 from .generation import with_main_stop_first
 from .modelled import has_own_code, is_respelled, read_modelled
 from .tasks import is_bare
@@ -38,7 +39,7 @@ def read_model(
     `weights` gives the lazy tensors as they are stored. `folder` is where the tokenizer lies, and all that travels.
     """
     with overridden(config, overrides) as fields:
-        tensors, warnings = unwrap(weights(fields))
+        tensors, warnings = unwrap(with_bounds_unchecked(weights(fields)))
         try:
             model = deepest(Checkpoint(fields.values, tensors, where), fields, folder)
         except InputError as error:

@@ -1,8 +1,148 @@
-"""A Hugging Face folder holds the model as it is, and is read as any source is."""
+"""A Hugging Face folder is read as any source is. Its consumers are less forgiving, so its small files are checked."""
 
-from ..rules import TargetRules
+from __future__ import annotations
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from ...canonical import rewrite
+from ...canonical.checkpoint import Checkpoint
+from ...canonical.config import Config
+from ...canonical.model import Model
+from ...canonical.parts.norm import Norm
+from ...common.errors import listing
+from ...common.fields import Fields, boolean, integer, list_of, text
+from ...families import family_for
+from ...readers.common.checks import AGAIN, differing_blocks
+from ...readers.hf.generation import generation_file
+from ...runtime_formats.manifest import read_manifest
+from ...tensors.dtypes import E4M3, E5M2
+from ..export import Export
+from ..folds import USUAL_FOLDS
+from ..rules import FileCheck, TargetRules
+from ..stored_files import compare_files
+from ..stored_values import compare_stored, key_faults
 from ..tokens import require_tokenizer
 
+
+def _config(export: Export) -> Fields:
+    return Fields(export.model.checkpoint.config if export.model.checkpoint else {}, f"{export.location}/config.json")
+
+
+def _is_inherited(export: Export, source: Model | None, key: str) -> bool:
+    """A folder that keeps its source's form keeps its oddities too."""
+    theirs = source.as_stored if source else None
+    is_kept = theirs is not None and not (theirs.reading and theirs.reading.is_respelled)
+    return is_kept and theirs is not None and theirs.config.get(key) == _config(export).values.get(key)
+
+
+def _undeclared_fp8(export: Export, source: Model | None) -> Iterator[str]:
+    def is_undeclared(checkpoint: Checkpoint | None) -> bool:
+        if checkpoint is None or checkpoint.config.get("quantization_config"):
+            return False
+        return any(tensor.dtype in (E4M3, E5M2) for tensor in checkpoint.tensors.values())
+
+    if is_undeclared(export.model.checkpoint) and not is_undeclared(source.checkpoint if source else None):
+        yield f"{_config(export).origin} has no quantization_config, so the FP8 weights would go unscaled. {AGAIN}"
+
+
+def _wrong_class(export: Export, source: Model | None) -> Iterator[str]:
+    """vLLM and TensorRT-LLM pick their code by `architectures`, and transformers by `model_type`."""
+    config, checkpoint = _config(export), export.model.checkpoint
+    if checkpoint is None or not export.model.is_modelled or _is_inherited(export, source, "architectures"):
+        return
+    stated, family = list(config.get("architectures", list_of(text), ())), family_for(config)
+    right = [family.architecture]
+    if checkpoint.is_wrapper:
+        right = (source.checkpoint.config.get("architectures") if source and source.checkpoint else None) or stated
+    if stated != right and not set(stated) & set(family.aliases):
+        yield f"{config.origin}: architectures must be [{listing(right)}], not [{listing(stated)}]. {AGAIN}"
+
+
+def _wrong_tie(export: Export, source: Model | None) -> Iterator[str]:
+    """Consumers that obey the key never read a stored lm_head."""
+    config, model = _config(export), export.model
+    if not model.is_modelled or model.config.head.tied or _is_inherited(export, source, "tie_word_embeddings"):
+        return
+    is_stated = config.get("tie_word_embeddings", boolean, True) and family_for(config).read_config(config).head.tied
+    if is_stated and any(differing_blocks(model["embed.weight"], model.head)):
+        yield f"{config.origin}: tie_word_embeddings must be false, as the lm_head differs from the embedding. {AGAIN}"
+
+
+def _rope_lost_in_transformers_4(export: Export, source: Model | None) -> Iterator[str]:
+    """It ignores `rope_parameters`. A config that states `torch_dtype` is meant for it too."""
+    config, checkpoint = _config(export), export.model.checkpoint
+    reading = checkpoint.reading if checkpoint else None
+    if reading and reading.is_respelled and config.raw("rope_parameters") and "torch_dtype" in config:
+        older = Fields({key: value for key, value in config.values.items() if key != "rope_parameters"}, config.origin)
+        family = family_for(config)
+        if "rope_theta" not in config or family.read_config(older) != family.read_config(config):
+            yield (
+                f"{config.origin}: rope_theta and rope_scaling do not say what rope_parameters does, so transformers 4 "
+                f"would compute another model. {AGAIN}"
+            )
+
+
+def _wrong_token_ids(export: Export, source: Model | None) -> Iterator[str]:
+    """`generate` obeys generation_config.json alone if there is one, and servers read either file."""
+    if source is None:
+        return
+    config, generation = _config(export), generation_file(export.location.folder)
+    original = generation_file(source.folder) if source.checkpoint and source.folder else None
+    stated = [source.checkpoint.config] if source.checkpoint else []
+    stated += [original.values] if original else []
+
+    def ids(values: Any, key: str) -> set[int]:
+        return {id for id in Fields(values, config.origin).get(key, list_of(integer), ()) if id >= 0}
+
+    stops = {*source.generation.stop_ids}
+    allowed = {
+        "bos_token_id": {source.generation.bos_id}.union(*(ids(each, "bos_token_id") for each in stated)),
+        "eos_token_id": stops.union(*(ids(each, "eos_token_id") for each in stated)),
+    }
+    if source.tokenizer and source.is_modelled:
+        allowed["eos_token_id"] |= {source.tokenizer.eos_id}
+    for file in filter(None, (config, generation)):
+        for key, right in allowed.items():
+            if right - {None} and (wrong := ids(file.values, key) - right):
+                wanted = listing(right - {None})
+                yield f"{file.origin}: {key} has {listing(wrong)}, but the source's is {wanted}. {AGAIN}"
+    if generation and (lacking := stops - ids(generation.values, "eos_token_id")):
+        is_copy = original is not None and original.raw("eos_token_id") == generation.raw("eos_token_id")
+        if not is_copy:
+            yield f"{generation.origin}: eos_token_id lacks {listing(lacking)}, where it must stop. {AGAIN}"
+
+
+def _beyond_the_language_model(export: Export, source: Model | None) -> Iterator[str]:
+    """Steps 3 and 4 see only the canonical model, and not a vision tower, further heads or the model's own code."""
+    ours, theirs = export.model.checkpoint, source.as_stored if source else None
+    if not (source and ours and ours.reading and theirs and theirs.reading) or ours.is_wrapper != theirs.is_wrapper:
+        return
+    manifest = read_manifest(export.location)
+    keeps_all = manifest is None or "modalities" in manifest.job.options  # The first release kept the model alone.
+    is_requantised = ours.config.get("quantization_config") != theirs.config.get("quantization_config")
+    if not keeps_all or is_requantised or (theirs.reading.is_respelled and not theirs.is_wrapper):
+        return
+    with ThreadPoolExecutor(2) as pool:
+        yield from (each.fault for each in compare_stored(ours, theirs, theirs.reading.left_out, pool) if each.fault)
+    yield from compare_files(export.location.folder, source).faults
+    unread = [key for key in theirs.reading.unread_keys if theirs.is_wrapper or manifest or key == "auto_map"]
+    kept, wanted = ({key: each.config[key] for key in unread if key in each.config} for each in (ours, theirs))
+    yield from (fault for fault in key_faults(kept, wanted, ours.where) if "_token_id" not in fault)
+
+
+def _store_gains_less_one(model: Model, stored: Config) -> Model:
+    """A model whose gains are whole may be written as a Gemma, which adds 1 to them."""
+    return rewrite.with_norm_offset(model, True) if all(n.offset for n in stored.find_all(Norm) if n.gain) else model
+
+
+_FILE_CHECKS: tuple[FileCheck, ...] = (
+    *(_undeclared_fp8, _wrong_class, _wrong_tie, _rope_lost_in_transformers_4),
+    *(_wrong_token_ids, _beyond_the_language_model),
+)
 RULES = TargetRules(
+    file_checks=_FILE_CHECKS,
+    folds=(*USUAL_FOLDS, _store_gains_less_one),
     check_tokens=require_tokenizer,
 )
