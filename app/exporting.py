@@ -94,7 +94,7 @@ def export(
         source: A model from `load`, or anything that `load` takes, with its `tokenizer`, `lora`, `overrides` and
             `stream`.
         out: A folder or a file, as the target has it; local or s3://.
-        target: "trtllm", "opennmt", "yalm", "onnx" or "hf".
+        target: "trtllm", "opennmt", "yalm", "onnx", "hf" or "gguf".
         drop: Features to leave out instead of being refused for them.
         verify: Check the export against the source before it is published.
         max_kl, verify_text: As for `verify`. Each turns `verify` on.
@@ -128,6 +128,9 @@ def export(
     plan = exporter.plan(model, parsed, destination.name)
     if exporter.suffix is None:
         plan = with_source_files(plan, model, parsed.include)
+    elif (entry := plan.files[0].name) != destination.name and target in registry.TARGETS:
+        # The parts of a split model have numbered names, and the first stands for all.
+        destination = destination_for(str(destination).removesuffix(destination.name) + entry, True, verify=verify)
     if target in registry.TARGETS:  # Another package's target may mean to write only a part of the model.
         refuse_unused(model, plan, target)
         warnings += text_warnings(model, plan)

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from ..exporters.base import Exporter
     from ..readers.base import Reader
 
-TARGETS = ("trtllm", "opennmt", "yalm", "onnx", "hf")
-LAYOUTS = ("trtllm", "yalm", "opennmt", "hf", "mistral", "meta", "metaseq", "gpt1")
+TARGETS = ("trtllm", "opennmt", "yalm", "onnx", "hf", "gguf")
+LAYOUTS = ("trtllm", "yalm", "gguf", "opennmt", "hf", "mistral", "meta", "metaseq", "gpt1")
 """In the order of detection: a TensorRT-LLM folder has a config.json too, and Mistral's hold two layouts."""
 
 

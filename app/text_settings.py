@@ -29,7 +29,7 @@ def text_warnings(model: Model, plan: Plan) -> Iterator[str]:
             "tokenizer-settings-lost",
             f"This target has no place for the tokenizer's {listing(tokenizer.only_in_files)}.",
         )
-    settings = model.generation.settings
+    settings = {key: value for key, value in model.generation.settings.items() if key not in plan.sampling}
     sampling = [
         f"{key}={settings[key]}" for key, neutral in NEUTRAL_SAMPLING.items() if settings.get(key, neutral) != neutral
     ]

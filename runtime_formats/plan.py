@@ -76,6 +76,8 @@ class Plan:
     """Glob patterns of a neighbouring checkpoint's files, into which a consumer would mix this output."""
     chosen: Mapping[str, object] = field(default_factory=dict)
     """The options that the exporter resolved, such as the dtype."""
+    sampling: Sequence[str] = ()
+    """The sampling defaults that it has a place for, if it writes no generation_config.json."""
 
     @property
     def size(self) -> int:

@@ -28,12 +28,14 @@ def check_tokens(export: Export, source: Model, check: Callable[[Export, Model, 
         return judged("", [str(error)])
 
 
-def compare_tokenizers(export: Export, source: Model, theirs: Tokenizer) -> Step:
-    """The check for an export that holds a whole tokenizer."""
+def compare_tokenizers(
+    export: Export, source: Model, theirs: Tokenizer, *, rows: int | None = None, has_merges: bool = True
+) -> Step:
+    """The check for an export that holds a whole tokenizer, or its first `rows` tokens."""
     ours = export.model.tokenizer
     if ours is None:
         return Step("not checked", "the export holds no tokenizer")
-    faults = [*_tokenizer_faults(ours, theirs), *_stop_faults(export, ours, source)]
+    faults = [*_tokenizer_faults(ours, theirs, rows, has_merges), *_stop_faults(export, ours, source)]
     return judged(f"{theirs.size:,} tokens, the ids of {len(texts_for(theirs))} texts, and the stop ids match", faults)
 
 
@@ -44,18 +46,19 @@ def require_tokenizer(export: Export, source: Model, theirs: Tokenizer) -> Step:
     return compare_tokenizers(export, source, theirs)
 
 
-def texts_for(tokenizer: Tokenizer) -> list[str]:
-    return [*TEXTS, "a".join(tokenizer.spellings[id] or "" for id in tokenizer.special_ids[:32])]
+def texts_for(tokenizer: Tokenizer, rows: int | None = None) -> list[str]:
+    special = [id for id in tokenizer.special_ids[:32] if rows is None or id < rows]
+    return [*TEXTS, "a".join(tokenizer.spellings[id] or "" for id in special)]
 
 
-def _tokenizer_faults(ours: Tokenizer, theirs: Tokenizer) -> Iterator[str]:
-    if fault := first_difference(ours.spellings, theirs.spellings):
+def _tokenizer_faults(ours: Tokenizer, theirs: Tokenizer, rows: int | None, has_merges: bool) -> Iterator[str]:
+    if fault := first_difference(ours.spellings, theirs.spellings[:rows]):
         yield f"{ours.origin}: token {fault}"
-    if ours.json() != theirs.json():
+    if has_merges and ours.json() != theirs.json():
         with suppress(UnsupportedError):  # Not every kind of tokenizer has merges.
             if fault := first_difference(ours.merges(), theirs.merges()):
                 yield f"{ours.origin}: merge {fault}"
-    for text in texts_for(theirs):
+    for text in texts_for(theirs, rows):
         if fault := first_difference(ours.encode(text), theirs.encode(text)):
             yield f"{ours.origin}: in the text {text[:30]!r}, the id at place {fault}"
             break

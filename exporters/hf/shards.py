@@ -4,22 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ...runtime_formats.plan import OutputFile, small_files
+from ...runtime_formats.plan import OutputFile, shards_of, small_files
 from ...runtime_formats.safetensors import safetensors_file
 from ...runtime_formats.text import json_bytes
 from ...tensors.tensor import Tensor
 
 
 def weight_files(tensors: Mapping[str, Tensor], limit: int) -> list[OutputFile]:
-    """One file, or shards and their index. A tensor above the limit gets a shard of its own."""
-    shards: list[dict[str, Tensor]] = []
-    room = 0
-    for name, tensor in tensors.items():
-        if tensor.nbytes > room:
-            shards.append({})
-            room = limit
-        shards[-1][name] = tensor
-        room -= tensor.nbytes
+    """One file, or shards and their index."""
+    shards = shards_of(tensors, limit)
     if len(shards) == 1:
         return [safetensors_file("model.safetensors", tensors, {"format": "pt"})]
     files = {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}

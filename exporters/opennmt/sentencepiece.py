@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from ...canonical.tokenizer import Spec, Tokenizer
-from ...canonical.tokenizer.spec import merge_pairs, steps
+from ...canonical.tokenizer.sentencepiece_style import leading_space, scores_of_merges
+from ...canonical.tokenizer.spec import merge_pairs
 from ...canonical.tokenizer.spelling import SPACE
 from ...runtime_formats.sentencepiece import Kind, Piece, SentencePieceModel
 
@@ -11,7 +12,9 @@ from ...runtime_formats.sentencepiece import Kind, Piece, SentencePieceModel
 def sentencepiece_model(tokenizer: Tokenizer, spec: Spec) -> bytes:
     """Only spellings leave it, so its ids need not be the model's."""
     unigram = isinstance(spec["model"]["vocab"], list)
-    scores = dict(map(tuple, spec["model"]["vocab"])) if unigram else _scores_of_merges(spec, tokenizer.origin)
+    scores = (
+        dict(map(tuple, spec["model"]["vocab"])) if unigram else scores_of_merges(merge_pairs(spec, tokenizer.origin))
+    )
     tokens = {
         token.spelling: (id, token.kind) for id, token in enumerate(tokenizer.tokens()) if token and token.spelling
     }
@@ -31,25 +34,4 @@ def sentencepiece_model(tokenizer: Tokenizer, spec: Spec) -> bytes:
                 Piece(text, scores.get(text, 0.0), Kind.NORMAL if text in scores or len(text) == 1 else Kind.UNUSED)
             )
     unique = list({piece.text: piece for piece in pieces}.values())
-    return SentencePieceModel(unique, unigram, byte_fallback, leading_space=_leading_space(spec)).to_bytes()
-
-
-def _scores_of_merges(spec: Spec, origin: str) -> dict[str, float]:
-    """Sentencepiece first joins the neighbours that give the piece of highest score."""
-    scores: dict[str, float] = {}
-    for left, right in merge_pairs(spec, origin):
-        scores.setdefault(left + right, -float(len(scores)))
-    return scores
-
-
-def _leading_space(spec: Spec) -> bool:
-    return any(
-        step.get("type") == "Prepend"
-        or (
-            step.get("type") == "Metaspace"
-            and step.get("prepend_scheme") != "never"
-            and step.get("add_prefix_space", True)
-        )
-        for stage in ("normalizer", "pre_tokenizer")
-        for step in steps(spec.get(stage))
-    )
+    return SentencePieceModel(unique, unigram, byte_fallback, leading_space=leading_space(spec)).to_bytes()

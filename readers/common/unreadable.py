@@ -9,11 +9,6 @@ from ...runtime_formats.torch.reader import is_torch_file, read_state_dict
 from ...storage.location import Location
 
 _BY_NAME = {
-    r".*\.gguf": (
-        "a GGUF model",
-        "Use the checkpoint that it was made from, or load it with transformers' "
-        "from_pretrained(FOLDER, gguf_file=NAME) and call save_pretrained.",
-    ),
     r"latest_checkpointed_iteration\.txt|mp_rank_\d+(_\d+)?|common\.pt|model_optim_rng\.pt": (
         "a Megatron checkpoint",
         "Convert it to Hugging Face with Megatron's own tools first.",
@@ -40,8 +35,6 @@ def refuse_foreign(source: Location) -> None:
 
 
 def _recognise(source: Location) -> tuple[str, str] | None:
-    names = source.names()
-    if source.is_file():
-        names = [".gguf" if source.open().read(0, 4) == b"GGUF" else source.name]
+    names = [source.name] if source.is_file() else source.names()
     found = (kind for pattern, kind in _BY_NAME.items() if any(re.fullmatch(pattern, name) for name in names))
     return next(found, None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -39,11 +39,18 @@ class Strings:
         return f"{self.count} strings"
 
     def __iter__(self) -> Iterator[str]:
+        return map(bytes.decode, self._items())
+
+    def _items(self) -> Iterator[bytes]:
         data, end = self.data, 0
         while end < len(data):
             start = end + 8
             end = start + _LENGTH.unpack_from(data, end)[0]
-            yield data[start:end].decode()
+            yield data[start:end]
+
+    def places_of(self, texts: Collection[str]) -> list[int]:
+        wanted = {text.encode() for text in texts}
+        return [place for place, item in enumerate(self._items()) if item in wanted] if wanted else []
 
 
 class Record(NamedTuple):

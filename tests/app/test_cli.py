@@ -17,7 +17,7 @@ import weightcast
 from support.cli import run
 from support.models import tiny
 
-OUTPUTS = {"trtllm": "out", "opennmt": "out.pt", "yalm": "out.yalm", "onnx": "out", "hf": "out"}
+OUTPUTS = {"trtllm": "out", "opennmt": "out.pt", "yalm": "out.yalm", "onnx": "out", "hf": "out", "gguf": "out.gguf"}
 every_target = pytest.mark.parametrize(("target", "name"), OUTPUTS.items())
 POISONED = "model.layers.2.mlp.down_proj.weight"
 

@@ -7,7 +7,6 @@ from support.cli import run
 @pytest.mark.parametrize(
     ("names", "message"),
     [
-        (["model.gguf"], "GGUF model"),
         ([".metadata", "__0_0.distcp"], "dcp_to_torch"),
         ([".metadata", "__0_0.distcp", "common.pt"], "Megatron"),
         (["latest_checkpointed_iteration.txt"], "Megatron"),
@@ -26,7 +25,6 @@ def test_folders_are_refused_by_name(tmp_path, names, message):
 @pytest.mark.parametrize(
     ("write", "message"),
     [
-        (lambda path: path.write_bytes(b"GGUF\x03\0\0\0"), "GGUF model"),
         (lambda path: torch.jit.trace(torch.nn.Linear(2, 2), torch.ones(2)).save(path), "TorchScript"),
         (lambda path: torch.save({"w": torch.ones(2)}, path), "config.json beside it"),
     ],

@@ -1,0 +1,101 @@
+"""GGUF, for llama.cpp and the programs built on it. docs/gguf.md has the details."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from dataclasses import dataclass
+
+from ...canonical.model import Model
+from ...common.errors import UnsupportedError, listing
+from ...common.fields import byte_count
+from ...runtime_formats.gguf.writer import Value, gguf_files
+from ...runtime_formats.plan import Plan
+from ...tensors import dtypes
+from ...tensors.blocks import Q4_0, Q8_0
+from ...tensors.compose import from_array
+from ..base import Exporter, Options, option
+from ..schemes import parse_scheme
+from .architecture import JUDGED_BY_RULES
+from .catalogue import ARCHITECTURES
+from .fit import fit
+from .tensors import stored_tensors
+from .text import SAMPLING, text_statement
+
+BLOCKS = {"q8_0": Q8_0, "q4_0": Q4_0}
+_FILE_TYPES = {"fp32": 0, "fp16": 1, "q4_0": 2, "q8_0": 7, "bf16": 32}
+_REWRITTEN = ("norm-offset", "gelu-erf")
+
+
+def _block_type(value: object) -> str:
+    name = str(value).lower()
+    if name not in BLOCKS and re.fullmatch(r"[it]?q\d_\w+", name, re.ASCII):
+        raise UnsupportedError(
+            f"weightcast writes q8_0 and q4_0, and llama.cpp makes {name.upper()} from a 16-bit file. Export without "
+            f"--quant, and then run: llama-quantize model.gguf model-{name.upper()}.gguf {name.upper()}"
+        )
+    return parse_scheme(name, BLOCKS)
+
+
+@dataclass(frozen=True)
+class GgufOptions(Options):
+    quant: str | None = option(
+        None, "Blocks of 8 or 4 bits. llama-quantize makes the other types.", kind=_block_type, choices=tuple(BLOCKS)
+    )
+    max_shard_size: int | None = option(
+        None, "The most weights in one file, such as 40GB. Default: one file.", kind=byte_count
+    )
+
+
+def _plan(model: Model, options: GgufOptions, name: str) -> Plan:
+    dtype, text = options.dtype_for(model), text_statement(model)
+    architecture, model, statement = fit(model)
+    stored = stored_tensors(model, architecture.names, dtype, BLOCKS.get(options.quant or ""))
+    keys: dict[str, Value] = {
+        "general.architecture": architecture.name,
+        "general.type": "model",
+        "general.file_type": _FILE_TYPES[options.quant or dtypes.name_of(dtype)],
+        "general.quantization_version": 2,
+        **{f"{architecture.name}.{key}": value for key, value in statement.keys.items()},
+        **text.keys,
+    }
+    tables = {table: from_array(values) for table, values in statement.tables.items()}
+    notes = [f"Architecture: {architecture.name}."]
+    if stored.unquantized:
+        notes.append(
+            f"These stay {dtypes.name_of(dtype)}, as their rows are not whole blocks: {listing(stored.unquantized, 3)}."
+        )
+    return Plan(
+        gguf_files(name, keys, tables | stored.tensors, options.max_shard_size),
+        lambda path: _usage(path, options),
+        warnings=text.caveats,
+        notes=notes,
+        chosen={"dtype": dtypes.name_of(dtype)},
+        sampling=(*SAMPLING, "top_k", "do_sample"),
+    )
+
+
+def _usage(path: str, options: GgufOptions) -> list[str]:
+    commands = [shlex.join(["llama-cli", "-m", path])]
+    if not options.quant:
+        smaller = os.path.splitext(path)[0] + "-Q4_K_M.gguf"
+        commands.append(shlex.join(["llama-quantize", path, smaller, "Q4_K_M"]) + "  # or first this, for a K type")
+    return commands
+
+
+EXPORTER = Exporter(
+    name="gguf",
+    summary="One file with weights and tokenizer, for llama.cpp.",
+    options=GgufOptions,
+    features={*JUDGED_BY_RULES, *_REWRITTEN}.union(*(each.needs | each.takes for each in ARCHITECTURES)),
+    check=lambda model, options: fit(model).statement.caveats,
+    plan=_plan,
+    suffix=".gguf",
+    examples=(
+        "weightcast export gguf HuggingFaceTB/SmolLM2-135M-Instruct smol.gguf",
+        "weightcast export gguf base/ merged.gguf --lora adapter/ --quant q8_0",
+        "weightcast export gguf Llama3.1-70B/ llama.gguf --max-shard-size 40GB",
+    ),
+    facts=lambda model: {"architecture": fit(model).architecture.name},
+)

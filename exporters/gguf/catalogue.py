@@ -1,0 +1,268 @@
+"""llama.cpp's architectures, as its model files compute them. Where several fit a model, the first is taken."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ...canonical.parts.attention import Attention
+from ...canonical.parts.mlp import Mlp
+from . import rules
+from .architecture import Architecture
+from .names import FUSED_GATE, FUSED_QKV, HALVES, MLP_NORM_AS_POST_ATTENTION, NEIGHBOURS
+from .positions import Positions
+from .rope import Scalings
+from .rules import holds, key
+
+FUSED = HALVES.having(FUSED_QKV)
+WITH_DIVISORS = Positions(scalings=Scalings(divisors=True))
+
+ANY_HEADS = {"head-size", "qkv-bias"}
+LLAMA_OPTIONS = ANY_HEADS | {"output-bias"}
+BIASES = {"qkv-bias", "output-bias", "mlp-bias"}
+GPT = {"layer-norm", "ungated-mlp", "gelu-tanh"}
+GEMMA = {"embedding-scale", "gelu-tanh"}
+PARALLEL, OWN_NORMS = {"parallel-block"}, {"parallel-block", "parallel-norms"}
+BARE_LAYER_NORM = {"layer-norm", "no-norm-bias"}
+NORMS_AFTER = {"no-input-norm", "output-norms", "qk-norm"}
+SHARED_EXPERTS = {"experts", "shared-experts"}
+ROUTING = {"unnormalized-experts", "routing-scale", "grouped-routing"}
+GRANITE_OPTIONS = LLAMA_OPTIONS | {"embedding-scale", "attention-scale", "residual-scale", "logit-scale", "no-rope"}
+
+
+def _not_every_fourth(layer: int, is_local: bool) -> bool:
+    return (layer + 1) % 4 != 0
+
+
+def _if_local(layer: int, is_local: bool) -> bool:
+    return is_local
+
+
+_LLAMA = Architecture("llama", NEIGHBOURS, takes=LLAMA_OPTIONS | {"mlp-bias"}, positions=WITH_DIVISORS)
+LLAMAS = (
+    _LLAMA,
+    replace(_LLAMA, needs={"experts"}, takes=LLAMA_OPTIONS),
+    replace(
+        _LLAMA,
+        name="mistral3",
+        needs={"query-temperature"},
+        positions=Positions(scalings=Scalings(divisors=True, betas=True)),
+        rules=[rules.query_temperature],
+    ),
+    Architecture("arcee", NEIGHBOURS, {"ungated-mlp", "relu2"}, ANY_HEADS, positions=WITH_DIVISORS),
+    Architecture("smollm3", NEIGHBOURS, {"no-rope"}, ANY_HEADS, positions=Positions(has_rope=_not_every_fourth)),
+    Architecture(
+        "llama4",
+        NEIGHBOURS,
+        SHARED_EXPERTS | {"sigmoid-routing", "unnormalized-experts", "weighted-expert-inputs", "chunked-attention"},
+        ANY_HEADS | {"no-rope", "query-temperature", "qk-norm", "no-norm-gain"},
+        positions=replace(WITH_DIVISORS, has_rope=_not_every_fourth),
+        layers=rules.llama4_layers,
+        rules=[rules.llama4_attention],
+        by_layer=("chunk", "temperature", "qk_norm"),
+    ),
+)
+
+QWENS = (
+    Architecture("qwen2", needs={"qkv-bias"}),
+    Architecture("qwen3", needs={"qk-norm"}, takes=ANY_HEADS),
+    Architecture(
+        "qwen2moe",
+        needs=SHARED_EXPERTS | {"shared-expert-gate", "unnormalized-experts"},
+        takes={"qkv-bias"},
+        head="own",
+    ),
+    Architecture("qwen3moe", needs={"qk-norm", "experts"}, takes=ANY_HEADS),
+)
+
+GEMMAS = (
+    Architecture("gemma", needs=GEMMA, takes=ANY_HEADS, head="tied", rules=[rules.gemma_scales()]),
+    Architecture(
+        "gemma2",
+        needs=GEMMA | {"output-norms", "attention-soft-cap", "logit-soft-cap"},
+        takes=ANY_HEADS | {"attention-scale"},
+        head="tied",
+        positions=Positions(period=2, always_local=True),
+        rules=[rules.gemma_scales(46)],
+    ),
+    Architecture(
+        "gemma3",
+        needs=GEMMA | {"output-norms", "qk-norm"},
+        takes=ANY_HEADS | {"attention-scale", "logit-soft-cap"},
+        positions=Positions(period=6, local_rope="own"),
+        rules=[rules.gemma_scales(62)],
+    ),
+)
+
+_GPT2 = Architecture("gpt2", FUSED, GPT | BIASES | {"learned-positions", "no-rope"})
+_NEOX = Architecture(
+    "gptneox",
+    FUSED,
+    GPT | BIASES,
+    {"partial-rotary"},
+    head="own",
+    rules=[key("use_parallel_residual", lambda config: config.layers[0].parallel)],
+    families=["gpt_neox"],
+)
+GPTS = (
+    _GPT2,
+    replace(_GPT2, name="starcoder", families=["gpt_bigcode"]),
+    _NEOX,
+    replace(_NEOX, needs=GPT | BIASES | OWN_NORMS),
+    Architecture("starcoder2", needs=GPT | BIASES),
+    Architecture("phi2", needs=GPT | BIASES | PARALLEL | {"head-bias"}, takes={"partial-rotary"}, head="own"),
+    Architecture("falcon", FUSED, GPT | PARALLEL),
+    Architecture("falcon", FUSED.having({"attn_norm": "attn_norm_2", "mlp_norm": "attn_norm"}), GPT | OWN_NORMS),
+    Architecture("bloom", FUSED, GPT | BIASES | {"alibi", "no-rope", "embedding-norm"}),
+    Architecture("mpt", FUSED, GPT | {"alibi", "no-rope"}, BIASES | {"no-norm-bias", "alibi-max-bias", "qkv-clip"}),
+    Architecture(
+        "nemotron", needs={"layer-norm", "ungated-mlp", "relu2"}, takes=BIASES | {"partial-rotary"}, head="own"
+    ),
+)
+
+_COMMAND_R = Architecture(
+    "command-r",
+    NEIGHBOURS,
+    BARE_LAYER_NORM | PARALLEL,
+    {"qkv-bias", "logit-scale"},
+    head="tied",
+    rules=[key("logit_scale", lambda config: float(config.head.scale))],
+)
+_Q_NORMS_FROM_64_LAYERS = holds(
+    lambda config: (len(config.layers) >= 64) == bool(config.first(Attention).qk_norm),
+    "has q and k norms in models of 64 layers or more, and in no others",
+)
+_COHERE = replace(_COMMAND_R, rules=[*_COMMAND_R.rules, _Q_NORMS_FROM_64_LAYERS])
+WITH_LAYER_NORM = (
+    _COHERE,
+    replace(_COHERE, needs=_COHERE.needs | {"qk-norm", "qk-norm-for-each-head"}),
+    replace(
+        _COMMAND_R,
+        name="cohere2",
+        needs=_COMMAND_R.needs | {"no-rope"},
+        positions=Positions(period=4, always_local=True, has_rope=_if_local),
+    ),
+    Architecture("stablelm", needs={"layer-norm"}, takes=PARALLEL | {"qkv-bias", "partial-rotary"}, head="own"),
+    Architecture("olmo", NEIGHBOURS, BARE_LAYER_NORM | {"no-norm-gain"}, {"qkv-bias", "qkv-clip"}),
+    Architecture(
+        "dbrx",
+        FUSED.having({"mlp_norm": "attn_output_norm"}),
+        BARE_LAYER_NORM | {"experts"},
+        {"qkv-clip"},
+        head="own",
+        rules=[key("attention.clamp_kqv", lambda config: float(config.first(Attention).qkv_clip or 0))],
+    ),
+)
+
+_EXAONE4 = Architecture("exaone4", needs=NORMS_AFTER, takes={"qkv-bias"}, positions=WITH_DIVISORS)
+_WINDOWS_AT_64_LAYERS = holds(
+    lambda config: (len(config.layers) == 64) == any(not each.rope for each in config.find_all(Attention)),
+    "has sliding windows, and layers without rope, in models of 64 layers and in no others",
+)
+WITH_NORMS_AFTER = (
+    Architecture(
+        "olmo2",
+        needs=NORMS_AFTER | {"qk-norm-across-heads"},
+        takes={"qkv-bias"},
+        head="own",
+        positions=Positions(period=4, local_rope="unscaled"),
+    ),
+    replace(_EXAONE4, rules=[_WINDOWS_AT_64_LAYERS]),
+    replace(
+        _EXAONE4,
+        needs=NORMS_AFTER | {"no-rope"},
+        positions=replace(WITH_DIVISORS, period=4, always_local=True, has_rope=_if_local),
+        rules=[_WINDOWS_AT_64_LAYERS],
+    ),
+)
+
+WITH_FUSED_GATE = (
+    Architecture(
+        "phi3",
+        FUSED.having(FUSED_GATE),
+        takes={"partial-rotary"},
+        positions=Positions(scalings=Scalings(longrope=True)),
+    ),
+    Architecture("chatglm", NEIGHBOURS.having(FUSED_GATE), {"partial-rotary"}, {"qkv-bias"}, families=["glm"]),
+    Architecture("glm4", NEIGHBOURS.having(FUSED_GATE), {"output-norms"}, ANY_HEADS | {"partial-rotary"}),
+)
+
+_GRANITE = Architecture(
+    "granite", NEIGHBOURS, takes=GRANITE_OPTIONS | {"mlp-bias"}, positions=WITH_DIVISORS, rules=[rules.granite_scales]
+)
+_GRANITE_MOE = replace(_GRANITE, name="granitemoe", needs={"experts"}, takes=GRANITE_OPTIONS | {"shared-experts"})
+GRANITES = (
+    _GRANITE,
+    _GRANITE_MOE,
+    *(
+        replace(
+            each, name="granitehybrid", needs=each.needs | {"mamba2"}, layers=rules.mixers_differ, positions=Positions()
+        )
+        for each in (_GRANITE, _GRANITE_MOE)
+    ),
+)
+
+WITH_EXPERTS = (
+    Architecture(
+        "olmoe",
+        needs={"experts", "unnormalized-experts", "qk-norm", "qk-norm-across-heads"},
+        takes={"qkv-bias"},
+        head="own",
+    ),
+    Architecture(
+        "deepseek2",
+        NEIGHBOURS,
+        SHARED_EXPERTS | {"latent-attention"},
+        ROUTING | {"sigmoid-routing", "selection-bias"},
+        layers=rules.dense_layers_first,
+        rules=[rules.latent_attention],
+    ),
+    Architecture(
+        "glm4moe",
+        HALVES.having(MLP_NORM_AS_POST_ATTENTION),
+        SHARED_EXPERTS | {"sigmoid-routing", "selection-bias"},
+        ANY_HEADS | ROUTING | {"partial-rotary", "qk-norm"},
+        layers=rules.dense_layers_first,
+    ),
+    Architecture(
+        "gpt-oss",
+        HALVES.having(MLP_NORM_AS_POST_ATTENTION),
+        BIASES | {"experts", "router-bias", "attention-sinks", "quick-gelu", "mlp-limit", "mlp-up-offset"},
+        {"head-size"},
+        head="own",
+        positions=Positions(period=2, always_local=True),
+        rules=[holds(lambda c: (c.first(Mlp).limit, c.first(Mlp).up_offset) == (7, 1), "has a swiglu_limit of 7")],
+    ),
+)
+
+_NEMOTRON_H = Architecture(
+    "nemotron_h",
+    HALVES.having({"mlp_norm": "attn_norm"}),
+    {"mamba2", "other-sublayers", "no-rope", "ungated-mlp", "relu2"},
+    LLAMA_OPTIONS | {"mlp-bias"},
+    layers=rules.one_op_in_each_layer,
+)
+HYBRIDS = (
+    _NEMOTRON_H,
+    replace(
+        _NEMOTRON_H,
+        name="nemotron_h_moe",
+        needs=_NEMOTRON_H.needs | SHARED_EXPERTS | {"sigmoid-routing", "selection-bias"},
+        takes=LLAMA_OPTIONS | ROUTING,
+    ),
+    Architecture(
+        "lfm2", HALVES.having({"final_norm": "token_embd_norm"}), {"short-conv", "qk-norm"}, layers=rules.mixers_differ
+    ),
+)
+
+ARCHITECTURES: tuple[Architecture, ...] = (
+    *LLAMAS,
+    *QWENS,
+    *GEMMAS,
+    *GPTS,
+    *WITH_LAYER_NORM,
+    *WITH_NORMS_AFTER,
+    *WITH_FUSED_GATE,
+    *GRANITES,
+    *WITH_EXPERTS,
+    *HYBRIDS,
+)

@@ -1,0 +1,77 @@
+"""Finding the architecture under which llama.cpp computes a model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from ...canonical import rewrite
+from ...canonical.config import Config
+from ...canonical.model import Model
+from ...canonical.parts.mlp import Mlp
+from ...canonical.parts.rope import DynamicScaling, Rope
+from ...common.coded import Coded
+from ...common.errors import UnsupportedError
+from .architecture import Architecture
+from .catalogue import ARCHITECTURES
+from .statement import Misfit, Statement
+
+
+class Fit(NamedTuple):
+    architecture: Architecture
+    model: Model
+    """In the form that the architecture stores."""
+    statement: Statement
+
+
+def fit(model: Model) -> Fit:
+    caveats = list(_caveats(model.config))
+    model = rewrite.fold_norm_offset(replace(model, config=_nearest(model.config)))
+    candidates = sorted(ARCHITECTURES, key=lambda each: model.family not in (each.name, *each.families))
+    misfits: list[tuple[int, str]] = []
+    for architecture, form in _trials(model, candidates):
+        try:
+            statement = architecture.state(form.config)
+        except Misfit as misfit:
+            misfits.append((len(architecture.differences(form.config)), f"{architecture.name}, {misfit}"))
+        else:
+            statement.caveats += caveats
+            return Fit(architecture, rewrite.untie(form) if architecture.head == "own" else form, statement)
+    _, nearest = min(misfits, key=lambda misfit: misfit[0])
+    raise UnsupportedError(f"llama.cpp has no architecture that computes this model. The nearest, {nearest}.")
+
+
+def _trials(model: Model, candidates: list[Architecture]) -> Iterator[tuple[Architecture, Model]]:
+    """Each with the model as it is; and then each with zeros for the biases that it cannot do without."""
+    yield from ((architecture, model) for architecture in candidates)
+    padded: dict[tuple[bool, ...], Model] = {}
+    for architecture in candidates:
+        qkv, out, mlp, head = needed = tuple(
+            f"{kind}-bias" in architecture.needs for kind in ("qkv", "output", "mlp", "head")
+        )
+        if any(needed):
+            if needed not in padded:
+                padded[needed] = rewrite.with_zero_biases(model, qkv=qkv, out=out, mlp=mlp, head=head)
+            yield architecture, padded[needed]
+
+
+def _nearest(config: Config) -> Config:
+    """With stand-ins for what no architecture has. `_caveats` gives the cost of each."""
+    config = config.map(Mlp, lambda mlp: replace(mlp, activation="gelu-tanh") if mlp.activation == "gelu-erf" else mlp)
+    return config.map(
+        Rope, lambda rope: replace(rope, scaling=None) if isinstance(rope.scaling, DynamicScaling) else rope
+    )
+
+
+def _caveats(config: Config) -> Iterator[str]:
+    if any(mlp.activation == "gelu-erf" for mlp in config.find_all(Mlp)):
+        yield Coded(
+            "gelu-approximated",
+            "llama.cpp computes GELU by its tanh form, which is up to 0.0005 from this model's in each activation.",
+        )
+    if dynamic := config.find(DynamicScaling):
+        yield Coded(
+            "dynamic-rope-lost",
+            f"llama.cpp has no dynamic rope scaling, so it is exact for {dynamic.original_context:,} tokens only.",
+        )

@@ -1,0 +1,56 @@
+"""llama.cpp's names for tensors, and the forms in which its architectures want them."""
+
+from __future__ import annotations
+
+from ...families.naming import QKV, Naming
+from ...families.naming.decay import NegativeExponential
+from ...families.naming.steps import InterleaveRope
+
+_MATRICES = ("gate", "up", "down")
+
+HALVES = Naming(
+    {
+        "embed": "token_embd",
+        "embed_norm": "token_embd_norm",
+        "positions": "position_embd",
+        "final_norm": "output_norm",
+        "head": "output",
+        **dict.fromkeys(("attn_norm", "mamba_norm", "short_conv_norm", "delta_norm"), "attn_norm"),
+        **{f"attn.{name}": f"attn_{name}" for name in ("q", "k", "v", "q_norm", "k_norm", "sinks")},
+        "attn.o": "attn_output",
+        "attn_out_norm": "post_attention_norm",
+        "attn.q_down": "attn_q_a",
+        "attn.q_latent_norm": "attn_q_a_norm",
+        "attn.q_up": "attn_q_b",
+        "attn.kv_down": "attn_kv_a_mqa",
+        "attn.kv_latent_norm": "attn_kv_a_norm",
+        "attn.kv_up": "attn_kv_b",
+        "mlp_norm": "ffn_norm",
+        "mlp_out_norm": "post_ffw_norm",
+        **{f"mlp.{name}": f"ffn_{name}" for name in _MATRICES},
+        "mlp.router": "ffn_gate_inp",
+        "mlp.selection": "exp_probs_b",
+        **{f"mlp.experts.{name}.{end}": f"ffn_{name}_exps.{end}" for name in _MATRICES for end in ("weight", "bias")},
+        **{f"mlp.shared.{name}": f"ffn_{name}_shexp" for name in _MATRICES},
+        "mlp.shared_gate": "ffn_gate_inp_shexp",
+        **{f"mamba.{name}": f"ssm_{name}" for name in ("in", "out")},
+        "mamba.conv": "ssm_conv1d",
+        "mamba.step": "ssm_dt",
+        "mamba.decay.weight": "ssm_a",
+        "mamba.skip.weight": "ssm_d",
+        "mamba.gated_norm": "ssm_norm",
+        "short_conv.in": "shortconv.in_proj",
+        "short_conv.conv": "shortconv.conv",
+        "short_conv.out": "shortconv.out_proj",
+    },
+    base="",
+    layer="blk.{}.",
+    steps=[NegativeExponential(("mamba.decay", "delta.decay"))],
+)
+"""For the architectures whose rope pairs the two halves of a head, or that have no rope."""
+NEIGHBOURS = HALVES.having({}, InterleaveRope())
+"""For those whose rope turns neighbouring rows together."""
+
+FUSED_QKV = dict.fromkeys(QKV, "attn_qkv")
+FUSED_GATE = {"mlp.gate": "ffn_up"}
+MLP_NORM_AS_POST_ATTENTION = {"mlp_norm": "post_attention_norm"}

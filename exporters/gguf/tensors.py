@@ -1,0 +1,63 @@
+"""The model's tensors under llama.cpp's names, in its shapes and types."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ...canonical.config import Config
+from ...canonical.model import Model
+from ...canonical.parts.latent_attention import LatentAttention
+from ...canonical.parts.mamba2 import Mamba2
+from ...canonical.parts.tensor_spec import TensorSpec
+from ...families.naming import Naming
+from ...tensors.blocks import Q8_0, BlockType, Encoded
+from ...tensors.compose import split, stack
+from ...tensors.dtypes import F32, DType
+from ...tensors.tensor import Tensor
+
+
+class Stored(NamedTuple):
+    tensors: dict[str, Tensor]
+    unquantized: list[str]
+    """The matrices whose rows are not whole blocks."""
+
+
+def stored_tensors(model: Model, names: Naming, dtype: DType, blocks: BlockType | None) -> Stored:
+    """Vectors, routers and position tables are fp32, which is all that llama.cpp takes for most of them."""
+    stored = Stored({}, [])
+    for slot_name, slot in names.slots(model.config).items():
+        spec = slot.specs[0]
+        is_head = spec.role == "lm_head" or (spec.role == "embedding" and model.config.head.tied)
+        is_large = spec.is_layer_matrix or (spec.kind == "weight" and spec.role in ("embedding", "lm_head"))
+        for name, tensor in _shaped(slot_name, slot.write(model.tensors), spec, model.config):
+            if not is_large:
+                stored.tensors[name] = tensor.astype(F32)
+            elif blocks and tensor.columns % blocks.values == 0:
+                stored.tensors[name] = Encoded(
+                    tensor, Q8_0 if is_head else blocks
+                )  # The head suffers most from 4 bits.
+            else:
+                stored.tensors[name] = tensor.astype(dtype)
+                stored.unquantized.extend([name] if blocks else [])
+    return stored
+
+
+def _shaped(name: str, tensor: Tensor, spec: TensorSpec, config: Config) -> Iterator[tuple[str, Tensor]]:
+    """llama.cpp has some vectors as a row for each head or group, and latent attention's expansion in two."""
+    layer = config.layers[spec.layer or 0]
+    if spec.module == "attn.kv_up":
+        latent = layer.first(LatentAttention)
+        heads = split(tensor, latent.heads)
+        yield name.replace("kv_b", "k_b"), stack([head[: latent.plain_dim].T for head in heads])
+        yield name.replace("kv_b", "v_b"), stack([head[latent.plain_dim :] for head in heads])
+    elif spec.module in ("mamba.decay", "mamba.skip"):
+        yield name, tensor.reshape(tensor.size, 1)
+    elif spec.module == "mamba.gated_norm":
+        groups = layer.first(Mamba2).groups
+        yield name, tensor.reshape(groups, tensor.size // groups)
+    elif spec.module in ("attn.q_norm", "attn.k_norm") and layer.attention.qk_norm_span == "each-head":
+        head_dim = layer.attention.head_dim
+        yield name, tensor.reshape(tensor.size // head_dim, head_dim)
+    else:
+        yield name, tensor

@@ -1,0 +1,153 @@
+"""What llama.cpp computes for each architecture that weightcast models."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ...canonical.parts.attention import Attention
+from ...canonical.parts.latent_attention import LatentAttention
+from ...canonical.parts.mamba2 import Mamba2
+from ...canonical.parts.short_conv import ShortConv
+from ...families.naming import Naming
+from ...families.naming.steps import InterleaveRope
+from . import rules
+from .file import Rule
+from .names import NAMES
+from .rules import LocalLayers, experts, narrow_experts, optional, present, rope, routing, shared_expert
+
+
+@dataclass(frozen=True)
+class Architecture:
+    family: str
+    """The model type that such files are mostly made from."""
+    rules: Sequence[Rule] = (rope,)
+    """They follow `rules.sizes`."""
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+    """What no key says, by path: see `Draft`."""
+    names: Naming = NAMES
+
+
+ADJACENT = NAMES.having({}, InterleaveRope())
+GATE_IN_UP = {"mlp.gate": "ffn_up"}
+POST_ATTENTION = NAMES.having({"mlp_norm": "post_attention_norm"})
+
+OPTIONAL_BIASES = (present("attention.out_bias", "attn_output.bias"), present("mlp.bias", "ffn_up.bias"))
+CLAMP = optional("attention.qkv_clip", "attention.clamp_kqv")
+LOGIT_SCALE = optional("head.scale", "logit_scale")
+GRANITE = (rules.granite_scales_and_rope, experts, shared_expert, *OPTIONAL_BIASES)
+NEMOTRON_H = (rules.mamba, rules.one_op_in_each_layer, *OPTIONAL_BIASES)
+
+QK_NORM = {"attention.qk_norm": True}
+ACROSS_HEADS = QK_NORM | {"attention.qk_norm_span": "all"}
+NORMS_AFTER = {"wiring.placement": "none", "wiring.output_norms": True}
+GELU = {"mlp.activation": "gelu-tanh"}
+SANDWICH = GELU | {"wiring.output_norms": True}
+RELU2 = {"mlp.activation": "relu2", "mlp.gated": False}
+LAYER_NORM = {"norm.kind": "layer"}
+NO_NORM_BIAS = LAYER_NORM | {"norm.bias": False}
+PLAIN_GPT = LAYER_NORM | GELU | {"mlp.gated": False}
+BIASES = {"attention.out_bias": True, "mlp.bias": True}
+GPT = PLAIN_GPT | BIASES
+PARALLEL = {"wiring.placement": "parallel"}
+UNNORMALIZED = {"experts.router.renormalize": False}
+SIGMOID = {"experts.router.score": "sigmoid"}
+
+_GPT2 = Architecture("gpt2", (), GPT | {"embedding.learned_positions": True})
+_NEMOTRON_H = Architecture("nemotron_h", NEMOTRON_H, RELU2, NAMES.having({"mlp_norm": "attn_norm"}))
+
+ARCHITECTURES = {
+    "llama": Architecture("llama", (rope, experts, *OPTIONAL_BIASES), names=ADJACENT),
+    "mistral3": Architecture("ministral3", (rules.rope_and_temperature, experts, *OPTIONAL_BIASES), names=ADJACENT),
+    "arcee": Architecture("arcee", fixed=RELU2, names=ADJACENT),
+    "smollm3": Architecture("smollm3", (rules.rope_but_in_every_fourth,), names=ADJACENT),
+    "llama4": Architecture(
+        "llama4_text",
+        (narrow_experts, rules.llama4),
+        UNNORMALIZED | SIGMOID | {"experts.router.weighs_inputs": True},
+        ADJACENT,
+    ),
+    "qwen2": Architecture("qwen2"),
+    "qwen3": Architecture("qwen3", fixed=QK_NORM),
+    "qwen2moe": Architecture(
+        "qwen2_moe", (rope, narrow_experts, shared_expert), UNNORMALIZED | {"experts.shared_gate": True}
+    ),
+    "qwen3moe": Architecture("qwen3_moe", (rope, narrow_experts), QK_NORM),
+    "gemma": Architecture("gemma", (rope, rules.gemma_scales()), GELU),
+    "gemma2": Architecture(
+        "gemma2", (LocalLayers(2, usual_window=4096), rules.gemma_scales(46), rules.gemma2_soft_caps), SANDWICH
+    ),
+    "gemma3": Architecture(
+        "gemma3_text",
+        (
+            LocalLayers(6, rules.local_rope_of_its_own),
+            rules.gemma_scales(62),
+            optional("head.soft_cap", "final_logit_softcapping"),
+        ),
+        SANDWICH | QK_NORM,
+    ),
+    "gpt2": _GPT2,
+    "starcoder": replace(_GPT2, family="gpt_bigcode"),
+    "starcoder2": Architecture("starcoder2", fixed=GPT),
+    "gptneox": Architecture("gpt_neox", (rope, rules.parallel_residual), GPT),
+    "falcon": Architecture(
+        "falcon", (rope, rules.placement_by("attn_norm_2.weight", "parallel-own-norms", "parallel")), PLAIN_GPT
+    ),
+    "bloom": Architecture("bloom", (), GPT | {"attention.alibi": True, "embedding.norm": True}),
+    "mpt": Architecture(
+        "mpt", (rules.optional_alibi, CLAMP, present("norm.bias", "attn_norm.bias"), *OPTIONAL_BIASES), PLAIN_GPT
+    ),
+    "phi2": Architecture("phi", fixed=GPT | PARALLEL | {"head.bias": True}),
+    "phi3": Architecture("phi3", names=NAMES.having(GATE_IN_UP)),
+    "nemotron": Architecture("nemotron", (rope, *OPTIONAL_BIASES), LAYER_NORM | RELU2),
+    "command-r": Architecture("cohere", (rope, LOGIT_SCALE, rules.cohere_qk_norms), NO_NORM_BIAS | PARALLEL, ADJACENT),
+    "cohere2": Architecture(
+        "cohere2", (LocalLayers(4, rules.local_rope_only), LOGIT_SCALE), NO_NORM_BIAS | PARALLEL, ADJACENT
+    ),
+    "stablelm": Architecture("stablelm", (rope, rules.placement_by("ffn_norm.weight", "pre", "parallel")), LAYER_NORM),
+    "dbrx": Architecture("dbrx", (rope, experts, CLAMP), NO_NORM_BIAS, NAMES.having({"mlp_norm": "attn_output_norm"})),
+    "olmo": Architecture("olmo", (rope, CLAMP), NO_NORM_BIAS | {"norm.gain": False}, ADJACENT),
+    "olmo2": Architecture("olmo2", (LocalLayers(4, rules.local_rope_unscaled),), NORMS_AFTER | ACROSS_HEADS),
+    "olmoe": Architecture("olmoe", (rope, experts), UNNORMALIZED | ACROSS_HEADS),
+    "exaone4": Architecture("exaone4", (rules.exaone4_positions,), NORMS_AFTER | QK_NORM),
+    "chatglm": Architecture("glm", names=ADJACENT.having(GATE_IN_UP)),
+    "glm4": Architecture("glm4", fixed={"wiring.output_norms": True}, names=ADJACENT.having(GATE_IN_UP)),
+    "glm4moe": Architecture(
+        "glm4_moe",
+        (
+            *(rope, narrow_experts, routing, rules.dense_layers_first(Attention)),
+            present("attention.qk_norm", "attn_q_norm.weight"),
+        ),
+        SIGMOID,
+        POST_ATTENTION,
+    ),
+    "deepseek2": Architecture(
+        "deepseek_v3",
+        (rules.latent_attention, narrow_experts, routing, rules.dense_layers_first(LatentAttention)),
+        names=ADJACENT,
+    ),
+    "gpt-oss": Architecture(
+        "gpt_oss",
+        (LocalLayers(2), narrow_experts),
+        BIASES
+        | {"attention.sinks": True, "experts.router.bias": True}
+        | {"mlp.activation": "quick-gelu", "mlp.limit": 7.0, "mlp.up_offset": 1.0},
+        POST_ATTENTION,
+    ),
+    "granite": Architecture("granite", GRANITE, names=ADJACENT),
+    "granitemoe": Architecture("granitemoe", GRANITE, names=ADJACENT),
+    "granitehybrid": Architecture(
+        "granitemoehybrid", (*GRANITE, rules.mamba, rules.attention_or(Mamba2)), names=ADJACENT
+    ),
+    "nemotron_h": _NEMOTRON_H,
+    "nemotron_h_moe": replace(
+        _NEMOTRON_H, rules=(narrow_experts, shared_expert, routing, *NEMOTRON_H), fixed=RELU2 | SIGMOID
+    ),
+    "lfm2": Architecture(
+        "lfm2",
+        (rope, rules.short_conv, rules.attention_or(ShortConv)),
+        QK_NORM,
+        NAMES.having({"final_norm": "token_embd_norm"}),
+    ),
+}

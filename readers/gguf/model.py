@@ -1,0 +1,99 @@
+"""A file as a model: the one that llama.cpp computes, or the one that the file was made from."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from ...canonical.config import Config
+from ...canonical.model import Model
+from ...common.coded import Coded
+from ...common.errors import UnsupportedError, listing
+from ...common.fields import boolean
+from ...families.naming import Slot
+from ...families.rules import Draft
+from ...storage.location import Location
+from ...tensors.blocks import Decoded
+from ...tensors.dtypes import BF16, F16, DType
+from ...tensors.tensor import Tensor
+from ..base import Overrides
+from ..common.assemble import Expected, as_one_rank, assemble
+from ..common.overrides import apply_overrides
+from .architectures import ARCHITECTURES
+from .file import ModelFile
+from .names import names_in, with_whole_expansions
+from .original import as_made
+from .rules import sizes
+from .text import with_text
+
+_HARMLESS = re.compile(
+    r"vocab_size|tensor_data_layout|use_parallel_residual|expert_\w+|leading_dense_block_count|rope\.[\w.]+"
+    r"|attention\.(value_length|sliding_window|layer_norm(_rms)?_epsilon|max_alibi_bias)"
+)
+"""Keys that converters write for every model, and that llama.cpp passes by wherever no rule reads them."""
+
+
+def read(location: Location, overrides: Overrides) -> Model:
+    file = ModelFile(location)
+    return apply_overrides(as_made(as_computed(file), file, overrides), overrides)
+
+
+def as_computed(file: ModelFile) -> Model:
+    """By llama.cpp's rules."""
+    architecture = ARCHITECTURES.get(file.architecture)
+    if architecture is None:
+        raise UnsupportedError(
+            f"{file.origin} has the architecture {file.architecture!r:.60}, which weightcast does not read. Use the "
+            f"checkpoint that it was made from. Known: {listing(sorted(ARCHITECTURES), 100)}."
+        )
+    _refuse_other_arithmetic(file)
+    draft = Draft(architecture.fixed)
+    for rule in (sizes, *architecture.rules):
+        rule(file, draft)
+    config = draft.config()
+    drafting = "|".join(map(str, range(file.layers, file.blocks)))
+    naming = replace(names_in(file, architecture.names), left_out=rf"blk\.({drafting})\." if drafting else None)
+    slots = naming.slots(config.with_head(tied=False))
+    tensors = as_one_rank(_in_slot_shapes(file, config, slots))
+    model = assemble(
+        config, Expected(naming, slots), tensors, where=file.origin, layout="gguf", family=architecture.family
+    )
+    model = replace(model, warnings=(*model.warnings, *_unread_keys(file)), source_dtype=_dtype(file))
+    return with_text(model, file)
+
+
+def _refuse_other_arithmetic(file: ModelFile) -> None:
+    if not file.keys.get("attention.causal", boolean, True):
+        raise UnsupportedError(f"{file.origin} attends in both directions, so it is an encoder. Give a language model.")
+    if rotated := [key for key in file.all_keys.values if key.startswith("prism.hadamard.")]:
+        raise UnsupportedError(f"{file.origin} has rotated weights ({rotated[0]:.60}). Give another file of the model.")
+
+
+def _in_slot_shapes(file: ModelFile, config: Config, slots: Mapping[str, Slot]) -> dict[str, Tensor]:
+    """Some vectors are stored as a row for each head or group, and llama-quantize drops leading axes of length 1."""
+    tensors = with_whole_expansions(file.tensors, config)
+    for name, slot in slots.items():
+        tensor, shape = tensors.get(name), slot.shape
+        lengths = [length for length in shape if length > 1]
+        if tensor and tensor.shape != shape and lengths == [tensor.size]:
+            tensors[name] = tensor.reshape(*shape)
+    return tensors
+
+
+def _unread_keys(file: ModelFile) -> Iterator[str]:
+    keys = file.keys
+    if unread := [
+        keys.prefix + key for key in keys.values if keys.prefix + key not in keys.asked and not _HARMLESS.fullmatch(key)
+    ]:
+        yield Coded("gguf-keys-unread", f"{file.origin} has keys that weightcast passes by: {listing(unread)}.")
+
+
+def _dtype(file: ModelFile) -> DType:
+    """That of most values. Blocks count as fp16, which is what their scales are; Gemma overflows it when it runs."""
+    quantized = BF16 if file.architecture.startswith("gemma") else F16
+    sizes: Counter[DType] = Counter()
+    for tensor in file.tensors.values():
+        sizes[quantized if isinstance(tensor, Decoded) else tensor.dtype] += tensor.size
+    return sizes.most_common(1)[0][0]

@@ -1,0 +1,98 @@
+"""What a GGUF file calls each tensor."""
+
+from __future__ import annotations
+
+from ...canonical.config import Config
+from ...families.naming import QKV, Naming
+from ...families.naming.decay import NegativeExponential
+from ...tensors.compose import concat
+from ...tensors.tensor import Tensor
+from .file import ModelFile
+
+_BY_STORED_NAME = {
+    "token_embd": "embed",
+    "token_embd_norm": "embed_norm",
+    "position_embd": "positions",
+    "output_norm": "final_norm",
+    "output": "head",
+    "attn_norm": "attn_norm mamba_norm short_conv_norm delta_norm",
+    "attn_q": "attn.q",
+    "attn_k": "attn.k",
+    "attn_v": "attn.v",
+    "attn_q_norm": "attn.q_norm",
+    "attn_k_norm": "attn.k_norm",
+    "attn_sinks": "attn.sinks",
+    "attn_output": "attn.o",
+    "post_attention_norm": "attn_out_norm",
+    "attn_q_a": "attn.q_down",
+    "attn_q_a_norm": "attn.q_latent_norm",
+    "attn_q_b": "attn.q_up",
+    "attn_kv_a_mqa": "attn.kv_down",
+    "attn_kv_a_norm": "attn.kv_latent_norm",
+    "attn_kv_b": "attn.kv_up",
+    "ffn_norm": "mlp_norm",
+    "ffn_gate": "mlp.gate",
+    "ffn_up": "mlp.up",
+    "ffn_down": "mlp.down",
+    "post_ffw_norm": "mlp_out_norm",
+    "ffn_gate_inp": "mlp.router",
+    "exp_probs_b": "mlp.selection",
+    "ffn_gate_exps.weight": "mlp.experts.gate.weight",
+    "ffn_up_exps.weight": "mlp.experts.up.weight",
+    "ffn_down_exps.weight": "mlp.experts.down.weight",
+    "ffn_gate_exps.bias": "mlp.experts.gate.bias",
+    "ffn_up_exps.bias": "mlp.experts.up.bias",
+    "ffn_down_exps.bias": "mlp.experts.down.bias",
+    "ffn_gate_shexp": "mlp.shared.gate",
+    "ffn_up_shexp": "mlp.shared.up",
+    "ffn_down_shexp": "mlp.shared.down",
+    "ffn_gate_inp_shexp": "mlp.shared_gate",
+    "ssm_in": "mamba.in",
+    "ssm_conv1d": "mamba.conv delta.conv",
+    "ssm_dt.bias": "mamba.step.bias delta.step.bias",
+    "ssm_a": "mamba.decay.weight delta.decay.weight",
+    "ssm_d": "mamba.skip.weight",
+    "ssm_norm": "mamba.gated_norm delta.gated_norm",
+    "ssm_out": "mamba.out delta.out",
+    "shortconv.in_proj": "short_conv.in",
+    "shortconv.conv": "short_conv.conv",
+    "shortconv.out_proj": "short_conv.out",
+}
+DECAYS = NegativeExponential(("mamba.decay", "delta.decay"))
+NAMES = Naming(
+    {module: stored for stored, modules in _BY_STORED_NAME.items() for module in modules.split()},
+    base="",
+    layer="blk.{}.",
+    steps=[DECAYS],
+    buffers=r"(?!)",
+)
+
+_IF_PRESENT = {
+    "ffn_gate_up_exps.weight": {f"mlp.experts.{name}.weight": "ffn_gate_up_exps.weight" for name in ("gate", "up")},
+    "ffn_up.0.weight": {
+        f"mlp.experts.{name}.weight": f"ffn_{name}.{{expert}}.weight" for name in ("gate", "up", "down")
+    },
+    "attn_norm_2.weight": {"attn_norm": "attn_norm_2", "mlp_norm": "attn_norm"},
+}
+"""Other spellings, by a tensor that gives each away: fused experts, early Mixtral's, and Falcon 40B's two norms."""
+
+
+def names_in(file: ModelFile, naming: Naming) -> Naming:
+    if file.has("attn_qkv.weight") and not file.has("attn_k.weight"):
+        naming = naming.having(dict.fromkeys(QKV, "attn_qkv"))
+    for tensor, modules in _IF_PRESENT.items():
+        naming = naming.having(modules) if file.has(tensor) else naming
+    return naming
+
+
+def with_whole_expansions(tensors: dict[str, Tensor], config: Config) -> dict[str, Tensor]:
+    """Latent attention's expansion is stored in two stacks of heads, that of the keys transposed."""
+    tensors = dict(tensors)
+    for layer in range(len(config.layers)):
+        names = [f"blk.{layer}.attn_{part}_b.weight" for part in "kv"]
+        keys, values = map(tensors.get, names)
+        if keys and values and len(keys.shape) == len(values.shape) == 3 and keys.shape[:2] == values.shape[::2]:
+            heads = [part for head in range(keys.shape[0]) for part in (keys[head].T, values[head])]
+            tensors[f"blk.{layer}.attn_kv_b.weight"] = concat(heads)
+            del tensors[names[0]], tensors[names[1]]
+    return tensors

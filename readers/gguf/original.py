@@ -1,0 +1,76 @@
+"""From the model that llama.cpp computes back to the one that the file was made from, as far as the file tells."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+from ...canonical import rewrite
+from ...canonical.config import Config
+from ...canonical.model import Model
+from ...canonical.parts.attention import Attention
+from ...canonical.parts.latent_attention import LatentAttention
+from ...canonical.parts.mlp import Mlp
+from ...canonical.parts.rope import YarnScaling
+from ...common.coded import Coded
+from ...common.errors import UnsupportedError
+from ...common.fields import integer
+from ...families import family_expressing
+from ..base import Overrides
+from .file import ModelFile
+
+_WINDOW = "attention.sliding_window"
+_GAINS_LESS_ONE = ("gemma", "gemma2", "gemma3", "nemotron")
+_MAY_HAVE_LOST_A_WINDOW = ("llama", "starcoder2")
+
+
+def _exact_gelu(config: Config) -> Config:
+    return config.map(Mlp, lambda mlp: replace(mlp, activation="gelu-erf"))
+
+
+def _latent_epsilon(config: Config) -> Config:
+    return config.map(LatentAttention, lambda latent: replace(latent, norm=replace(latent.norm, eps=1e-6)))
+
+
+def _smooth_yarn(config: Config) -> Config:
+    return config.map(YarnScaling, lambda scaling: replace(scaling, truncate=False))
+
+
+_AS_PUBLISHED: dict[str, Callable[[Config], Config]] = {
+    **dict.fromkeys(("falcon", "gptneox", "mpt"), _exact_gelu),
+    "deepseek2": _latent_epsilon,
+    "gpt-oss": _smooth_yarn,
+}
+"""Where llama.cpp only comes near what an architecture's models compute."""
+
+
+def as_made(model: Model, file: ModelFile, overrides: Overrides) -> Model:
+    if file.architecture in _GAINS_LESS_ONE:
+        model = rewrite.with_norm_offset(model, True)
+    config = _with_ignored_window(model.config, file)
+    if restore := _AS_PUBLISHED.get(file.architecture):
+        config = restore(config)
+    warnings = [warning for key, warning in _unsaid(file) if key not in overrides]
+    model = replace(model, config=config, warnings=(*model.warnings, *warnings))
+    with suppress(UnsupportedError):  # One architecture serves several families.
+        model = replace(model, family=family_expressing(config, model.family)[0].model_type)
+    return model
+
+
+def _with_ignored_window(config: Config, file: ModelFile) -> Config:
+    """Phi-3's files and ours name a window that llama.cpp does not apply."""
+    if file.keys.prefix + _WINDOW in file.keys.asked or any(each.chunk for each in config.find_all(Attention)):
+        return config
+    window = file.keys.get(_WINDOW, integer, 0)
+    return config.map_attention(lambda each: replace(each, window=window)) if 0 < window < config.context else config
+
+
+def _unsaid(file: ModelFile) -> Iterator[tuple[str, str]]:
+    """By the key that restores it, a warning about each thing that the model may have had and the file cannot say."""
+    if file.architecture in _MAY_HAVE_LOST_A_WINDOW and _WINDOW not in file.keys:
+        message = "The file stores no sliding window. If the model has one, as Mistral 7B v0.1 and StarCoder2 do,"
+        yield "sliding_window", Coded("window-unknown", f"{message} add --set sliding_window=N.")
+    if file.architecture == "gptneox":
+        message = "The file does not say which GELU the model has, so Pythia's exact one is assumed."
+        yield "hidden_act", Coded("activation-unknown", f"{message} For GPT-NeoX-20B, add --set hidden_act=gelu_fast.")

@@ -1,0 +1,82 @@
+"""What a file says about its text: the tokenizer, the tokens that start and stop it, and sampling defaults."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from ...canonical.model import Generation, Model
+from ...canonical.tokenizer import Settings, Spec, Tokenizer
+from ...common.coded import Coded
+from ...common.errors import InputError
+from ...common.fields import Fields, boolean, integer, number, text
+from .file import ModelFile
+from .splitters import SPLITTERS
+from .tokenizer import PREFIX, Vocabulary
+
+_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+_SAMPLING = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p", "penalty_repeat": "repetition_penalty"}
+_TURN_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|call|>", "<|return|>")
+_MOST_STOP_IDS = 256
+
+
+def with_text(model: Model, file: ModelFile) -> Model:
+    keys, rows = file.all_keys, model.config.vocab_size
+    kind, splitting = keys.get(PREFIX + "model", text, "none"), keys.get(PREFIX + "pre", text, "default")
+    ids = {role: _token_id(keys, name, rows) for role, name in _ROLES.items()}
+    vocabulary, tokenizer, warnings = Vocabulary(keys), None, model.warnings
+    template = keys.get("tokenizer.chat_template", text, None)
+
+    def lazy(load: Callable[[], Spec], adds_bos: bool) -> Tokenizer:
+        if (size := len(vocabulary.strings("tokens"))) != rows:
+            raise InputError(
+                f"{file.origin} has {size:,} tokens, but {rows:,} embedding rows. Convert the model again."
+            )
+        settings = Settings(ids, keys.get(PREFIX + "add_bos_token", boolean, adds_bos), template)
+        return Tokenizer("gguf", f"The tokenizer in {file.origin}", load, lambda: settings)
+
+    if kind == "llama":
+        ids = {role: {"unk": 0, "bos": 1, "eos": 2}.get(role) if id is None else id for role, id in ids.items()}
+        tokenizer = lazy(vocabulary.sentencepiece, adds_bos=True)
+    elif kind == "gpt2" and (splitter := SPLITTERS.get(splitting)):
+        tokenizer = lazy(functools.partial(vocabulary.byte_level, splitter), splitter.adds_bos)
+    elif kind not in ("none", "no_vocab"):
+        what = f"splits text as {splitting!r:.40}" if kind == "gpt2" else f"is of the kind {kind!r:.40}"
+        message = f"The tokenizer in {file.origin} {what}, which weightcast does not know, so it is left out."
+        warnings += (Coded("tokenizer-unknown", f"{message} Give the model's own with --tokenizer PATH."),)
+    stop_ids = [ids["eos"], *_further_stop_ids(vocabulary, rows, template if tokenizer else None)]
+    stop = tuple(dict.fromkeys(id for id in stop_ids if id is not None))
+    return replace(
+        model,
+        tokenizer=tokenizer,
+        generation=Generation(ids["bos"], stop, ids["pad"], _sampling(keys)),
+        warnings=warnings,
+    )
+
+
+def _token_id(keys: Fields, name: str, rows: int) -> int | None:
+    id = keys.get(f"{PREFIX}{name}_token_id", integer, -1)
+    return id if 0 <= id < rows else None
+
+
+def _further_stop_ids(vocabulary: Vocabulary, rows: int, template: str | None) -> Iterator[int | None]:
+    """A file that lists no stop ids leaves llama.cpp to know the end of a turn by its spelling."""
+    keys = vocabulary.keys
+    yield from (_token_id(keys, name, rows) for name in ("eot", "eom"))
+    if isinstance(listed := keys.raw(PREFIX + "eos_token_ids"), np.ndarray):
+        yield from (int(id) for id in listed[:_MOST_STOP_IDS] if 0 <= id < rows)
+    elif template:
+        ends = [end for end in _TURN_ENDS if end in template and (end != "<|end|>" or "<|return|>" not in template)]
+        yield from vocabulary.strings("tokens").places_of(ends)
+
+
+def _sampling(keys: Fields) -> dict[str, float]:
+    found: dict[str, float | None] = {
+        setting: keys.get(f"general.sampling.{name}", number, None) for name, setting in _SAMPLING.items()
+    }
+    found["top_k"] = keys.get("general.sampling.top_k", integer, None)
+    settings = {setting: value for setting, value in found.items() if value is not None}
+    return {"do_sample": True, **settings} if settings.keys() - {"repetition_penalty"} else settings

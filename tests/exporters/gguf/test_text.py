@@ -1,0 +1,111 @@
+"""Token ids from llama.cpp, and from the file read back, against the makers' libraries."""
+
+import json
+import shutil
+
+import gguf
+import pytest
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+
+import weightcast
+from oracles import llama_cpp
+from support.exports import edit_json
+from support.models import CHAT_TEMPLATE, tiny
+from support.vocabularies import CORPUS, TEXTS, byte_level, write_sentencepiece
+from weightcast.exporters.gguf import splitting
+from weightcast.readers.gguf.splitters import SPLITTERS
+
+SAMPLES = [*TEXTS[:30], "DON'T CamelCase/path/\n 12345678 a_b=$c+`d`", "x<|end|> y"]
+
+
+def exported(tmp_path, tokenizer, **options):
+    source = tiny(vocab_size=600, num_hidden_layers=1).path
+    return weightcast.export(source, tmp_path / "model.gguf", "gguf", tokenizer=tokenizer, verify=True, **options)
+
+
+def saved(tmp_path, tokenizer):
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    return tmp_path / "tokenizer.json"
+
+
+def trained_with(steps, ignore_merges):
+    """Its merges are learnt without any splitting, so that a wrong split shows."""
+    tokenizer = Tokenizer(models.BPE(ignore_merges=ignore_merges))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(False, use_regex=False), decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=590, special_tokens=["<|end|>"], initial_alphabet=alphabet, show_progress=False, max_token_length=4
+    )
+    tokenizer.train_from_iterator([*CORPUS, *SAMPLES[-2:-1] * 5], trainer)
+    spec = json.loads(tokenizer.to_str()) | {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}
+    return Tokenizer.from_str(json.dumps(spec))
+
+
+def value_of(file, key):
+    return gguf.GGUFReader(file).fields[key].contents()
+
+
+@pytest.mark.parametrize("name", [each.name for each in splitting.SPLITTERS])
+def test_a_newly_trained_vocabulary_gets_its_name_from_its_pattern(name, tmp_path):
+    tokenizer = trained_with(SPLITTERS[name].steps, SPLITTERS[name].whole_words)
+    report = exported(tmp_path, saved(tmp_path, tokenizer))
+    assert value_of(report.output, "tokenizer.ggml.pre") == name
+    assert {warning.code for warning in report.warnings} <= {"splitting-approximated"}
+    again = weightcast.load(report.output).tokenizer
+    for text in SAMPLES:
+        assert again.encode(text) == tokenizer.encode(text).ids, text
+        if text.isascii() or not report.warnings:
+            assert llama_cpp.tokenize(report.output, text) == tokenizer.encode(text).ids, text
+
+
+@pytest.mark.parametrize("leading_space", [True, False])
+def test_sentencepiece_gives_its_own_ids(leading_space, tmp_path):
+    theirs = write_sentencepiece(tmp_path / "tokenizer.model", add_dummy_prefix=leading_space)
+    report = exported(tmp_path, tmp_path / "tokenizer.model")
+    again = weightcast.load(report.output).tokenizer
+    for text in TEXTS:
+        assert llama_cpp.tokenize(report.output, text) == again.encode(text) == theirs.encode(text, add_bos=True), text
+
+
+def lowercasing():
+    tokenizer = byte_level()
+    tokenizer.normalizer = normalizers.Lowercase()
+    return tokenizer
+
+
+@pytest.mark.parametrize(
+    ("tokenizer", "named"),
+    [(lambda: byte_level(pattern=r"\w+|\W"), r"splits text by \w+|\W"), (lowercasing, "normalises text by Lowercase")],
+)
+def test_a_tokenizer_that_llama_cpp_lacks_is_refused_by_name(tokenizer, named, tmp_path):
+    with pytest.raises(weightcast.UnsupportedError) as refusal:
+        exported(tmp_path, saved(tmp_path, tokenizer()))
+    assert named in str(refusal.value)
+
+
+def test_a_unigram_model_is_refused(tmp_path):
+    write_sentencepiece(tmp_path / "tokenizer.model", model_type="unigram")
+    with pytest.raises(weightcast.UnsupportedError, match="is a Unigram model"):
+        exported(tmp_path, tmp_path / "tokenizer.model")
+
+
+def test_stop_ids_the_template_and_sampling_defaults_go_along(tmp_path):
+    source, out = shutil.copytree(tiny().path, tmp_path / "source"), tmp_path / "model.gguf"
+    with edit_json(source / "generation_config.json") as settings:
+        settings |= {"eos_token_id": [2, 0, 40, 41, 42], "do_sample": True, "temperature": 0.6, "top_k": 20}
+    [warning] = weightcast.export(source, out, "gguf", verify=True).warnings
+    assert warning.code == "stop-ids-lost" and "does not stop at 42" in warning
+    assert llama_cpp.stop_ids(out) == [0, 2, 40, 41]
+    assert value_of(out, "tokenizer.chat_template") == CHAT_TEMPLATE
+    generation = weightcast.load(out).generation
+    assert set(generation.stop_ids) == {0, 2, 40, 41, 42}
+    assert generation.settings == {"do_sample": True, "temperature": 0.6, "top_k": 20}
+
+
+def test_tokens_beyond_the_embedding_are_left_out(tmp_path):
+    tokenizer = byte_level(size=331)
+    tokenizer.add_special_tokens(["<image>"])
+    source, out = tiny(), tmp_path / "model.gguf"
+    report = weightcast.export(source.path, out, "gguf", tokenizer=saved(tmp_path, tokenizer), verify=True)
+    assert "none for '<image>'" in report.warnings[0]
+    assert llama_cpp.logits(out, [5]).shape == (1, 331)

@@ -1,0 +1,81 @@
+"""The verification rules of a GGUF file, by what llama.cpp computes from it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from ...canonical.config import Config
+from ...canonical.model import Model
+from ...canonical.parts.rope import DynamicScaling, Rope, YarnScaling
+from ...canonical.tokenizer import Tokenizer
+from ...common.errors import listing
+from ...readers.gguf import model_file
+from ...readers.gguf.file import ModelFile
+from ...readers.gguf.model import as_computed
+from ...readers.gguf.names import DECAYS
+from ...readers.gguf.tokenizer import Vocabulary
+from ...storage.location import Location
+from ...tensors.blocks import STEPS_TO_PEAK, Decoded
+from ..export import Export
+from ..folds import USUAL_FOLDS
+from ..report import Step, judged
+from ..rules import TargetRules
+from ..shortfalls import Nearest, other_activation, window_not_stored
+from ..tokens import compare_tokenizers
+
+
+def _open(location: Location, source: Model | None) -> Export:
+    file = ModelFile(model_file(location))
+    kinds = {tensor.kind for tensor in file.tensors.values() if isinstance(tensor, Decoded)}
+    searched = sorted(kind.name for kind in kinds if kind not in STEPS_TO_PEAK)
+    why = f"no bound is known for the rounding of {listing(searched)}" if searched else None
+    return Export(location, as_computed(file), why_values_differ=why)
+
+
+def _nearest_rope(source: Model, stored: Config) -> Nearest | None:
+    if dynamic := source.config.find(DynamicScaling):
+        config = source.config.map(Rope, lambda rope: replace(rope, scaling=None) if rope.scaling == dynamic else rope)
+        note = (
+            f"Dynamic rope scaling is not stored, so the export is exact for {dynamic.original_context:,} tokens only."
+        )
+        return Nearest(replace(source, config=config), note)
+    config = source.config.map(YarnScaling, lambda scaling: replace(scaling, truncate=True))
+    if config == source.config:
+        return None
+    return Nearest(replace(source, config=config), "llama.cpp rounds the ends of YaRN's ramp to whole channels.")
+
+
+def _decays_as_stored(model: Model, stored: Config) -> Model:
+    """The file has their exponentials, so that is where they are rounded."""
+    decays = [spec for spec in model.config.tensors() if DECAYS.applies([spec])]
+    rounded = {spec.name: DECAYS.read(DECAYS.write(model[spec.name], [spec]), [spec]) for spec in decays}
+    return replace(model, tensors={**model.tensors, **rounded}) if rounded else model
+
+
+def _check_tokens(export: Export, source: Model, theirs: Tokenizer) -> Step:
+    """The file has no tokens beyond the embedding's rows, and for sentencepiece, scores instead of merges."""
+    ours = export.model.tokenizer
+    has_scores = ours is not None and ours.spelling == "sentencepiece"
+    if has_scores and (faults := list(_score_faults(export.location, theirs))):
+        return judged("", faults)
+    return compare_tokenizers(export, source, theirs, rows=source.config.vocab_size, has_merges=not has_scores)
+
+
+def _score_faults(location: Location, theirs: Tokenizer) -> Iterator[str]:
+    vocabulary = Vocabulary(ModelFile(model_file(location)).all_keys)
+    scores = vocabulary.for_each_token("scores", 0)
+    ids = {token: id for id, token in enumerate(theirs.spellings[: len(scores)])}
+    merged = [token for token in dict.fromkeys(map("".join, theirs.merges())) if token in ids]
+    for at in np.flatnonzero(np.diff(scores[[ids[token] for token in merged]]) > 0)[:1]:
+        yield f"{location}: its scores merge {merged[at + 1]!r} before {merged[at]!r}, and the source does it after."
+
+
+RULES = TargetRules(
+    open_as_stored=_open,
+    shortfalls=(window_not_stored, other_activation("llama.cpp", "gelu-erf", "gelu-tanh"), _nearest_rope),
+    folds=(*USUAL_FOLDS, _decays_as_stored),
+    check_tokens=_check_tokens,
+)
