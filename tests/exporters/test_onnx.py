@@ -56,7 +56,17 @@ class Runner:
         return logits, dict(zip(cache, present, strict=True))
 
 
-@pytest.mark.parametrize("case", CASES)
+CLASSIC = """gptj gpt-neox gpt-neox-sequential falcon-7b falcon-11b falcon-40b falcon-rw bloom mpt cohere cohere-qk-norm dbrx
+    phimoe qwen2-moe glm deepseek-v2 deepseek-v2-lite gpt-bigcode starcoder2 nemotron persimmon stablelm olmo granite
+    granitemoe granite4""".split()  # noqa: SIM905
+
+
+@pytest.mark.parametrize("case", CLASSIC)
+def test_it_verifies_in_fp16(case, exported):
+    assert exported(case, dtype="fp16", verify=True)[1].verified
+
+
+@pytest.mark.parametrize("case", [*CASES, *CLASSIC])
 def test_logits_match_transformers(case, exported):
     folder, _ = exported(case)
     onnx.checker.check_model(folder / "model.onnx", full_check=True)
@@ -174,7 +184,7 @@ def genai_tokens(folder, ids, count):
     return generator.get_sequence(0).tolist(), genai.Tokenizer(model)
 
 
-@pytest.mark.parametrize("case", FAMILIES)
+@pytest.mark.parametrize("case", [*FAMILIES, *CLASSIC])
 def test_genai_runs_the_folder_as_it_is(case, exported):
     folder, _ = exported(case)
     tokens, tokenizer = genai_tokens(folder, IDS[:12], 4)

@@ -8,6 +8,7 @@ import torch
 
 import weightcast
 from oracles import opennmt
+from support.folders import assert_computes
 from support.models import CASES, IDS, reference_logits, tiny
 
 REFUSED = {
@@ -18,6 +19,9 @@ REFUSED = {
     "gemma3": "output-norms",
     "opt-350m": "post-norm",
     "gpt1": "post-norm",
+    "falcon-rw": "scaled-alibi",
+    "olmo": "qkv-clip",
+    "nemotron": "relu2",
     **dict.fromkeys(
         ["llama-linear", "llama-dynamic", "llama-llama3", "llama-yarn", "phi3-longrope"], "--drop rope-scaling"
     ),
@@ -35,7 +39,7 @@ def logits_with_erf_gelu(module):
     module = copy.deepcopy(module)
     for parent in list(module.modules()):
         for name, child in parent.named_children():
-            if "GELU" in type(child).__name__:
+            if "GELU" in type(child).__name__.upper():
                 setattr(parent, name, torch.nn.GELU())
     return reference_logits(module, IDS)
 
@@ -54,6 +58,21 @@ def test_logits(tmp_path, case):
         assert np.abs(logits[WINDOW] - expected[WINDOW]).max() > 1e-2
         logits, expected = logits[:WINDOW], expected[:WINDOW]
     np.testing.assert_allclose(logits, expected, atol=1e-4)
+
+
+CLASSIC = """gptj gpt-neox gpt-neox-sequential falcon-7b falcon-11b falcon-40b bloom mpt cohere glm gpt-bigcode starcoder2
+    stablelm olmo granite granite4""".split()  # noqa: SIM905
+
+
+@pytest.mark.parametrize("case", CLASSIC)
+def test_logits_of_further_families_and_of_what_is_read_back(tmp_path, case):
+    without_clamp = {"mpt": {"attn_config": {"clip_qkv": None}}, "olmo": {"clip_qkv": None}}
+    source = tiny(case, **without_clamp.get(case, {}))
+    logits, warnings = exported(source.path, tmp_path, verify=True)
+    expected = logits_with_erf_gelu(source.module) if "GELU" in warnings else source.logits()
+    exact = WINDOW if "sliding window" in warnings else len(IDS)
+    np.testing.assert_allclose(logits[:exact], expected[:exact], atol=2e-4)
+    assert_computes(tmp_path / "m.pt", logits)
 
 
 @pytest.mark.parametrize(("case", "reason"), REFUSED.items())
