@@ -11,7 +11,9 @@ RUN python -m venv --without-pip /opt/weightcast \
 
 FROM python:3.12-slim-bookworm
 COPY --from=build /opt/weightcast /opt/weightcast
-# Only a download from the hub writes outside the output, into HF_HOME.
+# Only a download from the hub writes outside the output, into HF_HOME. A named volume takes this folder's mode, so
+# any user can write to it.
+RUN install -d -m 1777 /tmp/huggingface
 ENV PATH=/opt/weightcast/bin:${PATH} \
     HF_HOME=/tmp/huggingface \
     PYTHONDONTWRITEBYTECODE=1

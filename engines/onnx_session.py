@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import sys
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,8 +28,8 @@ class OnnxSession:
         options.intra_op_num_threads = threads or 0
         options.log_severity_level = 4  # Its errors come as exceptions too.
         self._path = Path(folder, GRAPH_FILE)
-        with self._reporting():
-            self._session = runtime.InferenceSession(self._path, options, providers=["CPUExecutionProvider"])
+        with self._reporting(), _named_in_utf8(self._path) as path:
+            self._session = runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         metadata = self._session.get_modelmeta().custom_metadata_map
         if "context_length" not in metadata:
             raise InputError(f"{self._path} was not written by weightcast. Make one with weightcast export onnx.")
@@ -82,8 +84,21 @@ class OnnxSession:
             raise InputError(f"onnxruntime cannot run {self._path}: {error}") from error
 
 
+@contextmanager
+def _named_in_utf8(file: Path) -> Iterator[Path]:
+    """onnxruntime takes no other name, so the folder is lent one."""
+    if not any("\ud800" <= letter <= "\udfff" for letter in str(file.absolute())):
+        yield file
+        return
+    with tempfile.TemporaryDirectory() as temporary:
+        Path(temporary, "model").symlink_to(file.parent.absolute())
+        yield Path(temporary, "model", file.name)
+
+
 def _onnxruntime() -> ModuleType:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is read on import.
+    if sys.version_info < (3, 11):
+        raise InputError("Running an ONNX export needs onnxruntime 1.27, and so Python 3.11 or later.")
     runtime = import_extra("onnxruntime", "onnx")
     runtime.disable_telemetry_events()
     if [int(part) for part in runtime.__version__.split(".")[:2]] < [1, 27]:

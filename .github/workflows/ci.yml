@@ -44,6 +44,11 @@ jobs:
             python -c "import weightcast.tensors._kernels, weightcast.engines._engine"
             && python -m pytest {project}/tests/tensors/test_tensor.py
             {project}/tests/jobs/test_writer.py {project}/tests/app/test_recipes.py
+          # The C++ engine needs POSIX, so a Windows wheel has only the kernels.
+          CIBW_TEST_COMMAND_WINDOWS: >-
+            python -c "import weightcast.tensors._kernels"
+            && python -m pytest {project}/tests/tensors/test_tensor.py
+            {project}/tests/jobs/test_writer.py {project}/tests/app/test_recipes.py
       - uses: actions/upload-artifact@v4
         with:
           name: wheels-${{ matrix.os }}

@@ -108,6 +108,7 @@ def image():
     with tempfile.TemporaryDirectory() as folder:
         built = Image(Path(folder))
         built.replay((ROOT / "docker" / "Dockerfile").read_text())
+        built.cache_mode = Path(built.environment["HF_HOME"]).stat().st_mode & 0o7777
         plain_llama(built.workdir / "model")
         (built.workdir / "out").mkdir()
         subprocess.run(["chmod", "-R", "a-w,a+rX", folder], check=True)
@@ -126,6 +127,10 @@ def test_the_image_is_small_and_not_root(image):
     assert "boto3" in packages and not packages & {"torch", "nvidia", "transformers", "pip"}
     assert sum(path.lstat().st_size for path in image.root.rglob("*")) < 250e6
     assert "export" in image.run().stdout
+
+
+def test_a_volume_mounted_on_the_hub_cache_is_open_to_the_user(image):
+    assert image.cache_mode == 0o1777
 
 
 def test_it_exports_with_a_read_only_root_and_source(image, tmp_path):

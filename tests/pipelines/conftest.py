@@ -2,7 +2,6 @@ import os
 import uuid
 
 import pytest
-from botocore.retries.standard import ExponentialBackoff
 
 from support.servers import Proxy
 from support.sources import plain_llama
@@ -10,12 +9,22 @@ from support.store import aws_settings, seaweed
 from weightcast.jobs.destinations import s3_lease
 from weightcast.storage import ranged
 
+REAL_FIRST_WAIT = ranged.FIRST_WAIT
+
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
-    monkeypatch.setattr(ranged, "FIRST_WAIT", 0.001)
-    monkeypatch.setattr(ExponentialBackoff, "delay_amount", lambda self, context: 0.001)
+    monkeypatch.setattr(ranged, "FIRST_WAIT", 0.0002)
     monkeypatch.setattr(s3_lease, "LAPSE_SECONDS", 0)
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The seconds of each wait between attempts, at their real length. No time passes."""
+    asked = []
+    monkeypatch.setattr(ranged, "FIRST_WAIT", REAL_FIRST_WAIT)
+    monkeypatch.setattr(ranged, "pause", asked.append)
+    return asked
 
 
 @pytest.fixture(scope="session")

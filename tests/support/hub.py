@@ -1,13 +1,23 @@
-"""A Hugging Face hub with one model. Like the real one, it sends readers of weights on to a signed URL elsewhere."""
+"""A Hugging Face hub with one model. Like the real one, it sends readers of weights on to a signed URL elsewhere.
+
+That URL is signed for the range that the hub was asked for, if any, and serves no other.
+"""
 
 import hashlib
 import json
 import re
+from urllib.parse import quote
 
 from .servers import Server
 
 REPO = "some-org/some-model"
+OLD_NAME = "gpt2"
+"""Models from before there were owners are redirected."""
 SIGNATURE = "secret-signature"
+
+
+def rate_limited(seconds):
+    return 429, {"RateLimit": f'"api";r=0;t={seconds}', "RateLimit-Policy": '"fixed window";"api";q=500;w=300'}, b""
 
 
 class Storage(Server):
@@ -18,6 +28,8 @@ class Storage(Server):
     def answer(self, request, body):
         if request.query["signature"] != f"{SIGNATURE}-{self.generation}":
             return 403, {}, b"expired"
+        if request.query.get("range") not in (None, request.headers.get("Range")):
+            return 403, {}, b"signed for another range"
         return _ranged(request, self.blobs[request.path[1:]], {}, self.ranges)
 
 
@@ -35,6 +47,8 @@ class Hub(Server):
         return commit
 
     def answer(self, request, body):
+        if moved := re.fullmatch(rf"(/api/models)?/{OLD_NAME}(/.*)", request.target):
+            return 307, {"Location": f"{moved[1] or ''}/{REPO}{moved[2]}"}, b""
         listing = re.fullmatch(rf"/api/models/{REPO}/revision/(.+)", request.path)
         if not (match := listing or re.fullmatch(rf"/{REPO}/resolve/(\w+)/(.+)", request.path)):
             return 401, {"X-Error-Code": "RepoNotFound"}, b""
@@ -55,6 +69,7 @@ class Hub(Server):
             return _ranged(request, data, {"X-Repo-Commit": commit, "ETag": f'"{digest[:40]}"'})
         self.storage.blobs[digest] = data
         url = f"{self.storage.endpoint}/{digest}?signature={SIGNATURE}-{self.storage.generation}"
+        url += f"&range={quote(request.headers['Range'])}" if "Range" in request.headers else ""
         return 302, {"X-Repo-Commit": commit, "X-Linked-Etag": digest, "X-Linked-Size": len(data), "Location": url}, b""
 
 

@@ -32,6 +32,34 @@ def aws_settings(endpoint):
     }
 
 
+def s3_error(status, code):
+    """A reply for a proxy's `fault`."""
+    return status, {}, f"<Error><Code>{code}</Code></Error>".encode()
+
+
+def like_s3_express(request):
+    """A directory bucket takes no Content-MD5, and lists only by prefixes that end in a slash."""
+    if "Content-MD5" in request.headers:
+        return s3_error(501, "NotImplemented")
+    return s3_error(400, "InvalidRequest") if request.query.get("prefix", "/")[-1:] not in "/" else None
+
+
+class LikeR2:
+    """Takes one write to a key in each `second`."""
+
+    def __init__(self, second):
+        self.second, self.written, self.refused = second, {}, 0
+
+    def __call__(self, request):
+        if request.method != "PUT" or request.query:
+            return None
+        if time.monotonic() - self.written.get(request.path, -self.second) < self.second:
+            self.refused += 1
+            return s3_error(429, "ServiceUnavailable")
+        self.written[request.path] = time.monotonic()
+        return None
+
+
 class Store:
     """The bucket, as seen through boto3 alone."""
 
