@@ -18,7 +18,7 @@ from ..canonical.parts.mlp import Mlp
 from ..common.errors import InputError
 from ..tensors.dtypes import name_of
 from . import registry
-from .loading import PathLike, as_model
+from .loading import Adapters, as_model
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Inspection:
 
 
 def inspect(
-    source: Any, *, tokenizer: Any = None, lora: PathLike | None = None, overrides: Mapping[str, Any] | None = None
+    source: Any, *, tokenizer: Any = None, lora: Adapters = None, overrides: Mapping[str, Any] | None = None
 ) -> Inspection:
     """Describe a model from `load`, or anything that `load` takes. No weights are read or downloaded."""
     model = as_model(source, tokenizer, lora, overrides, stream=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from ..storage.resolve import locate
 from . import registry
 
 PathLike = str | os.PathLike[str]
+Adapters = PathLike | Sequence[PathLike] | None
 MOST_SUBFOLDERS = 64
 """How many folders are looked into when the source is one level above a model."""
 
@@ -25,7 +26,7 @@ def load(
     source: Any,
     *,
     tokenizer: Any = None,
-    lora: PathLike | None = None,
+    lora: Adapters = None,
     overrides: Mapping[str, Any] | None = None,
     config: Any = None,
     stream: bool = False,
@@ -35,47 +36,50 @@ def load(
     Args:
         source: A folder, a file, a hub id or a URL; a transformers module; or a state dict.
         tokenizer: A tokenizer file, folder or object to use in place of the source's.
-        lora: A PEFT adapter to merge.
+        lora: A PEFT adapter to merge, or a list of them to merge in that order.
         overrides: Config values to supply or replace, by their keys in a Hugging Face config.json.
         config: The config of a state dict.
         stream: Read a hub model by ranges instead of downloading it.
     """
     overrides = dict(overrides or {})
-    inputs: dict[str, Location] = {} if lora is None else {"lora": locate(lora, stream)}
+    adapters = [locate(each, stream) for each in _listed(lora)]
+    inputs = {f"lora {number}" if number > 1 else "lora": place for number, place in enumerate(adapters, 1)}
     if isinstance(source, Location | str | os.PathLike):
         if config is not None:
             raise InputError("config= goes with a state dict. To change a checkpoint's config, use overrides=.")
         inputs["source"] = source if isinstance(source, Location) else locate(source, stream)
-        model = _read(inputs["source"], overrides, inputs.get("lora"))
+        model = _read(inputs["source"], overrides, adapters)
     else:
         from ..readers.memory import read_memory
 
         model = read_memory(source, config, overrides)
-    if lora is not None:
+    for adapter in adapters:
         from ..readers.lora.merge import merge_lora
 
-        model = merge_lora(model, inputs["lora"])
+        model = merge_lora(model, adapter)
     if isinstance(tokenizer, str | os.PathLike):
         inputs["tokenizer"] = locate(tokenizer, stream)
     if tokenizer is not None:
         model = _with_tokenizer(model, _tokenizer(inputs.get("tokenizer", tokenizer)))
     elif model.is_modelled and model.tokenizer and not model.generation.stop_ids:
         model = _with_tokenizer(model, model.tokenizer)
-    addresses = {role: location.address for role, location in inputs.items()}
+    addresses = {role: location.address for role, location in inputs.items() if " " not in role}
     files = {role: location.opened for role, location in inputs.items()}
     in_memory = "source" not in inputs or (tokenizer is not None and "tokenizer" not in inputs)
     doubts = (warning for location in inputs.values() for warning in location.warnings)
     model = replace(model, warnings=(*doubts, *model.warnings))
-    return replace(model, origin=Origin(**addresses, overrides=overrides, files=files, in_memory=in_memory))
+    more_loras = tuple(adapter.address for adapter in adapters[1:])
+    origin = Origin(**addresses, overrides=overrides, files=files, in_memory=in_memory, more_loras=more_loras)
+    return replace(model, origin=origin)
 
 
 def as_model(
-    source: Any, tokenizer: Any, lora: PathLike | None, overrides: Mapping[str, Any] | None, stream: bool = False
+    source: Any, tokenizer: Any, lora: Adapters, overrides: Mapping[str, Any] | None, stream: bool = False
 ) -> Model:
     """For the functions that take a model from `load` as well as all that `load` does."""
     if not isinstance(source, Model):
         return load(source, tokenizer=tokenizer, lora=lora, overrides=overrides, stream=stream)
-    if tokenizer is not None or lora is not None or overrides:
+    if tokenizer is not None or _listed(lora) or overrides:
         raise InputError("This model is already loaded: give tokenizer=, lora= and overrides= to load().")
     return source
 
@@ -86,9 +90,16 @@ def layout_of(location: Location) -> str | None:
     return reader.name if reader else None
 
 
-def _read(location: Location, overrides: Mapping[str, Any], lora: Location | None) -> Model:
+def _listed(lora: Adapters) -> list[PathLike]:
+    given = list(lora) if isinstance(lora, list | tuple) else [] if lora is None else [lora]
+    if not all(isinstance(each, str | os.PathLike) for each in given):
+        raise InputError(f"lora= takes the path or hub id of an adapter, or a list of them, not {lora!r:.80}.")
+    return given
+
+
+def _read(location: Location, overrides: Mapping[str, Any], adapters: Sequence[Location]) -> Model:
     place, reader = _find(location)
-    warnings = adapter_beside(place, lora)
+    warnings = adapter_beside(place, adapters)
     model = reader.read(place, overrides)
     return replace(model, folder=model.folder or place.folder, warnings=(*model.warnings, *warnings))
 

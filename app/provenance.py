@@ -27,7 +27,8 @@ def job_of(origin: Origin, target: str, options: Mapping[str, Any], drop: tuple[
     options, overrides = json.loads(json.dumps([options, origin.overrides], default=str))  # as a manifest reads back
     source = given("source", origin.source) or Input(None, None)
     lora, tokenizer = given("lora", origin.lora), given("tokenizer", origin.tokenizer)
-    return Job(target, options, source, lora, tokenizer, overrides, drop)
+    more = (described(address, origin.files[f"lora {number}"]) for number, address in enumerate(origin.more_loras, 2))
+    return Job(target, options, source, lora, tokenizer, overrides, drop, tuple(more))
 
 
 def described(address: str, files: Mapping[str, str]) -> Input:

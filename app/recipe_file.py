@@ -50,7 +50,7 @@ def shared_keys(base: Path) -> dict[str, SharedKey]:
 
     return {
         "tokenizer": SharedKey("tokenizer", address),
-        "lora": SharedKey("lora", address),
+        "lora": SharedKey("lora", list_of(address)),
         "set": SharedKey("overrides", mapping),
         "drop": SharedKey("drop", list_of(text)),
         "verify": SharedKey("verify", boolean),

@@ -15,7 +15,7 @@ from ..verification.gate import Gate, checked_gate
 from ..verification.report import VerificationReport
 from ..verification.run import Readers, Verification
 from ..verification.transformers_reference import transformers_reference
-from .loading import PathLike, as_model, layout_of, load
+from .loading import Adapters, PathLike, as_model, layout_of, load
 from .planning import drop_features, feature_names
 from .strictness import Strictness
 
@@ -27,7 +27,7 @@ def verify(
     source: Any = None,
     *,
     tokenizer: Any = None,
-    lora: PathLike | None = None,
+    lora: Adapters = None,
     overrides: Mapping[str, Any] | None = None,
     drop: Iterable[str] = (),
     checksums_only: bool = False,
@@ -84,11 +84,11 @@ class _NoSourceError(Exception):
 
 
 def _load_source(
-    source: Any, job: Job | None, tokenizer: Any, lora: PathLike | None, overrides: Mapping[str, Any] | None
+    source: Any, job: Job | None, tokenizer: Any, lora: Adapters, overrides: Mapping[str, Any] | None
 ) -> Model:
     if job and not isinstance(source, Model):
         tokenizer = job.tokenizer.path if tokenizer is None and job.tokenizer else tokenizer
-        lora = job.lora.path if lora is None and job.lora else lora
+        lora = lora or [each.path for each in (job.lora, *job.more_loras) if each and each.path]
         overrides = {**job.overrides, **(overrides or {})}
     if source is None:
         if job is None or job.source.path is None:

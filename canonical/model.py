@@ -38,6 +38,12 @@ class Origin:
     """For "source", "lora" and "tokenizer": the identity of each file opened so far. Lazy reads add to it."""
     in_memory: bool = True
     """Whether any input is an object, which has no identity: such a job is neither resumed nor skipped."""
+    more_loras: tuple[str, ...] = ()
+    """The adapters that are merged after `lora`, in order. Their roles in `files` are "lora 2" and so on."""
+
+    @property
+    def loras(self) -> tuple[str, ...]:
+        return (self.lora, *self.more_loras) if self.lora else ()
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -84,7 +84,8 @@ def source_flags(command: F) -> F:
         callback=_overrides,
         help="Supply or override a config value, by its key in a Hugging Face config.json.",
     )(command)
-    command = click.option("--lora", metavar="PATH", help="Merge this PEFT adapter.")(command)
+    merge = "Merge this PEFT adapter. Several are merged in the order given."
+    command = click.option("--lora", metavar="PATH", multiple=True, help=merge)(command)
     return tokenizer_flag(command)
 
 

@@ -57,6 +57,8 @@ class Job:
     tokenizer: Input | None
     overrides: Mapping[str, Any]
     drop: tuple[str, ...]
+    more_loras: tuple[Input, ...] = ()
+    """The adapters that are merged after `lora`, in order."""
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,7 @@ JOB_V1 = Schema(
         Key("tokenizer", INPUT_V1, None, always_written=True),
         Key("overrides", mapping, {}, always_written=True),
         Key("drop", list_of(text), (), always_written=True),
+        Key("more_loras", ListOf(INPUT_V1), ()),
     ],
 )
 MANIFEST_V1 = Schema(

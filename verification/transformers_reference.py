@@ -33,7 +33,7 @@ def transformers_reference(source: Model) -> Reference:
         raise InputError(_NEEDS)
     base, adapters = (
         _loading_arguments(origin.source),
-        [_loading_arguments(lora) for lora in filter(None, [origin.lora])],
+        [_loading_arguments(lora) for lora in origin.loras],
     )
     torch, transformers = import_extra("torch", "torch"), import_extra("transformers", "torch")
     if adapters and not importlib.util.find_spec("peft"):

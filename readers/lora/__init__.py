@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+from collections.abc import Sequence
 
 from ...common.coded import Coded
 from ...common.errors import InputError
@@ -30,9 +31,9 @@ def adapter_as_source(adapter: Location) -> InputError:
     )
 
 
-def adapter_beside(source: Location, *loras: Location | None) -> tuple[str, ...]:
+def adapter_beside(source: Location, loras: Sequence[Location]) -> tuple[str, ...]:
     """Warnings about adapters in the source's folder. Nothing tells whether the weights there already contain them."""
-    folder, merged = source.folder, {lora.folder.address for lora in loras if lora}
+    folder, merged = source.folder, {lora.folder.address for lora in loras}
     below = (folder / name for name in folder.names()[:_MOST_NAMES] if "." not in name)
     warnings = [
         Coded(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ...canonical.checkpoint import WIDE_FLOATS
@@ -130,6 +130,11 @@ def read_adapter(location: Location) -> Adapter:
         settings = Settings(fields)
         file = _weight_file(location, WEIGHTS)
         tensors = read_file(file)
+    return adapter_of(tensors, settings, str(location))
+
+
+def adapter_of(tensors: Mapping[str, Tensor], settings: Settings, where: str) -> Adapter:
+    """From tensors under peft's names."""
     modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in tensors.items():
         if _ONLY_FOR_GRADIENTS in name:
@@ -141,9 +146,9 @@ def read_adapter(location: Location) -> Adapter:
             raise InputError(f"{tensor.label} is empty, as after sharded training. Gather the weights and save again.")
         modules[module][role] = tensor
     if not modules:
-        raise InputError(f"{file} holds no tensors, so the adapter would change nothing. Save it again.")
+        raise InputError(f"{where} holds no tensors, so the adapter would change nothing. Save it again.")
     changes = {module: Change(module, tensors, settings) for module, tensors in modules.items()}
-    return Adapter(changes, settings, str(location))
+    return Adapter(changes, settings, where)
 
 
 def _module_and_role(name: str, tensor: Tensor) -> tuple[str, str]:

@@ -8,12 +8,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ...canonical.checkpoint import WIDE_FLOATS, Checkpoint
+from ...canonical.checkpoint import Checkpoint
 from ...canonical.model import Model
+from ...common.coded import Coded
 from ...common.errors import UnsupportedError
 from ...common.fields import Fields
+from ...runtime_formats.quantized import decode, is_quantized
 from ..hf.model import deepest
-from ..quantized import dequantized
 from .adapter import Adapter
 from .by_name import UnknownModulesError
 from .ends import Ends, merge_named
@@ -37,7 +38,7 @@ def merge_checkpoint(model: Model, checkpoint: Checkpoint, adapter: Adapter) -> 
     try:
         merged = _merged(checkpoint, adapter)
     except (QuantisedError, UnknownModulesError) as error:
-        if all(tensor.dtype in WIDE_FLOATS or len(tensor.shape) < 2 for tensor in checkpoint.tensors.values()):
+        if not is_quantized(checkpoint.tensors):
             raise
         try:
             plain, losses = _dequantised(checkpoint, folder)
@@ -60,14 +61,18 @@ def merge_checkpoint(model: Model, checkpoint: Checkpoint, adapter: Adapter) -> 
 
 
 def _dequantised(checkpoint: Checkpoint, folder: Any) -> tuple[Checkpoint, list[str]]:
-    found = dequantized(checkpoint.tensors, Fields(checkpoint.config, "The config"), folder, checkpoint.where)
+    found = decode(checkpoint.tensors, Fields(checkpoint.config, "The config"), folder, checkpoint.where)
     plain = replace(
         checkpoint,
         config={key: value for key, value in checkpoint.config.items() if key != "quantization_config"},
-        tensors=found.plain | found.scaled | found.unpacked,
+        tensors=found.floats,
         weight_files=(*checkpoint.weight_files, *_QUANTISERS_FILES),
     )
-    return plain, list(found.warnings)
+    message = (
+        f"The adapter changes quantised weights, so the checkpoint's {len(found.modules)} quantised matrices are "
+        "multiplied out, which does not restore what rounding took."
+    )
+    return plain, [Coded("source-dequantised", message)]
 
 
 def _merged(checkpoint: Checkpoint, adapter: Adapter) -> Checkpoint:

@@ -20,7 +20,7 @@ _TOKENIZER_SETTINGS = ("added_tokens.json", "chat_template.jinja", "tokenizer_co
 def merge_lora(model: Model, adapter: Location) -> Model:
     """The model with the adapter merged. The adapter's tokenizer and stop ids beat the base's."""
     folder = adapter.folder
-    model = _merged(model, read_adapter(adapter))
+    model = merge_adapter(model, read_adapter(adapter))
     tokenizer, warnings = find_tokenizer(folder), model.warnings
     if not tokenizer and (orphans := [name for name in folder.names() if name in _TOKENIZER_SETTINGS]):
         warnings += (
@@ -41,7 +41,7 @@ def merge_lora(model: Model, adapter: Location) -> Model:
     return replace(model, tokenizer=tokenizer or model.tokenizer, generation=generation, warnings=warnings)
 
 
-def _merged(model: Model, adapter: Adapter) -> Model:
+def merge_adapter(model: Model, adapter: Adapter) -> Model:
     """Into the checkpoint, if `export hf` may write that, so that what the canonical model leaves out is merged too."""
     checkpoint = model.as_stored
     reading = checkpoint.reading if checkpoint else None

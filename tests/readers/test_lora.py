@@ -1,3 +1,4 @@
+import copy
 import json
 import re
 import shutil
@@ -202,3 +203,73 @@ def test_an_adapter_of_another_model_or_half_of_one(adapter, tmp_path):
     assert "Name one of its folders: adapter" in refusal(tiny().path, tmp_path, "--lora", tmp_path)
     (adapter / WEIGHTS).unlink()
     assert "neither adapter_model.safetensors" in refusal(tiny().path, tmp_path, "--lora", adapter)
+
+
+@pytest.fixture(scope="module")
+def two(tmp_path_factory):
+    """DoRA rescales all that came before it, so the order counts."""
+    from peft import PeftModel
+
+    first, _ = saved(tmp_path_factory.mktemp("first"), use_dora=True, target_modules=["v_proj", "up_proj"])
+    second, _ = saved(tmp_path_factory.mktemp("second"), r=3, lora_alpha=20)
+    merged = PeftModel.from_pretrained(copy.deepcopy(tiny().module), first).merge_and_unload()
+    return first, second, reference_logits(PeftModel.from_pretrained(merged, second), IDS)
+
+
+def test_two_adapters_are_merged_in_order_and_verified_again(two, tmp_path):
+    first, second, expected = two
+    out = tmp_path / "out"
+    assert run("export", "hf", tiny().path, out, "--lora", first, "--lora", second).code == 0
+    assert_computes(out, expected)
+    assert_computes(tiny().path, expected, lora=[first, second])
+    assert weightcast.verify(out, reference="transformers").steps["values"].status == "passed"
+    for others in ([second, first], second):
+        with pytest.raises(weightcast.VerificationError):
+            weightcast.verify(out, lora=others)
+
+
+def test_a_recipe_takes_a_list_of_adapters_and_notices_a_change_in_any(two, tmp_path):
+    second = shutil.copytree(two[1], tmp_path / "second")
+    lines = [f"source = '{tiny().path}'", f"lora = ['{two[0]}', 'second']", "[[export]]", "target = 'hf'", "out = 'o'"]
+    (tmp_path / "recipe.toml").write_text("\n".join(lines))
+    assert [weightcast.apply(tmp_path / "recipe.toml")[0].status for _ in range(2)] == ["written", "skipped"]
+    assert_computes(tmp_path / "o", two[2])
+    edit_json(second / CONFIG, lora_alpha=1)
+    assert weightcast.apply(tmp_path / "recipe.toml")[0].status == "written"
+
+
+def test_an_adapter_that_changes_nothing_is_named(adapter):
+    edit_json(adapter / CONFIG, lora_alpha=0)
+    (warning,) = assert_computes(tiny().path, tiny().logits(), lora=adapter).warnings
+    assert (warning.code, str(adapter) in warning) == ("lora-alpha-zero", True)
+
+
+def test_an_adapter_in_a_subfolder_is_named_and_the_advice_merges_it(plain, tmp_path):
+    source = copied(tmp_path)
+    shutil.copytree(plain[0], source / "lora_adapter")
+    (warning,) = weightcast.load(source).warnings
+    assert not assert_computes(source, plain[1], lora=re.search(r"--lora (\S+)\.$", warning)[1]).warnings
+
+
+def test_an_adapter_saved_from_a_compiled_model(plain, adapter):
+    edit_tensors(adapter / WEIGHTS, lambda t: {n.replace(".layers", "._orig_mod.layers"): t[n] for n in t})
+    assert_computes(tiny().path, plain[1], lora=adapter)
+
+
+def test_an_mlx_lm_adapter(plain, tmp_path):
+    """mlx-lm computes x @ W.T + scale * (x @ lora_a) @ lora_b."""
+    pattern = r"base_model\.model\.(.*)\.lora_([AB])\.weight"
+    names = {name: re.fullmatch(pattern, name) for name in load_file(plain[0] / WEIGHTS)}
+    file = shutil.copy(plain[0] / WEIGHTS, tmp_path / "adapters.safetensors")
+    edit_tensors(file, lambda t: {f"{match[1]}.lora_{match[2].lower()}": t[name].T for name, match in names.items()})
+    edit_json(tmp_path / CONFIG, fine_tune_type="lora", lora_parameters={"rank": 5, "scale": 2.4, "dropout": 0.0})
+    assert_computes(tiny().path, plain[1], lora=tmp_path)
+    edit_json(tmp_path / CONFIG, fine_tune_type="dora")
+    assert "mlx-lm adapter" in refusal(tiny().path, tmp_path, "--lora", tmp_path)
+
+
+def test_the_advice_for_added_tokens_with_lora_on_the_head_alone_works(tmp_path):
+    folder, _ = saved(tmp_path / "head", added=3, target_modules=["lm_head"])
+    assert "modules_to_save" in refusal(tiny().path, tmp_path, "--lora", folder)
+    folder, expected = saved(tmp_path / "both", added=3, target_modules=["lm_head"], modules_to_save=["embed_tokens"])
+    assert_computes(tiny().path, expected, [*IDS, *ADDED], lora=folder)
