@@ -10,11 +10,12 @@ import click
 from ..canonical.config import Config
 from ..canonical.model import Model
 from ..canonical.parts.rope import DynamicScaling
-from ..common.errors import InputError
+from ..common.coded import Coded
+from ..common.errors import InputError, UnsupportedError
 from ..common.fields import count
 from ..engines.trtllm_build import PROGRAM, Build
 from ..exporters.companions import companion_files
-from ..exporters.trtllm import builder_settings
+from ..exporters.trtllm.serving import BATCH_TOKENS, SERVER_FILE, builder_settings, plugin_faults, server_files
 from ..readers.trtllm import READER
 from ..readers.trtllm.model import read_as_stored
 from ..runtime_formats.manifest import read_manifest
@@ -57,21 +58,23 @@ def command(
     _check_length(model.config, max_seq_len)
     defaults = builder_settings(model.config.context, max_seq_len, max_batch_size) | {"--workers": workers or 1}
     ranks = read_fields(folder / "config.json").section("mapping").get("world_size", count, 1)
-    build = Build(checkpoint, engine, ranks, defaults, passed, companion_files(model))
+    build = Build(checkpoint, engine, ranks, defaults, passed, _companions(folder, model), model.family or "llama")
     for flag, value in (("--max_seq_len", max_seq_len), ("--max_batch_size", max_batch_size), ("--workers", workers)):
         if value and build.passes(flag):
             raise InputError(f"{flag} is given both before and after `--`. Leave one out.")
     build.replaced(force)
     program = None if dry_run else build.find_program()
     manifest = read_manifest(folder)
-    warnings = [*(manifest.warnings if manifest else ()), *model.warnings]
+    faults = list(plugin_faults(model.config))
+    warnings = list(dict.fromkeys([*(manifest.warnings if manifest else ()), *model.warnings, *faults]))
     if program:
+        _refuse_head_size(faults, build)
         warnings += [warning for check in model.checks for warning in check()]
     warn(warnings)
     _announce(build)
     if program:
         build.run(program, force, say)
-    _report(build, warnings, dry_run, as_json)
+    _report(build, _serve_command(build, model, dry_run), warnings, dry_run, as_json)
 
 
 def _read(folder: LocalLocation) -> Model:
@@ -80,10 +83,37 @@ def _read(folder: LocalLocation) -> Model:
     return read_as_stored(folder)
 
 
+def _companions(folder: LocalLocation, model: Model) -> dict[str, bytes]:
+    """The server's options travel as they are, since the user may have added some."""
+    edited = {SERVER_FILE: (folder / SERVER_FILE).read_bytes()} if SERVER_FILE in folder.names() else {}
+    return companion_files(model) | server_files(model.config) | edited
+
+
+def _refuse_head_size(faults: list[Coded], build: Build) -> None:
+    for fault in faults:
+        if fault.code == "trtllm-head-size" and build.value_of("--gpt_attention_plugin") != "disable":
+            raise UnsupportedError(f"{fault} Serve this model with another runtime: see `weightcast inspect`.")
+
+
+def _serve_command(build: Build, model: Model, dry_run: bool) -> str:
+    """The server's own defaults ask for more requests than the engine has room for, and cut prompts at 8192 tokens."""
+    engine = str(build.engine)
+    engine = f"./{engine}" if engine.startswith("-") else engine
+    built = {} if dry_run else read_fields(LocalLocation(build.engine) / "config.json").section("build_config").values
+    batch, tokens = (built.get(key) or build.value_of(f"--{key}") for key in ("max_batch_size", "max_num_tokens"))
+    words = ["trtllm-serve", engine, "--backend", "trt", "--tokenizer", engine if model.tokenizer else "TOKENIZER_DIR"]
+    words += ["--max_batch_size", str(batch)]
+    if str(tokens).isdecimal() and int(str(tokens)) > BATCH_TOKENS:
+        words += ["--max_num_tokens", str(tokens)]
+    if SERVER_FILE in build.companions:
+        words += ["--extra_llm_api_options", f"{engine}/{SERVER_FILE}"]
+    return shlex.join(words)
+
+
 def _check_length(config: Config, length: int | None) -> None:
     """Only dynamic rope scaling reaches past the table of positions."""
-    rope = config.layers[0].attention.rope
-    stretch = rope.scaling.factor if rope and isinstance(rope.scaling, DynamicScaling) else 1
+    scaling = config.find(DynamicScaling)
+    stretch = scaling.factor if scaling else 1
     if length and length > (longest := int(config.context * stretch)):
         raise InputError(f"--max-seq-len {length} is more than the {longest} positions of this checkpoint. Lower it.")
 
@@ -94,9 +124,8 @@ def _announce(build: Build) -> None:
     say(f"Weights: {human_bytes(max(build.weight_bytes))} per GPU at most, on {gpus}")
 
 
-def _report(build: Build, warnings: list[str], dry_run: bool, as_json: bool) -> None:
+def _report(build: Build, usage: str, warnings: list[str], dry_run: bool, as_json: bool) -> None:
     line, engine = shlex.join([PROGRAM, *build.arguments(build.engine)]), str(build.engine)
-    usage = shlex.join(["trtllm-serve", engine, "--backend", "trt", "--tokenizer", engine])
     if as_json:
         print_json(
             {

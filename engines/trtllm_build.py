@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import importlib.metadata
+import itertools
 import os
 import re
 import shlex
@@ -19,6 +20,7 @@ from pathlib import Path
 from ..common.errors import InputError, StorageError, listing
 from ..jobs.destinations.overwrite import CLUTTER, STAGING
 from ..jobs.destinations.workspace import Workspace
+from ..runtime_formats.text import json_bytes, parse_json
 from ..storage import disk
 
 PROGRAM = "trtllm-build"
@@ -34,7 +36,7 @@ _PATH_FLAGS = (
     "--output_timing_cache",
     "--visualize_network",
 )
-_ENGINE_FILES = ("config.json", "rank*.engine", "rank*_managed_weights.safetensors", "lora")
+_ENGINE_FILES = ("config.json", "rank*.engine", "rank*_managed_weights.safetensors", "lora", "serve.yaml")
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ class Build:
     """The user's further arguments, which beat the defaults."""
     companions: Mapping[str, bytes]
     """The files to put beside the engines."""
+    model_type: str
+    """The server reads the engine's config.json as a Hugging Face config too, and stops if that names no family."""
 
     def __post_init__(self) -> None:
         for flag in _FOLDER_FLAGS:
@@ -63,6 +67,12 @@ class Build:
     def settings(self) -> dict[str, object]:
         stale = _FOLLOW_LENGTH if self.passes("--max_seq_len") else ()
         return {flag: value for flag, value in self.defaults.items() if not self.passes(flag) and flag not in stale}
+
+    def value_of(self, flag: str) -> str | None:
+        """What the builder is given for a flag, by us or by the user."""
+        words = [word for argument in self.arguments(self.engine) for word in argument.split("=", 1)]
+        values = [value for name, value in itertools.pairwise(words) if len(name) > 2 and flag.startswith(name)]
+        return values[-1] if values else None
 
     @property
     def weight_bytes(self) -> list[int]:
@@ -142,6 +152,9 @@ class Build:
             raise StorageError(f"{PROGRAM} {cause}; its log says why. {self.engine} was not changed.")
 
     def _complete(self, folder: Path) -> None:
+        config = folder / "config.json"
+        values = parse_json(config.read_bytes(), f"The config.json that {PROGRAM} wrote")
+        config.write_bytes(json_bytes({**values, "model_type": self.model_type}))
         for name, data in self.companions.items():
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(data)

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from ...canonical import rewrite
 from ...canonical.config import Config
+from ...canonical.features import features_of
 from ...canonical.model import Model
+from ...canonical.parts.latent_attention import LatentAttention
 from ...common.errors import InputError, UnsupportedError, listing
 from ...tensors.dtypes import DType
-from .architectures import Architecture, architectures_for
-from .mapping import Mapping, divisors
+from .architecture import Architecture
+from .architectures import architectures_for
+from .mapping import Mapping, divisors, head_counts
 from .options import TrtllmOptions
-from .quantization import FP8_CLASSES, GROUP_SIZES, Quantization
+from .quantization import GROUP_SIZES, Quantization
 
 _EMBEDDING_AXES = {None: None, "vocab": 0, "hidden": 1}
 
@@ -23,6 +27,11 @@ class Choices:
     quantization: Quantization
     dtype: DType
 
+    def adapt(self, model: Model) -> Model:
+        """Under fp8 by rows, the attention class has no scale of its own."""
+        model = self.architecture.adapt(model)
+        return rewrite.fold_attention_scale(model) if self.quantization.scheme == "fp8" else model
+
 
 def choose(model: Model, options: TrtllmOptions) -> Choices:
     config, architecture = model.config, _architecture(model, options)
@@ -30,15 +39,11 @@ def choose(model: Model, options: TrtllmOptions) -> Choices:
         raise InputError(
             f"--pp {options.pp} is more stages than the model has layers ({len(config.layers)}). Lower it."
         )
-    axis = _EMBEDDING_AXES[options.parallel_embedding]
-    if architecture.is_gemma:
-        axis = (axis or 0) if options.tp > 1 else None
-    mapping = Mapping(options.tp, options.pp, _expert_groups(config, options), axis)
+    mapping = Mapping(options.tp, options.pp, _expert_groups(config, options), _embedding_axis(architecture, options))
     candidates = [Quantization(options.quant, options.kv_cache, group) for group in GROUP_SIZES]
     for quantization in candidates:
         fault = _fault(config, mapping, quantization)
         if fault is None:
-            _refuse_interleaved_heads(config, mapping)
             return Choices(architecture, mapping, quantization, options.dtype_for(model))
     raise UnsupportedError(f"{fault}. {_way_out(config, mapping, quantization)}")
 
@@ -47,13 +52,13 @@ def valid_tp(config: Config, quantization: Quantization, embedding_axis: int | N
     """The tp values that work, with some split of the experts if there are any."""
     return [
         tp
-        for tp in divisors(config.layers[0].attention.heads)
+        for tp in divisors(head_counts(config)[0])
         if _valid_moe_ep(config, Mapping(tp, embedding_axis=embedding_axis), quantization)
     ]
 
 
 def _valid_moe_ep(config: Config, mapping: Mapping, quantization: Quantization) -> list[int]:
-    experts = config.layers[0].experts
+    experts = config.layers[-1].experts
     groups = [each for each in divisors(experts.count if experts else 1) if mapping.tp % each == 0]
     return [each for each in groups if not _fault(config, replace(mapping, moe_ep=each), quantization)]
 
@@ -75,21 +80,21 @@ def _architecture(model: Model, options: TrtllmOptions) -> Architecture:
     name = fitting[0].name
     if options.pp > 1 and not (fitting := [each for each in fitting if each.pipelines]):
         raise UnsupportedError(f"--pp {options.pp}: TensorRT-LLM's {name} has no pipeline stages. Use --tp alone.")
-    if options.quant == "fp8" and not (fitting := [each for each in fitting if each.name in FP8_CLASSES]):
-        raise UnsupportedError(
-            f"--quant fp8 is known to load only in {' and '.join(FP8_CLASSES)}, and this model needs {name}. "
-            "Use --quant int8-wo, or `weightcast export hf --quant fp8` for TensorRT-LLM's PyTorch backend."
-        )
-    if options.quant == "int4-group" and model.config.layers[0].experts:
-        raise UnsupportedError(
-            "--quant int4-group: its layout for a mixture of experts could not be confirmed. Use --quant int4-wo."
-        )
+    if options.quant and model.config.find(LatentAttention):
+        raise UnsupportedError(f"TensorRT-LLM's {name} cannot load quantised latent attention. Leave out --quant.")
+    if options.quant == "fp8":
+        is_plain = not {"qk-norm", "qkv-clip"}.intersection(features_of(model.config))
+        if not (fitting := [each for each in fitting if each.takes_rowwise_fp8 and is_plain]):
+            raise UnsupportedError(
+                f"--quant fp8 makes TensorRT-LLM use simpler layers, which cannot compute this model in {name}. "
+                "Use --quant int8-wo."
+            )
     return fitting[0]
 
 
 def _expert_groups(config: Config, options: TrtllmOptions) -> int:
     tp, slices, groups = options.tp, options.moe_tp, options.moe_ep
-    if (slices or groups) and not config.layers[0].experts:
+    if (slices or groups) and not config.layers[-1].experts:
         raise InputError("--moe-tp and --moe-ep share out experts, and this model has none. Leave them out.")
     groups = groups or (tp // slices if slices else 1)
     if not groups or (slices or tp // groups) * groups != tp:
@@ -97,11 +102,12 @@ def _expert_groups(config: Config, options: TrtllmOptions) -> int:
     return groups
 
 
-def _refuse_interleaved_heads(config: Config, mapping: Mapping) -> None:
-    """On this one path the graph reads qkv head by head, while NVIDIA's own writers store it in three blocks."""
-    attention = config.layers[0].attention
-    if attention.qk_norm and attention.heads == attention.kv_heads > mapping.tp:
+def _embedding_axis(architecture: Architecture, options: TrtllmOptions) -> int | None:
+    axis = _EMBEDDING_AXES[options.parallel_embedding]
+    if not architecture.embedding_axes:
+        return axis
+    if options.tp > 1 and (axis or 0) not in architecture.embedding_axes:
         raise UnsupportedError(
-            "trtllm's layout for q and k norms with as many kv heads as heads could not be confirmed. "
-            "TensorRT-LLM's PyTorch backend may serve this model: use `weightcast export hf`."
+            f"TensorRT-LLM's {architecture.name} always splits the embedding by vocab. Leave out --parallel-embedding."
         )
+    return (axis or 0) if options.tp > 1 else None

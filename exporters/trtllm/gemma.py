@@ -15,7 +15,7 @@ def objections(config: Config) -> Iterator[str]:
     if not math.isclose(config.embedding.scale, math.sqrt(config.hidden_size), rel_tol=1e-6):
         yield "an embedding scale other than the root of the hidden size"
     if _period(config) is None:
-        yield "layers that differ in more than a rope base which changes on every nth layer"
+        yield "layers that differ in more than a rope which changes on every nth layer, and is scaled only there"
 
 
 def gemma2_keys(config: Config) -> dict[str, Any]:
@@ -43,7 +43,7 @@ def _shared_keys(config: Config) -> dict[str, Any]:
 
 
 def _period(config: Config) -> int | None:
-    """The n for which every nth layer has one rope base and all others another. Windows settle a tie."""
+    """The n for which every nth layer has one rope and all others another, unscaled. Windows settle a tie."""
     layers = config.layers
     ropes = [layer.attention.rope for layer in layers]
     rest = {layer.map(Attention, lambda each: replace(each, rope=None, window=None)) for layer in layers}
@@ -52,7 +52,8 @@ def _period(config: Config) -> int | None:
 
     def fits(period: int) -> bool:
         pairs = {(number % period == 0, rope) for number, rope in enumerate(ropes, 1)}
-        return len(pairs) == len(dict(pairs))
+        local = dict(pairs).get(False)
+        return len(pairs) == len(dict(pairs)) and not (local and local.scaling)
 
     def stray_windows(period: int) -> int:
         return sum((n % period == 0) == bool(layer.attention.window) for n, layer in enumerate(layers, 1))

@@ -7,6 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ...canonical.config import Config
+from ...canonical.parts.attention import Attention
+from ...canonical.parts.experts import Experts
+from ...canonical.parts.latent_attention import LatentAttention
 
 
 @dataclass(frozen=True)
@@ -30,18 +33,29 @@ class Mapping:
 
     def faults(self, config: Config) -> Iterator[str]:
         """Why the tp ranks cannot share this model evenly. TensorRT-LLM checks only the first of these."""
-        layer = config.layers[0]
-        attention, mlp, experts = layer.attention, layer.mlp, layer.experts
-        if attention.heads % self.tp:
-            yield f"--tp {self.tp} does not divide the {attention.heads} attention heads"
-        if attention.kv_heads % self.tp and self.tp % attention.kv_heads:
-            yield f"--tp {self.tp} is neither a divisor nor a multiple of the {attention.kv_heads} kv heads"
+        (heads, kv_heads), experts = head_counts(config), config.find(Experts)
+        if heads % self.tp:
+            yield f"--tp {self.tp} does not divide the {heads} attention heads"
+        if kv_heads % self.tp and self.tp % kv_heads:
+            yield f"--tp {self.tp} is neither a divisor nor a multiple of the {kv_heads} kv heads"
         if experts and experts.count % self.moe_ep:
             yield f"--moe-ep {self.moe_ep} does not divide the {experts.count} experts"
-        if mlp.width % self.moe_tp:
-            yield f"{'--moe-tp' if experts else '--tp'} {self.moe_tp} does not divide the MLP width of {mlp.width}"
+        if experts and experts.expert.width % self.moe_tp:
+            yield f"--moe-tp {self.moe_tp} does not divide the MLP width of {experts.expert.width}"
+        if experts and experts.shared and experts.shared.width % self.tp:
+            yield f"--tp {self.tp} does not divide the shared expert's width of {experts.shared.width}"
+        if not config.layers[0].experts and config.layers[0].mlp.width % self.tp:
+            yield f"--tp {self.tp} does not divide the MLP width of {config.layers[0].mlp.width}"
         if self.embedding_axis == 1 and config.hidden_size % self.tp:
             yield f"--tp {self.tp} does not divide the hidden size of {config.hidden_size}, as a split embedding needs"
+
+
+def head_counts(config: Config) -> tuple[int, int]:
+    """Heads and kv heads."""
+    if latent := config.find(LatentAttention):
+        return latent.heads, latent.heads
+    attention = config.first(Attention)
+    return attention.heads, attention.kv_heads
 
 
 def divisors(number: int) -> list[int]:

@@ -17,7 +17,6 @@ from .mapping import Mapping
 
 SCHEMES = {"fp8": "FP8_PER_CHANNEL_PER_TOKEN", "int4-group": "W4A16_AWQ", "int8-wo": "W8A16", "int4-wo": "W4A16"}
 KV_CACHE_SCHEMES = ("fp8",)
-FP8_CLASSES = ("LlamaForCausalLM", "MistralForCausalLM")
 GROUP_SIZES = (128, 64)
 _TILE = 64
 
@@ -64,7 +63,7 @@ class Quantization:
         """The integer kernels work in tiles. For other sizes the loader expects a padding that nothing produces."""
         if self.scheme in (None, "fp8"):
             return
-        attention, tp = config.layers[0].attention, mapping.tp
+        attention, experts, tp = config.layers[0].attention, config.layers[0].experts, mapping.tp
         tile = self.group if self.scheme == "int4-group" else _TILE
         kv_heads = max(attention.kv_heads, tp)
         for what, size, ranks in (
@@ -72,6 +71,7 @@ class Quantization:
             ("the rows of attention.qkv", (attention.heads + 2 * kv_heads) * attention.head_dim, tp),
             ("the columns of attention.dense", attention.heads * attention.head_dim, tp),
             ("the width of mlp.fc and mlp.proj", config.layers[0].mlp.width, mapping.moe_tp),
+            ("the width of the shared expert", experts.shared.width if experts and experts.shared else 0, tp),
         ):
             if size % (tile * ranks):
                 yield f"--quant {self.scheme} needs {what} ({size}) to be a multiple of {tile} x {ranks} ranks"

@@ -7,25 +7,28 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...canonical.config import Config
+from ...canonical.parts.positions import Alibi
 from ...canonical.parts.rope import (
     DynamicScaling,
     Llama3Scaling,
     LongRopeScaling,
+    Rope,
     RopeScaling,
     YarnScaling,
-    longrope_magnitude,
     yarn_magnitude,
 )
 
 
-def position_keys(config: Config) -> dict[str, Any]:
-    attention = config.layers[0].attention
-    rope = attention.rope
+def position_keys(config: Config, rotates_neighbours: bool) -> dict[str, Any]:
+    """Where layers differ, as in Gemma 3, these describe the rope that is scaled."""
+    rope = max(config.find_all(Rope), key=lambda rope: rope.scaling is not None, default=None)
     if rope is None:
-        return {"position_embedding_type": "learned_absolute", "max_position_embeddings": config.context}
+        alibi = config.find(Alibi)
+        kind = "learned_absolute" if alibi is None else "alibi_with_scale" if alibi.scaled else "alibi"
+        return {"position_embedding_type": kind, "max_position_embeddings": config.context}
     scaling = rope.scaling
     keys = {
-        "position_embedding_type": "rope_gpt_neox",
+        "position_embedding_type": "rope_gptj" if rotates_neighbours else "rope_gpt_neox",
         # Dynamic scaling sets in where the rotary table ends.
         "max_position_embeddings": scaling.original_context if isinstance(scaling, DynamicScaling) else config.context,
         "rotary_base": rope.theta,
@@ -57,18 +60,13 @@ def _scaling_keys(scaling: RopeScaling) -> dict[str, Any]:
     return keys
 
 
-def scaling_objections(config: Config, kinds: tuple[str, ...]) -> Iterator[str]:
+def scaling_objections(config: Config, kinds: frozenset[str]) -> Iterator[str]:
     """What a class that takes these kinds of scaling cannot express of the model's."""
-    rope = config.layers[0].attention.rope
-    scaling = rope.scaling if rope else None
-    if scaling and scaling.kind not in kinds:
-        yield f"{scaling.kind} rope scaling"
-    elif isinstance(scaling, YarnScaling):
-        if not scaling.truncate:
-            yield "yarn rope scaling with truncate=false"
-        if scaling.factor <= 1 and scaling.magnitude != 1:
-            yield "a yarn attention factor with no scaling factor above 1"
-    elif isinstance(scaling, LongRopeScaling):
-        derived = longrope_magnitude(config.context / scaling.original_context, scaling.original_context)
-        if not math.isclose(scaling.magnitude, derived, rel_tol=1e-6):
-            yield f"a longrope attention factor of {scaling.magnitude:g}, as it derives {derived:g} from the context"
+    for scaling in {rope.scaling for rope in config.find_all(Rope) if rope.scaling}:
+        if scaling.kind not in kinds:
+            yield f"{scaling.kind} rope scaling"
+        elif isinstance(scaling, YarnScaling):
+            if not scaling.truncate:
+                yield "yarn rope scaling with truncate=false"
+            if scaling.factor <= 1 and scaling.magnitude != 1:
+                yield "a yarn attention factor with no scaling factor above 1"

@@ -9,7 +9,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 from ...canonical.model import Model
-from ...tensors.compose import concat, full, pad, split
+from ...canonical.parts.attention import Attention
+from ...canonical.parts.experts import Experts
+from ...canonical.parts.latent_attention import LatentAttention
+from ...canonical.parts.layer import Layer
+from ...tensors.compose import concat, full, pad, split, zeros
 from ...tensors.dtypes import F32
 from ...tensors.tensor import Tensor
 from .choices import Choices
@@ -19,23 +23,14 @@ Shards = Sequence[Tensor]
 Linear = dict[str, Shards]
 """A linear layer's weight, bias and scales, by the last part of their names."""
 
-_NORMS = {
-    "attn_norm": "input_layernorm",
-    "attn.q_norm": "attention.q_layernorm",
-    "attn.k_norm": "attention.k_layernorm",
-}
-_TWO_NORMS = _NORMS | {"mlp_norm": "post_layernorm"}
-_FOUR_NORMS = _NORMS | {
-    "attn_out_norm": "post_layernorm",
-    "mlp_norm": "pre_feedforward_layernorm",
-    "mlp_out_norm": "post_feedforward_layernorm",
-}
-
 
 class Sharder:
     def __init__(self, model: Model, choices: Choices) -> None:
         """`model` is one that the chosen class has adapted."""
-        self.model, self.choices = model, choices
+        self.model, self.choices, self.tensors = model, choices, dict(model.tensors)
+        if choices.architecture.rotates_neighbours:
+            turned = ((spec.name, spec.rotary) for spec in model.config.tensors() if spec.rotary)
+            self.tensors |= {name: rotary.to_interleaved(model[name]) for name, rotary in turned}
         self.mapping, self.tp, self.dtype = choices.mapping, choices.mapping.tp, choices.dtype
 
     def stage(self, layers: range) -> list[dict[str, Tensor]]:
@@ -43,8 +38,10 @@ class Sharder:
         tensors: dict[str, Shards] = {}
         if layers.start == 0:
             tensors.update(self._embeddings())
+            tensors |= _named("transformer.ln_embed", self._copies("embed_norm"))
         for local, index in enumerate(layers):
-            tensors |= _named(f"transformer.layers.{local}", dict(self._layer(f"layers.{index}")))
+            parts = self._layer(f"layers.{index}", self.model.config.layers[index])
+            tensors |= _named(f"transformer.layers.{local}", dict(parts))
         if layers.stop == len(self.model.config.layers):
             tensors |= _named("transformer.ln_f", self._copies("final_norm"))
             head = {name: self._padded_rows(tensor) for name, tensor in self._plain("head").items()}
@@ -60,16 +57,23 @@ class Sharder:
                 else:
                     yield f"transformer.{name}.weight", split(table, self.tp, 1) if axis else self._padded_rows(table)
 
-    def _layer(self, layer: str) -> Iterator[tuple[str, Shards]]:
-        config, quantization = self.model.config, self.choices.quantization
-        for source, name in (_FOUR_NORMS if config.wiring.output_norms else _TWO_NORMS).items():
-            yield from _named(name, self._copies(f"{layer}.{source}")).items()
-        linears = {"attention.qkv": self._qkv(layer), "attention.dense": self._columns(f"{layer}.attn.o")}
-        if experts := config.layers[0].experts:
-            yield "mlp.router.weight", [self.model[f"{layer}.mlp.router.weight"].astype(F32)] * self.tp
-            linears |= self._experts(layer, experts.count)
+    def _layer(self, source: str, layer: Layer) -> Iterator[tuple[str, Shards]]:
+        quantization, latent = self.choices.quantization, layer.find(LatentAttention)
+        yield from _named("input_layernorm", self._copies(f"{source}.attn_norm")).items()
+        if latent:
+            yield from _named("attention", dict(self._latent(f"{source}.attn", latent))).items()
         else:
-            linears |= self._mlp(f"{layer}.mlp")
+            yield from self._qk_norms(f"{source}.attn", layer.attention)
+        for norm, name in self.choices.architecture.later_norms.items():
+            yield from _named(name, self._copies(f"{source}.{norm}")).items()
+        linears = {} if latent else {"attention.qkv": self._qkv(f"{source}.attn", layer.attention)}
+        linears["attention.dense"] = self._columns(f"{source}.attn.o")
+        if layer.experts:
+            yield "mlp.router.weight", [self.tensors[f"{source}.mlp.router.weight"].astype(F32)] * self.tp
+            yield from _named("mlp.shared_expert_gate", self._copies(f"{source}.mlp.shared_gate")).items()
+            linears |= self._experts(f"{source}.mlp", layer.experts)
+        else:
+            linears |= self._mlp(f"{source}.mlp", "mlp", layer.mlp.gated, self.choices.architecture.fuses_gate)
         for name, linear in linears.items():
             yield from _named(name, linear).items()
             for key, ones in quantization.input_scales(linear["weight"][0], self.dtype).items():
@@ -77,43 +81,73 @@ class Sharder:
         if quantization.kv_cache:
             yield "attention.kv_cache_scaling_factor", [full((1,), 1, F32)] * self.tp
 
-    def _qkv(self, layer: str) -> Linear:
-        return _fused(self._rows(f"{layer}.attn.q"), self._kv(f"{layer}.attn.k"), self._kv(f"{layer}.attn.v"))
+    def _qk_norms(self, source: str, attention: Attention) -> Iterator[tuple[str, Shards]]:
+        """A gain for each head is stored as [heads, channels], and cut like the heads."""
+        for which, heads in (("q", attention.heads), ("k", attention.kv_heads)):
+            for kind, tensor in self._plain(f"{source}.{which}_norm").items():
+                is_shared = attention.qk_norm_span == "head"
+                shards = [tensor] * self.tp if is_shared else self._by_heads(tensor.reshape(heads, -1), heads)
+                yield f"attention.{which}_layernorm.{kind}", shards
 
-    def _kv(self, source: str) -> Linear:
-        """With fewer kv heads than ranks, neighbouring ranks hold copies of one head."""
-        parts = min(self.tp, self.model.config.layers[0].attention.kv_heads)
-        heads = {name: split(tensor, parts) for name, tensor in self._linear(source).items()}
-        return {name: [shards[rank * parts // self.tp] for rank in range(self.tp)] for name, shards in heads.items()}
+    def _qkv(self, source: str, attention: Attention) -> Linear:
+        """Three blocks. But with q and k norms and as many kv heads as heads, the graph reads them head by head."""
+        parts = [
+            {name: self._by_heads(tensor, heads) for name, tensor in self._linear(f"{source}.{which}").items()}
+            for which, heads in (("q", attention.heads), ("k", attention.kv_heads), ("v", attention.kv_heads))
+        ]
+        takes_turns = attention.qk_norm and attention.heads == attention.kv_heads
+        return _fused(*parts, turns=attention.heads // self.tp if takes_turns else 1)
 
-    def _mlp(self, source: str) -> dict[str, Linear]:
+    def _by_heads(self, tensor: Tensor, heads: int) -> Shards:
+        """With fewer heads than ranks, neighbouring ranks hold copies of one head."""
+        parts = split(tensor, min(self.tp, heads))
+        return [parts[rank * len(parts) // self.tp] for rank in range(self.tp)]
+
+    def _latent(self, source: str, latent: LatentAttention) -> Iterator[tuple[str, Shards]]:
+        """The last three are parameters of the plugin, not layers. It takes the keys twice, once transposed."""
+        down = [each for name in ("q_down", "kv_down") for each in self._plain(f"{source}.{name}").values()]
+        yield "fused_a.weight", [concat(down)] * self.tp
+        yield from _named("q_a_layernorm", self._copies(f"{source}.q_latent_norm")).items()
+        yield from _named("kv_a_layernorm", self._copies(f"{source}.kv_latent_norm")).items()
+        yield "q_b_proj", self._rows(f"{source}.q_up" if latent.q_rank else f"{source}.q")["weight"]
+        halves = [split(share, 2 * latent.heads // self.tp) for share in self._rows(f"{source}.kv_up")["weight"]]
+        yield "kv_b_proj", [concat(rank[::2] + rank[1::2]) for rank in halves]
+        yield "k_b_proj_trans", [concat([keys.T for keys in rank[::2]]) for rank in halves]
+
+    def _mlp(self, source: str, name: str, gated: bool, fused: bool) -> dict[str, Linear]:
         """The activation acts on `fc`, or on its second half: so TensorRT-LLM's `gate` is everyone else's `up`."""
         up, down = self._rows(f"{source}.up"), self._columns(f"{source}.down")
-        if not self.model.config.layers[0].mlp.gated:
-            return {"mlp.fc": up, "mlp.proj": down}
+        if not gated:
+            return {f"{name}.fc": up, f"{name}.proj": down}
         gate = self._rows(f"{source}.gate")
-        if self.choices.architecture.fuses_gate:
-            return {"mlp.fc": _fused(up, gate), "mlp.proj": down}
-        return {"mlp.fc": gate, "mlp.gate": up, "mlp.proj": down}
+        if fused:
+            return {f"{name}.fc": _fused(up, gate), f"{name}.proj": down}
+        return {f"{name}.fc": gate, f"{name}.gate": up, f"{name}.proj": down}
 
-    def _experts(self, layer: str, count: int) -> dict[str, Linear]:
+    def _experts(self, source: str, experts: Experts) -> dict[str, Linear]:
         def cut(axis: int, *names: str) -> Linear:
-            experts = [
-                [self._plain(f"{layer}.mlp.experts.{e}.{name}")["weight"] for name in names] for e in range(count)
-            ]
-            return {"weight": expert_shards(experts, axis, self.mapping)}
+            stored = [[self._linear(f"{source}.experts.{e}.{name}") for name in names] for e in range(experts.count)]
+            return {
+                key: expert_shards([[linear[key] for linear in expert] for expert in stored], axis, self.mapping)
+                for key in stored[0][0]
+            }
 
-        return {"mlp.fc": cut(0, "up", "gate"), "mlp.proj": cut(1, "down")}
+        shared = self._mlp(f"{source}.shared", "mlp.shared_expert", gated=True, fused=True) if experts.shared else {}
+        return {"mlp.fc": cut(0, "up", "gate"), "mlp.proj": cut(1, "down"), **shared}
 
     def _rows(self, source: str) -> Linear:
         return {name: split(tensor, self.tp) for name, tensor in self._linear(source).items()}
 
     def _columns(self, source: str) -> Linear:
         """Vectors belong to the outputs, so they stay whole: the bias is added once, after the ranks are summed."""
-        return {
+        linear: Linear = {
             name: split(tensor, self.tp, axis=1) if len(tensor.shape) == 2 else [tensor] * self.tp
             for name, tensor in self._linear(source).items()
         }
+        if "bias" in linear and self.choices.architecture.adds_biases_before_sum:
+            bias = linear["bias"][0]
+            linear["bias"] = [bias] + [zeros(bias.shape, bias.dtype)] * (self.tp - 1)
+        return linear
 
     def _padded_rows(self, tensor: Tensor) -> Shards:
         return split(pad(tensor, tensor.rows + -tensor.rows % self.tp), self.tp)
@@ -122,17 +156,22 @@ class Sharder:
         return {name: [tensor] * self.tp for name, tensor in self._plain(source).items()}
 
     def _linear(self, source: str) -> dict[str, Tensor]:
-        return self._plain(source) | self.choices.quantization.store(self.model[f"{source}.weight"], self.dtype)
+        return self._plain(source) | self.choices.quantization.store(self.tensors[f"{source}.weight"], self.dtype)
 
     def _plain(self, source: str) -> dict[str, Tensor]:
         """Whichever of its weight and bias the model has."""
-        found = {name: self.model.tensors.get(f"{source}.{name}") for name in ("weight", "bias")}
+        found = {name: self.tensors.get(f"{source}.{name}") for name in ("weight", "bias")}
         return {name: tensor.astype(self.dtype) for name, tensor in found.items() if tensor is not None}
 
 
-def _fused(*linears: Linear) -> Linear:
+def _fused(*linears: Linear, turns: int = 1) -> Linear:
+    """On each rank, the rows of the linears end to end, or taking `turns` with an equal share of each."""
+
+    def joined(parts: Sequence[Tensor]) -> Tensor:
+        return concat([share for turn in zip(*(split(part, turns) for part in parts), strict=True) for share in turn])
+
     return {
-        name: [concat(parts) for parts in zip(*(each[name] for each in linears), strict=True)] for name in linears[0]
+        name: [joined(parts) for parts in zip(*(each[name] for each in linears), strict=True)] for name in linears[0]
     }
 
 

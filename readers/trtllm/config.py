@@ -9,11 +9,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...canonical.config import Config
+from ...canonical.parts.attention import Attention
+from ...canonical.parts.experts import Experts
+from ...canonical.parts.latent_attention import LatentAttention
 from ...common import limits
+from ...common.coded import Coded
 from ...common.errors import InputError, UnsupportedError, suggestion
 from ...common.fields import Fields, boolean, count, integer, list_of, text
 from ...tensors.dtypes import BF16, F16, F32, DType
 from .classes import read_class
+from .graph import GATED, Graph
 
 _DTYPES = {"float16": F16, "bfloat16": BF16, "float32": F32}
 _SCHEMES = (None, "W8A16", "W4A16", "W4A16_AWQ", "FP8", "FP8_PER_CHANNEL_PER_TOKEN")
@@ -32,7 +37,8 @@ _INNER_REMARKS = {
 }
 _INERT: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("embedding_multiplier", "attention_multiplier", "residual_multiplier"), (1,)),
-    **dict.fromkeys(("output_multiplier_scale", "mup_width_multiplier", "rotary_pct", "q_scaling"), (1,)),
+    "apply_residual_connection_post_layernorm": (False,),
+    **dict.fromkeys(("mup_width_multiplier", "rotary_pct", "q_scaling"), (1,)),
     **dict.fromkeys(("residual_mlp", "remove_duplicated_kv_heads", "fc_after_embed", "use_logn_attn"), (False,)),
     **dict.fromkeys(("attn_bias", "mlp_bias", "is_pruned", "inner_layernorm", "norm_before_bmm1"), (False,)),
     **dict.fromkeys(("use_input_layernorm_in_first_layer", "use_last_layernorm"), (True,)),
@@ -77,10 +83,9 @@ class Quantization:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    config: Config
-    family: str | None
+    graph: Graph
     fused_mlp: bool
-    """Whether `mlp.fc` holds [up; gate]."""
+    """Whether the `fc` of a dense MLP holds [up; gate]."""
     dtype: DType
     split: Split
     quantization: Quantization
@@ -92,7 +97,7 @@ def read_checkpoint_config(fields: Fields) -> Checkpoint:
     dtype = fields.get("dtype", text)
     if dtype not in _DTYPES:
         raise InputError(f"{fields.origin}: {dtype} is no dtype of a checkpoint. {suggestion(dtype, _DTYPES)}")
-    split = _read_split(fields, graph.always_splits_embedding)
+    split = _read_split(fields, graph.embedding_axes)
     if split.pp > 1 and not graph.has_pipeline:
         raise InputError(
             f"{fields.origin}: {fields.raw('architecture')} cannot run with pp > 1. Export it with --pp 1."
@@ -100,15 +105,27 @@ def read_checkpoint_config(fields: Fields) -> Checkpoint:
     for fault in _split_faults(graph.config, split):
         raise InputError(f"{fields.origin}: {fault}. Export the model again with another split.")
     quantization = _read_quantization(fields.section("quantization"))
-    if quantization.scheme not in (None, "W8A16", "W4A16") and graph.config.layers[0].experts:
+    if quantization.scheme not in (None, "W8A16", "W4A16", "W4A16_AWQ") and graph.config.find(Experts):
         raise UnsupportedError(
             f"{fields.origin}: experts in {quantization.scheme} cannot be read. Use the unquantised model."
         )
-    warnings = tuple(_unread_keys(fields))
-    return Checkpoint(graph.config, graph.family, graph.fused_mlp, _DTYPES[dtype], split, quantization, warnings)
+    warnings = (*_unread_keys(fields), *_scrambled_mlp(fields, graph, split))
+    fused_mlp = fields.raw("hidden_act") in GATED and not graph.keeps_gate_apart
+    return Checkpoint(graph, fused_mlp, _DTYPES[dtype], split, quantization, warnings)
 
 
-def _read_split(fields: Fields, always_splits_embedding: bool) -> Split:
+def _scrambled_mlp(fields: Fields, graph: Graph, split: Split) -> Iterator[Coded]:
+    """NVIDIA's converter saves every key of its config class, and ModelOpt names itself."""
+    if graph.family == "phi3" and split.tp > 1 and {"rotary_embedding_dim", "producer"} & fields.values.keys():
+        yield Coded(
+            "scrambled-phi3-mlp",
+            f"{fields.origin} is from one of NVIDIA's writers, which scramble Phi-3's MLP when tp is above 1: they cut "
+            "[up; gate] into plain blocks, though each rank halves its own. It is read as the engine would compute it, "
+            "which is not the original model. Export from the original instead.",
+        )
+
+
+def _read_split(fields: Fields, embedding_axes: tuple[int, ...]) -> Split:
     mapping = fields.section("mapping")
     tp, pp, cp, world = (mapping.get(f"{kind}_size", count, 1) for kind in ("tp", "pp", "cp", "world"))
     limits.within(f"The world size in {fields.origin}", world, limits.TENSORS)
@@ -124,21 +141,23 @@ def _read_split(fields: Fields, always_splits_embedding: bool) -> Split:
     axis = fields.get("embedding_sharding_dim", integer, 0)
     if axis not in (0, 1):
         raise InputError(f"{fields.origin}: embedding_sharding_dim must be 0 or 1, not {axis}.")
-    parallel = always_splits_embedding or fields.get("use_parallel_embedding", boolean, False)
+    if embedding_axes and axis not in embedding_axes:
+        axis = embedding_axes[0]
+    parallel = embedding_axes or fields.get("use_parallel_embedding", boolean, False)
     return Split(tp, pp, moe_tp, moe_ep, axis if parallel else None)
 
 
 def _split_faults(config: Config, split: Split) -> Iterator[str]:
-    layer = config.layers[0]
-    attention, mlp, experts = layer.attention, layer.mlp, layer.experts
-    shares = [
-        (attention.heads, "heads", split.tp),
-        (mlp.width, "MLP channels", split.moe_tp if experts else split.tp),
-    ]
-    if split.tp % attention.kv_heads:
+    attention, experts = config.find(Attention), config.find(Experts)
+    shares = [((attention or config.first(LatentAttention)).heads, "heads", split.tp)]
+    if not config.layers[0].experts:
+        shares.append((config.layers[0].mlp.width, "MLP channels", split.tp))
+    if attention and split.tp % attention.kv_heads:
         shares.append((attention.kv_heads, "kv heads", split.tp))
     if experts:
-        shares.append((experts.count, "experts", split.moe_ep))
+        shares += [(experts.expert.width, "MLP channels", split.moe_tp), (experts.count, "experts", split.moe_ep)]
+    if experts and experts.shared:
+        shares.append((experts.shared.width, "shared MLP channels", split.tp))
     if split.embedding_axis == 1:
         shares.append((config.hidden_size, "embedding columns", split.tp))
     for total, what, ranks in shares:
@@ -177,7 +196,7 @@ def _unread_keys(fields: Fields) -> Iterator[str]:
         meant = _FOREIGN.get(key) or next(iter(difflib.get_close_matches(key, known, 1, 0.8)), None)
         if meant in fields.asked and meant not in fields.values:
             raise InputError(f"{fields.origin}: TensorRT-LLM ignores the key {key}. Did you mean {meant}?")
-        yield f"{fields.origin} has the key {key}, which is unknown and was ignored."
+        yield Coded("unknown-key", f"{fields.origin} has the key {key}, which is unknown and was ignored.")
 
 
 def _strangers(fields: Fields, known: Collection[str]) -> Iterator[str]:

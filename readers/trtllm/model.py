@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...canonical.model import Model
-from ...canonical.rewrite import with_norm_offset
+from ...common.coded import Coded
 from ...common.errors import InputError
 from ...runtime_formats.text import read_fields
 from ...storage.location import Location
@@ -13,10 +13,15 @@ from ..common.overrides import apply_overrides
 from ..hf.generation import generation_file
 from ..tokenizers import find_tokenizer
 from .config import read_checkpoint_config
+from .families import as_its_family_stores_it
 from .files import RANK_FILE
+from .server import SERVER_FILE, with_windows
 from .tensors import Assembly
 
-CALIBRATED = "The checkpoint is calibrated: AWQ's input scales are multiplied into its weights."
+CALIBRATED = Coded(
+    "calibrated-source", "The checkpoint is calibrated: AWQ's input scales are multiplied into its weights."
+)
+_WINDOWED_FAMILIES = ("mistral", "phi3", "gemma2", "starcoder2", "phimoe")
 
 
 def read_as_stored(location: Location) -> Model:
@@ -39,11 +44,12 @@ def read_as_stored(location: Location) -> Model:
     assembly = Assembly(folder, checkpoint)
     tensors = assembly.tensors()
     generation = generation_file(folder)
+    config = checkpoint.graph.config
     return Model(
-        checkpoint.config,
+        with_windows(config, folder / SERVER_FILE) if SERVER_FILE in names else config,
         tensors,
         "trtllm",
-        checkpoint.family,
+        checkpoint.graph.family,
         find_tokenizer(folder),
         read_generation([generation] if generation else [], generation),
         (*checkpoint.warnings, *([CALIBRATED] if any(rank.is_calibrated for rank in assembly.ranks) else [])),
@@ -52,9 +58,6 @@ def read_as_stored(location: Location) -> Model:
 
 
 def read(location: Location, overrides: Overrides) -> Model:
-    model = read_as_stored(location)
-    if model.family in ("gemma", "gemma2", "gemma3_text"):
-        model = with_norm_offset(model, True)  # as every other format stores them
-    return apply_overrides(
-        model, overrides, "sliding_window" if model.family in ("mistral", "phi3", "gemma2") else None
-    )
+    model = as_its_family_stores_it(read_as_stored(location))
+    may_lack_window = model.family in _WINDOWED_FAMILIES and SERVER_FILE not in location.folder.names()
+    return apply_overrides(model, overrides, "sliding_window" if may_lack_window else None)

@@ -6,6 +6,7 @@ from ...canonical.parts.tensor_spec import Shape
 from ...common.errors import InputError, UnsupportedError
 from ...runtime_formats.safetensors import read_safetensors
 from ...storage.location import Location
+from ...tensors.compose import split
 from ...tensors.dtypes import E4M3, F32, I8, Array
 from ...tensors.quantize import dequantize, unpack_int4
 from ...tensors.stored import Stored
@@ -50,22 +51,31 @@ class Rank:
             return dequantize(self._fp8(name, shape), self.scales(f"{module}.per_channel_scale", shape[0]))
         return self.plain(name, *shape)
 
+    def experts(self, module: str, count: int, rows: int, columns: int) -> list[Tensor]:
+        """The matrices of a stack of experts."""
+        if self._quantization.scheme_of(module) == "W4A16_AWQ":
+            return split(self._int4(module, rows, columns, count), count)
+        stack = self.matrix(module, count, rows, columns)
+        return [stack[index] for index in range(count)]
+
     def _fp8(self, name: str, shape: Shape) -> Tensor:
         """The loader also takes the same bits under the name of int8."""
         values = self.inventory.claim(name, shape, [E4M3, I8])
         assert isinstance(values, Stored)
         return Stored(values.source, values.offset, shape, E4M3, name)
 
-    def _int4(self, module: str, rows: int, columns: int) -> Tensor:
+    def _int4(self, module: str, rows: int, columns: int, *stacked: int) -> Tensor:
+        """Stacked matrices come back end to end."""
         group = self._quantization.group
         if group < 1 or rows % 2 or columns % group:
             raise InputError(
                 f"{self.inventory.origin}: {module} is {rows} x {columns}, which cannot be packed in pairs of rows "
                 f"and groups of {group}. Correct quantization.group_size, or export with another tp."
             )
-        values = unpack_int4(self.inventory.claim(f"{module}.weight", (rows // 2, columns), [I8]))
-        weight = dequantize(values, self.scales(f"{module}.weights_scaling_factor", rows, columns // group), group)
-        if not self._quantization.scales_inputs:
+        packed = self.inventory.claim(f"{module}.weight", (*stacked, rows // 2, columns), [I8])
+        scales = self.scales(f"{module}.weights_scaling_factor", *stacked, rows, columns // group)
+        weight = dequantize(unpack_int4(packed.reshape(packed.rows, columns)), scales, group)
+        if not (self._quantization.scales_inputs or stacked):  # Experts always have these factors.
             return weight
         factors = self.plain(f"{module}.prequant_scaling_factor", columns)
         if (factors.numpy(F32) == 1).all():

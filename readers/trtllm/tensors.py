@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ...canonical.model import Check
 from ...canonical.parts.attention import Attention
 from ...canonical.parts.experts import Experts
+from ...canonical.parts.latent_attention import LatentAttention
 from ...canonical.parts.layer import Layer
 from ...canonical.parts.mlp import Mlp
 from ...common.arithmetic import ceil_div
@@ -21,13 +22,15 @@ from .rank import Rank
 
 Named = Iterator[tuple[str, Tensor]]
 Stage = Sequence[Rank]
+_KV_SCALES = (1e-4, 1e3)
+"""Beyond these, the largest key or value would be under 0.05, or more than fp16 holds."""
 
 
 class Assembly:
     def __init__(self, folder: Location, checkpoint: Checkpoint) -> None:
         self.checks: list[Check] = []
-        self._checkpoint, self._config, self._split = checkpoint, checkpoint.config, checkpoint.split
-        self._hidden, tp = checkpoint.config.hidden_size, checkpoint.split.tp
+        self._checkpoint, self._config, self._split = checkpoint, checkpoint.graph.config, checkpoint.split
+        self._hidden, tp = self._config.hidden_size, checkpoint.split.tp
         self.ranks = [Rank(folder / f"rank{rank}.safetensors", checkpoint) for rank in range(tp * self._split.pp)]
         self._stages = [self.ranks[first : first + tp] for first in range(0, len(self.ranks), tp)]
 
@@ -43,12 +46,17 @@ class Assembly:
         tensors.update(self._head(self._stages[-1], tensors["embed.weight"]))
         for rank in self.ranks:
             rank.inventory.finish()
+        for spec in self._config.tensors() if self._checkpoint.graph.rotates_neighbours else ():
+            if spec.rotary:
+                tensors[spec.name] = spec.rotary.from_interleaved(tensors[spec.name])
         return tensors
 
     def _embeddings(self, stage: Stage) -> Named:
         yield "embed.weight", self._table(stage, "transformer.vocab_embedding.weight", self._config.vocab_size)
         if self._config.embedding.learned_positions:
             yield "positions.weight", self._table(stage, "transformer.position_embedding.weight", self._config.context)
+        if self._config.embedding.norm:
+            yield from self._norm(stage, "embed_norm", "transformer.ln_embed", self._hidden)
 
     def _table(self, stage: Stage, name: str, rows: int) -> Tensor:
         if self._split.embedding_axis == 0:
@@ -72,51 +80,83 @@ class Assembly:
 
     def _layer(self, stage: Stage, stem: str, layer: Layer) -> Named:
         norms = {"attn_norm": "input_layernorm"}
+        if self._config.wiring.placement != "parallel":
+            norms["mlp_norm"] = self._checkpoint.graph.mlp_norm
         if self._config.wiring.output_norms:
-            norms["attn_out_norm"] = "post_layernorm"
-            norms["mlp_norm"] = "pre_feedforward_layernorm"
-            norms["mlp_out_norm"] = "post_feedforward_layernorm"
-        elif self._config.wiring.placement != "parallel":
-            norms["mlp_norm"] = "post_layernorm"
+            norms |= {"attn_out_norm": "post_layernorm", "mlp_out_norm": "post_feedforward_layernorm"}
         for name, stored in norms.items():
             yield from self._norm(stage, name, f"{stem}.{stored}", self._hidden)
-        yield from self._attention(stage, f"{stem}.attention", layer.attention)
+        if latent := layer.find(LatentAttention):
+            yield from self._latent(stage, f"{stem}.attention", latent)
+        else:
+            yield from self._attention(stage, f"{stem}.attention", layer.attention)
+        if self._checkpoint.quantization.kv_cache:
+            self.checks += [_KvScale(rank.scales(f"{stem}.attention.kv_cache_scaling_factor", 1)) for rank in stage]
         if layer.experts:
             yield from self._experts(stage, f"{stem}.mlp", layer.experts)
         else:
-            yield from self._mlp(stage, f"{stem}.mlp", layer.mlp)
+            yield from self._mlp(stage, "mlp", f"{stem}.mlp", layer.mlp, self._checkpoint.fused_mlp)
 
     def _attention(self, stage: Stage, stem: str, attention: Attention) -> Named:
-        tp, head = len(stage), attention.head_dim
-        queries, keys = attention.heads // tp * head, ceil_div(attention.kv_heads, tp) * head
-        repeats = max(1, tp // attention.kv_heads)
-        for kind, shares in self._row_shares(stage, f"{stem}.qkv", queries + 2 * keys, attention.qkv_bias):
-            q, k, v = zip(*(split(share, [queries, keys, keys]) for share in shares), strict=True)
+        """With q and k norms, a rank that has as many kv heads as heads reads qkv head by head."""
+        size = attention.head_dim
+        heads, kv_heads = attention.heads // len(stage), ceil_div(attention.kv_heads, len(stage))
+        for kind, shares in self._row_shares(stage, f"{stem}.qkv", (heads + 2 * kv_heads) * size, attention.qkv_bias):
+            if attention.qk_norm and heads == kv_heads:
+                blocks = [[concat(split(share, 3 * heads)[at::3]) for at in range(3)] for share in shares]
+            else:
+                blocks = [split(share, [heads * size, kv_heads * size, kv_heads * size]) for share in shares]
+            q, k, v = zip(*blocks, strict=True)
             yield f"attn.q.{kind}", concat(q)
-            for name, parts in (("k", k), ("v", v)):
-                heads = [self._one_of(parts[first : first + repeats]) for first in range(0, tp, repeats)]
-                yield f"attn.{name}.{kind}", concat(heads)
-        yield from self._by_columns(stage, "attn.o", f"{stem}.dense", queries, attention.out_bias)
-        if attention.qk_norm:
-            yield from self._norm(stage, "attn.q_norm", f"{stem}.q_layernorm", head)
-            yield from self._norm(stage, "attn.k_norm", f"{stem}.k_layernorm", head)
-        if self._checkpoint.quantization.kv_cache:
-            for rank in stage:
-                self.checks.append(_PositiveScale(rank.scales(f"{stem}.kv_cache_scaling_factor", 1)))
+            yield f"attn.k.{kind}", self._kv_heads(k, attention)
+            yield f"attn.v.{kind}", self._kv_heads(v, attention)
+        yield from self._by_columns(stage, "attn.o", f"{stem}.dense", heads * size, attention.out_bias)
+        if attention.qk_norm and attention.qk_norm_span == "each-head":
+            q_gains = [rank.plain(f"{stem}.q_layernorm.weight", heads, size) for rank in stage]
+            k_gains = [rank.plain(f"{stem}.k_layernorm.weight", kv_heads, size) for rank in stage]
+            yield "attn.q_norm.weight", concat(q_gains).reshape(attention.heads * size)
+            yield "attn.k_norm.weight", self._kv_heads(k_gains, attention).reshape(attention.kv_heads * size)
+        elif attention.qk_norm:
+            yield from self._norm(stage, "attn.q_norm", f"{stem}.q_layernorm", size)
+            yield from self._norm(stage, "attn.k_norm", f"{stem}.k_layernorm", size)
 
-    def _mlp(self, stage: Stage, stem: str, mlp: Mlp) -> Named:
+    def _kv_heads(self, shares: Sequence[Tensor], attention: Attention) -> Tensor:
+        repeats = max(1, len(shares) // attention.kv_heads)
+        return concat([self._one_of(shares[first : first + repeats]) for first in range(0, len(shares), repeats)])
+
+    def _latent(self, stage: Stage, stem: str, latent: LatentAttention) -> Named:
+        heads, size, rank_of_kv = latent.heads // len(stage), latent.plain_dim, latent.kv_rank
+        first_kv_row = latent.q_rank or 0
+        down = self._copied(stage, f"{stem}.fused_a.weight", first_kv_row + rank_of_kv + latent.rope.dims, self._hidden)
+        yield "attn.kv_down.weight", down[first_kv_row:]
+        yield from self._norm(stage, "attn.kv_latent_norm", f"{stem}.kv_a_layernorm", rank_of_kv)
+        if latent.q_rank:
+            yield "attn.q_down.weight", down[:first_kv_row]
+            yield from self._norm(stage, "attn.q_latent_norm", f"{stem}.q_a_layernorm", latent.q_rank)
+        q = [rank.plain(f"{stem}.q_b_proj", heads * latent.head_dim, latent.q_rank or self._hidden) for rank in stage]
+        yield "attn.q_up.weight" if latent.q_rank else "attn.q.weight", concat(q)
+        expanded = []
+        for rank in stage:
+            parts = split(rank.plain(f"{stem}.kv_b_proj", 2 * heads * size, rank_of_kv), 2 * heads)
+            transposed = split(rank.plain(f"{stem}.k_b_proj_trans", heads * rank_of_kv, size), heads)
+            for keys, values, again in zip(parts[:heads], parts[heads:], transposed, strict=True):
+                expanded += [self._one_of([keys, again.T]), values]
+        yield "attn.kv_up.weight", concat(expanded)
+        yield from self._by_columns(stage, "attn.o", f"{stem}.dense", heads * size, bias=False)
+
+    def _mlp(self, stage: Stage, name: str, stem: str, mlp: Mlp, fused: bool) -> Named:
         width = mlp.width // len(stage)
         if not mlp.gated:
             modules = {"fc": ["up"]}
-        elif self._checkpoint.fused_mlp:
+        elif fused:
             modules = {"fc": ["up", "gate"]}
         else:
             modules = {"fc": ["gate"], "gate": ["up"]}  # The activation goes on fc, whatever the names suggest.
-        for module, names in modules.items():
-            for kind, shares in self._row_shares(stage, f"{stem}.{module}", len(names) * width, mlp.bias):
-                for index, name in enumerate(names):
-                    yield f"mlp.{name}.{kind}", concat([split(share, len(names))[index] for share in shares])
-        yield from self._by_columns(stage, "mlp.down", f"{stem}.proj", width, mlp.bias)
+        for module, parts in modules.items():
+            for kind, shares in self._row_shares(stage, f"{stem}.{module}", len(parts) * width, mlp.bias):
+                for index, part in enumerate(parts):
+                    yield f"{name}.{part}.{kind}", concat([split(share, len(parts))[index] for share in shares])
+        yield from self._by_columns(stage, f"{name}.down", f"{stem}.proj", width, mlp.bias)
 
     def _experts(self, stage: Stage, stem: str, experts: Experts) -> Named:
         mlp = experts.expert
@@ -124,14 +164,18 @@ class Assembly:
         held, width = experts.count // groups, mlp.width // self._split.moe_tp
         routers = [rank.scales(f"{stem}.router.weight", experts.count, self._hidden) for rank in stage]
         yield "mlp.router.weight", self._one_of(routers)
-        inward = [rank.matrix(f"{stem}.fc", held, len(names) * width, self._hidden) for rank in stage]
-        outward = [rank.matrix(f"{stem}.proj", held, self._hidden, width) for rank in stage]
+        inward = [rank.experts(f"{stem}.fc", held, len(names) * width, self._hidden) for rank in stage]
+        outward = [rank.experts(f"{stem}.proj", held, self._hidden, width) for rank in stage]
         for expert in range(experts.count):
             group, slot = divmod(expert, held)
             for index, name in enumerate(names):
                 shares = [split(share[slot], len(names))[index] for share in inward[group::groups]]
                 yield f"mlp.experts.{expert}.{name}.weight", concat(shares)
             yield f"mlp.experts.{expert}.down.weight", concat([share[slot] for share in outward[group::groups]], axis=1)
+        if experts.shared:
+            yield from self._mlp(stage, "mlp.shared", f"{stem}.shared_expert", experts.shared, fused=True)
+        if experts.shared_gate:
+            yield "mlp.shared_gate.weight", self._copied(stage, f"{stem}.shared_expert_gate.weight", 1, self._hidden)
 
     def _row_shares(self, stage: Stage, module: str, rows: int, bias: bool) -> Iterator[tuple[str, list[Tensor]]]:
         yield "weight", [rank.matrix(module, rows, self._hidden) for rank in stage]
@@ -139,10 +183,18 @@ class Assembly:
             yield "bias", [rank.plain(f"{module}.bias", rows) for rank in stage]
 
     def _by_columns(self, stage: Stage, name: str, module: str, columns: int, bias: bool) -> Named:
-        """The bias is added once, after the ranks' results are summed, so each rank holds all of it."""
         yield f"{name}.weight", concat([rank.matrix(module, self._hidden, columns) for rank in stage], axis=1)
         if bias:
-            yield f"{name}.bias", self._copied(stage, f"{module}.bias", self._hidden)
+            yield f"{name}.bias", self._output_bias([rank.plain(f"{module}.bias", self._hidden) for rank in stage])
+
+    def _output_bias(self, shares: Sequence[Tensor]) -> Tensor:
+        how = self._checkpoint.graph.output_biases
+        if how == "copies":
+            return self._one_of(shares)
+        if how == "summed":
+            fault = "must be zero: the ranks' biases are summed, and the first rank holds all of it. " + AGAIN
+            self.checks += [Zero(share, fault) for share in shares[1:]]
+        return shares[0]
 
     def _norm(self, stage: Stage, name: str, module: str, width: int) -> Named:
         for kind in ("weight", "bias") if self._config.wiring.norm.bias else ("weight",):
@@ -164,10 +216,16 @@ class Assembly:
 
 
 @dataclass(frozen=True)
-class _PositiveScale:
+class _KvScale:
+    """The cache holds keys and values divided by the scale, up to 448 in fp8 and 127 in int8."""
+
     scale: Tensor
 
     def __call__(self) -> tuple[()]:
-        if not self.scale.numpy().item() > 0:
-            raise InputError(f"{self.scale.label} must be above 0, as the kv cache is divided by it. {AGAIN}")
+        low, high = _KV_SCALES
+        if not low <= (scale := self.scale.numpy().item()) <= high:
+            raise InputError(
+                f"{self.scale.label} is {scale:g}, which would clip or flush the whole kv cache. "
+                f"It must be above 0, and from {low:g} to {high:g}. {AGAIN}"
+            )
         return ()

@@ -14,6 +14,9 @@ from support.cli import run
 from support.models import tiny
 from weightcast.cli import build
 
+SERVE = (
+    "trtllm-serve engine --backend trt --tokenizer engine --max_batch_size 4 --extra_llm_api_options engine/serve.yaml"
+)
 STAND_IN = """
 import json, os, pathlib, sys, time
 words, mode = sys.argv[1:], os.environ.get("STAND_IN")
@@ -39,7 +42,7 @@ def call(tmp_path, monkeypatch):
     program.write_text(f"#!{sys.executable} -S{STAND_IN}")
     program.chmod(0o755)
     monkeypatch.setenv("PATH", str(program.parent))
-    weightcast.export(tiny("mistral-window").path, tmp_path / "work" / "ckpt", "trtllm", tp=2)
+    weightcast.export(tiny("mistral-window", head_dim=32).path, tmp_path / "work" / "ckpt", "trtllm", tp=2)
     monkeypatch.chdir(tmp_path / "work")
     record = program.with_name("call")
     return lambda: json.loads(record.read_text()) if record.exists() else None
@@ -55,8 +58,8 @@ def tree():
 
 def test_builds_and_publishes(call):
     result = run("build", "ckpt", "engine", "--max-batch-size=4", "--workers=2")
-    assert result.code == 0 and "trtllm-serve engine --backend trt --tokenizer engine" in result.out
-    for expected in ("building\nstill building\n", "max_batch_size 4, max_seq_len 128", "--max_attention_window_size"):
+    assert result.code == 0 and SERVE in result.out
+    for expected in ("building\nstill building\n", "max_batch_size 4, max_seq_len 128", "sliding window"):
         assert expected in result.err
     given = flags(call()["words"])
     assert (given["--max_seq_len"], given["--max_batch_size"], given["--workers"]) == ("128", "4", "2")
@@ -64,6 +67,30 @@ def test_builds_and_publishes(call):
     assert {"config.json", "rank0.engine", "rank1.engine", "generation_config.json"} < set(os.listdir("engine"))
     assert Path("engine/tokenizer.json").read_bytes() == Path("ckpt/tokenizer.json").read_bytes()
     assert not Path("engine/model.cache").exists()
+    assert json.loads(Path("engine/config.json").read_text())["model_type"] == "mistral"
+    assert Path("engine/serve.yaml").read_text() == "kv_cache_config:\n  max_attention_window: [11]\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("", "--max_batch_size 8"),
+        ("--max-seq-len 20000", "--max_batch_size 8 --max_num_tokens 20000"),
+        ("-- --max_batch=3 --max_num_tokens 9000", "--max_batch_size 3 --max_num_tokens 9000"),
+    ],
+)
+def test_the_server_is_given_the_engines_limits(call, line, expected):
+    weightcast.export(tiny().path, "long", "trtllm", overrides={"max_position_embeddings": 32768})
+    (usage,) = run("build", "long", "engine", "--dry-run", "--json", *line.split()).json["usage"]
+    assert usage == f"trtllm-serve engine --backend trt --tokenizer engine {expected}"
+
+
+def test_a_head_size_without_a_kernel_is_refused(call):
+    (warning,) = weightcast.export(tiny(head_dim=100).path, "odd", "trtllm").warnings
+    assert warning.code == "trtllm-head-size"
+    assert "heads of 100" in run("build", "odd", "engine", "--dry-run").err
+    result = run("build", "odd", "engine")
+    assert result.code == 2 and "heads of 100" in result.err and call() is None
 
 
 def test_further_flags_pass_through_and_beat_the_defaults(call):

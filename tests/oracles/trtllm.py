@@ -101,21 +101,23 @@ class Checkpoint:
         assert all(np.array_equal(first, other) for other in others), name
         return first
 
-    def matrices(self, name, rows, columns):
+    def matrices(self, name, rows, columns, *experts):
         algorithm, f32 = self.quantization.get("quant_algo"), torch.float32
         if algorithm == "FP8_PER_CHANNEL_PER_TOKEN":
             values = self.take(f"{name}.weight", rows, columns, dtype=torch.float8_e4m3fn)
             return np.array(values) * np.array(self.take(f"{name}.per_channel_scale", rows, dtype=f32))[..., None]
         if algorithm == "W4A16_AWQ":
             group = self.quantization.get("group_size", 128)
-            packed = np.array(self.take(f"{name}.weight", rows // 2, columns, dtype=torch.int8)).astype(int)
-            values = np.stack([(packed + 8) % 16 - 8, packed // 16], axis=2).reshape(self.tp, rows, columns)
-            scales = self.take(f"{name}.weights_scaling_factor", rows, columns // group, dtype=f32)
+            packed = np.array(self.take(f"{name}.weight", *experts, rows // 2, columns, dtype=torch.int8)).astype(int)
+            values = np.stack([(packed + 8) % 16 - 8, packed // 16], axis=-2).reshape(self.tp, *experts, rows, columns)
+            scales = self.take(f"{name}.weights_scaling_factor", *experts, rows, columns // group, dtype=f32)
             assert self.quantization["pre_quant_scale"] and not self.quantization["has_zero_point"]
             inputs = np.array(self.take(f"{name}.prequant_scaling_factor", columns))
-            return (values * np.repeat(scales, group, axis=-1) * inputs[:, None]).astype(np.float32)
+            return (
+                values * np.repeat(scales, group, axis=-1) * inputs.reshape(self.tp, *[1] * len(experts), 1, -1)
+            ).astype(np.float32)
         assert algorithm in (None, "W8A16", "W4A16")
-        return self.take(f"{name}.weight", rows, columns)
+        return self.take(f"{name}.weight", *experts, rows, columns)
 
     def column_linear(self, x, name, rows, bias):
         biases = self.take(f"{name}.bias", rows) if bias else [0] * self.tp
@@ -264,8 +266,8 @@ class Checkpoint:
         weights *= weights >= np.sort(weights)[:, [-moe["top_k"]]]
         if moe.get("normalization_mode", 1) == 1:
             weights /= weights.sum(-1, keepdims=True)
-        fc = self.take(at + "mlp.fc.weight", held, 2 * width, self.hidden)
-        proj = self.take(at + "mlp.proj.weight", held, self.hidden, width)
+        fc = self.matrices(at + "mlp.fc", 2 * width, self.hidden, held)
+        proj = self.matrices(at + "mlp.proj", self.hidden, width, held)
         return sum(
             activate(self.config["hidden_act"], x @ fc[t][e].T) @ proj[t][e].T * weights[:, [t % groups * held + e]]
             for t in range(self.tp)

@@ -77,6 +77,7 @@ def test_the_way_back_to_hugging_face(case, overrides, tmp_path):
     from transformers import AutoModelForCausalLM
 
     checkpoint = foreign_copy(tmp_path, case, "trtllm", tp=2)
+    (checkpoint / "serve.yaml").unlink(missing_ok=True)  # Other writers have no such file.
     report = weightcast.export(checkpoint, tmp_path / "hf", "hf", overrides=overrides)
     module = AutoModelForCausalLM.from_pretrained(tmp_path / "hf", attn_implementation="eager")
     np.testing.assert_allclose(reference_logits(module, range(9, 49)), tiny(case).logits(range(9, 49)), atol=2e-4)
@@ -109,7 +110,7 @@ def test_what_nvidias_converter_adds_is_passed_over(tmp_path):
     [
         ({"pretrained_config": {}}, "built TensorRT engine"),
         ({"architecture": "DecoderModel"}, "encoder-decoder"),
-        ({"architecture": "FalconForCausalLM"}, "FalconForCausalLM cannot be read"),
+        ({"architecture": "BaichuanForCausalLM"}, "BaichuanForCausalLM cannot be read"),
         ({"architecture": "Qwen2ForCausalLM"}, "gives no qwen_type"),
         ({"quantization": {"quant_algo": "W4A16_GPTQ"}}, "packed for one kind of GPU"),
         ({"quantization": {"quant_algo": "NVFP4"}}, "NVFP4"),
@@ -119,7 +120,7 @@ def test_what_nvidias_converter_adds_is_passed_over(tmp_path):
         ({"mapping": {"tp_size": 2}}, "world_size is 1"),
         ({"mapping": {"world_size": 3, "tp_size": 3}}, "do not divide among 3"),
         ({"rotary_scaling": {"rope_type": "default"}}, "must be null"),
-        ({"residual_multiplier": 0.2}, "residual_multiplier"),
+        ({"mup_width_multiplier": 0.2}, "mup_width_multiplier"),
         ({"rotary_pct": 0.5}, "rotary_pct"),
         ({"hidden_act": "swish"}, "hidden_act cannot be swish"),
         ({"dtype": "float16"}, "is fp32, but must be fp16"),
@@ -133,6 +134,24 @@ def test_refusals_name_their_cause(change, message, tmp_path):
         config.update(change)
     with pytest.raises(weightcast.InputError, match=message):
         weightcast.load(checkpoint)
+
+
+@pytest.mark.parametrize(
+    ("keys", "tp", "warns"),
+    [
+        ({"rotary_embedding_dim": 16}, 2, True),
+        ({"producer": {}}, 2, True),
+        ({"producer": {}}, 1, False),
+        ({}, 2, False),
+    ],
+)
+def test_nvidias_phi3_is_known_to_be_scrambled(keys, tp, warns, tmp_path):
+    checkpoint = foreign_copy(tmp_path, "phi3", "trtllm", tp=tp)
+    with edit_json(checkpoint / "config.json") as config:
+        config |= keys
+    assert (
+        "scrambled-phi3-mlp" in [getattr(each, "code", "") for each in weightcast.load(checkpoint).warnings]
+    ) == warns
 
 
 def test_weights_packed_for_a_gpu_are_refused(tmp_path):

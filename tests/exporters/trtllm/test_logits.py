@@ -1,15 +1,14 @@
 """Exports, run rank by rank from their files alone, against transformers."""
 
 import json
-import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import weightcast
-from oracles import trtllm
-from support.models import CASES, IDS, LLAMA3, ORIGINAL, reference_logits, tiny
+from support.models import CASES, LLAMA3, ORIGINAL, reference_logits, tiny
+from support.trtllm import executed_logits
 
 CLASSES = {
     "llama": "LlamaForCausalLM",
@@ -30,15 +29,8 @@ CLASSES = {
 }
 
 
-def exported_logits(source, out, ids=IDS, **options):
-    """With the windows that the export's warning tells the user to set."""
-    report = weightcast.export(source, out, "trtllm", **options)
-    flag = re.search(r"--max_attention_window_size ([\d ]+)", " ".join(report.warnings))
-    return trtllm.logits(out, ids, [int(size) for size in flag[1].split()] if flag else ())
-
-
 def assert_exact(model, out, source=None, **options):
-    np.testing.assert_allclose(exported_logits(source or model.path, out, **options), model.logits(), atol=2e-4)
+    np.testing.assert_allclose(executed_logits(source or model.path, out, **options), model.logits(), atol=2e-4)
     return json.loads((out / "config.json").read_text())
 
 
@@ -124,7 +116,7 @@ def test_real_models(hub_id, options, head_rows, tmp_path):
 
     text = "The capital of France is Paris, and the capital of Italy is"
     ids = AutoTokenizer.from_pretrained(hub_id)(text).input_ids
-    logits = exported_logits(hub_id, tmp_path, ids, **options)
+    logits = executed_logits(hub_id, tmp_path, ids, **options)
     expected = reference_logits(AutoModelForCausalLM.from_pretrained(hub_id, dtype=torch.float32), ids)
     np.testing.assert_allclose(logits, expected, atol=2e-3)
     tokenizer = AutoTokenizer.from_pretrained(tmp_path)

@@ -30,7 +30,7 @@ def to_int4(weight, group):
 def rounded_logits(model, rounding):
     module = copy.deepcopy(model.module)
     for name, parameter in module.named_parameters():
-        if ".layers." in name and parameter.ndim == 2:
+        if ".layers." in name and parameter.ndim >= 2 and not name.endswith("mlp.gate.weight"):
             parameter.data = rounding(parameter.data)
     return reference_logits(module, IDS)
 
@@ -56,6 +56,14 @@ def test_int4_scales_follow_their_rows_and_columns(case, tp, group, tmp_path):
     expected = rounded_logits(model, lambda weight: to_int4(weight, group))
     np.testing.assert_allclose(trtllm.logits(tmp_path, IDS), expected, atol=2e-4)
     assert "not calibrated" in report.warnings[0]
+
+
+@pytest.mark.parametrize("options", [{"tp": 2}, {"tp": 2, "moe_ep": 2}], ids=str)
+def test_int4_for_experts(options, tmp_path):
+    model = tiny("mixtral", dtype="float16", **SIZES)
+    weightcast.export(model.path, tmp_path, "trtllm", quant="int4-group", verify=True, **options)
+    expected = rounded_logits(model, lambda weight: to_int4(weight, 128))
+    np.testing.assert_allclose(trtllm.logits(tmp_path, IDS), expected, atol=2e-4)
 
 
 @pytest.mark.parametrize(("scheme", "algorithm"), [("int8-wo", "W8A16"), ("int4-wo", "W4A16")])
@@ -98,9 +106,8 @@ def test_misaligned_splits_name_the_tp_values_that_work(tmp_path):
         ("llama", "--kv-cache int8", "calibration"),
         ("llama", "--quant gptq", "depends on the GPU"),
         ("llama", "--quant int3", "one of fp8, int4-group, int8-wo, int4-wo"),
-        ("qwen3", "--quant fp8", "needs Qwen3ForCausalLM"),
-        ("mixtral", "--quant fp8", "needs MixtralForCausalLM"),
-        ("mixtral", "--quant int4-group", "could not be confirmed"),
+        ("qwen3", "--quant fp8", "in Qwen3ForCausalLM"),
+        ("mixtral", "--quant fp8", "in MixtralForCausalLM"),
     ],
 )
 def test_refusals(case, flags, message, tmp_path):

@@ -14,7 +14,9 @@ import weightcast
 from oracles import trtllm
 from support.cli import run
 from support.models import IDS, LLAMA3, ORIGINAL, tiny
+from support.trtllm import windows_of
 from weightcast.exporters.trtllm import EXPORTER
+from weightcast.exporters.trtllm.serving import build_commands
 from weightcast.tensors.compose import from_array
 from weightcast.tensors.stored import Stored
 
@@ -29,7 +31,8 @@ def refusal(case, out, *flags, **config):
 
 
 def warnings(case, out, **config):
-    return weightcast.export(tiny(case).path, out, "trtllm", overrides=config, dry_run=True).warnings
+    found = weightcast.export(tiny(case).path, out, "trtllm", overrides=config, dry_run=True).warnings
+    return tuple(warning for warning in found if warning.code != "trtllm-head-size")
 
 
 @pytest.mark.parametrize(
@@ -78,7 +81,6 @@ def test_what_no_class_expresses(case, config, message, tmp_path):
     ("case", "config", "message"),
     [
         ("qwen3", {"attention_bias": True}, "output-bias"),
-        ("qwen3", {"num_key_value_heads": 12}, "could not be confirmed"),
         ("qwen3-moe", {"mlp_only_layers": [1]}, "mixed-layers"),
     ],
     ids=str,
@@ -93,8 +95,30 @@ def test_caveats(tmp_path):
     assert warnings("mistral", tmp_path, sliding_window=128) == ()
     assert "tanh form of GELU" in warnings("llama", tmp_path, hidden_act="gelu")[0]
     assert "epsilon of 1e-05, not this model's 1e-06" in warnings("qwen3", tmp_path, rms_norm_eps=1e-6)[0]
-    assert warnings("mistral-window", tmp_path)[0].endswith("--max_attention_window_size 11.")
-    assert warnings("gemma2", tmp_path)[0].endswith("--max_attention_window_size 11 128.")
+    assert "only up to 11 tokens" in warnings("mistral-window", tmp_path)[0]
+    assert "--extra_llm_api_options serve.yaml" in warnings("gemma2", tmp_path)[0]
+
+
+@pytest.mark.parametrize(("case", "sizes"), [("llama", []), ("mistral-window", [11]), ("gemma2", [11, 128])])
+def test_windows_go_to_the_server(case, sizes, tmp_path):
+    weightcast.export(tiny(case).path, tmp_path, "trtllm")
+    assert windows_of(tmp_path) == sizes
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options", "noted"),
+    [("float32", {}, True), ("float32", {"dtype": "fp32"}, False), ("float16", {}, False)],
+)
+def test_an_fp32_source_gets_a_note(dtype, options, noted, tmp_path):
+    report = weightcast.export(tiny(dtype=dtype).path, tmp_path, "trtllm", dry_run=True, **options)
+    assert any("--dtype fp16 or bf16" in note for note in report.notes) == noted
+
+
+def test_the_builder_is_given_a_local_folder():
+    fetch, build = build_commands("s3://bucket/runs/my ckpt/", 128)
+    assert shlex.split(fetch) == ["aws", "s3", "sync", "s3://bucket/runs/my ckpt/", "./my ckpt"]
+    assert shlex.split(build)[1:5] == ["--checkpoint_dir", "./my ckpt", "--output_dir", "./my ckpt-engine"]
+    assert shlex.split(*build_commands("ckpt.json", 128))[2] == "ckpt.json/"
 
 
 def test_valid_tp_values_are_among_the_facts():

@@ -1,0 +1,51 @@
+"""Taking out what a class made its writer add, so that a Hugging Face family expresses the model again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+from ...canonical.config import Config
+from ...canonical.model import Model
+from ...canonical.parts.mlp import Mlp
+from ...canonical.parts.norm import Norm
+from ...canonical.rewrite import with_norm_offset
+from ...common.errors import UnsupportedError
+from ...families import family_expressing
+from ...tensors.dtypes import F32
+
+_GEMMAS = ("gemma", "gemma2", "gemma3_text")
+_SHARED_CLASSES = ("gpt_neox", "olmo")
+"""The families that the GPT and DBRX classes suggest, though they serve several."""
+_REMOVALS: tuple[Callable[[Config], Config], ...] = (
+    lambda config: config.map_attention(lambda attention: replace(attention, out_bias=False)),
+    lambda config: config.map(Mlp, lambda mlp: replace(mlp, bias=False)),
+    lambda config: config.map(Norm, lambda norm: replace(norm, bias=False)),
+    lambda config: config.map(Norm, lambda norm: replace(norm, gain=False)),
+)
+
+
+def as_its_family_stores_it(model: Model) -> Model:
+    if model.family in _GEMMAS:
+        return with_norm_offset(model, True)
+    for form in _forms(model) if model.family in _SHARED_CLASSES else ():
+        with suppress(UnsupportedError):
+            return replace(form, family=family_expressing(form.config, model.family)[0].model_type)
+    return model
+
+
+def _forms(model: Model) -> Iterator[Model]:
+    yield model
+    yield with_norm_offset(model, True)
+    for remove in _REMOVALS:
+        config = remove(model.config)
+        kept = config.shapes()
+        if all(_is_neutral(model, spec.name, spec.kind) for spec in model.config.tensors() if spec.name not in kept):
+            model = replace(model, config=config, tensors={name: model[name] for name in kept})
+            yield model
+
+
+def _is_neutral(model: Model, name: str, kind: str) -> bool:
+    """Whether it is a bias of zeros or a gain of ones. These vectors are the only weights that loading reads."""
+    return bool((model[name].numpy(F32) == (0 if kind == "bias" else 1)).all())
