@@ -160,7 +160,7 @@ class Build:
             (folder / name).write_bytes(data)
         for file in filter(Path.is_file, folder.rglob("*")):
             with disk.opened(file, os.O_RDONLY) as descriptor:
-                os.fsync(descriptor)
+                disk.sync(descriptor)
 
 
 def _with_absolute_paths(arguments: Sequence[str]) -> Iterator[str]:
