@@ -11,8 +11,6 @@ from typing import Any
 from ..canonical.model import Model
 from ..common.coded import Coded, code_of
 from ..common.errors import VerificationError
-from ..exporters.source_files import with_source_files
-from ..exporters.unused import refuse_unused
 from ..jobs.destinations import destination_for
 from ..jobs.writer import Progress, write
 from ..runtime_formats.manifest import FileRecord, Manifest
@@ -21,11 +19,16 @@ from ..tensors import kernels
 from ..version import __version__
 from . import registry
 from .loading import PathLike, as_model
-from .planning import drop_features, feature_names, judge, parse_options, suffix_warnings, vocabulary_warnings
+from .planning import (
+    drop_features,
+    feature_names,
+    parse_options,
+    plan_export,
+    suffix_warnings,
+)
 from .provenance import checked_labels, flags_of, is_up_to_date, job_of, resume_key
 from .resources import Resources
 from .strictness import Strictness
-from .text_settings import stopping_at_end_token, text_warnings
 
 NO_KERNELS = "The C kernels are not installed, so numpy casts, several times slower. Reinstall with a C compiler."
 HALF_PUBLISHED = "A job was killed while it published this output. A real run first puts the earlier one back."
@@ -122,21 +125,13 @@ def export(
     destination = destination_for(out, single_file=exporter.suffix is not None, verify=verify)
     stream = stream or dry_run or ray is not None or "://" in str(out)
     model = drop_features(as_model(source, tokenizer, lora, overrides, stream), dropped)
-    model = stopping_at_end_token(exporter.prepare(model, parsed))
-    caveats = judge(model, exporter, parsed)
-    warnings = [*model.warnings, *caveats, *vocabulary_warnings(model)]
-    plan = exporter.plan(model, parsed, destination.name)
-    if exporter.suffix is None:
-        plan = with_source_files(plan, model, parsed.include)
-    elif (entry := plan.files[0].name) != destination.name and target in registry.TARGETS:
+    model, plan, warnings = plan_export(model, exporter, parsed, destination.name)
+    if exporter.suffix and (entry := plan.files[0].name) != destination.name and target in registry.TARGETS:
         # The parts of a split model have numbered names, and the first stands for all.
         destination = destination_for(str(destination).removesuffix(destination.name) + entry, True, verify=verify)
-    if target in registry.TARGETS:  # Another package's target may mean to write only a part of the model.
-        refuse_unused(model, plan, target)
-        warnings += text_warnings(model, plan)
     job = job_of(model.origin, target, {**flags_of(parsed), **plan.chosen}, dropped)
     manifest = Manifest(__version__, job, warnings=(), files=(), labels=labels)
-    manifest = manifest.warned([*warnings, *plan.warnings, *suffix_warnings(destination.name, exporter)])
+    manifest = manifest.warned([*warnings, *suffix_warnings(destination.name, exporter)])
     strictness.refuse(manifest.warnings)
     notes = [*plan.notes, *([NO_KERNELS] if kernels.PATHS == ("numpy",) else [])]
     approve = _verifier(model, target, max_kl, verify_text, strictness) if verify else None

@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..canonical.features import FEATURES, without
+from ..canonical.features import FEATURES, droppable, without
 from ..canonical.model import Model
 from ..common.coded import Coded
 from ..common.errors import InputError, UnsupportedError, listing, suggestion
 from ..exporters.base import Exporter, Options
+from ..exporters.source_files import with_source_files
+from ..exporters.unused import refuse_unused
+from ..runtime_formats.plan import Plan
 from ..tensors import dtypes
+from ..tensors.tensor import Tensor
 from . import registry
+from .text_settings import stopping_at_end_token, text_warnings
 
 _SUFFIXES = (".gguf", ".ggml", ".yalm", ".onnx", ".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".engine", ".zip")
 
@@ -58,9 +64,37 @@ def drop_features(model: Model, names: Iterable[str]) -> Model:
         model.require_modelled()
         config = without(model.config, name)
         if config != model.config:
-            message = f"Dropped {FEATURES[name].description} (--drop {name}): the export computes other logits."
-            model = replace(model, config=config, warnings=(*model.warnings, Coded("dropped-feature", message)))
+            kept = {key: model[key] for key in config.shapes()}
+            cost = "".join(_size_of(tensor, key) for key, tensor in model.tensors.items() if key not in kept)
+            message = f"Dropped {FEATURES[name].description} (--drop {name}): the export computes other logits.{cost}"
+            warnings = (*model.warnings, Coded("dropped-feature", message))
+            model = replace(model, config=config, tensors=kept, warnings=warnings)
     return model
+
+
+def _size_of(dropped: Tensor, name: str) -> str:
+    return f" The values of {name} are up to {abs(dropped.numpy(dtypes.F32)).max():.2g} in size."
+
+
+class Planned(NamedTuple):
+    model: Model
+    """In the form that the target was given."""
+    plan: Plan
+    warnings: list[str]
+
+
+def plan_export(model: Model, exporter: Exporter[Any], options: Options, name: str) -> Planned:
+    """Every check that needs neither weights nor a destination, and then the plan."""
+    model = stopping_at_end_token(exporter.prepare(model, options))
+    caveats = judge(model, exporter, options)
+    warnings = [*model.warnings, *caveats, *vocabulary_warnings(model)]
+    plan = exporter.plan(model, options, name)
+    if exporter.suffix is None:
+        plan = with_source_files(plan, model, options.include)
+    if exporter.name in registry.TARGETS:  # Another package's target may mean to write only a part of the model.
+        refuse_unused(model, plan, exporter.name)
+        warnings += text_warnings(model, plan)
+    return Planned(model, plan, [*warnings, *plan.warnings])
 
 
 def judge(model: Model, exporter: Exporter[Any], options: Options) -> list[str]:
@@ -69,9 +103,20 @@ def judge(model: Model, exporter: Exporter[Any], options: Options) -> list[str]:
         return exporter.judge(model, options)
     except UnsupportedError as error:
         able = [target for target in registry.targets() if _takes(registry.exporter(target), model)]
-        if exporter.name in able or not able:
+        if exporter.name in able:
             raise
-        raise UnsupportedError(f"{error} Targets that take this model: {', '.join(able)}.") from None
+        others = f" Targets that take this model: {', '.join(able)}." if able else ""
+        advice = "" if "--drop" in str(error) else _drop_advice(model, exporter)
+        raise UnsupportedError(f"{error}{advice}{others}") from None
+
+
+def _drop_advice(model: Model, exporter: Exporter[Any]) -> str:
+    """Names a feature without which the target takes the model, having tried that."""
+    for name in droppable():
+        with suppress(InputError):
+            if (lesser := drop_features(model, [name])) is not model and _takes(exporter, lesser):
+                return f" To export it without {FEATURES[name].description}, at a cost in accuracy, add --drop {name}."
+    return ""
 
 
 def _takes(exporter: Exporter[Any], model: Model) -> bool:

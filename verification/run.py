@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from concurrent.futures import Executor, ThreadPoolExecutor
-from typing import NamedTuple
+from concurrent.futures import Executor
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
 from ..canonical.model import Model
 from ..common.errors import InputError
 from ..jobs.threads import MOST_THREADS, usable_cores
 from ..runtime_formats.manifest import Manifest, read_manifest
 from ..storage.location import Location
+from ..storage.stopping import worker_pool
 from .by_name import check_by_name
 from .checksums import check_checksums
 from .gate import Gate
@@ -40,7 +42,8 @@ class Verification:
             raise InputError(f"{location} does not exist. Give the folder or the file of an export.")
         self._location, self._target, self._started = location, target, time.perf_counter()
         self._readers, self._gate = readers, gate
-        self._pool: Executor = ThreadPoolExecutor(min(usable_cores(), MOST_THREADS), "weightcast")
+        self._resources = ExitStack()
+        self._pool: Executor = self._resources.enter_context(worker_pool(min(usable_cores(), MOST_THREADS)))
         self._steps: dict[str, Step] = {}
         self._source: str | None = None
         self._warnings: tuple[str, ...] = ()
@@ -48,8 +51,8 @@ class Verification:
     def __enter__(self) -> Verification:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._pool.shutdown(cancel_futures=True)
+    def __exit__(self, *error: Any) -> None:
+        self._resources.__exit__(*error)
 
     def check_manifest(self, required: bool = False) -> Manifest | None:
         try:

@@ -65,7 +65,7 @@ class LmHead(Part):
     NEEDS_FEATURE = False
     FREE_FIELDS = ("tied",)
     FEATURES = (
-        Feature("head-bias", "a bias on the output head", "bias"),
+        Feature("head-bias", "a bias on the output head", "bias", droppable=True),
         Feature("logit-soft-cap", "a soft cap on logits", "soft_cap", droppable=True),
         Feature("logit-scale", "a scale on logits", "scale"),
     )

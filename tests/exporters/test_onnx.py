@@ -56,9 +56,9 @@ class Runner:
         return logits, dict(zip(cache, present, strict=True))
 
 
-CLASSIC = """gptj gpt-neox gpt-neox-sequential falcon-7b falcon-11b falcon-40b falcon-rw bloom mpt cohere cohere-qk-norm dbrx
-    phimoe qwen2-moe glm deepseek-v2 deepseek-v2-lite gpt-bigcode starcoder2 nemotron persimmon stablelm olmo granite
-    granitemoe granite4""".split()  # noqa: SIM905
+CLASSIC = """gptj gpt-neox gpt-neox-sequential falcon-7b falcon-11b falcon-40b falcon-rw bloom mpt cohere
+    cohere-qk-norm dbrx phimoe qwen2-moe glm deepseek-v2 deepseek-v2-lite gpt-bigcode starcoder2 nemotron persimmon
+    stablelm olmo granite granitemoe granite4""".split()  # noqa: SIM905
 
 
 @pytest.mark.parametrize("case", CLASSIC)

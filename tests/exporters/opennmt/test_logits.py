@@ -60,8 +60,8 @@ def test_logits(tmp_path, case):
     np.testing.assert_allclose(logits, expected, atol=1e-4)
 
 
-CLASSIC = """gptj gpt-neox gpt-neox-sequential falcon-7b falcon-11b falcon-40b bloom mpt cohere glm gpt-bigcode starcoder2
-    stablelm olmo granite granite4""".split()  # noqa: SIM905
+CLASSIC = """gptj gpt-neox gpt-neox-sequential falcon-7b falcon-11b falcon-40b bloom mpt cohere glm gpt-bigcode
+    starcoder2 stablelm olmo granite granite4""".split()  # noqa: SIM905
 
 
 @pytest.mark.parametrize("case", CLASSIC)
