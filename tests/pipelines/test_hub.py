@@ -1,14 +1,17 @@
 """Hub sources, through the real huggingface_hub, against a hub on loopback."""
 
 import itertools
+import json
+import os
 import pickle
+import shutil
 
 import pytest
 from huggingface_hub import constants
 
 import weightcast
 from support.cli import run
-from support.hub import REPO, SIGNATURE, Hub, Storage
+from support.hub import OLD_NAME, REPO, SIGNATURE, Hub, Storage, rate_limited
 from support.sources import files_of, payload
 from weightcast.storage.resolve import locate
 
@@ -166,3 +169,81 @@ def test_a_mistyped_path_is_not_looked_for_on_the_hub(hub, tmp_path, source, mes
     (tmp_path / "models" / "llama").mkdir(parents=True)
     result = run("inspect", source)
     assert result.code == 2 and message in result.err and not hub.requests
+
+
+def test_a_streamed_file_is_resolved_once_and_without_a_range(hub, expected):
+    assert export("out", "--stream") == expected
+    (resolved,) = (request for request in hub.requests if request.path.endswith(".safetensors"))
+    assert "Range" not in resolved.headers and len(hub.storage.requests) > 2
+
+
+@pytest.mark.parametrize("flags", [[], ["--stream"]])
+def test_a_403_from_the_storage_is_not_blamed_on_the_token(hub, expected, tmp_path, flags):
+    def refuse_weights(times):
+        """The header is let through."""
+        count = itertools.count()
+        hub.storage.fault = lambda request: (
+            (403, {}, b"")
+            if not request.headers.get("Range", "").startswith(("bytes=0-", "bytes=8-")) and next(count) < times
+            else None
+        )
+
+    refuse_weights(10**6)
+    failed = run("export", "trtllm", REPO, "out", "--tp", 2, *flags)
+    assert failed.code == 1 and "HTTP 403 from the hub's storage" in failed.err and "token" not in failed.err
+    assert (tmp_path / ".out.weightcast-partial").is_dir()
+    refuse_weights(3)
+    assert export("out", *flags) == expected
+
+
+@pytest.mark.parametrize("limited", ["/api/", "/resolve/"])
+def test_a_rate_limit_is_waited_out_though_an_older_commit_is_cached(hub, small, waits, limited):
+    export()
+    newer = hub.commit(files_of(small) | {"chat_template.jinja": b"{{ messages }}"})
+    replies = iter([rate_limited(55)])
+    hub.fault = lambda request: next(replies, None) if limited in request.path else None
+    assert export("again", "--stream")["chat_template.jinja"] == b"{{ messages }}"
+    assert len(waits) == 1 and 55 <= waits[0] < 56
+    assert json.loads(files_of("again")["weightcast.json"])["job"]["source"]["commit"] == newer
+
+
+def test_falling_back_to_the_cache_is_a_warning(hub):
+    export()
+    hub.fault = lambda request: "busy"
+    assert weightcast.export(REPO, "again", "trtllm").warning_codes == ("hub-fallback",)
+    assert "--allow hub-fallback" in run("export", "trtllm", REPO, "strict", "--strict").err
+    assert not weightcast.export(f"{REPO}@{hub.branches['main']}", "pinned", "trtllm").warnings
+
+
+def test_an_uncached_file_is_not_an_absent_one(hub, small, tmp_path, monkeypatch):
+    commit = hub.commit(files_of(small) | {"chat_template.jinja": b"{{ messages }}"})
+    export()
+    (folder,) = (tmp_path / "cache").glob("models--*")
+    os.remove(folder / "snapshots" / commit / "chat_template.jinja")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    refused = run("export", "trtllm", REPO, "again")
+    assert refused.code == 2 and "chat_template.jinja is not in the Hugging Face cache" in refused.err
+    for listings in ("weightcast", "trees"):  # As another program leaves the cache.
+        shutil.rmtree(folder / listings, ignore_errors=True)
+    report = weightcast.export(REPO, "again", "trtllm")
+    assert report.warning_codes == ("hub-partial-cache",) and "chat_template.jinja" in report.warnings[0]
+
+
+@pytest.mark.parametrize("flags", [[], ["--stream"]])
+def test_a_model_without_an_owner(hub, expected, flags):
+    assert export("out", *flags, source=OLD_NAME) == expected
+    assert weightcast.verify("out").steps["values"].status == "passed"
+
+
+def test_a_token_that_expires_midway_keeps_the_work(hub, large, tmp_path):
+    hub.commit(files_of(large))
+
+    def expire(done, total):
+        if done:
+            hub.token, hub.storage.generation = "another", 1
+
+    with pytest.raises(weightcast.InputError, match="gated"):
+        weightcast.export(REPO, "out", "trtllm", stream=True, threads=1, progress=expire)
+    hub.token, seen = None, []
+    weightcast.export(REPO, "out", "trtllm", stream=True, progress=lambda done, total: seen.append(done))
+    assert seen[0] > 0

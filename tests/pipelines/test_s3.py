@@ -85,7 +85,7 @@ def test_a_truncated_read_continues_where_it_broke_off(proxy, large, large_in_st
     assert file.read(1000, 4 << 20) == (large / "model.safetensors").read_bytes()[1000 : 1000 + (4 << 20)]
     assert bytes_read(proxy) < 4.6 * 2**20
     proxy.fault = lambda request: "truncate"
-    with pytest.raises(weightcast.StorageError, match=r"model\.safetensors after 8 attempts"):
+    with pytest.raises(weightcast.StorageError, match=r"model\.safetensors after 16 attempts"):
         file.read(0, 1000)
 
 
