@@ -19,7 +19,8 @@ from .quantized import assemble_decoded
 from .tasks import refuse_other_tasks
 
 RESPELLED = (
-    *("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "phi", "phi-msft", "mixformer-sequential", "phi3"),
+    *("llama", "mistral", "ministral", "mixtral", "qwen2", "qwen3", "qwen3_moe"),
+    *("phi", "phi-msft", "mixformer-sequential", "phi3"),
     *("gemma", "gemma2", "gemma3", "gemma3_text", "gpt2", "opt", "openai-gpt"),
 )
 """The model types that have been stored in many ways over the years. `export hf` writes them in the current one."""
@@ -57,7 +58,7 @@ def read_modelled(checkpoint: Checkpoint, fields: Fields, folder: Location | Non
         unread_keys=tuple(key for key in fields.values if key not in fields.asked),
         is_respelled=is_respelled(fields) and not has_own_code(fields),
     )
-    warnings = (*losses, *_unused_window(fields, family, config))
+    warnings = (*losses, *family.warnings(fields), *_unused_window(fields, family, config))
     return replace(model, checkpoint=replace(checkpoint, reading=reading), warnings=warnings)
 
 
