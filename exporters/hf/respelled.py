@@ -50,21 +50,22 @@ def respelled(model: Model, asked: DType | None, usual: DType) -> Contents:
 def fit(model: Model) -> tuple[Model, Family, dict[str, Any]]:
     """A form of the model that a family expresses, that family, and its config keys.
 
-    Its own family, or a widely served one, is worth a rewrite. Otherwise the first form that any takes is chosen.
+    Its own family, or a widely served one, is worth a rewrite. Biases of zero are added only if nothing else fits.
     """
     fits, refusals = [], []
-    for form in _forms(model):
-        try:
-            family, keys = family_expressing(form.config, model.family)
-        except UnsupportedError as refusal:
-            refusals.append(refusal)
-            continue
-        if family.model_type == model.family or is_widely_served(family):
-            return form, family, keys
-        fits.append((form, family, keys))
-    if not fits:
-        raise refusals[0]
-    return fits[0]
+    for forms in (_forms, _forms_with_more_biases):
+        for form in forms(model):
+            try:
+                family, keys = family_expressing(form.config, model.family)
+            except UnsupportedError as refusal:
+                refusals.append(refusal)
+                continue
+            if family.model_type == model.family or is_widely_served(family):
+                return form, family, keys
+            fits.append((form, family, keys))
+        if fits:
+            return fits[0]
+    raise refusals[0]
 
 
 def config_file(model: Model, keys: Mapping[str, Any], dtype: DType) -> bytes:
@@ -77,10 +78,16 @@ def _forms(model: Model) -> Iterator[Model]:
     yield model
     if all(norm.kind == "rms" and not norm.offset for norm in model.config.find_all(Norm)):
         yield rewrite.with_norm_offset(model, True)
-    model = rewrite.fold_embedding_scale(rewrite.fold_norm_offset(model))
-    yield model
+    yield _folded(model)
+
+
+def _folded(model: Model) -> Model:
+    return rewrite.fold_embedding_scale(rewrite.fold_norm_offset(model))
+
+
+def _forms_with_more_biases(model: Model) -> Iterator[Model]:
     for more in ({}, {"mlp": True}, {"mlp": True, "head": True}):
-        yield rewrite.with_zero_biases(model, qkv=True, out=True, **more)
+        yield rewrite.with_zero_biases(_folded(model), qkv=True, out=True, **more)
 
 
 def _config(model: Model, keys: Mapping[str, Any], dtype: DType) -> dict[str, Any]:

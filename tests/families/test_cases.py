@@ -38,7 +38,7 @@ def test_transformers_computes_the_same_from_an_export(case, tmp_path):
 
 @pytest.mark.parametrize(
     ("case", "feature"),
-    [("olmo2", "qk-norm-across-heads"), ("deepseek-v3", "latent-attention"), ("nemotron-h", "mamba2")],
+    [("olmo2", "qk-norm-across-heads"), ("deepseek-v3", "sigmoid-routing"), ("nemotron-h", "mamba2")],
 )
 @pytest.mark.parametrize("target", ["trtllm", "opennmt", "onnx", "yalm"])
 def test_a_target_refuses_by_name_what_it_has_not_opted_into(case, feature, target, tmp_path):
@@ -57,7 +57,23 @@ def test_a_cast_leaves_alone_what_needs_fp32(case, kept, tmp_path):
     assert cast["lm_head.weight"].dtype == torch.bfloat16
 
 
-def test_an_adapter_merges_into_rows_that_the_checkpoint_interleaves(tmp_path):
-    module = adapted("deepseek-v3", target_modules=["q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"])
+def linear_layers(case):
+    modules = tiny(case).module.named_modules()
+    names = (name for name, each in modules if type(each).__name__ in ("Linear", "FalconLinear"))
+    return [name for name in names if not name.endswith("lm_head")]
+
+
+@pytest.mark.parametrize(
+    "case", ["deepseek-v3", "gptj", "gpt-neox", "falcon-40b", "glm", "qwen3-next", "qwen3.5", "gemma4"]
+)
+def test_an_adapter_merges_into_rows_however_the_checkpoint_fuses_and_interleaves_them(case, tmp_path):
+    module = adapted(case, target_modules=linear_layers(case))
     module.save_pretrained(tmp_path)
-    assert_computes(tiny("deepseek-v3").path, reference_logits(module, IDS), lora=tmp_path)
+    assert_computes(tiny(case).path, reference_logits(module, IDS), lora=tmp_path)
+
+
+@pytest.mark.parametrize("case", ["gpt-oss", "llama4", "granitemoe", "gemma4-moe", "qwen3.5-moe", "phimoe", "olmoe"])
+def test_an_adapter_merges_into_stacked_experts(case, tmp_path):
+    module = adapted(case, target_modules=[], target_parameters=["experts.gate_up_proj", "experts.down_proj"])
+    module.save_pretrained(tmp_path)
+    assert_computes(tiny(case).path, reference_logits(module, IDS), lora=tmp_path)

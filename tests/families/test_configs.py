@@ -142,7 +142,7 @@ def test_what_cannot_be_carried_over_is_refused_by_name(values, named):
 
 @pytest.mark.parametrize("family", built_in_families(), ids=lambda family: family.model_type)
 def test_no_value_of_any_key_gets_past_our_own_errors(family):
-    short = dict.fromkeys(("num_hidden_layers", "n_layer", "n_layers"), 2)
+    short = dict.fromkeys(("num_hidden_layers", "n_layer", "n_layers"), 4)
     sound = family.write_config(read(**short | least(family)))
     for key in sound:
         for value in (None, 0, -1, 1e300, 2**52, "", "x", [], [[]], {"a": {}}, True):

@@ -1,0 +1,49 @@
+"""Configs and weights as their makers publish them."""
+
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+import weightcast
+from support.models import reference_logits
+from weightcast.common.fields import Fields
+from weightcast.engines.forward import NumpySession
+from weightcast.families import family_for
+
+CATALOGUE = Path(__file__).parents[3] / "shared" / "samples" / "catalogue"
+
+
+@pytest.mark.skipif(not CATALOGUE.is_dir(), reason="The published configs are not beside this checkout.")
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("Qwen--Qwen3.5-27B", "Qwen--Qwen3.5-35B-A3B", "nvidia--Qwen3.6-27B-NVFP4", "google--gemma-4-26B-A4B"),
+        *("meta-llama--Llama-4-Scout-17B-16E-Instruct", "openai--gpt-oss-20b", "deepseek-ai--DeepSeek-V3"),
+        "nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-BF16",
+    ],
+)
+def test_a_config_implies_as_many_values_as_transformers_allocates(name):
+    fields = Fields(json.loads((CATALOGUE / name / "config.json").read_text()), name)
+    family = family_for(fields)
+    config = family.read_config(fields)
+    with torch.device("meta"):
+        module = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(CATALOGUE / name).get_text_config())
+    distinct = {id(tensor): tensor.numel() for tensor in module.state_dict(keep_vars=True).values()}
+    assert sum(map(math.prod, config.shapes().values())) == sum(distinct.values())
+    assert family.write_config(config)["model_type"] == module.config.model_type
+
+
+@pytest.mark.parametrize("hub_id", ["EleutherAI/pythia-70m", "ibm-granite/granite-4.0-350m"])
+def test_a_real_model_gives_the_logits_of_transformers(hub_id):
+    folder = snapshot_download(hub_id, allow_patterns=["*.json", "*.safetensors", "*.txt", "*.jinja"])
+    ids = AutoTokenizer.from_pretrained(folder)("The capital of France is Paris, and that of Italy is").input_ids
+    expected = reference_logits(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), ids)
+    logits = NumpySession(weightcast.load(folder)).feed(ids, all_logits=True)
+    np.testing.assert_allclose(logits, expected, atol=1e-4 * np.abs(expected).max())
+    assert (logits.argmax(axis=1) == expected.argmax(axis=1)).all()
