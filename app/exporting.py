@@ -73,6 +73,7 @@ def export(
     tokenizer: Any = None,
     lora: PathLike | None = None,
     overrides: Mapping[str, Any] | None = None,
+    config: Any = None,
     drop: Iterable[str] = (),
     verify: bool = False,
     max_kl: float | None = None,
@@ -94,8 +95,8 @@ def export(
     """Write a model for a target. The output appears whole or not at all.
 
     Args:
-        source: A model from `load`, or anything that `load` takes, with its `tokenizer`, `lora`, `overrides` and
-            `stream`.
+        source: A model from `load`, or anything that `load` takes, with its `tokenizer`, `lora`, `overrides`,
+            `config` and `stream`.
         out: A folder or a file, as the target has it; local or s3://.
         target: "trtllm", "opennmt", "yalm", "onnx", "hf" or "gguf".
         drop: Features to leave out instead of being refused for them.
@@ -124,7 +125,7 @@ def export(
     dropped = feature_names(drop)
     destination = destination_for(out, single_file=exporter.suffix is not None, verify=verify)
     stream = stream or dry_run or ray is not None or "://" in str(out)
-    model = drop_features(as_model(source, tokenizer, lora, overrides, stream), dropped)
+    model = drop_features(as_model(source, tokenizer, lora, overrides, config, stream), dropped)
     model, plan, warnings = plan_export(model, exporter, parsed, destination.name)
     if exporter.suffix and (entry := plan.files[0].name) != destination.name and target in registry.TARGETS:
         # The parts of a split model have numbered names, and the first stands for all.

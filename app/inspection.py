@@ -53,10 +53,15 @@ class Inspection:
 
 
 def inspect(
-    source: Any, *, tokenizer: Any = None, lora: Adapters = None, overrides: Mapping[str, Any] | None = None
+    source: Any,
+    *,
+    tokenizer: Any = None,
+    lora: Adapters = None,
+    overrides: Mapping[str, Any] | None = None,
+    config: Any = None,
 ) -> Inspection:
     """Describe a model from `load`, or anything that `load` takes. No weights are read or downloaded."""
-    model = as_model(source, tokenizer, lora, overrides, stream=True)
+    model = as_model(source, tokenizer, lora, overrides, config, stream=True)
     config = model.config
     dtypes: Counter[str] = Counter()
     for tensor in model.tensors.values():

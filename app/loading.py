@@ -10,11 +10,13 @@ from typing import Any
 from ..canonical.model import Model, Origin
 from ..canonical.tokenizer import Tokenizer
 from ..common.errors import InputError, listing
+from ..common.fields import Fields
 from ..readers.base import Reader
 from ..readers.lora import adapter_as_source, adapter_beside, is_adapter
+from ..readers.trainers.folders import find_container
 from ..storage.location import Location, refuse_failed_download
 from ..storage.resolve import locate
-from . import registry
+from . import registry, runs
 
 PathLike = str | os.PathLike[str]
 Adapters = PathLike | Sequence[PathLike] | None
@@ -38,25 +40,23 @@ def load(
         tokenizer: A tokenizer file, folder or object to use in place of the source's.
         lora: A PEFT adapter to merge, or a list of them to merge in that order.
         overrides: Config values to supply or replace, by their keys in a Hugging Face config.json.
-        config: The config of a state dict.
+        config: The config of a state dict or a trainer's checkpoint: an object, a file, a folder or a hub id.
         stream: Read a hub model by ranges instead of downloading it.
     """
     overrides = dict(overrides or {})
-    adapters = [locate(each, stream) for each in _listed(lora)]
+    adapters = [runs.step_of(locate(each, stream), layout_of) for each in _listed(lora)]
     inputs = {f"lora {number}" if number > 1 else "lora": place for number, place in enumerate(adapters, 1)}
     if isinstance(source, Location | str | os.PathLike):
-        if config is not None:
-            raise InputError("config= goes with a state dict. To change a checkpoint's config, use overrides=.")
-        inputs["source"] = source if isinstance(source, Location) else locate(source, stream)
-        model = _read(inputs["source"], overrides, adapters)
+        inputs["source"] = runs.step_of(source if isinstance(source, Location) else locate(source, stream), layout_of)
+        if isinstance(config := runs.located_config(config), Location):
+            inputs["config"] = config
+        model = _read(inputs["source"], overrides, adapters, config)
     else:
         from ..readers.memory import read_memory
 
         model = read_memory(source, config, overrides)
     for adapter in adapters:
-        from ..readers.lora.merge import merge_lora
-
-        model = merge_lora(model, adapter)
+        model = runs.with_adapter(model, adapter)
     if isinstance(tokenizer, str | os.PathLike):
         inputs["tokenizer"] = locate(tokenizer, stream)
     if tokenizer is not None:
@@ -65,7 +65,8 @@ def load(
         model = _with_tokenizer(model, model.tokenizer)
     addresses = {role: location.address for role, location in inputs.items() if " " not in role}
     files = {role: location.opened for role, location in inputs.items()}
-    in_memory = "source" not in inputs or (tokenizer is not None and "tokenizer" not in inputs)
+    given = {"source": source, "tokenizer": tokenizer, "config": config}
+    in_memory = any(value is not None and role not in inputs for role, value in given.items())
     doubts = (warning for location in inputs.values() for warning in location.warnings)
     model = replace(model, warnings=(*doubts, *model.warnings))
     more_loras = tuple(adapter.address for adapter in adapters[1:])
@@ -74,13 +75,13 @@ def load(
 
 
 def as_model(
-    source: Any, tokenizer: Any, lora: Adapters, overrides: Mapping[str, Any] | None, stream: bool = False
+    source: Any, tokenizer: Any, lora: Adapters, overrides: Mapping[str, Any] | None, config: Any, stream: bool = False
 ) -> Model:
     """For the functions that take a model from `load` as well as all that `load` does."""
     if not isinstance(source, Model):
-        return load(source, tokenizer=tokenizer, lora=lora, overrides=overrides, stream=stream)
-    if tokenizer is not None or _listed(lora) or overrides:
-        raise InputError("This model is already loaded: give tokenizer=, lora= and overrides= to load().")
+        return load(source, tokenizer=tokenizer, lora=lora, overrides=overrides, config=config, stream=stream)
+    if tokenizer is not None or _listed(lora) or overrides or config is not None:
+        raise InputError("This model is already loaded: give tokenizer=, lora=, overrides= and config= to load().")
     return source
 
 
@@ -97,8 +98,14 @@ def _listed(lora: Adapters) -> list[PathLike]:
     return given
 
 
-def _read(location: Location, overrides: Mapping[str, Any], adapters: Sequence[Location]) -> Model:
+def _read(
+    location: Location, overrides: Mapping[str, Any], adapters: Sequence[Location], config: Location | Fields | None
+) -> Model:
+    if config is not None and find_container(location):
+        return runs.read_run(location, layout_of(location), overrides, config, adapters)
     place, reader = _find(location)
+    if config is not None or reader.name == "trainers":
+        return runs.read_run(place, reader.name, overrides, config, adapters)
     warnings = adapter_beside(place, adapters)
     model = reader.read(place, overrides)
     return replace(model, folder=model.folder or place.folder, warnings=(*model.warnings, *warnings))

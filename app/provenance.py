@@ -28,7 +28,7 @@ def job_of(origin: Origin, target: str, options: Mapping[str, Any], drop: tuple[
     source = given("source", origin.source) or Input(None, None)
     lora, tokenizer = given("lora", origin.lora), given("tokenizer", origin.tokenizer)
     more = (described(address, origin.files[f"lora {number}"]) for number, address in enumerate(origin.more_loras, 2))
-    return Job(target, options, source, lora, tokenizer, overrides, drop, tuple(more))
+    return Job(target, options, source, lora, tokenizer, overrides, drop, tuple(more), given("config", origin.config))
 
 
 def described(address: str, files: Mapping[str, str]) -> Input:

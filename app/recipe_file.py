@@ -51,6 +51,7 @@ def shared_keys(base: Path) -> dict[str, SharedKey]:
     return {
         "tokenizer": SharedKey("tokenizer", address),
         "lora": SharedKey("lora", list_of(address)),
+        "config": SharedKey("config", address),
         "set": SharedKey("overrides", mapping),
         "drop": SharedKey("drop", list_of(text)),
         "verify": SharedKey("verify", boolean),

@@ -29,6 +29,7 @@ def verify(
     tokenizer: Any = None,
     lora: Adapters = None,
     overrides: Mapping[str, Any] | None = None,
+    config: Any = None,
     drop: Iterable[str] = (),
     checksums_only: bool = False,
     reference: str = "numpy",
@@ -41,8 +42,8 @@ def verify(
 
     Args:
         out: The folder or file of an export, by weightcast or another tool.
-        source: A model from `load`, or anything that `load` takes. It, `tokenizer`, `lora`, `overrides` and `drop`
-            default to what the manifest records.
+        source: A model from `load`, or anything that `load` takes. It, `tokenizer`, `lora`, `overrides`, `config`
+            and `drop` default to what the manifest records.
         checksums_only: Compare the files with the manifest, and no more.
         reference: What computes the source's logits: "numpy", or "transformers".
         max_kl: Fail if the KL divergence from the source is above this.
@@ -62,7 +63,7 @@ def verify(
         if checksums_only:
             return strictness.judged(run.finish("only the checksums were asked for"), caveats=True, steps=["checksums"])
         try:
-            model = _load_source(source, job, tokenizer, lora, overrides)
+            model = _load_source(source, job, tokenizer, lora, overrides, config)
         except _NoSourceError as error:
             run.check(None)
             return strictness.judged(run.finish(str(error)), caveats=True)
@@ -84,11 +85,12 @@ class _NoSourceError(Exception):
 
 
 def _load_source(
-    source: Any, job: Job | None, tokenizer: Any, lora: Adapters, overrides: Mapping[str, Any] | None
+    source: Any, job: Job | None, tokenizer: Any, lora: Adapters, overrides: Mapping[str, Any] | None, config: Any
 ) -> Model:
     if job and not isinstance(source, Model):
         tokenizer = job.tokenizer.path if tokenizer is None and job.tokenizer else tokenizer
         lora = lora or [each.path for each in (job.lora, *job.more_loras) if each and each.path]
+        config = job.config.path if config is None and job.config else config
         overrides = {**job.overrides, **(overrides or {})}
     if source is None:
         if job is None or job.source.path is None:
@@ -96,4 +98,4 @@ def _load_source(
         source = job.source.path
         if os.path.isabs(source) and not os.path.exists(source):
             raise _NoSourceError(f"the source is no longer at {source}; give it with --source")
-    return as_model(source, tokenizer, lora, overrides)
+    return as_model(source, tokenizer, lora, overrides, config)

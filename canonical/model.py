@@ -40,6 +40,7 @@ class Origin:
     """Whether any input is an object, which has no identity: such a job is neither resumed nor skipped."""
     more_loras: tuple[str, ...] = ()
     """The adapters that are merged after `lora`, in order. Their roles in `files` are "lora 2" and so on."""
+    config: str | None = None
 
     @property
     def loras(self) -> tuple[str, ...]:
@@ -66,6 +67,8 @@ class Model:
     origin: Origin = Origin()
     source_dtype: DType | None = None
     """The dtype that the model was made in, if dequantising or merging has made its tensors fp32."""
+    trained_dtype: DType | None = None
+    """The dtype that a run computed in, if its tensors are fp32 master copies. Every target takes it by default."""
     checkpoint: Checkpoint | None = None
     """What a Hugging Face source stores. `as_stored` says whether that is still this model."""
     folder: Any = None
@@ -144,6 +147,8 @@ class Model:
     @property
     def dtype(self) -> DType:
         """The dtype of most parameters, as the source has them."""
+        if self.trained_dtype is not None:
+            return self.trained_dtype
         if self.source_dtype is not None:
             return self.source_dtype
         if self.checkpoint and not self.is_modelled:

@@ -75,7 +75,7 @@ def strict_flags(command: F) -> F:
 
 
 def source_flags(command: F) -> F:
-    """--tokenizer, --lora and --set, as the parameters `tokenizer`, `lora` and `overrides` of `load`."""
+    """--tokenizer, --config, --lora and --set, as the parameters of `load`."""
     command = click.option(
         "--set",
         "overrides",
@@ -86,6 +86,8 @@ def source_flags(command: F) -> F:
     )(command)
     merge = "Merge this PEFT adapter. Several are merged in the order given."
     command = click.option("--lora", metavar="PATH", multiple=True, help=merge)(command)
+    describe = "For what a trainer saved: the config.json, folder or hub id of the model that it began with."
+    command = click.option("--config", metavar="PATH", help=describe)(command)
     return tokenizer_flag(command)
 
 

@@ -59,6 +59,7 @@ class Job:
     drop: tuple[str, ...]
     more_loras: tuple[Input, ...] = ()
     """The adapters that are merged after `lora`, in order."""
+    config: Input | None = None
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,7 @@ JOB_V1 = Schema(
         Key("overrides", mapping, {}, always_written=True),
         Key("drop", list_of(text), (), always_written=True),
         Key("more_loras", ListOf(INPUT_V1), ()),
+        Key("config", INPUT_V1, None),
     ],
 )
 MANIFEST_V1 = Schema(

@@ -48,7 +48,7 @@ def check(model: Model, options: HfOptions) -> list[str]:
 
 
 def plan(model: Model, options: HfOptions, name: str) -> Plan:
-    asked, dtype = dtypes.BY_NAME.get(options.dtype or ""), options.dtype_for(model)
+    asked, dtype = dtypes.BY_NAME.get(options.dtype or "", model.trained_dtype), options.dtype_for(model)
     checkpoint = stored_form(model, options)
     contents = as_stored(model, checkpoint, asked) if checkpoint else respelled(model, asked, dtype)
     if options.quant:

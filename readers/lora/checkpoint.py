@@ -57,6 +57,7 @@ def merge_checkpoint(model: Model, checkpoint: Checkpoint, adapter: Adapter) -> 
         generation=model.generation,
         warnings=tuple(dict.fromkeys([*warnings, *read.warnings])),
         source_dtype=model.dtype,
+        trained_dtype=model.trained_dtype,
     )
 
 

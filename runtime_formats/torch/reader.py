@@ -21,7 +21,7 @@ from .state import state_dict
 from .unpickler import Record, Unpickler
 from .view import View
 
-__all__ = ["Record", "is_torch_file", "read_state_dict", "read_torch", "state_dict"]
+__all__ = ["Record", "dtype_of", "is_torch_file", "read_state_dict", "read_torch", "read_torch_bytes", "state_dict"]
 
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _STORAGE_CLASSES = {
@@ -59,7 +59,11 @@ def is_torch_file(start: bytes) -> bool:
 
 def read_torch(file: Location) -> Any:
     """The saved object, as plain data, lazy tensors and inert `Record`s. Tied tensors are one object."""
-    source = file.open()
+    return read_torch_bytes(file.open())
+
+
+def read_torch_bytes(source: ByteSource) -> Any:
+    """As `read_torch`, for what need not be a whole file."""
     start = source.read(0, 64)
     refuse_failed_download(start, source.name)
     if not is_torch_file(start):
@@ -92,7 +96,7 @@ class _TorchUnpickler(Unpickler):
     def persistent(self, identifier: Any) -> Any:
         match identifier:
             case ("storage", Record() as kind, str(key), _, int(count), *legacy) if count >= 0:
-                dtype = _dtype(kind)
+                dtype = dtype_of(kind)
                 if dtype is None:
                     raise InputError(f"{self.name} holds a {kind.name}, which weightcast cannot read.")
                 if key not in self.storages:
@@ -109,13 +113,16 @@ class _TorchUnpickler(Unpickler):
                 if len(args) < 7 or not args[6]:  # The seventh marks values as negated or conjugated.
                     return self._view(storage, storage.dtype, *args[1:4])
             case "_rebuild_tensor_v3", (_Storage() as storage, offset, shape, strides, _, _, Record() as kind):
-                if (dtype := _dtype(kind)) is not None:
+                if (dtype := dtype_of(kind)) is not None:
                     return self._view(storage, dtype, offset, shape, strides)
             case "_rebuild_parameter" | "_rebuild_parameter_with_state", (tensor, *_):
                 return tensor
-            case "torch._tensor._rebuild_from_type_v2", (Record() as function, Record() as kind, tuple(inner), _):
-                plain = function.name.startswith("torch._utils._rebuild_tensor")
-                return self.call(function.name, inner) if plain else Record(kind.name, inner)
+            case "torch._tensor._rebuild_from_type_v2", (Record() as function, Record() as kind, tuple(inner), state):
+                if function.name.startswith("torch._utils._rebuild_tensor"):
+                    return self.call(function.name, inner)
+                wrapper = Record(kind.name, inner)
+                wrapper.state = state  # A DTensor keeps its shard here.
+                return wrapper
             case "torch.Size", (tuple(sizes),):
                 return sizes
         return super().call(name, args)
@@ -133,7 +140,8 @@ class _TorchUnpickler(Unpickler):
         return self._views[key]
 
 
-def _dtype(kind: Record) -> DType | None:
+def dtype_of(kind: Record) -> DType | None:
+    """Of a global such as `torch.float32` or `torch.FloatStorage`."""
     return _DTYPES.get(kind.name.rpartition(".")[2])
 
 

@@ -9,7 +9,9 @@ from ...tensors.tensor import Tensor
 from .unpickler import Record
 
 _WRAPPER_KEYS = ("state_dict", "model_state_dict", "model", "module")
-_WRAPPER_MODULES = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_fpw_module", "_checkpoint_wrapped_module"})
+_WRAPPER_MODULES = frozenset(
+    {"_orig_mod", "_fsdp_wrapped_module", "_fpw_module", "_checkpoint_wrapped_module", "_forward_module"}
+)
 
 
 def state_dict(tree: Any, name: str) -> dict[str, Tensor]:
@@ -21,7 +23,7 @@ def state_dict(tree: Any, name: str) -> dict[str, Tensor]:
         kind = tree.name if isinstance(tree, Record) else "tensor" if isinstance(tree, Tensor) else type(tree).__name__
         raise InputError(f"{name} holds a {kind}, not a state dict. Save it with torch.save(model.state_dict(), PATH).")
     if "language_model" in tree:
-        raise InputError(f"{name} is a Megatron checkpoint. Convert it to Hugging Face with Megatron's tools first.")
+        raise InputError(f"{name} is from a Megatron before Megatron-Core. Convert it with Megatron's tools first.")
     tensors: dict[str, Tensor] = {}
     for key, value in tree.items():
         if isinstance(key, str) and isinstance(value, Tensor):

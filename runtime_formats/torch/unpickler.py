@@ -42,6 +42,8 @@ class Unpickler:
         self._encoded: dict[str, bytes] = {}
         self._string_bytes = 0
         self._globals = 0
+        self._most_bytes, self._most_steps = limits.PICKLE_BYTES, limits.PICKLE_STEPS
+        self._actions = _ACTIONS
 
     def load(self) -> Any:
         """The next object of the stream."""
@@ -76,15 +78,15 @@ class Unpickler:
         return Record(name, args)
 
     def _run(self) -> None:
-        read, memo, from_bytes = self._read, self._memo, int.from_bytes
-        for _ in range(limits.PICKLE_STEPS):
+        read, memo, actions, from_bytes = self._read, self._memo, self._actions, int.from_bytes
+        for _ in range(self._most_steps):
             code = read(1)
             if code == op.LONG_BINPUT:  # This and the next two are among the commonest steps, so they save a call.
                 memo[from_bytes(read(4), "little")] = self._stack[-1]
             elif code == op.BINUNICODE:
                 size = from_bytes(read(4), "little")
                 self._string_bytes += size
-                if self._string_bytes > limits.PICKLE_BYTES:
+                if self._string_bytes > self._most_bytes:
                     self._check_size(self._string_bytes)
                 self._stack.append(read(size).decode("utf-8", "surrogatepass"))
             elif code == op.BINGET:
@@ -92,11 +94,11 @@ class Unpickler:
             elif code == op.STOP:
                 return
             else:
-                _ACTIONS[code](self)
-        raise limits.exceeded(f"The pickle in {self.name} has over {limits.PICKLE_STEPS:,} steps, the limit")
+                actions[code](self)
+        raise limits.exceeded(f"The pickle in {self.name} has over {self._most_steps:,} steps, the limit")
 
     def _check_size(self, size: int) -> None:
-        limits.within(f"The pickle size of {self.name}", size, limits.PICKLE_BYTES)
+        limits.within(f"The pickle size of {self.name}", size, self._most_bytes)
 
     def _check_depth(self, value: Any) -> None:
         level = [value]
@@ -116,14 +118,14 @@ class Unpickler:
         """A string of bytes, after its length."""
         size = int.from_bytes(self._read(width), "little")
         self._string_bytes += size
-        if self._string_bytes > limits.PICKLE_BYTES:
+        if self._string_bytes > self._most_bytes:
             self._check_size(self._string_bytes)
         return self._read(size)
 
     def _line(self) -> str:
         line = self._stream.readline(1024)
         self._string_bytes += len(line)
-        if self._string_bytes > limits.PICKLE_BYTES:
+        if self._string_bytes > self._most_bytes:
             self._check_size(self._string_bytes)
         return line.decode()[:-1]
 
@@ -198,7 +200,7 @@ def _text(data: bytes) -> str:
     return data.decode("utf-8", "surrogatepass")
 
 
-_ACTIONS: dict[bytes, Callable[[Unpickler], object]] = {
+_ACTIONS: dict[bytes, Callable[[Any], object]] = {
     op.PROTO: lambda u: u._read(1),
     op.FRAME: lambda u: u._read(8),
     op.MARK: Unpickler._mark,

@@ -7,9 +7,8 @@ from support.cli import run
 @pytest.mark.parametrize(
     ("names", "message"),
     [
-        ([".metadata", "__0_0.distcp"], "dcp_to_torch"),
-        ([".metadata", "__0_0.distcp", "common.pt"], "Megatron"),
-        (["latest_checkpointed_iteration.txt"], "Megatron"),
+        (["model_optim_rng.pt"], "Megatron"),
+        (["metadata.pkl"], "torchtitan"),
         (["zero_to_fp32.py"], "DeepSpeed"),
     ],
 )

@@ -1,0 +1,38 @@
+"""What the trainers that store settings of their own share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ...common.errors import InputError, UnsupportedError
+from ...common.fields import Fields
+from ...runtime_formats.text import decode
+from ...storage.location import Location
+
+_YAML_BYTES = 1 << 20
+
+
+def find_yaml(folders: Iterable[Location], name: str) -> Fields | None:
+    """The first file of that name."""
+    file = next((folder / name for folder in folders if name in folder.names()), None)
+    if file is None:
+        return None
+    import yaml
+
+    try:
+        return Fields(yaml.safe_load(decode(file.read_bytes(_YAML_BYTES), str(file))), str(file))
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        cause = " ".join(str(error).split())[:200]
+        raise InputError(f"{file} is not plain YAML ({cause}). Repair it, or remove it and give --config.") from None
+
+
+def refuse_unless(fields: Fields, neutral: Mapping[str, Any], trainer: str) -> None:
+    """`neutral` has the settings that change the model in a way that is not read, each with the value that does not."""
+    for key, value in neutral.items():
+        if (stated := fields.raw(key)) is not None and stated != value and (stated or value):
+            shown = stated if isinstance(stated, str | int | float) else "something"
+            raise UnsupportedError(
+                f"{fields.origin} sets {key} to {shown}, which changes what the weights mean, and which weightcast "
+                f"does not read. Convert the checkpoint to Hugging Face with {trainer}'s own tools."
+            )

@@ -1,0 +1,81 @@
+"""The fp32 master weights, which lie end to end in flat tensors that the ranks share out."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ....common.errors import InputError
+from ....storage.location import Location
+from ....tensors.compose import concat
+from ....tensors.tensor import Tensor
+from ..boxes import NOT_ONE_SAVE, Box, Boxed, Shape, as_shape
+
+Groups = Sequence[Mapping[str, Shape]]
+"""`param_shapes`: the parameters of each of the optimiser's groups, in its order."""
+
+
+def of_stage_2(groups: Groups, states: Sequence[Mapping[str, Any]], folder: Location) -> dict[str, Tensor]:
+    """Stages 1 and 2 cut each group's flat tensor into consecutive parts."""
+    tensors = {}
+    paddings = states[0].get("param_alignment_paddings") or [[0] * len(group) for group in groups]
+    for index, (group, spare) in enumerate(zip(groups, paddings, strict=True)):
+        flat, start = concat([state["single_partition_of_fp32_groups"][index] for state in states]), 0
+        places = {}
+        for (name, shape), padding in zip(group.items(), spare, strict=True):
+            places[name] = slice(start, start + math.prod(as_shape(shape)))
+            start = places[name].stop + padding
+        needed = max((place.stop for place in places.values()), default=0)
+        if not needed <= flat.size <= start + 2 * len(states):  # Older releases leave that much at the end.
+            raise _wrong_count(folder, flat.size, start)
+        tensors |= {name: _labelled(flat[place].reshape(*group[name]), name, folder) for name, place in places.items()}
+    return tensors
+
+
+def of_stage_3(groups: Groups, states: Sequence[Mapping[str, Any]], folder: Location) -> dict[str, Tensor]:
+    """Every rank has an equal share of each parameter, at the same place in its own flat tensor."""
+    flats = [concat(state["fp32_flat_groups"]) for state in states]
+    tensors, start = {}, 0
+    for name, shape in (parameter for group in groups for parameter in group.items()):
+        tensors[name] = from_shares(name, as_shape(shape), flats, start, folder)
+        start += _share(tensors[name].size, len(flats))
+    for flat in flats:
+        if flat.size != start:
+            raise _wrong_count(folder, flat.size, start)
+    return tensors
+
+
+def from_shares(name: str, shape: Shape, flats: Sequence[Tensor], start: int, folder: Location) -> Tensor:
+    """The parameter whose values each rank has from `start` on. The cuts fall inside rows, and the end is padding."""
+    size = math.prod(shape)
+    share = _share(size, len(flats))
+    boxes = [Box((first,), (min(share, size - first),)) for first in range(0, size, max(1, share))]
+    shares, label = _Shares(flats, start, share), f"Tensor {name} in {folder}"
+    if any(flat.size < start + share for flat in flats):
+        raise _wrong_count(folder, min(flat.size for flat in flats), start + share)
+    return Boxed((size,), flats[0].dtype, boxes, shares, label, flats[0].block_bytes).reshape(*shape)
+
+
+@dataclass(frozen=True)
+class _Shares:
+    flats: Sequence[Tensor]
+    start: int
+    length: int
+
+    def __call__(self, rank: int) -> Tensor:
+        return self.flats[rank][self.start : self.start + self.length]
+
+
+def _share(size: int, ranks: int) -> int:
+    return -(-size // ranks)
+
+
+def _labelled(tensor: Tensor, name: str, folder: Location) -> Tensor:
+    tensor.label = f"Tensor {name} in {folder}"
+    return tensor
+
+
+def _wrong_count(folder: Location, found: int, needed: int) -> InputError:
+    return InputError(f"{folder} has {found:,} values where its parameters' shapes need {needed:,}. {NOT_ONE_SAVE}")

@@ -1,0 +1,29 @@
+"""A trainer's run on S3."""
+
+import pytest
+
+import weightcast
+from support.sources import files_of, payload
+from support.trained import as_run
+from weightcast.common.errors import StorageError
+from weightcast.jobs.pieces import Piece
+
+
+def test_a_run_is_read_from_the_store_and_resumed(store, proxy, large, large_in_store, key, tmp_path, monkeypatch):
+    weightcast.export(large, tmp_path / "local", "trtllm", tp=2)
+    run, written, write = store.upload(as_run(large, tmp_path / "run"), key), [], Piece.write
+
+    def fails_at_the_second(piece, sink):
+        written.append(piece.offset)
+        if len(written) == 2:
+            raise StorageError("The network is down.")
+        return write(piece, sink)
+
+    monkeypatch.setattr(Piece, "write", fails_at_the_second)
+    arguments = {"config": large_in_store, "tp": 2, "threads": 1}
+    with pytest.raises(StorageError):
+        weightcast.export(run, tmp_path / "out", "trtllm", **arguments)
+    report = weightcast.export(run, tmp_path / "out", "trtllm", **arguments)
+    assert payload(files_of(tmp_path / "out")) == payload(files_of(tmp_path / "local"))
+    assert any(f"{run}/step-7" in warning for warning in report.warnings)
+    assert written[2] == written[1]
