@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from ..canonical.model import Model
@@ -12,11 +14,13 @@ from ..runtime_formats.manifest import Job
 from ..storage.location import Location
 from ..storage.resolve import locate
 from ..verification.gate import Gate, checked_gate
-from ..verification.report import VerificationReport
+from ..verification.report import FailedVerificationError, VerificationReport
 from ..verification.run import Readers, Verification
 from ..verification.transformers_reference import transformers_reference
+from . import registry
 from .loading import Adapters, PathLike, as_model, layout_of, load
-from .planning import drop_features, feature_names
+from .planning import drop_features, feature_names, parse_options, plan_export
+from .provenance import job_of
 from .strictness import Strictness
 
 _READERS = Readers(layout_of, load)
@@ -69,7 +73,38 @@ def verify(
             return strictness.judged(run.finish(str(error)), caveats=True)
         dropped = drop_features(model, feature_names(drop) or (job.drop if job else ()))
         run.check(dropped, transformers_reference(model) if reference == "transformers" else None)
-        return strictness.judged(run.finish(), caveats=True)
+        try:
+            report = run.finish()
+        except FailedVerificationError as error:
+            is_recorded = source is None and lora is None and tokenizer is None
+            if job and is_recorded and not error.report.steps["checksums"].failures and _inputs_have_changed(job):
+                raise FailedVerificationError(_blaming_the_source(error.report)) from None
+            raise
+        return strictness.judged(report, caveats=True)
+
+
+def _inputs_have_changed(job: Job) -> bool:
+    """Planning the job again opens the files that the export opened, so their identities can be compared."""
+    with suppress(InputError):
+        exporter = registry.exporter(job.target)
+        model = drop_features(_load_source(None, job, None, None, None, None), job.drop)
+        plan_export(model, exporter, parse_options(exporter, job.options), f"model{exporter.suffix or ''}")
+        now = job_of(model.origin, job.target, job.options, job.drop)
+        return _identities(now) != _identities(job)
+    return False
+
+
+def _identities(job: Job) -> list[str | None]:
+    return [each.identity for each in (job.source, job.lora, job.tokenizer) if each]
+
+
+def _blaming_the_source(report: VerificationReport) -> VerificationReport:
+    cause = (
+        f"{report.output} is as it was written, but its source {report.source}, or its adapter or tokenizer, has "
+        "changed since. Export it again, or give what it was made from with --source."
+    )
+    steps = {name: replace(step, failures=(cause,)) if step.failures else step for name, step in report.steps.items()}
+    return replace(report, steps=steps)
 
 
 def verify_staged(staged: Location, source: Model, target: str, gate: Gate) -> VerificationReport:

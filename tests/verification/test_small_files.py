@@ -1,11 +1,14 @@
 """Faults in the files beside the weights. None has a manifest to give it away."""
 
 import json
+import shutil
 
 import pytest
 
 import weightcast
 from support.exports import foreign_copy, source_of
+from support.folders import copied
+from support.models import tiny
 
 
 def in_json(name, change):
@@ -77,3 +80,14 @@ def test_files_that_the_manifest_does_not_list_are_mentioned(target, name, stray
     (tmp_path / stray).touch()
     (remark,) = weightcast.verify(tmp_path / name, checksums_only=True).steps["checksums"].not_checked
     assert stray.rpartition("/")[2] in remark
+
+
+@pytest.mark.parametrize(("target", "name"), [("trtllm", "out"), ("yalm", "m.yalm"), ("hf", "out")])
+def test_a_source_that_has_changed_is_not_taken_for_a_wrong_export(target, name, tmp_path):
+    source = copied(tmp_path)
+    weightcast.export(source, tmp_path / name, target)
+    with pytest.raises(weightcast.VerificationError, match="eps"):
+        weightcast.verify(tmp_path / name, overrides={"rms_norm_eps": 0.5})
+    shutil.copy(tiny(seed=1).path / "model.safetensors", source)
+    with pytest.raises(weightcast.VerificationError, match="has changed since"):
+        weightcast.verify(tmp_path / name)
