@@ -89,7 +89,7 @@ def _axis(shard: Record) -> int:
 def _joined(shards: Sequence[_Shard], label: str) -> Tensor:
     """Of n rows on W ranks, each has ⌈n/W⌉ until they run out. Later axes of the mesh cut what earlier ones left."""
     counts = [1 + max(place for _, place in cuts) for cuts in zip(*(shard.cuts for shard in shards), strict=True)]
-    parts = []
+    parts: list[tuple[Shape, Tensor]] = []
     for shard in shards:
         corner, shape = [0] * len(shard.whole_shape), list(shard.whole_shape)
         for (axis, place), count in zip(shard.cuts, counts, strict=True):

@@ -14,6 +14,8 @@ from ..files import reading, require_one_step
 from . import masters
 from .files import Files
 
+__all__ = ["Files", "Weights", "read_zero"]
+
 
 class Weights(NamedTuple):
     tensors: dict[str, Tensor]

@@ -19,7 +19,7 @@ Groups = Sequence[Mapping[str, Shape]]
 
 def of_stage_2(groups: Groups, states: Sequence[Mapping[str, Any]], folder: Location) -> dict[str, Tensor]:
     """Stages 1 and 2 cut each group's flat tensor into consecutive parts."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     paddings = states[0].get("param_alignment_paddings") or [[0] * len(group) for group in groups]
     for index, (group, spare) in enumerate(zip(groups, paddings, strict=True)):
         flat, start = concat([state["single_partition_of_fp32_groups"][index] for state in states]), 0
