@@ -18,7 +18,7 @@ from ..storage.location import Location
 from ..tensors import kernels
 from ..version import __version__
 from . import registry
-from .loading import PathLike, as_model
+from .loading import Adapters, PathLike, as_model
 from .planning import (
     drop_features,
     feature_names,
@@ -71,7 +71,7 @@ def export(
     target: str,
     *,
     tokenizer: Any = None,
-    lora: PathLike | None = None,
+    lora: Adapters = None,
     overrides: Mapping[str, Any] | None = None,
     config: Any = None,
     drop: Iterable[str] = (),

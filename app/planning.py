@@ -16,6 +16,7 @@ from ..common.errors import InputError, UnsupportedError, listing, suggestion
 from ..exporters.base import Exporter, Options
 from ..exporters.source_files import with_source_files
 from ..exporters.unused import refuse_unused
+from ..readers.hf.text_model import text_model_of
 from ..runtime_formats.plan import Plan
 from ..tensors import dtypes
 from ..tensors.tensor import Tensor
@@ -85,6 +86,7 @@ class Planned(NamedTuple):
 
 def plan_export(model: Model, exporter: Exporter[Any], options: Options, name: str) -> Planned:
     """Every check that needs neither weights nor a destination, and then the plan."""
+    model = text_model_of(model) if options.modalities == "text" else model
     model = stopping_at_end_token(exporter.prepare(model, options))
     caveats = judge(model, exporter, options)
     warnings = [*model.warnings, *caveats, *vocabulary_warnings(model)]

@@ -24,6 +24,7 @@ def open_runner(source: str, tokenizer: str | None = None, threads: int | None =
     from ..engines.forward import NumpySession
 
     model = load(source, tokenizer=tokenizer)
+    model.require_modelled()
     warnings = list(model.warnings)
     if is_yalm:
         warnings.append("The C++ engine was not built, so numpy runs this, slowly. Reinstall with a C++20 compiler.")

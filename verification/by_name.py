@@ -23,6 +23,12 @@ _SAME_WEIGHTS = 1e-3
 _UNKNOWN = "Whether the tensors are all that the model's class needs, as the model is known by name only."
 
 
+def is_text_model_of(export: Export, source: Model) -> bool:
+    """Whether the export is the language model of a wrapper that is not modelled as a whole."""
+    ours, theirs = export.model.checkpoint, source.checkpoint
+    return not source.is_modelled and bool(theirs and theirs.is_wrapper) and not (ours and ours.is_wrapper)
+
+
 def check_by_name(export: Export, source: Model, reference: Reference | None, pool: Executor) -> dict[str, Step]:
     ours, theirs = export.model.checkpoint, source.as_stored
     if ours is None or theirs is None:
@@ -35,7 +41,13 @@ def check_by_name(export: Export, source: Model, reference: Reference | None, po
     config = dict(theirs.config)
     if source.tokenizer is not theirs.tokenizer:  # Another tokenizer brings its own ids, which step 5 compares.
         config |= {key: value for key, value in ours.config.items() if key.endswith("_token_id")}
-    faults = [*key_faults(ours.config, config, ours.where), *(each.fault for each in compared if each.fault)]
+    faults = [
+        *key_faults(ours.config, config, f"{ours.where}/config.json"),
+        *(each.fault for each in compared if each.fault),
+    ]
+    faults += key_faults(
+        export.model.generation.settings, source.generation.settings, f"{ours.where}/generation_config.json"
+    )
     if extra := [name for name in ours.tensors if name not in theirs.tensors]:
         faults.append(f"{ours.where} has tensors that the source lacks: {listing(extra)}.")
     is_rounded = any(each.changed for each in compared)

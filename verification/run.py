@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 from ..canonical.model import Model
 from ..common.errors import InputError
 from ..jobs.threads import MOST_THREADS, usable_cores
+from ..readers.hf.text_model import text_model_of
 from ..runtime_formats.manifest import Manifest, read_manifest
 from ..storage.location import Location
 from ..storage.stopping import worker_pool
-from .by_name import check_by_name
+from .by_name import check_by_name, is_text_model_of
 from .checksums import check_checksums
 from .gate import Gate
 from .logits import check_logits
@@ -79,6 +80,9 @@ class Verification:
             return
         steps["structure"], export = check_structure(self._location, target, rules, source, self._readers.load, pool)
         self._warnings = export.model.warnings if export else ()
+        if export and source and is_text_model_of(export, source):
+            source = text_model_of(source)
+            reference = reference and reference._replace(model=source)
         if export and source and not (export.model.is_modelled and source.is_modelled):
             steps |= check_by_name(export, source, reference, pool)
         elif export and source:

@@ -7,8 +7,11 @@ from collections.abc import Iterator
 from itertools import zip_longest
 from typing import NamedTuple
 
+from ..canonical.checkpoint import Checkpoint
 from ..canonical.model import Model
+from ..common.errors import InputError
 from ..readers.common.checks import AGAIN
+from ..runtime_formats.safetensors import read_safetensors
 from ..runtime_formats.text import as_utf8
 from ..storage.location import Location
 
@@ -17,12 +20,13 @@ _NEEDED = re.compile(
 )
 """What a consumer opens if it is there."""
 _NOT_COPIED = re.compile(
-    r"(config|generation_config|adapter_config|weightcast)\.json|zero_to_fp32\.py|.*\.index\.json"
+    r"(config|generation_config|adapter_config|mlx_lora_config|weightcast)\.json|zero_to_fp32\.py|.*\.index\.json"
     r"|(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)"
 )
 _OF_THE_TOKENIZER = re.compile(
     r"(tokenizer|special_tokens_map|added_tokens|vocab|merges|tekken|chat_template|additional_chat|spiece|tiktoken).*"
 )
+_NO_MODULE = re.compile(r"(consolidated|adapter_model|optimizer|scheduler|pytorch_model)\b.*|.*-\d+-of-\d+.*")
 _RESPELLED = ("tokenizer_config.json", "tokenizer.json")
 _BLOCK = 4 << 20
 _MOST_LEVELS = 8
@@ -40,13 +44,14 @@ def compare_files(export: Location, source: Model) -> FileComparison:
         return FileComparison(0, [])
     is_replaced = source.tokenizer is not None and source.tokenizer is not checkpoint.tokenizer
     same, faults = 0, []
-    for name in _paths(folder, export, _module_paths(folder), _MOST_LEVELS):
+    for name, is_loaded in _paths(folder, export):
         if _NOT_COPIED.fullmatch(name) or name in checkpoint.weight_files:
             continue
         if is_replaced and _OF_THE_TOKENIZER.fullmatch(name):
             continue
         if not (export / name).is_file():
-            faults += [f"{export} lacks the source's {name}. {AGAIN}"] if _NEEDED.fullmatch(name) else []
+            if is_loaded and (_NEEDED.fullmatch(name) or _is_further_module(folder / name, checkpoint)):
+                faults.append(f"{export} lacks the source's {name}. {AGAIN}")
         elif _are_same(export / name, folder / name):
             same += 1
         elif not (source.tokenizer and name in _RESPELLED):
@@ -54,18 +59,33 @@ def compare_files(export: Location, source: Model) -> FileComparison:
     return FileComparison(same, faults)
 
 
-def _module_paths(folder: Location) -> bytes:
-    return (folder / "modules.json").read_bytes() if "modules.json" in folder.names() else b""
-
-
-def _paths(folder: Location, export: Location, modules: bytes, levels: int) -> Iterator[str]:
-    """Of the source's subfolders, only those that the export has, or must have."""
-    for name in (name for name in folder.names() if not name.startswith(".") and name != "__pycache__"):
-        is_needed = name == "additional_chat_templates" or f'"{name}"'.encode(errors="replace") in modules
+def _paths(folder: Location, export: Location) -> Iterator[tuple[str, bool]]:
+    """Each file of the source that may have travelled, and whether it lies where a consumer looks."""
+    modules = (folder / "modules.json").read_bytes() if "modules.json" in folder.names() else b""
+    for name in folder.names():
+        is_loaded = name == "additional_chat_templates" or f'"{name}"'.encode(errors="replace") in modules
         if (folder / name).is_file():
-            yield name
-        elif levels and (is_needed or (export / name).is_dir()):
-            yield from (f"{name}/{path}" for path in _paths(folder / name, export / name, b"", levels - 1))
+            yield name, not name.startswith(".")
+        elif is_loaded or (export / name).is_dir():
+            yield from ((path, is_loaded) for path in _below(folder / name, name, _MOST_LEVELS))
+
+
+def _below(place: Location, path: str, levels: int) -> Iterator[str]:
+    if place.is_file():
+        yield path
+    for name in place.names() if levels else ():
+        if not name.startswith("."):
+            yield from _below(place / name, f"{path}/{name}", levels - 1)
+
+
+def _is_further_module(file: Location, checkpoint: Checkpoint) -> bool:
+    """Weights that no index lists, and that are not another copy of the model's."""
+    if not file.name.endswith(".safetensors") or _NO_MODULE.fullmatch(file.name):
+        return False
+    try:
+        return checkpoint.tensors.keys().isdisjoint(read_safetensors(file).tensors)
+    except InputError:
+        return False
 
 
 def _are_same(copy: Location, original: Location) -> bool:

@@ -48,7 +48,7 @@ def key_faults(ours: Mapping[str, Any], theirs: Mapping[str, Any], where: str, p
             yield from key_faults(_as_json(got), _as_json(wanted), where, f"{prefix}{key}.")
         elif key not in _MAY_DIFFER and (_as_json(got), key in ours) != (_as_json(wanted), key in theirs):
             shown = [json.dumps(each[key], default=str)[:80] if key in each else _ABSENT for each in (ours, theirs)]
-            yield f"The config of {where}: {prefix}{key} is {shown[0]}, but the source's is {shown[1]}."
+            yield f"{where}: {prefix}{key} is {shown[0]}, but the source's is {shown[1]}."
 
 
 def _as_json(value: Any) -> Any:

@@ -57,7 +57,7 @@ def transformers_reference(source: Model) -> Reference:
         with _silenced(transformers), torch.no_grad():
             try:
                 module = loaded()
-                outputs = module(**_inputs(torch, module, prompt, far=source.is_modelled), use_cache=False)
+                outputs = module(**_inputs(torch, module, prompt), use_cache=False)
             except Exception as error:  # transformers raises every kind
                 raise InputError(
                     f"transformers cannot load or run {address}: {' '.join(str(error).split())}"
@@ -81,11 +81,11 @@ def _class_of(transformers: Any, config: Mapping[str, Any]) -> Any:
     return found if is_its_own else transformers.AutoModelForCausalLM
 
 
-def _inputs(torch: Any, module: Any, prompt: Prompt, far: bool) -> dict[str, Any]:
-    """Only a modelled source is tried at far positions, which take a mask of our own."""
+def _inputs(torch: Any, module: Any, prompt: Prompt) -> dict[str, Any]:
+    """Far positions, at which only a modelled source is tried, take a mask of our own."""
     config = module.config.get_text_config()
     ids, positions = torch.tensor([prompt.ids]), torch.tensor([prompt.positions])
-    if far:
+    if prompt.positions != list(range(len(prompt.ids))):
         return {"input_ids": ids, "position_ids": positions, "attention_mask": _mask(torch, config, positions)}
     ids %= module.get_input_embeddings().weight.shape[0]
     return {"input_ids": ids} | ({"decoder_input_ids": ids} if module.config.is_encoder_decoder else {})

@@ -57,6 +57,24 @@ def read_model(
     )
 
 
+def read_again(model: Model, changed: Checkpoint) -> Model:
+    """`model` with another checkpoint, such as one that an adapter was merged into."""
+    reading = model.checkpoint.reading if model.checkpoint else None
+    kept = [warning for warning in model.warnings if not reading or warning not in reading.losses]
+    read = deepest(changed, Fields(changed.config, f"The config of {changed.where}"), model.folder)
+    return replace(
+        read,
+        layout=model.layout,
+        folder=model.folder,
+        origin=model.origin,
+        tokenizer=model.tokenizer,
+        generation=model.generation,
+        warnings=tuple(dict.fromkeys([*kept, *read.warnings])),
+        source_dtype=model.dtype,
+        trained_dtype=model.trained_dtype,
+    )
+
+
 def deepest(checkpoint: Checkpoint, fields: Fields, folder: Location | None) -> Model:
     """A checkpoint that is sound but not modelled is known by name. One that contradicts its config is refused."""
     try:

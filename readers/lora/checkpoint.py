@@ -14,7 +14,8 @@ from ...common.coded import Coded
 from ...common.errors import UnsupportedError
 from ...common.fields import Fields
 from ...runtime_formats.quantized import decode, is_quantized
-from ..hf.model import deepest
+from ...runtime_formats.quantized.declaration import SIDE_FILES
+from ..hf.model import read_again
 from .adapter import Adapter
 from .by_name import UnknownModulesError
 from .ends import Ends, merge_named
@@ -28,37 +29,21 @@ _HEAD = re.compile(
     r"(lm_head(\.decoder)?|output(_projection)?|proj_out|lm_loss|decoder|cls\.predictions\.decoder|pred_layer\.proj"
     r"|generator_lm_head)\.weight"
 )
-_QUANTISERS_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 
 
 def merge_checkpoint(model: Model, checkpoint: Checkpoint, adapter: Adapter) -> Model:
     """A quantised checkpoint stays so if the adapter changes only its plain tensors, as in gpt-oss's attention."""
-    warnings = [each for each in model.warnings if not checkpoint.reading or each not in checkpoint.reading.losses]
-    folder = model.folder
     try:
-        merged = _merged(checkpoint, adapter)
+        return read_again(model, _merged(checkpoint, adapter))
     except (QuantisedError, UnknownModulesError) as error:
         if not is_quantized(checkpoint.tensors):
             raise
         try:
-            plain, losses = _dequantised(checkpoint, folder)
+            plain, losses = _dequantised(checkpoint, model.folder)
         except UnsupportedError as refusal:
             raise UnsupportedError(f"{error} {refusal}") from None
-        merged, warnings, folder = _merged(plain, adapter), warnings + losses, None
-    if model.is_modelled:
-        read = deepest(merged, Fields(merged.config, f"The config of {merged.where}"), folder)
-    else:
-        read = Model.by_name(merged, str(model.config))
-    return replace(
-        read,
-        layout=model.layout,
-        folder=model.folder,
-        tokenizer=model.tokenizer,
-        generation=model.generation,
-        warnings=tuple(dict.fromkeys([*warnings, *read.warnings])),
-        source_dtype=model.dtype,
-        trained_dtype=model.trained_dtype,
-    )
+    merged = read_again(model, _merged(plain, adapter))
+    return replace(merged, warnings=(*merged.warnings, *losses))
 
 
 def _dequantised(checkpoint: Checkpoint, folder: Any) -> tuple[Checkpoint, list[str]]:
@@ -67,7 +52,7 @@ def _dequantised(checkpoint: Checkpoint, folder: Any) -> tuple[Checkpoint, list[
         checkpoint,
         config={key: value for key, value in checkpoint.config.items() if key != "quantization_config"},
         tensors=found.floats,
-        weight_files=(*checkpoint.weight_files, *_QUANTISERS_FILES),
+        weight_files=(*checkpoint.weight_files, *SIDE_FILES),
     )
     message = (
         f"The adapter changes quantised weights, so the checkpoint's {len(found.modules)} quantised matrices are "

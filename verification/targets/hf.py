@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 from ...canonical import rewrite
@@ -11,7 +12,7 @@ from ...canonical.checkpoint import Checkpoint
 from ...canonical.config import Config
 from ...canonical.model import Model
 from ...canonical.parts.norm import Norm
-from ...common.errors import listing
+from ...common.errors import InputError, listing
 from ...common.fields import Fields, boolean, integer, list_of, text
 from ...families import family_for
 from ...readers.common.checks import AGAIN, differing_blocks
@@ -101,8 +102,8 @@ def _wrong_token_ids(export: Export, source: Model | None) -> Iterator[str]:
         "bos_token_id": {source.generation.bos_id}.union(*(ids(each, "bos_token_id") for each in stated)),
         "eos_token_id": stops.union(*(ids(each, "eos_token_id") for each in stated)),
     }
-    if source.tokenizer and source.is_modelled:
-        allowed["eos_token_id"] |= {source.tokenizer.eos_id}
+    with suppress(InputError):  # A tokenizer that cannot be read is step 5's matter.
+        allowed["eos_token_id"] |= {source.tokenizer.eos_id} if source.tokenizer else set()
     for file in filter(None, (config, generation)):
         for key, right in allowed.items():
             if right - {None} and (wrong := ids(file.values, key) - right):
@@ -129,7 +130,7 @@ def _beyond_the_language_model(export: Export, source: Model | None) -> Iterator
     yield from compare_files(export.location.folder, source).faults
     unread = [key for key in theirs.reading.unread_keys if theirs.is_wrapper or manifest or key == "auto_map"]
     kept, wanted = ({key: each.config[key] for key in unread if key in each.config} for each in (ours, theirs))
-    yield from (fault for fault in key_faults(kept, wanted, ours.where) if "_token_id" not in fault)
+    yield from (fault for fault in key_faults(kept, wanted, _config(export).origin) if "_token_id" not in fault)
 
 
 def _store_gains_less_one(model: Model, stored: Config) -> Model:

@@ -1,0 +1,80 @@
+"""`--modalities text`: the language model of a wrapper, as a checkpoint of its own."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from ...canonical.model import Model
+from ...common.errors import UnsupportedError, listing
+from ...common.fields import Fields, text
+from ...families import Family, all_families, family_for, family_named
+from ...families.base.wrapper import BESIDE, TEXT_CONFIG, WITHIN, Place, Wrapper
+from ...runtime_formats.quantized import is_quantized
+from ...runtime_formats.quantized.declaration import SIDE_FILES
+from .model import read_again
+
+_TOWER = r"(model\.)?(vision_tower|vision_model|multi_modal_projector|connector|image_newline)\b"
+_AROUND_ANY_FAMILY = (
+    Wrapper("llava", "LlavaForConditionalGeneration", (BESIDE, WITHIN), _TOWER),
+    Wrapper("llava_next", "LlavaNextForConditionalGeneration", (BESIDE, WITHIN), _TOWER),
+    Wrapper("idefics3", "Idefics3ForConditionalGeneration", (Place("model.text_model.", "lm_head"),), _TOWER),
+)
+"""Their `text_config` names its own model type, and Llama's if it names none. The others are declared by a family."""
+_OF_THE_OTHER_PARTS = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+_INHERITED = ("dtype", "torch_dtype", "bos_token_id", "eos_token_id", "pad_token_id", "quantization_config")
+
+
+def text_model_of(model: Model) -> Model:
+    """The tensors keep their bytes, and are renamed as the language model's own class has them."""
+    checkpoint = model.as_stored
+    if checkpoint is None or not checkpoint.is_wrapper:
+        return model
+    fields = Fields(checkpoint.config, f"The config of {checkpoint.where}")
+    wrapper, family = _declaration(fields)
+    inner = fields.section(TEXT_CONFIG).values
+    config = {key: checkpoint.config[key] for key in _INHERITED if checkpoint.config.get(key) is not None}
+    config = {**inner, **{key: value for key, value in config.items() if inner.get(key) is None}}
+    if not inner or (is_quantized(checkpoint.tensors) and not config.get("quantization_config")):
+        model.require_modelled()  # A side file names its modules, so only its family can write it anew.
+        return model
+    place = max(wrapper.places, key=lambda each: sum(name.startswith(each.base) for name in checkpoint.tensors))
+    own = {_moved(name, place): each for name, each in checkpoint.tensors.items() if not re.match(wrapper.others, name)}
+    config |= {"model_type": inner.get("model_type") or family.model_type, "architectures": [family.architecture]}
+    config["tie_word_embeddings"] = not any(name.startswith("lm_head.") for name in own) and _is_tied(fields, wrapper)
+    if config.get("quantization_config"):
+        config["quantization_config"] = _with_names_moved(config["quantization_config"], place)
+    left_behind = (*checkpoint.weight_files, *SIDE_FILES, *_OF_THE_OTHER_PARTS)
+    alone = replace(checkpoint, config=config, tensors=own, reading=None, weight_files=left_behind)
+    return read_again(model, alone)
+
+
+def _declaration(fields: Fields) -> tuple[Wrapper, Family]:
+    model_type = fields.raw("model_type")
+    wrapper = next((each for each in _AROUND_ANY_FAMILY if each.model_type == model_type), None)
+    if wrapper and (family := family_named(fields.section(TEXT_CONFIG).get("model_type", text, "llama"))):
+        return wrapper, family
+    declared = {family.wrapper.model_type: family.wrapper for family in all_families() if family.wrapper}
+    if model_type in declared:
+        return declared[model_type], family_for(fields)
+    known = sorted([*declared, *(each.model_type for each in _AROUND_ANY_FAMILY)])
+    raise UnsupportedError(
+        f"--modalities text needs to know where the language model lies in this {model_type} model, and that is "
+        f"declared only for {listing(known, 40)}. `export hf` without that flag keeps the whole model."
+    )
+
+
+def _is_tied(fields: Fields, wrapper: Wrapper) -> bool:
+    return wrapper.text_config(fields).raw("tie_word_embeddings") is not False
+
+
+def _moved(name: str, place: Place) -> str:
+    return name.replace(place.base, "model.", 1).replace(place.head, "lm_head", 1)
+
+
+def _with_names_moved(declaration: Mapping[str, Any], place: Place) -> Any:
+    """A quantization_config lists the modules that it leaves alone."""
+    return json.loads(json.dumps(declaration).replace(place.base, "model.").replace(place.head, "lm_head"))
