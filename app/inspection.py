@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -16,9 +15,26 @@ from ..canonical.parts.experts import Experts
 from ..canonical.parts.latent_attention import LatentAttention
 from ..canonical.parts.mlp import Mlp
 from ..common.errors import InputError
-from ..tensors.dtypes import name_of
+from ..common.fields import count
+from ..exporters.hf.pytorch_backend import LISTED
+from ..families import family_named
+from ..runtime_formats.text import read_fields
 from . import registry
 from .loading import Adapters, as_model
+from .weight_summary import EXPERT_COUNT_KEYS, stated_count, summarize
+
+_STATED_SIZES = {
+    "layers": ("num_hidden_layers", "n_layer", "num_layers", "n_layers"),
+    "hidden": ("hidden_size", "n_embd", "d_model"),
+    "mlp": ("intermediate_size", "ffn_dim", "n_inner"),
+    "heads": ("num_attention_heads", "n_head", "num_heads", "attention_heads"),
+    "kv_heads": ("num_key_value_heads",),
+    "head_dim": ("head_dim",),
+    "experts": EXPERT_COUNT_KEYS,
+    "vocabulary": ("vocab_size",),
+    "context": ("max_position_embeddings", "n_positions"),
+}
+"""The keys by which the config of a model known by name usually gives them."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +52,7 @@ class Inspection:
     family: str | None
     parameters: int
     size: int
-    """Of the weights, in bytes."""
+    """Of the weights as they are stored, in bytes."""
     dtypes: Mapping[str, int]
     """Parameters by dtype."""
     sizes: Mapping[str, int]
@@ -47,6 +63,19 @@ class Inspection:
     stop_ids: tuple[int, ...]
     warnings: tuple[str, ...]
     targets: Mapping[str, Verdict]
+    depth: str
+    """"modelled", or "by name"."""
+    architecture: str | None
+    """Its class in transformers."""
+    active_parameters: int
+    """Without the experts that a token is not routed to."""
+    quantization: str | None
+    split: Mapping[str, int]
+    """The tp and pp of a TensorRT-LLM checkpoint."""
+    parts: Mapping[str, int]
+    """Bytes by part of the model, the largest first."""
+    trtllm_pytorch_backend: bool
+    """Whether TensorRT-LLM's PyTorch backend lists the class."""
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -62,25 +91,45 @@ def inspect(
 ) -> Inspection:
     """Describe a model from `load`, or anything that `load` takes. No weights are read or downloaded."""
     model = as_model(source, tokenizer, lora, overrides, config, stream=True)
-    config = model.config
-    dtypes: Counter[str] = Counter()
-    for tensor in model.tensors.values():
-        dtypes[name_of(tensor.dtype)] += tensor.size
+    weights, architecture = summarize(model), _architecture(model)
+    stated = model.checkpoint.config if model.checkpoint else {}
+    if model.is_modelled:
+        sizes, features, tied = _sizes(model.config), tuple(features_of(model.config)), model.config.head.tied
+    else:
+        sizes = {name: stated_count(stated, *keys) for name, keys in _STATED_SIZES.items()}
+        features, tied = (), stated.get("tie_word_embeddings") is not False and "lm_head" not in weights.parts
     return Inspection(
         source=model.origin.source,
         layout=model.layout,
         family=model.family,
-        parameters=model.parameters,
-        size=sum(tensor.nbytes for tensor in model.tensors.values()),
-        dtypes=dict(dtypes.most_common()),
-        sizes=_sizes(config),
-        features=tuple(features_of(config)),
-        tied=config.head.tied,
+        sizes=sizes,
+        features=features,
+        tied=tied,
         tokenizer=model.tokenizer.kind if model.tokenizer else None,
         stop_ids=model.generation.stop_ids,
         warnings=model.warnings,
         targets={target: _verdict(model, target) for target in registry.targets()},
+        depth=model.depth,
+        architecture=architecture,
+        split=_split(model),
+        trtllm_pytorch_backend=architecture in LISTED,
+        **weights._asdict(),
     )
+
+
+def _architecture(model: Model) -> str | None:
+    stated = model.checkpoint.config.get("architectures") if model.checkpoint else None
+    if isinstance(stated, list) and stated:
+        return str(stated[0])
+    family = family_named(model.family) if model.is_modelled else None
+    return family.architecture if family else None
+
+
+def _split(model: Model) -> dict[str, int]:
+    if model.layout != "trtllm" or model.folder is None:
+        return {}
+    mapping = read_fields(model.folder / "config.json").section("mapping")
+    return {name: mapping.get(f"{name}_size", count, 1) for name in ("tp", "pp")}
 
 
 def _sizes(config: Config) -> dict[str, int]:
@@ -103,6 +152,8 @@ def _verdict(model: Model, target: str) -> Verdict:
     exporter = registry.exporter(target)
     try:
         caveats = exporter.judge(model, exporter.options())
+        if exporter.suffix and model.tokenizer is None:  # A single file may have to hold one.
+            exporter.plan(model, exporter.options(), f"model{exporter.suffix}")
     except InputError as error:
         return Verdict("refused", (str(error),), {})
     return Verdict("caveat" if caveats else "exact", tuple(caveats), exporter.facts(model))

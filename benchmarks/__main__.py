@@ -16,7 +16,7 @@ import weightcast
 
 from .harness import Bench
 
-AREAS = ("export", "layouts", "lora", "quantize", "onnx", "verify", "engine", "pipelines")
+AREAS = ("export", "by_name", "layouts", "lora", "quantize", "onnx", "verify", "engine", "pipelines")
 AREAS += ("trainers", "limits", "scale", "accuracy")
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)

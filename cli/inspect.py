@@ -25,17 +25,26 @@ def command(path: str, as_json: bool, **arguments: Any) -> None:
 
 
 def _print(found: Inspection) -> None:
+    active = f", {found.active_parameters:,} active" if found.active_parameters != found.parameters else ""
+    features = ", ".join([*found.features, *(["tied head"] if found.tied else [])])
+    listed = "lists" if found.trtllm_pytorch_backend else "does not list"
     rows = {
         "layout": found.layout,
         "family": found.family or "not recorded",
-        "parameters": f"{found.parameters:,} ({human_bytes(found.size)}, {', '.join(found.dtypes)})",
+        "depth": found.depth,
+        "class": found.architecture and f"{found.architecture} (TensorRT-LLM's PyTorch backend {listed} it)",
+        "parameters": f"{found.parameters:,}{active} ({human_bytes(found.size)}, {', '.join(found.dtypes)})",
+        "quantised": found.quantization,
+        "split": ", ".join(f"{name} {size}" for name, size in found.split.items()),
+        "parts": ", ".join(f"{name} {human_bytes(size)}" for name, size in found.parts.items()),
         "sizes": ", ".join(f"{name.replace('_', ' ')} {size}" for name, size in found.sizes.items() if size),
-        "features": ", ".join([*found.features, *(["tied head"] if found.tied else [])]) or "none beyond a plain Llama",
+        "features": features or (found.depth == "modelled" and "none beyond a plain Llama"),
         "tokenizer": found.tokenizer or "none",
         "stop ids": _joined(found.stop_ids) or "none",
     }
     for name, value in rows.items():
-        show(f"{name:<12}{value}")
+        if value:
+            show(f"{name:<12}{value}")
     show()
     for target, verdict in found.targets.items():
         facts = "; ".join(f"{name} {_joined(value)}" for name, value in verdict.facts.items())

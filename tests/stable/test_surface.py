@@ -15,7 +15,10 @@ from weightcast.cli import cli
 PINNED = Path(__file__).with_name("surface.txt")
 OUTPUTS = {"trtllm": "ranks", "opennmt": "model.pt", "yalm": "model.yalm", "onnx": "onnx", "hf": "hf"}
 OUTPUTS |= {"gguf": "model.gguf"}
-DATA = ("inspect.dtypes",)
+DATA = (
+    "inspect.dtypes",
+    "inspect.parts",
+)
 """Objects whose keys are data."""
 
 

@@ -1,0 +1,167 @@
+"""How large a model's weights are, as their files hold them. Only headers are read."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from ..canonical.checkpoint import WIDE_FLOATS, Checkpoint, original_dtype
+from ..canonical.model import Model
+from ..canonical.parts.experts import Experts
+from ..common.errors import InputError
+from ..common.fields import Fields
+from ..runtime_formats.quantized import decode, is_quantized
+from ..tensors.dtypes import FLOATS, name_of
+from ..tensors.quantized import OnGrid, Quantized
+from ..tensors.reading import Readable, ancestry
+from ..tensors.tensor import Tensor
+
+_PARTS = {
+    "vision": r"vision|visual|image|multi_modal_projector|mm_projector|(^|\.)connector\.",
+    "audio": r"audio|speech",
+    "multi-token prediction": r"(^|\.)mtp(_layers)?\.|nextn",
+    "experts": r"\.experts\.|moe\.(in|out)put_linear",
+    "attention": r"attn|attention(?!_(layer)?norm)|\.mixer\.[qkvo]_proj",
+    "recurrent layers": r"mamba|\.mixer\.(in_proj|out_proj|x_proj|dt_|conv1d|A_log|D)|\.conv\.",
+    "mlp": r"mlp|ffn|feed_forward|moe\.|shared_expert|\.fc\d|\.mixer\.(up|down|gate)",
+    "embedding": r"embed(?!_out)|(^|\.)w[tp]e\.",
+    "lm_head": r"(^|\.)(lm_head|head|embed_out|output)\.",
+}
+"""Names are all that a model known by name has, and these only group its sizes for the eye. The first match counts."""
+_PART = re.compile("|".join(f"(?=.*?(?:{pattern}))(?P<_{i}>)" for i, pattern in enumerate(_PARTS.values())))
+_SIDE_VALUES = re.compile(r"scale|zero|g_idx|absmax|quant_(map|state)|weight_shape|\.biases$")
+EXPERT_COUNT_KEYS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
+_ACTIVE = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
+
+
+class WeightSummary(NamedTuple):
+    parameters: int
+    active_parameters: int
+    size: int
+    dtypes: dict[str, int]
+    quantization: str | None
+    parts: dict[str, int]
+
+
+def summarize(model: Model) -> WeightSummary:
+    checkpoint = model.as_stored
+    weights, declared = _weights(model, checkpoint)
+    dtypes: Counter[str] = Counter()
+    schemes: Counter[str] = Counter()
+    for tensor in weights.values():
+        origin = _origin(tensor)
+        dtypes[_dtype_name(origin)] += tensor.size
+        if isinstance(origin, OnGrid):
+            schemes[origin.parts.scheme if isinstance(origin, Quantized) else _dtype_name(origin)] += tensor.size
+    parts = _parts_of_files(checkpoint) if checkpoint else _parts_of_model(weights)
+    parameters = sum(dtypes.values())
+    return WeightSummary(
+        parameters,
+        parameters - _idle_parameters(model, weights),
+        sum(parts.values()),
+        dict(dtypes.most_common()),
+        ", ".join(scheme for scheme, _ in schemes.most_common()) or declared or _by_builder(model),
+        dict(parts.most_common()),
+    )
+
+
+def stated_count(config: Mapping[str, Any], *keys: str) -> int:
+    """The first of these keys that the language model's config has, or 0."""
+    sections = (each for each in (config.get("text_config"), config) if isinstance(each, Mapping))
+    return next((section[key] for section in sections for key in keys if type(section.get(key)) is int), 0)
+
+
+def _weights(model: Model, checkpoint: Checkpoint | None) -> tuple[dict[str, Tensor], str | None]:
+    """One tensor for each weight, without scales; and the name of a scheme that cannot be unpacked."""
+    if checkpoint is None or (checkpoint.reading and not checkpoint.reading.left_out):
+        return dict(model.tensors), None
+    distinct = {name: tensor for tensor, name in {tensor: name for name, tensor in checkpoint.tensors.items()}.items()}
+    if not is_quantized(distinct):
+        return distinct, None
+    with suppress(InputError):
+        return decode(distinct, Fields(checkpoint.config, ""), model.folder, checkpoint.where).floats, None
+    stated = checkpoint.config.get("quantization_config")
+    method = stated.get("quant_algo") or stated.get("quant_method") if isinstance(stated, Mapping) else None
+    codes = {name: tensor for name, tensor in distinct.items() if not _SIDE_VALUES.search(name)}
+    return codes, f"{method or 'unknown'} (not unpacked: each stored value counts as one parameter)"
+
+
+def _by_builder(model: Model) -> str | None:
+    scheme = model.quantization.by_builder
+    return scheme and f"{scheme} (stored as floats, which the engine's builder rounds)"
+
+
+def _origin(tensor: Readable) -> Readable:
+    """The stored tensor, or the quantised weight, that a tensor is a view of."""
+    while tensor.parents and not isinstance(tensor, OnGrid):
+        tensor = tensor.parents[0]
+    return tensor
+
+
+def _dtype_name(origin: Readable) -> str:
+    if isinstance(origin, Quantized):
+        parts = origin.parts
+        if parts.codes.dtype in FLOATS:
+            return name_of(parts.codes.dtype)
+        return f"{'fp' if parts.levels else 'int'}{parts.bits}"
+    if isinstance(origin, OnGrid):
+        return str(getattr(getattr(origin, "kind", None), "name", "int4")).lower()
+    return name_of(origin.dtype)
+
+
+def _part_of(name: str) -> str:
+    match = _PART.match(name)
+    return list(_PARTS)[int(str(match.lastgroup)[1:])] if match else "other"
+
+
+def _bytes(tensor: Tensor) -> int:
+    return (
+        tensor.size * (original_dtype(tensor, tensor.dtype) if tensor.dtype in WIDE_FLOATS else tensor.dtype).itemsize
+    )
+
+
+def _parts_of_files(checkpoint: Checkpoint) -> Counter[str]:
+    """Multi-token prediction may be stored as further layers."""
+    further = range(layers := stated_count(checkpoint.config, "num_hidden_layers"), layers + _mtp_layers(checkpoint))
+    prefixes = tuple(f"model.layers.{index}." for index in further)
+    parts: Counter[str] = Counter()
+    for tensor, name in {tensor: name for name, tensor in reversed(list(checkpoint.tensors.items()))}.items():
+        parts["multi-token prediction" if name.startswith(prefixes) else _part_of(name)] += _bytes(tensor)
+    return parts
+
+
+def _mtp_layers(checkpoint: Checkpoint) -> int:
+    return min(stated_count(checkpoint.config, "num_nextn_predict_layers"), 64)
+
+
+def _parts_of_model(weights: Mapping[str, Tensor]) -> Counter[str]:
+    """Codes and scales may be shared by several weights, so the bytes of each are counted only the first time."""
+    parts: Counter[str] = Counter()
+    counted: set[Readable] = set()
+    for name, tensor in weights.items():
+        if isinstance(_origin(tensor), OnGrid):
+            stored = {each for each in ancestry([tensor]) if not each.parents} - counted
+            counted |= stored
+            parts[_part_of(name)] += sum(each.nbytes for each in stored)
+        else:
+            parts[_part_of(name)] += _bytes(tensor)
+    return parts
+
+
+def _idle_parameters(model: Model, weights: Mapping[str, Tensor]) -> int:
+    """Those of the experts that a token is not routed to."""
+    if model.is_modelled:
+        shares = [1 - each.active / each.count for each in model.config.find_all(Experts)]
+        share = shares[0] if shares else 0.0
+    else:
+        config = model.checkpoint.config if model.checkpoint else {}
+        active, count = stated_count(config, *_ACTIVE), stated_count(config, *EXPERT_COUNT_KEYS)
+        share = 1 - active / count if 0 < active < count else 0.0
+    return round(share * sum(_expert_sizes(weights))) if share else 0
+
+
+def _expert_sizes(weights: Mapping[str, Tensor]) -> Iterator[int]:
+    return (tensor.size for name, tensor in weights.items() if re.search(_PARTS["experts"], name))
