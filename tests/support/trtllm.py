@@ -5,7 +5,7 @@ import yaml
 import weightcast
 from oracles import trtllm, trtllm_source
 
-from .sizes import IDS
+from .models import IDS, tiny
 
 
 def windows_of(folder):
@@ -24,3 +24,37 @@ def built_logits(source, out, ids=IDS, **options):
     """Export to `out`, build with the command that the export prints, and run the graphs. Needs the source tree."""
     report = weightcast.export(source, out, "trtllm", **options)
     return trtllm_source.logits(trtllm_source.build(report.usage[0]), ids, windows_of(out))
+
+
+DEEPSEEK = {"v_head_dim": 14, "rms_norm_eps": 1e-6}
+"""As in the published models, which is all that the class takes."""
+FURTHER_CASES = {
+    "gptj": "GPTJ",
+    "gpt-neox": "GPTNeoX",
+    **dict.fromkeys(("falcon-7b", "falcon-11b", "falcon-40b", "falcon-rw"), "Falcon"),
+    "bloom": "Bloom",
+    "mpt": "MPT",
+    **dict.fromkeys(("cohere", "cohere-qk-norm"), "Cohere"),
+    **dict.fromkeys(("dbrx", "olmo"), "Dbrx"),
+    **dict.fromkeys(("phimoe", "phimoe-longrope"), "PhiMoE"),
+    "qwen2-moe": "Qwen2Moe",
+    "glm": "ChatGLM",
+    **dict.fromkeys(("deepseek-v2", "deepseek-v2-lite"), "DeepseekV2"),
+    **dict.fromkeys(("gpt-neox-sequential", "gpt-bigcode", "gpt-bigcode-all-heads", "starcoder2"), "GPT"),
+    **dict.fromkeys(("nemotron", "persimmon", "stablelm"), "GPT"),
+    **dict.fromkeys(("granite", "granite4", "ministral"), "Llama"),
+    "granitemoe": "Mixtral",
+}
+"""Those of `MORE_CASES` that the target takes, with their classes."""
+WITHOUT_STAGES = {"GPTJ", "GPTNeoX", "Bloom", "MPT", "PhiMoE", "ChatGLM"}
+
+
+def model_of(case, **config):
+    """A tiny model in the sizes that its class takes."""
+    return tiny(case, **(DEEPSEEK if case.startswith("deepseek-v2") else {}) | config)
+
+
+def tolerance(model):
+    """The tanh form of GELU stands in for erf."""
+    has_erf = any(type(module).__name__ in ("GELU", "GELUActivation") for module in model.module.modules())
+    return 5e-3 if has_erf else 2e-4

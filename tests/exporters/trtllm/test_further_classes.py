@@ -1,0 +1,109 @@
+"""The families beyond Llama's kin: run by our executor, read back, and refused where a class falls short."""
+
+import json
+
+import numpy as np
+import pytest
+
+import weightcast
+from support.models import IDS, LLAMA3, MORE_CASES, reference_logits, tiny
+from support.trtllm import FURTHER_CASES, WITHOUT_STAGES, executed_logits, model_of, tolerance
+
+
+def files(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir() if file.name != "weightcast.json"}
+
+
+def assert_exact(model, out, **options):
+    np.testing.assert_allclose(executed_logits(model.path, out, **options), model.logits(), atol=tolerance(model))
+    return json.loads((out / "config.json").read_text())["architecture"].removesuffix("ForCausalLM")
+
+
+@pytest.mark.parametrize("case", FURTHER_CASES)
+def test_there_and_back(case, tmp_path):
+    """At tp 4 and with every other split that the class has; then split anew, and back to Hugging Face."""
+    from transformers import AutoModelForCausalLM
+
+    model, name = model_of(case), FURTHER_CASES[case]
+    options = {"tp": 4, "pp": 1 if name in WITHOUT_STAGES else 2, "parallel_embedding": "vocab"}
+    if weightcast.load(model.path).config.layers[-1].experts:
+        options["moe_ep"] = 2
+    assert assert_exact(model, tmp_path / "wide", verify=True, **options) == name
+
+    weightcast.export(tmp_path / "wide", tmp_path / "anew", "trtllm", tp=2)
+    assert assert_exact(model, tmp_path / "direct", tp=2) == name
+    anew, direct = files(tmp_path / "anew"), files(tmp_path / "direct")
+    assert [key for key in anew | direct if anew.get(key) != direct.get(key)] == []
+
+    weightcast.export(tmp_path / "wide", tmp_path / "hf", "hf")
+    module = AutoModelForCausalLM.from_pretrained(tmp_path / "hf", attn_implementation=model.module.config._attn_implementation)
+    np.testing.assert_allclose(reference_logits(module, IDS), model.logits(), atol=tolerance(model))
+
+
+@pytest.mark.parametrize(
+    ("case", "config", "options", "name"),
+    [
+        ("gptj", {"n_inner": 272}, {"tp": 2}, "Phi"),
+        ("gpt-neox", {"rotary_pct": 1.0, "intermediate_size": 272}, {"tp": 2, "pp": 3}, "Falcon"),
+        ("gpt-neox", {"attention_bias": False}, {"parallel_embedding": "hidden", "tp": 2}, "GPTNeoX"),
+        ("olmo", {"attention_bias": True, "clip_qkv": None}, {"tp": 2}, "GPT"),
+        ("phimoe", {"attention_bias": False, "lm_head_bias": False}, {"tp": 2}, "PhiMoE"),
+        ("cohere-qk-norm", {"num_key_value_heads": 12}, {"tp": 2}, "Cohere"),
+        ("qwen3", {"num_key_value_heads": 12}, {"tp": 2}, "Qwen3"),
+        ("persimmon", {"intermediate_size": 48}, {"tp": 12}, "GPT"),
+        ("deepseek-v2-lite", {"rope_scaling": None, "routed_scaling_factor": 2.0}, {"tp": 2}, "DeepseekV2"),
+        ("gemma3", {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}, {"tp": 2, "pp": 3}, "Gemma3"),
+    ],
+    ids=str,
+)
+def test_unusual_configs(case, config, options, name, tmp_path):
+    assert assert_exact(model_of(case, **config), tmp_path, verify=True, **options) == name
+
+
+@pytest.mark.parametrize("case", sorted(MORE_CASES.keys() - FURTHER_CASES.keys()))
+def test_any_other_family_is_right_or_refused(case, tmp_path):
+    try:
+        assert_exact(tiny(case), tmp_path, tp=2)
+    except weightcast.UnsupportedError as refusal:
+        assert "cannot express" in str(refusal) and not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("case", "overrides", "options", "message"),
+    [
+        ("gptj", {"layer_norm_epsilon": 1e-3}, {}, "a norm epsilon of 0.001"),
+        ("gpt-neox", {"rope_parameters": LLAMA3 | {"rope_theta": 5000.0, "partial_rotary_factor": 0.5}}, {}, "rope-scaling"),
+        ("gpt-neox", {}, {"pp": 2}, "GPTNeoXForCausalLM has no pipeline stages"),
+        ("falcon-40b", {"layer_norm_epsilon": 1e-3}, {}, "a norm epsilon of 0.001"),
+        ("bloom", {}, {"pp": 2}, "BloomForCausalLM has no pipeline stages"),
+        ("cohere", {}, {"tp": 2, "parallel_embedding": "hidden"}, "always splits the embedding by vocab"),
+        ("qwen2-moe", {}, {"tp": 6, "moe_ep": 2}, "These --tp values work: 1, 2, 4"),
+        ("deepseek-v2", {}, {"quant": "int8-wo"}, "cannot load quantised latent attention"),
+        ("stablelm-12b", {}, {}, "parallel-block"),
+    ],
+    ids=str,
+)
+def test_what_a_class_would_compute_otherwise(case, overrides, options, message, tmp_path):
+    with pytest.raises(weightcast.UnsupportedError, match=message):
+        weightcast.export(model_of(case).path, tmp_path, "trtllm", overrides=overrides, **options)
+
+
+@pytest.mark.parametrize(
+    ("case", "config", "message"),
+    [
+        ("gpt-neox", {"intermediate_size": 272}, "an MLP width of 272"),
+        ("deepseek-v2", {"v_head_dim": 18}, "value heads of 18"),
+        ("deepseek-v2", {"first_k_dense_replace": 2}, "one with an MLP"),
+        ("qwen2-moe", {"mlp_only_layers": [1]}, "mixed-layers"),
+    ],
+    ids=str,
+)
+def test_shapes_that_a_class_cannot_hold(case, config, message, tmp_path):
+    with pytest.raises(weightcast.UnsupportedError, match=message):
+        weightcast.export(model_of(case, **config).path, tmp_path, "trtllm")
+
+
+def test_deepseeks_caveats(tmp_path):
+    source = model_of("deepseek-v2").path
+    report = weightcast.export(source, tmp_path, "trtllm", overrides={"rms_norm_eps": 1e-3}, verify=True)
+    assert [warning.code for warning in report.warnings] == ["trtllm-norm-epsilon", "trtllm-latent-attention"]
