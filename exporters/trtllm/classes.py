@@ -133,6 +133,7 @@ GLM = Architecture(
     fuses_gate=True,
     rotates_neighbours=True,
     pipelines=False,
+    takes_rowwise_fp8=True,
 )
 PHI = Architecture(
     name="PhiForCausalLM",
@@ -170,6 +171,7 @@ GPT2 = Architecture(
     allows=_ACTIVATIONS | {"attention-scale"},
     keys=(keys.joint_bias, keys.gpt),
     biases=_LAYER_BIASES,
+    takes_rowwise_fp8=True,
 )
 ROTARY_GPT = Architecture(
     name="GPTForCausalLM",
@@ -179,6 +181,7 @@ ROTARY_GPT = Architecture(
     keys=(keys.joint_bias, keys.gpt, keys.rotary_pct),
     objections=(objections.gpt,),
     joint_biases=_LAYER_BIASES,
+    takes_rowwise_fp8=True,
 )
 OPT = Architecture(
     name="OPTForCausalLM",
@@ -198,6 +201,7 @@ SEQUENTIAL_FALCON = Architecture(
     keys=(keys.joint_bias, keys.falcon),
     objections=(objections.fixed_epsilon, objections.one_kind_of_positions, objections.falcon),
     joint_biases=_LAYER_BIASES,
+    takes_rowwise_fp8=True,
 )
 FALCON = replace(
     SEQUENTIAL_FALCON,
@@ -213,6 +217,7 @@ BLOOM = Architecture(
     objections=(objections.fixed_epsilon,),
     biases=_LAYER_BIASES,
     pipelines=False,
+    takes_rowwise_fp8=True,
 )
 MPT = Architecture(
     name="MPTForCausalLM",
@@ -233,6 +238,7 @@ COHERE = Architecture(
     joint_biases=names("qkv out"),
     rotates_neighbours=True,
     embedding_axes=(0,),
+    takes_rowwise_fp8=True,
 )
 OLMO = Architecture(
     name="DbrxForCausalLM",
@@ -240,6 +246,7 @@ OLMO = Architecture(
     needs=_BIASLESS_NORMS,
     allows=_ACTIVATIONS | names("rope-scaling qkv-clip"),
     keys=(keys.joint_bias, keys.clip_qkv),
+    takes_rowwise_fp8=True,
 )
 DBRX = replace(
     OLMO,
@@ -248,6 +255,7 @@ DBRX = replace(
     allows=_EXPERTS | names("rope-scaling qkv-clip"),
     keys=(*OLMO.keys, keys.moe),
     fuses_gate=True,
+    takes_rowwise_fp8=False,
 )
 DEEPSEEK_V2 = Architecture(
     name="DeepseekV2ForCausalLM",

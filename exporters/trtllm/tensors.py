@@ -83,10 +83,11 @@ class Sharder:
 
     def _qk_norms(self, source: str, attention: Attention) -> Iterator[tuple[str, Shards]]:
         """A gain for each head is stored as [heads, channels], and cut like the heads."""
+        size = attention.head_dim
         for which, heads in (("q", attention.heads), ("k", attention.kv_heads)):
             for kind, tensor in self._plain(f"{source}.{which}_norm").items():
                 is_shared = attention.qk_norm_span == "head"
-                shards = [tensor] * self.tp if is_shared else self._by_heads(tensor.reshape(heads, -1), heads)
+                shards = [tensor] * self.tp if is_shared else self._by_heads(tensor.reshape(heads, size), heads)
                 yield f"attention.{which}_layernorm.{kind}", shards
 
     def _qkv(self, source: str, attention: Attention) -> Linear:

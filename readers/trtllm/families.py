@@ -11,11 +11,13 @@ from ...canonical.model import Model
 from ...canonical.parts.mlp import Mlp
 from ...canonical.parts.norm import Norm
 from ...canonical.rewrite import with_norm_offset
+from ...common.coded import Coded
 from ...common.errors import UnsupportedError
 from ...families import family_expressing
 from ...tensors.dtypes import F32
 
 _GEMMAS = ("gemma", "gemma2", "gemma3_text")
+_ERF_GELU = Coded("erf-gelu", "MPT's GELU is read in its own form, erf, though the engine computes the tanh form.")
 _SHARED_CLASSES = ("gpt_neox", "olmo")
 """The families that the GPT and DBRX classes suggest, though they serve several."""
 _REMOVALS: tuple[Callable[[Config], Config], ...] = (
@@ -29,6 +31,9 @@ _REMOVALS: tuple[Callable[[Config], Config], ...] = (
 def as_its_family_stores_it(model: Model) -> Model:
     if model.family in _GEMMAS:
         return with_norm_offset(model, True)
+    if model.family == "mpt" and model.config.layers[0].mlp.activation == "gelu-tanh":
+        config = model.config.map(Mlp, lambda mlp: replace(mlp, activation="gelu-erf"))
+        return replace(model, config=config, warnings=(*model.warnings, _ERF_GELU))
     for form in _forms(model) if model.family in _SHARED_CLASSES else ():
         with suppress(UnsupportedError):
             return replace(form, family=family_expressing(form.config, model.family)[0].model_type)

@@ -212,7 +212,9 @@ class Checkpoint:
         if its.qk_norm:
             q, k = self.qk_norm(q, at + "attention.q_layernorm"), self.qk_norm(k, at + "attention.k_layernorm")
         if "rope" in its.positions:
-            q, k = (self.rotate(each, int(size * its.rotary_pct), index, its.positions == "rope_gptj") for each in (q, k))
+            q, k = (
+                self.rotate(each, int(size * its.rotary_pct), index, its.positions == "rope_gptj") for each in (q, k)
+            )
         k, v = (np.repeat(each, heads // kv_heads, axis=1) for each in (k, v))
         is_simpler_class = self.quantization.get("quant_algo") == "FP8_PER_CHANNEL_PER_TOKEN"
         return self.attend(q * (1 if is_simpler_class else its.score_factor), k, v, at, index)
@@ -234,7 +236,9 @@ class Checkpoint:
         q_b = np.array(self.take(at + "attention.q_b_proj", heads * (plain + turned), queries.shape[-1]))
         kv_b = np.reshape(self.take(at + "attention.kv_b_proj", 2 * heads * plain, rank), (self.tp, 2, heads, -1, rank))
         keys, values = kv_b.swapaxes(-1, -2).swapaxes(0, 1)
-        assert np.array_equal(np.reshape(self.take(at + "attention.k_b_proj_trans", heads * rank, plain), keys.shape), keys)
+        assert np.array_equal(
+            np.reshape(self.take(at + "attention.k_b_proj_trans", heads * rank, plain), keys.shape), keys
+        )
         q = queries @ q_b.reshape(self.tp, heads, plain + turned, -1).swapaxes(-1, -2)
         q[..., plain:] = self.rotate(q[..., plain:], turned, index, True)
         shared = np.broadcast_to(self.rotate(shared, turned, index, True), q[..., plain:].shape)

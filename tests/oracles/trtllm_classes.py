@@ -49,7 +49,9 @@ def _classic(bias=True):
 
 def _fixed(c, **more):
     """The older classes: no stages, no grouped queries, and the default epsilon."""
-    return _classic() | {"pipelines": False, "kv_heads": c["num_attention_heads"], "eps": 1e-5, "final_eps": 1e-5} | more
+    return (
+        _classic() | {"pipelines": False, "kv_heads": c["num_attention_heads"], "eps": 1e-5, "final_eps": 1e-5} | more
+    )
 
 
 def _llama(c):
@@ -136,7 +138,20 @@ def _glm(c):
     return own | {"qkv_bias": c.get("add_qkv_bias", True)}
 
 
-_OWN_HEAD_SIZE = "Llama Mistral Mixtral Qwen2 Qwen2Moe Qwen3 Qwen3Moe Gemma Gemma2 Gemma3 GPT Cohere".split()
+_OWN_HEAD_SIZE = [
+    "Llama",
+    "Mistral",
+    "Mixtral",
+    "Qwen2",
+    "Qwen2Moe",
+    "Qwen3",
+    "Qwen3Moe",
+    "Gemma",
+    "Gemma2",
+    "Gemma3",
+    "GPT",
+    "Cohere",
+]
 _CLASSES = {
     **dict.fromkeys(("Llama", "Mistral", "Mixtral"), _llama),
     **dict.fromkeys(("Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe"), _qwen),

@@ -5,7 +5,7 @@ import yaml
 import weightcast
 from oracles import trtllm, trtllm_source
 
-from .models import IDS, tiny
+from .models import CASES, IDS, MORE_CASES, tiny
 
 
 def windows_of(folder):
@@ -54,7 +54,35 @@ def model_of(case, **config):
     return tiny(case, **(DEEPSEEK if case.startswith("deepseek-v2") else {}) | config)
 
 
+_TILED_SIZES = {
+    **dict.fromkeys(("hidden_size", "n_embd", "d_model", "moe_intermediate_size"), 256),
+    **dict.fromkeys(("intermediate_size", "n_inner", "ffn_dim"), 1024),
+    **dict.fromkeys(("shared_intermediate_size", "shared_expert_intermediate_size"), 512),
+    **dict.fromkeys(("num_attention_heads", "n_head", "n_heads"), 8),
+    "head_dim": 32,
+    "ffn_config": {"ffn_hidden_size": 256, "moe_num_experts": 4, "moe_top_k": 2},
+}
+
+
+def tiled(case, **changes):
+    """An fp16 model whose sizes suit every quantised kernel at tp 2, and the attention plugin."""
+    _, config = (CASES | MORE_CASES)[case]
+    return tiny(case, dtype="float16", **{key: size for key, size in _TILED_SIZES.items() if key in config} | changes)
+
+
 def tolerance(model):
     """The tanh form of GELU stands in for erf."""
     has_erf = any(type(module).__name__ in ("GELU", "GELUActivation") for module in model.module.modules())
     return 5e-3 if has_erf else 2e-4
+
+
+def greedy(hub_id):
+    """A prompt's ids, and those followed by what transformers generates in fp32."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    prompt = AutoTokenizer.from_pretrained(hub_id)(
+        "The capital of France is Paris, and the capital of Italy is"
+    ).input_ids
+    module = AutoModelForCausalLM.from_pretrained(hub_id, dtype=torch.float32)
+    return prompt, module.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=12)[0].tolist()

@@ -7,7 +7,7 @@ import pytest
 
 import weightcast
 from support.models import IDS, LLAMA3, MORE_CASES, reference_logits, tiny
-from support.trtllm import FURTHER_CASES, WITHOUT_STAGES, executed_logits, model_of, tolerance
+from support.trtllm import FURTHER_CASES, WITHOUT_STAGES, executed_logits, greedy, model_of, tiled, tolerance
 
 
 def files(folder):
@@ -36,7 +36,9 @@ def test_there_and_back(case, tmp_path):
     assert [key for key in anew | direct if anew.get(key) != direct.get(key)] == []
 
     weightcast.export(tmp_path / "wide", tmp_path / "hf", "hf")
-    module = AutoModelForCausalLM.from_pretrained(tmp_path / "hf", attn_implementation=model.module.config._attn_implementation)
+    module = AutoModelForCausalLM.from_pretrained(
+        tmp_path / "hf", attn_implementation=model.module.config._attn_implementation
+    )
     np.testing.assert_allclose(reference_logits(module, IDS), model.logits(), atol=tolerance(model))
 
 
@@ -72,7 +74,12 @@ def test_any_other_family_is_right_or_refused(case, tmp_path):
     ("case", "overrides", "options", "message"),
     [
         ("gptj", {"layer_norm_epsilon": 1e-3}, {}, "a norm epsilon of 0.001"),
-        ("gpt-neox", {"rope_parameters": LLAMA3 | {"rope_theta": 5000.0, "partial_rotary_factor": 0.5}}, {}, "rope-scaling"),
+        (
+            "gpt-neox",
+            {"rope_parameters": LLAMA3 | {"rope_theta": 5000.0, "partial_rotary_factor": 0.5}},
+            {},
+            "rope-scaling",
+        ),
         ("gpt-neox", {}, {"pp": 2}, "GPTNeoXForCausalLM has no pipeline stages"),
         ("falcon-40b", {"layer_norm_epsilon": 1e-3}, {}, "a norm epsilon of 0.001"),
         ("bloom", {}, {"pp": 2}, "BloomForCausalLM has no pipeline stages"),
@@ -107,3 +114,26 @@ def test_deepseeks_caveats(tmp_path):
     source = model_of("deepseek-v2").path
     report = weightcast.export(source, tmp_path, "trtllm", overrides={"rms_norm_eps": 1e-3}, verify=True)
     assert [warning.code for warning in report.warnings] == ["trtllm-norm-epsilon", "trtllm-latent-attention"]
+
+
+@pytest.mark.parametrize(
+    ("hub_id", "options"), [("EleutherAI/pythia-70m", {"tp": 2}), ("ibm-granite/granite-4.0-350m", {"tp": 2, "pp": 2})]
+)
+def test_real_models_give_transformers_greedy_tokens(hub_id, options, tmp_path):
+    prompt, ids = greedy(hub_id)
+    logits = executed_logits(hub_id, tmp_path, ids[:-1], **options)
+    assert logits[len(prompt) - 1 :].argmax(-1).tolist() == ids[len(prompt) :]
+
+
+@pytest.mark.parametrize("case", ["granite", "falcon-40b", "stablelm", "glm", "cohere"])
+def test_fp8_by_rows(case, tmp_path):
+    """Its attention has no scale of its own, so Granite's goes into q."""
+    model = tiled(case)
+    logits = executed_logits(model.path, tmp_path, tp=2, quant="fp8", verify=True)
+    assert np.linalg.norm(logits - model.logits()) < 0.2 * np.linalg.norm(model.logits())
+
+
+@pytest.mark.parametrize("case", ["gptj", "mpt", "persimmon", "dbrx", "phi3-longrope"])
+def test_fp8_by_rows_is_refused_where_its_layers_fall_short(case, tmp_path):
+    with pytest.raises(weightcast.UnsupportedError, match="simpler layers"):
+        weightcast.export(tiny(case).path, tmp_path, "trtllm", quant="fp8")
