@@ -29,8 +29,8 @@ from .rules import (
     WholeHeads,
     positive,
 )
-from .rules.keys import is_stated
 from .rules.rope import rope_sections
+from .rules.stated import is_stated
 
 
 class NestedBase(Rotary):

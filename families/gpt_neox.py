@@ -19,6 +19,7 @@ from .rules import (
     Activation,
     Key,
     Rotary,
+    Rule,
     Switch,
     WholeHeads,
     epsilon,
@@ -36,7 +37,7 @@ class NeoxRope(Rotary):
         return {**values, **{key: values[usual] for key, usual in NEOX_KEYS.items()}}
 
 
-RULES = (
+RULES: tuple[Rule, ...] = (
     *llama.SIZES,
     Key("intermediate_size", "mlp.width"),
     epsilon("layer_norm_eps"),

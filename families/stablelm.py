@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from . import llama
+from . import gpt_neox, llama
 from .base.family import Family
 from .rules import (
-    Activation,
     Key,
     Rotary,
     Switch,
-    WholeHeads,
-    epsilon,
     flag,
 )
 from .rules.rope_scaling import SHARE
@@ -24,16 +21,12 @@ STABLELM = Family(
     | {"vocab_size": 50304, "hidden_size": 2560, "intermediate_size": 6912, "num_key_value_heads": 32}
     | {"max_position_embeddings": 4096, "layer_norm_eps": 1e-5, SHARE: 0.25},
     (
-        *llama.SIZES,
-        Key("intermediate_size", "mlp.width"),
+        *gpt_neox.RULES,
         Key("num_key_value_heads", "attention.kv_heads"),
-        epsilon("layer_norm_eps"),
-        Activation("hidden_act"),
         Rotary(partial=True),
         *flag("use_qkv_bias", "attention.qkv_bias"),
         Switch("qk_layernorm", HEAD_NORMS),
         Switch("use_parallel_residual", {"wiring.placement": "parallel"}),
-        WholeHeads(),
     ),
     [llama.NAMES.having({module: name + ".norms.{head}" for module, name in llama.QK_LAYERNORMS.items()})],
     {"norm.kind": "layer"},

@@ -14,7 +14,7 @@ from ...common.fields import Fields
 from ..naming import Naming
 from ..rules import Requires, Rule, changed
 from ..rules.draft import Draft, checked_path
-from ..rules.keys import with_defaults
+from ..rules.stated import with_defaults
 from .wrapper import Wrapper
 
 UNMODELLED: Mapping[str, Any] = {

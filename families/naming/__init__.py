@@ -82,7 +82,7 @@ class Naming:
         for spec in config.tensors():
             held[self._name(spec, end=self.first_layer + len(config.layers))].append(spec)
         steps = self._all_steps()
-        slots = {}
+        slots: dict[str, Slot] = {}
         for name, specs in held.items():
             if self.fused_order:
                 specs.sort(key=self._place_when_fused)

@@ -2,6 +2,7 @@
 
 from .draft import Draft
 from .experts import DenseLayersFirst, ExpertLayers, SharedExperts, SparseLayers, grouped_sigmoid_routing
+from .groups import OnlyWith, Section
 from .keys import (
     ACTIVATIONS,
     ALL_BIASES,
@@ -9,20 +10,18 @@ from .keys import (
     SILU,
     Activation,
     Key,
-    OnlyWith,
     Requires,
     Rule,
-    Section,
     Switch,
     WholeHeads,
     Written,
-    changed,
     epsilon,
     flag,
     positive,
     sizes,
 )
 from .rope import Rotary
+from .stated import changed
 from .window import FULL, LINEAR, SLIDING, Window, all_but_every, layer_types
 
 __all__ = [

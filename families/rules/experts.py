@@ -12,7 +12,8 @@ from ...canonical.parts.mlp import Mlp
 from ...common.errors import InputError
 from ...common.fields import Fields, boolean, count, integer, list_of, number
 from .draft import Draft
-from .keys import Key, OnlyWith, Requires, Rule, flag
+from .groups import OnlyWith
+from .keys import Key, Requires, Rule, flag
 
 
 @dataclass(frozen=True)

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from ...canonical.config import Config
 from ...canonical.parts.attention import Attention
-from ...canonical.parts.base import Part
 from ...canonical.parts.mlp import Mlp
 from ...common import limits
 from ...common.errors import UnsupportedError, listing
@@ -103,42 +101,6 @@ class Written:
 
 
 @dataclass(frozen=True)
-class Section:
-    """Rules for the keys of a nested object, and what transformers takes for those that it lacks."""
-
-    name: str
-    rules: Sequence[Rule]
-    defaults: Mapping[str, Any] = field(default_factory=dict)
-
-    def read(self, fields: Fields, draft: Draft) -> None:
-        section = with_defaults(fields.section(self.name), self.defaults)
-        for rule in self.rules:
-            rule.read(section, draft)
-
-    def write(self, config: Config) -> Mapping[str, Any]:
-        return {self.name: _written(self.rules, config)}
-
-
-@dataclass(frozen=True)
-class OnlyWith:
-    """Rules whose keys are written only for a model that has a part of this kind."""
-
-    kind: type[Part]
-    rules: Sequence[Rule]
-
-    def read(self, fields: Fields, draft: Draft) -> None:
-        for rule in self.rules:
-            rule.read(fields, draft)
-
-    def write(self, config: Config) -> Mapping[str, Any]:
-        return _written(self.rules, config) if config.find(self.kind) else {}
-
-
-def _written(rules: Sequence[Rule], config: Config) -> dict[str, Any]:
-    return {key: value for rule in rules for key, value in rule.write(config).items()}
-
-
-@dataclass(frozen=True)
 class Requires:
     """A key that changes the model unless it is absent or has this `value`, which is the only one that is modelled."""
 
@@ -215,17 +177,3 @@ def positive(value: Any) -> float:
     if (parsed := number(value)) <= 0:
         raise ValueError("above 0")
     return parsed
-
-
-def changed(fields: Fields, values: Mapping[str, Any]) -> Fields:
-    """`fields` as if its file had these values."""
-    return Fields({**fields.values, **values}, fields.origin, fields.prefix, fields.asked)
-
-
-def with_defaults(fields: Fields, defaults: Mapping[str, Any]) -> Fields:
-    return Fields(ChainMap(dict(fields.values), dict(defaults)), fields.origin, fields.prefix, fields.asked)
-
-
-def is_stated(fields: Fields, key: str) -> bool:
-    """Whether the file itself gives a value, rather than the defaults that lie behind it."""
-    return fields.raw(key) is not None and key in getattr(fields.values, "maps", [fields.values])[0]

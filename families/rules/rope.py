@@ -16,8 +16,8 @@ from ...canonical.parts.rope import (
 from ...common.errors import InputError, UnsupportedError, listing
 from ...common.fields import Fields, number, text
 from .draft import Draft
-from .keys import changed, is_stated
 from .rope_scaling import ORIGINAL, PLAIN, SHARE, read_scaling, short_context, write_scaling
+from .stated import changed, is_stated
 from .window import FULL, SLIDING
 
 KINDS = {kind: kind for kind in ("default", "linear", "dynamic", "llama3", "yarn", "longrope")}
