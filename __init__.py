@@ -12,6 +12,8 @@ from .common.errors import InputError, StorageError, UnsupportedError, Verificat
 from .version import __version__
 
 if TYPE_CHECKING:
+    from .app.deployment.planner import plan
+    from .app.deployment.report import DeploymentPlan
     from .app.exporting import ExportReport, export
     from .app.inspection import Inspection, inspect
     from .app.loading import load
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
     from .verification.report import VerificationReport
 
 __all__ = [
+    "DeploymentPlan",
     "ExportReport",
     "InputError",
     "Inspection",
@@ -35,11 +38,13 @@ __all__ = [
     "export",
     "inspect",
     "load",
+    "plan",
     "verify",
 ]
 
 # Imported on first use, so that `weightcast --help` does not wait for numpy.
 _MODULES = {
+    "DeploymentPlan": "app.deployment.report",
     "ExportReport": "app.exporting",
     "Inspection": "app.inspection",
     "Model": "canonical.model",
@@ -48,6 +53,7 @@ _MODULES = {
     "export": "app.exporting",
     "inspect": "app.inspection",
     "load": "app.loading",
+    "plan": "app.deployment.planner",
     "verify": "app.verifying",
 }
 

@@ -60,6 +60,18 @@ def builder_settings(context: int, length: int | None = None, batch: int | None 
     }
 
 
+def serve_command(engine: str, batch: object, step_tokens: int, has_tokenizer: bool, has_options: bool) -> str:
+    """The server's own defaults ask for more requests than the engine has room for, and cut prompts at 8192 tokens."""
+    engine = f"./{engine}" if engine.startswith("-") else engine
+    words = ["trtllm-serve", engine, "--backend", "trt", "--tokenizer", engine if has_tokenizer else "TOKENIZER_DIR"]
+    words += ["--max_batch_size", str(batch)]
+    if step_tokens > BATCH_TOKENS:
+        words += ["--max_num_tokens", str(step_tokens)]
+    if has_options:
+        words += ["--extra_llm_api_options", f"{engine}/{SERVER_FILE}"]
+    return shlex.join(words)
+
+
 def build_commands(path: str, context: int) -> list[str]:
     """The builder reads only local folders, and takes one whose name ends in .json for a config file."""
     folder, fetch = path.rstrip("/"), []

@@ -1,0 +1,98 @@
+"""What a sequence in progress keeps on a GPU: keys and values for its tokens, and the state of recurrent layers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ...canonical.model import Model
+from ...canonical.parts.attention import Attention
+from ...canonical.parts.base import Op
+from ...canonical.parts.delta_net import DeltaNet
+from ...canonical.parts.latent_attention import LatentAttention
+from ...canonical.parts.layer import Layer
+from ...canonical.parts.mamba2 import Mamba2
+from ...canonical.parts.short_conv import ShortConv
+from ...common.arithmetic import ceil_div
+from ...common.errors import UnsupportedError
+from ...common.fields import Fields, count, integer, list_of, text
+
+_CACHE_BYTES, _STATE_BYTES = 2, 4
+
+
+class LayerCache(NamedTuple):
+    """In bytes, on one GPU."""
+
+    per_token: int = 0
+    window: int | None = None
+    """The most tokens that it keeps."""
+    fixed: int = 0
+
+    def size(self, tokens: int) -> int:
+        return self.fixed + self.per_token * min(tokens, self.window or tokens)
+
+
+def size_of(layers: Sequence[LayerCache], tokens: int) -> int:
+    return sum(layer.size(tokens) for layer in layers)
+
+
+def layer_caches(model: Model, tp: int) -> list[LayerCache]:
+    """One for each layer. For a model that is known by name only, it is an estimate from the usual keys."""
+    if model.is_modelled:
+        return [_of_layer(layer, model.config.hidden_size, tp) for layer in model.config.layers]
+    return _from_keys(text_settings(model), tp)
+
+
+def _of_layer(layer: Layer, hidden_size: int, tp: int) -> LayerCache:
+    caches = [_of_op(op, hidden_size, tp) for op in layer.ops if op.MIXES_TOKENS]
+    if len(caches) > 1:
+        raise UnsupportedError("weightcast cannot count the cache of a layer that mixes tokens twice.")
+    return caches[0] if caches else LayerCache()
+
+
+def _of_op(op: Op, hidden_size: int, tp: int) -> LayerCache:
+    match op:
+        case Attention(kv_layer=None):
+            return _keys_and_values(op.kv_heads, op.head_dim, op.window or op.chunk, tp)
+        case Attention():
+            return LayerCache()
+        case LatentAttention():  # Every GPU keeps the whole latent.
+            return LayerCache((op.kv_rank + op.rope.dims) * _CACHE_BYTES)
+        case Mamba2():
+            return _recurrent(op.width * op.state_size + (op.conv_width - 1) * op.conv_channels, tp)
+        case DeltaNet():
+            convolved = 2 * op.key_width + op.value_width
+            return _recurrent(op.value_width * op.key_dim + (op.conv_width - 1) * convolved, tp)
+        case ShortConv():
+            return _recurrent((op.conv_width - 1) * hidden_size, tp)
+    raise UnsupportedError(f"weightcast cannot count the cache of {type(op).__name__} layers.")
+
+
+def _keys_and_values(kv_heads: int, head_dim: int, window: int | None, tp: int) -> LayerCache:
+    """With fewer kv heads than GPUs, each GPU keeps a copy of one."""
+    return LayerCache(2 * ceil_div(kv_heads, tp) * head_dim * _CACHE_BYTES, window)
+
+
+def _recurrent(values: int, tp: int) -> LayerCache:
+    return LayerCache(fixed=ceil_div(values, tp) * _STATE_BYTES)
+
+
+def text_settings(model: Model) -> Fields:
+    """The keys of the language model, in the config of a model that is known by name only."""
+    whole = Fields(model.checkpoint.config if model.checkpoint else {}, "The model's config")
+    inner = (whole.section(key) for key in ("text_config", "llm_config", "language_config"))
+    return next((section for section in inner if section.values), whole)
+
+
+def _from_keys(keys: Fields, tp: int) -> list[LayerCache]:
+    layers, heads = keys.get("num_hidden_layers", count), keys.get("num_attention_heads", count)
+    if rank := keys.get("kv_lora_rank", integer, 0):
+        return [LayerCache((rank + keys.get("qk_rope_head_dim", integer, 0)) * _CACHE_BYTES)] * layers
+    kv_heads = keys.get("num_key_value_heads", count, heads)
+    head_dim = keys.get("head_dim", integer, 0) or keys.get("hidden_size", count) // heads
+    by_type = {
+        "sliding_attention": _keys_and_values(kv_heads, head_dim, keys.get("sliding_window", integer, None), tp),
+        "linear_attention": LayerCache(),
+    }
+    types = keys.get("layer_types", list_of(text), ("full_attention",) * layers)
+    return [by_type.get(kind, _keys_and_values(kv_heads, head_dim, None, tp)) for kind in types]

@@ -1,0 +1,40 @@
+"""The commands from a source to a running server."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from collections.abc import Iterator
+
+from ...canonical.model import Model
+from ...exporters.trtllm.serving import BATCH_TOKENS, serve_command, server_files
+from .routes import TARGETS, Route
+
+CALIBRATION_FILE = "calibration.txt"
+
+
+def commands_for(route: Route, model: Model, context: int, batch: int) -> Iterator[str]:
+    folder = "checkpoint" if route.name == "engine" else "model"
+    yield shlex.join(["weightcast", "export", TARGETS[route.name], *_export_words(route, model, folder)])
+    if route.name == "engine":
+        yield f"weightcast build {folder} engine --max-seq-len {context} --max-batch-size {batch}"
+        yield serve_command("engine", batch, context, model.tokenizer is not None, bool(server_files(model.config)))
+        return
+    flags = {"tp_size": route.tp, "pp_size": route.pp, "max_seq_len": context, "max_batch_size": batch}
+    flags |= {"max_num_tokens": context} if context > BATCH_TOKENS else {}
+    yield " ".join(["trtllm-serve", folder, "--backend pytorch", *(f"--{key} {value}" for key, value in flags.items())])
+
+
+def _export_words(route: Route, model: Model, folder: str) -> Iterator[str]:
+    origin = model.origin
+    yield from (origin.source or "SOURCE", folder)
+    for adapter in origin.loras:
+        yield from ("--lora", adapter)
+    for flag, address in (("--tokenizer", origin.tokenizer), ("--config", origin.config)):
+        yield from (flag, address) if address else ()
+    for key, value in origin.overrides.items():
+        yield from ("--set", f"{key}={json.dumps(value)}")
+    for key, value in route.flags.items():
+        yield from () if key in ("tp", "pp") and value == 1 else (f"--{key}", str(value))
+    if route.needs_data:
+        yield from ("--calibrate", CALIBRATION_FILE)

@@ -1,0 +1,93 @@
+"""The few sizes of a model that decide how it is split, and what it needs beside its weights."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ...canonical.model import Model
+from ...canonical.parts.attention import Attention
+from ...canonical.parts.experts import Experts
+from ...canonical.parts.latent_attention import LatentAttention
+from ...canonical.parts.mlp import Mlp
+from ...common.errors import UnsupportedError
+from ...common.fields import count, integer
+from .cache import text_settings
+
+RUNTIME_BYTES = 1_500_000_000
+"""An estimate of what CUDA, NCCL and the runtime take on each GPU."""
+
+
+@dataclass(frozen=True)
+class Sizes:
+    layers: int
+    hidden: int
+    widest_mlp: int
+    """The channels that one token passes through in an MLP, or in all of its active experts."""
+    heads: int
+    kv_heads: int
+    vocabulary: int
+    context: int
+    matrices: tuple[int, ...] = ()
+    """For each layer of a modelled family, the parameters that a quantiser rounds."""
+
+    @classmethod
+    def of(cls, model: Model) -> Sizes:
+        return cls._modelled(model) if model.is_modelled else cls._by_name(model)
+
+    @classmethod
+    def _modelled(cls, model: Model) -> Sizes:
+        config = model.config
+        widths = [mlp.width for mlp in config.find_all(Mlp)]
+        widths += [experts.active * experts.expert.width for experts in config.find_all(Experts)]
+        attention, latent = config.find(Attention), config.find(LatentAttention)
+        heads = attention.heads if attention else latent.heads if latent else 1
+        matrices = {
+            layer: sum(
+                spec.shape[0] * spec.shape[1]
+                for spec in layer.tensors(config.hidden_size)
+                if spec._replace(layer=0).is_layer_matrix
+            )
+            for layer in set(config.layers)
+        }
+        return cls(
+            len(config.layers),
+            config.hidden_size,
+            max(widths, default=0),
+            heads,
+            attention.kv_heads if attention else heads,
+            config.vocab_size,
+            config.context,
+            tuple(matrices[layer] for layer in config.layers),
+        )
+
+    @classmethod
+    def _by_name(cls, model: Model) -> Sizes:
+        keys = text_settings(model)
+        hidden, heads = keys.get("hidden_size", count), keys.get("num_attention_heads", count)
+        in_experts = keys.get("moe_intermediate_size", integer, 0) * keys.get("num_experts_per_tok", integer, 0)
+        return cls(
+            keys.get("num_hidden_layers", count),
+            hidden,
+            max(keys.get("intermediate_size", integer, 4 * hidden), in_experts),
+            heads,
+            keys.get("num_key_value_heads", count, heads),
+            keys.get("vocab_size", count),
+            keys.get("max_position_embeddings", count),
+        )
+
+    def matrix_parameters(self, layers: range) -> int:
+        return sum(self.matrices[index] for index in layers)
+
+    def activation_bytes(self, tokens: int, batch: int, tp: int) -> int:
+        """An estimate: the buffers of one layer for the tokens of one step in 16 bits, and the logits in 32."""
+        return (
+            2 * tokens * (4 * self.hidden + (3 * self.widest_mlp + 4 * self.hidden) // tp) + 4 * batch * self.vocabulary
+        )
+
+    def refuse_split(self, tp: int, pp: int, whole_kv_heads: bool) -> None:
+        """What the PyTorch backend asks of a split. With `whole_kv_heads` it cannot copy a kv head to several GPUs."""
+        shares_kv_heads = self.kv_heads % tp == 0 or (tp % self.kv_heads == 0 and not whole_kv_heads)
+        if self.heads % tp or not shares_kv_heads or pp > self.layers:
+            raise UnsupportedError(
+                f"{self.layers} layers of {self.heads} heads cannot be split by tp {tp} and pp {pp}."
+            )

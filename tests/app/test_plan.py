@@ -1,0 +1,86 @@
+import json
+import shlex
+
+import pytest
+from safetensors.torch import load_file
+
+import weightcast
+from support.cli import run
+from support.models import CORPUS, tiny
+
+WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "head_dim": 64, "num_hidden_layers": 7}
+TOKENS = {"context": 100, "batch": 3}
+
+
+def weight_bytes(folder):
+    return [sum(each.nbytes for each in load_file(file).values()) for file in folder.glob("*.safetensors")]
+
+
+@pytest.mark.parametrize(("case", "gpus"), [("llama", "2xH100"), ("mixtral", "2xB200")])
+def test_the_printed_exports_have_the_promised_sizes(case, gpus, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "calibration.txt").write_text(CORPUS)
+    deployments = weightcast.plan(tiny(case, dtype="bfloat16", **WIDE).path, gpus, **TOKENS).deployments
+    assert {(each.route, each.tp) for each in deployments} == {(r, tp) for r in ("engine", "pytorch") for tp in (1, 2)}
+    assert len({each.scheme for each in deployments}) >= 4
+    for each in {each.commands[0]: each for each in deployments}.values():
+        words = shlex.split(each.commands[0])[1:]
+        result = run(*words, "--force")
+        assert result.code == 0, result.err
+        assert each.file_bytes == (max if each.route == "engine" else sum)(weight_bytes(tmp_path / words[3]))
+        if each.route == "engine":
+            built = run(*shlex.split(each.commands[1])[1:], "--dry-run", "--json").json
+            assert built["usage"] == [each.commands[2]]
+
+
+def only(plan, route="pytorch", tp=1):
+    return next(each for each in plan.deployments if (each.route, each.tp, each.scheme) == (route, tp, "16 bits"))
+
+
+@pytest.mark.parametrize(
+    ("case", "per_token", "per_sequence"),
+    [
+        ("llama", 3 * 2 * 2 * 16 * 2, 100 * 384),
+        ("mistral-window", 384, 11 * 384),
+        ("gemma3", 3 * 192, (11 + 100 + 11) * 192),
+        ("deepseek-v3", 3 * (40 + 10) * 2, 100 * 300),
+        ("nemotron-h", 192, 100 * 192 + 2 * 4 * (120 * 7 + 3 * 148)),
+    ],
+)
+def test_windows_latents_and_states_are_counted_as_they_are(case, per_token, per_sequence):
+    found = only(weightcast.plan(tiny(case).path, "H100", **TOKENS))
+    assert (found.cache_bytes_per_token, found.cache_bytes_per_sequence) == (per_token, per_sequence)
+
+
+def test_the_most_faithful_that_fits_is_recommended():
+    source = tiny(dtype="bfloat16", **WIDE).path
+    roomy = weightcast.plan(source, "H100", **TOKENS)
+    best = roomy.recommended
+    assert (best.route, best.scheme) == ("pytorch", "16 bits")
+    needed = best.weight_bytes + best.overhead_bytes + 3 * best.cache_bytes_per_sequence
+    assert weightcast.plan(source, f"{needed / 1e9 + 1e-9:.9f}GB-hopper", **TOKENS).recommended.scheme == "16 bits"
+    assert weightcast.plan(source, f"{needed / 1e9 - 1e-6:.9f}GB-hopper", **TOKENS).recommended.scheme.startswith("fp8")
+    assert "fp8" not in json.dumps(weightcast.plan(source, "A100", **TOKENS).to_dict())
+
+
+def test_if_nothing_fits_the_least_that_would_is_named_and_does():
+    source = tiny(dtype="bfloat16", **WIDE).path
+    found = weightcast.plan(source, "1.55GB-ada", context=128, batch=30)
+    assert found.recommended is None
+    more = found.advice[-1].partition(" would do")[0]
+    assert weightcast.plan(source, more, context=128, batch=30).recommended
+    assert "each would need 2 GB" in " ".join(found.advice)
+
+
+def test_a_missing_route_has_its_reason():
+    assert "does not list GPT2LMHeadModel" in run("plan", tiny("gpt2").path, "--gpus", "L4").out
+    assert "needs an Ampere GPU" in run("plan", tiny().path, "--gpus", "2 x nvidia t4").out
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [(["2xL4OS"], "Did you mean L4"), (["0xH100"], "from 1 to"), (["H100", "--context", 999], "the model's 128")],
+)
+def test_bad_input_gets_one_message(flags, message):
+    result = run("plan", tiny().path, "--gpus", *flags)
+    assert result.code == 2 and message in result.err
