@@ -36,12 +36,12 @@ class Architecture:
     takes: Set[str] = frozenset()
     """Those that it computes if the file asks. A model with any other is refused."""
     head: Literal["any", "tied", "own"] = "any"
-    positions: Positions = field(default_factory=Positions)
+    positions: Rule = field(default_factory=Positions)
     layers: Rule = same_layers
     """Which kinds of op it has in which layers."""
     rules: Sequence[Rule] = ()
     by_layer: Sequence[str] = ()
-    """The fields of attention, besides its window and rope, that `rules` judge layer by layer."""
+    """The fields of attention, besides its window and rope, that rules judge layer by layer; and the MLP's width."""
     families: Sequence[str] = ()
     """The model types that it is tried first for, besides the one of its name."""
 
@@ -67,13 +67,19 @@ class Architecture:
 
     def _require_alike_layers(self, config: Config) -> None:
         """So a feature that the model has anywhere, it has throughout, and one value of a key is right for all."""
-        config = config.map_attention(self._without_own_fields)
-        require(len(set(config.find_all(Norm))) == 1, "has one kind of norm, with one epsilon")
+        attentions = {self._shared_fields(each) for each in config.find_all(Attention)}
+        require(len(attentions) < 2, "has the same attention in all layers")
+        own_norms = dict.fromkeys({"qk_norm", "v_norm"}.intersection(self.by_layer))
+        norms = set(config.map_attention(lambda each: replace(each, **own_norms)).find_all(Norm))
+        require(len(norms) == 1, "has one kind of norm, with one epsilon")
         require(only(map(Wiring.of, set(config.layers)), "places for norms"), "has no such places for norms")
         only((replace(mlp, width=1) for mlp in config.find_all(Mlp)), "kind of MLP")
+        if "width" not in self.by_layer:
+            only((op.width for layer in config.layers for op in layer.ops if isinstance(op, Mlp)), "MLP width")
         only(config.find_all(Experts), "experts")
-        only((op for op in config.find_all(Op) if isinstance(op, Attention)), "attention")
         only((op for op in config.find_all(Op) if op.MIXES_TOKENS and not isinstance(op, Attention)), "token mixer")
 
-    def _without_own_fields(self, attention: Attention) -> Attention:
-        return replace(attention, **{name: attention.default_of(name) for name in ("window", "rope", *self.by_layer)})
+    def _shared_fields(self, attention: Attention) -> tuple[object, ...]:
+        return tuple(
+            value for name, value in attention.values().items() if name not in ("window", "rope", *self.by_layer)
+        )

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from ...canonical.parts.attention import Attention
 from ...canonical.parts.mlp import Mlp
-from . import rules
+from ...families.naming.steps import RowForEachHead
+from . import gemma4, rules
 from .architecture import Architecture
-from .names import FUSED_GATE, FUSED_QKV, HALVES, MLP_NORM_AS_POST_ATTENTION, NEIGHBOURS
+from .names import FUSED_GATE, FUSED_QKV, GEMMA4, HALVES, MLP_NORM_AS_POST_ATTENTION, NEIGHBOURS, QWEN3_NEXT, QWEN35
 from .positions import Positions
 from .rope import Scalings
 from .rules import holds, key
@@ -62,6 +63,16 @@ LLAMAS = (
     ),
 )
 
+_QWEN35 = Architecture(
+    "qwen35",
+    QWEN35,
+    {"delta-net", "qk-norm", "attention-gate"},
+    {"head-size", "partial-rotary"},
+    layers=rules.delta_net_layers,
+    rules=[rules.rope_sections],
+    families=["qwen3_5_text", "qwen3_5_moe_text"],
+)
+_QWEN35_MOE = replace(_QWEN35, name="qwen35moe", needs=_QWEN35.needs | SHARED_EXPERTS | {"shared-expert-gate"})
 QWENS = (
     Architecture("qwen2", needs={"qkv-bias"}),
     Architecture("qwen3", needs={"qk-norm"}, takes=ANY_HEADS),
@@ -72,8 +83,21 @@ QWENS = (
         head="own",
     ),
     Architecture("qwen3moe", needs={"qk-norm", "experts"}, takes=ANY_HEADS),
+    replace(_QWEN35_MOE, name="qwen3next", names=QWEN3_NEXT, rules=(), families=()),
+    _QWEN35,
+    _QWEN35_MOE,
 )
 
+_GEMMA4 = Architecture(
+    "gemma4",
+    GEMMA4,
+    GEMMA | {"output-norms", "qk-norm", "v-norm", "no-norm-gain", "attention-scale"},
+    {"head-size", "logit-soft-cap", "proportional-rope", "v-from-k", "shared-kv", "layer-gain"}
+    | {"layer-inputs", "layer-input-gate", "other-sublayers", "no-input-norm"},
+    positions=gemma4.attention,
+    layers=gemma4.layers,
+    by_layer=gemma4.BY_LAYER,
+)
 GEMMAS = (
     Architecture("gemma", needs=GEMMA, takes=ANY_HEADS, head="tied", rules=[rules.gemma_scales()]),
     Architecture(
@@ -91,6 +115,8 @@ GEMMAS = (
         positions=Positions(period=6, local_rope="own"),
         rules=[rules.gemma_scales(62)],
     ),
+    _GEMMA4,
+    replace(_GEMMA4, needs=_GEMMA4.needs | SHARED_EXPERTS | {"expert-branch-norms", "router-norm", "expert-scales"}),
 )
 
 _GPT2 = Architecture("gpt2", FUSED, GPT | BIASES | {"learned-positions", "no-rope"})
@@ -115,13 +141,16 @@ GPTS = (
     Architecture("bloom", FUSED, GPT | BIASES | {"alibi", "no-rope", "embedding-norm"}),
     Architecture("mpt", FUSED, GPT | {"alibi", "no-rope"}, BIASES | {"no-norm-bias", "alibi-max-bias", "qkv-clip"}),
     Architecture(
-        "nemotron", needs={"layer-norm", "ungated-mlp", "relu2"}, takes=BIASES | {"partial-rotary"}, head="own"
+        "nemotron",
+        needs={"layer-norm", "ungated-mlp", "relu2"},
+        takes=BIASES | {"partial-rotary"},
+        head="own",
     ),
 )
 
 _COMMAND_R = Architecture(
     "command-r",
-    NEIGHBOURS,
+    NEIGHBOURS.having({}, RowForEachHead()),
     BARE_LAYER_NORM | PARALLEL,
     {"qkv-bias", "logit-scale"},
     head="tied",
@@ -141,7 +170,15 @@ WITH_LAYER_NORM = (
         needs=_COMMAND_R.needs | {"no-rope"},
         positions=Positions(period=4, always_local=True, has_rope=_if_local),
     ),
-    Architecture("stablelm", needs={"layer-norm"}, takes=PARALLEL | {"qkv-bias", "partial-rotary"}, head="own"),
+    Architecture(
+        "stablelm",
+        HALVES.having({}, RowForEachHead()),
+        needs={"layer-norm"},
+        takes=PARALLEL | {"qkv-bias", "partial-rotary", "qk-norm", "qk-norm-for-each-head", "no-norm-bias"},
+        head="own",
+        rules=[rules.stablelm_norms],
+        by_layer=["qk_norm"],
+    ),
     Architecture("olmo", NEIGHBOURS, BARE_LAYER_NORM | {"no-norm-gain"}, {"qkv-bias", "qkv-clip"}),
     Architecture(
         "dbrx",
@@ -207,6 +244,7 @@ WITH_EXPERTS = (
         needs={"experts", "unnormalized-experts", "qk-norm", "qk-norm-across-heads"},
         takes={"qkv-bias"},
         head="own",
+        rules=[holds(lambda c: c.first(Attention).kv_heads == c.first(Attention).heads, "has a kv head for each head")],
     ),
     Architecture(
         "deepseek2",

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from ...families.naming import QKV, Naming
-from ...families.naming.decay import NegativeExponential
-from ...families.naming.steps import InterleaveRope
+from ...families.naming.recurrent import NegativeExponential, with_tiled_value_heads
+from ...families.naming.steps import InterleaveHeads, InterleaveRope
 
 _MATRICES = ("gate", "up", "down")
 
@@ -54,3 +56,39 @@ NEIGHBOURS = HALVES.having({}, InterleaveRope())
 FUSED_QKV = dict.fromkeys(QKV, "attn_qkv")
 FUSED_GATE = {"mlp.gate": "ffn_up"}
 MLP_NORM_AS_POST_ATTENTION = {"mlp_norm": "post_attention_norm"}
+
+_DELTA_NET = HALVES.having(
+    {
+        **MLP_NORM_AS_POST_ATTENTION,
+        "attn.gate": "attn_q",
+        **{f"delta.{name}": "attn_qkv" for name in "qkv"},
+        "delta.gate": "attn_gate",
+        "delta.step.bias": "ssm_dt.bias",
+        "delta.decay.weight": "ssm_a",
+        "delta.conv": "ssm_conv1d",
+        "delta.gated_norm": "ssm_norm",
+        "delta.out": "ssm_out",
+    },
+    InterleaveHeads("attn.q"),
+)
+QWEN3_NEXT = _DELTA_NET.having({"delta.beta": "ssm_ba", "delta.step": "ssm_ba"}, InterleaveHeads("delta.beta"))
+QWEN35 = replace(_DELTA_NET.having({"delta.beta": "ssm_beta", "delta.step": "ssm_alpha"}), adapt=with_tiled_value_heads)
+
+GEMMA4 = HALVES.having(
+    {
+        "layer_inputs.table": "per_layer_token_embd",
+        "layer_inputs.projection": "per_layer_model_proj",
+        "layer_inputs.norm": "per_layer_proj_norm",
+        "input.gate": "inp_gate",
+        "input.out": "proj",
+        "input_out_norm": "post_norm",
+        "gain": "layer_output_scale",
+        **{f"mlp.shared.{name}": f"ffn_{name}" for name in _MATRICES},
+        "mlp.shared_norm": "ffn_norm",
+        "mlp.shared_out_norm": "post_ffw_norm_1",
+        "mlp.routed_norm": "pre_ffw_norm_2",
+        "mlp.routed_out_norm": "post_ffw_norm_2",
+        "mlp.router_norm.weight": "ffn_gate_inp.scale",
+        "mlp.expert_scales.weight": "ffn_down_exps.scale",
+    }
+)

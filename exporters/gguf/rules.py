@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
 
 from ...canonical.config import Config
 from ...canonical.parts.attention import Attention
+from ...canonical.parts.delta_net import DeltaNet
 from ...canonical.parts.experts import Experts
 from ...canonical.parts.latent_attention import LatentAttention
 from ...canonical.parts.mlp import Mlp
 from ...canonical.parts.norm import Norm
 from ...canonical.parts.positions import QueryTemperature
-from ...canonical.parts.rope import YarnScaling, yarn_magnitude
+from ...canonical.parts.rope import Rope, YarnScaling, yarn_magnitude
 from ...runtime_formats.gguf.writer import Value
 from .rope import MAGNITUDE, ORIGINAL_CONTEXT, Scalings, state_rope
 from .statement import Rule, Statement, only, require
@@ -139,3 +143,36 @@ def llama4_layers(config: Config, statement: Statement) -> None:
     require(sparse == [(index + 1) % step == 0 for index in range(len(sparse))], "has experts in every n-th layer")
     require(experts.shared == experts.expert, "has a shared expert as wide as the others")
     statement.keys["interleave_moe_layer_step"] = step
+
+
+def stablelm_norms(config: Config, statement: Statement) -> None:
+    norm = config.wiring.norm
+    require(norm.bias, "has a bias in its norms")
+    if qk_norm := only((layer.attention.qk_norm for layer in config.layers), "q and k norms"):
+        is_right = qk_norm == replace(norm, bias=False) and config.first(Attention).qk_norm_span == "each-head"
+        require(is_right, "has q and k norms with a gain for each head, and no bias")
+
+
+def delta_net_layers(config: Config, statement: Statement) -> None:
+    mixers_differ(config, statement)
+    delta, attends = config.first(DeltaNet), [layer.find(Attention) is not None for layer in config.layers]
+    period = attends.index(True) + 1
+    require(
+        attends == [(index + 1) % period == 0 for index in range(len(attends))], "has attention in every n-th layer"
+    )
+    require(delta.key_dim == delta.value_dim, "has DeltaNet keys as long as its values")
+    statement.keys |= {
+        "full_attention_interval": period,
+        "attention.head_count_kv": config.first(Attention).kv_heads,
+        "ssm.conv_kernel": delta.conv_width,
+        "ssm.inner_size": delta.value_width,
+        "ssm.state_size": delta.key_dim,
+        "ssm.time_step_rank": delta.value_heads,
+        "ssm.group_count": delta.key_heads,
+    }
+
+
+def rope_sections(config: Config, statement: Statement) -> None:
+    """Rope's pairs take turns among an image's three axes. Text has one position on all of them."""
+    pairs = config.first(Rope).dims // 2
+    statement.keys["rope.dimension_sections"] = np.array([(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0], np.int32)

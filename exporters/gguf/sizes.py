@@ -15,7 +15,7 @@ from ...canonical.parts.mlp import Mlp
 from ...canonical.parts.norm import Norm
 from ...canonical.parts.short_conv import ShortConv
 from ...runtime_formats.gguf.writer import Value
-from .statement import Statement, only, require
+from .statement import Statement, require
 
 MOST_LAYERS = MOST_EXPERTS = 512
 _SCORES = {"softmax": 1, "sigmoid": 2}
@@ -30,7 +30,7 @@ def state_sizes(config: Config, statement: Statement) -> None:
     keys["embedding_length"] = config.hidden_size
     keys["vocab_size"] = config.vocab_size
     keys["attention.layer_norm_rms_epsilon" if norm.kind == "rms" else "attention.layer_norm_epsilon"] = float(norm.eps)
-    dense = only((op.width for layer in config.layers for op in layer.ops if isinstance(op, Mlp)), "MLP width")
+    dense = next((op.width for layer in config.layers for op in layer.ops if isinstance(op, Mlp)), None)
     keys["feed_forward_length"] = by_layer([_width(layer, dense) for layer in config.layers])
     if config.head.soft_cap:
         keys["final_logit_softcapping"] = float(config.head.soft_cap)
@@ -88,6 +88,7 @@ def _experts(experts: Experts) -> dict[str, Value]:
         keys["expert_shared_feed_forward_length"] = experts.shared.width
     if router.groups > 1:
         require(router.active_groups < router.groups, "uses fewer groups of experts than it has")
+    if experts.count > 1:
         keys |= {"expert_group_count": router.groups, "expert_group_used_count": router.active_groups}
     return keys
 

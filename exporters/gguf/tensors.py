@@ -28,8 +28,8 @@ def stored_tensors(model: Model, names: Naming, dtype: DType, blocks: BlockType 
     stored = Stored({}, [])
     for slot_name, slot in names.slots(model.config).items():
         spec = slot.specs[0]
-        is_head = spec.role == "lm_head" or (spec.role == "embedding" and model.config.head.tied)
-        is_large = spec.is_layer_matrix or (spec.kind == "weight" and spec.role in ("embedding", "lm_head"))
+        is_head = spec.role == "lm_head" or (spec.module == "embed" and model.config.head.tied)
+        is_large = spec.is_layer_matrix or (spec.kind == "weight" and spec.role in ("embedding", "lm_head", "linear"))
         for name, tensor in _shaped(slot_name, slot.write(model.tensors), spec, model.config):
             if not is_large:
                 stored.tensors[name] = tensor.astype(F32)
@@ -44,7 +44,7 @@ def stored_tensors(model: Model, names: Naming, dtype: DType, blocks: BlockType 
 
 
 def _shaped(name: str, tensor: Tensor, spec: TensorSpec, config: Config) -> Iterator[tuple[str, Tensor]]:
-    """llama.cpp has some vectors as a row for each head or group, and latent attention's expansion in two."""
+    """llama.cpp has Mamba's vectors as a row for each head or group, and latent attention's expansion in two."""
     layer = config.layers[spec.layer or 0]
     if spec.module == "attn.kv_up":
         latent = layer.first(LatentAttention)
@@ -56,8 +56,5 @@ def _shaped(name: str, tensor: Tensor, spec: TensorSpec, config: Config) -> Iter
     elif spec.module == "mamba.gated_norm":
         groups = layer.first(Mamba2).groups
         yield name, tensor.reshape(groups, tensor.size // groups)
-    elif spec.module in ("attn.q_norm", "attn.k_norm") and layer.attention.qk_norm_span == "each-head":
-        head_dim = layer.attention.head_dim
-        yield name, tensor.reshape(tensor.size // head_dim, head_dim)
     else:
         yield name, tensor

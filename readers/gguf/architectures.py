@@ -11,8 +11,9 @@ from ...canonical.parts.latent_attention import LatentAttention
 from ...canonical.parts.mamba2 import Mamba2
 from ...canonical.parts.short_conv import ShortConv
 from ...families.naming import Naming
-from ...families.naming.steps import InterleaveRope
-from . import rules
+from ...families.naming.recurrent import with_tiled_value_heads
+from ...families.naming.steps import InterleaveHeads, InterleaveRope
+from . import gemma4, rules
 from .file import Rule
 from .names import NAMES
 from .rules import LocalLayers, experts, narrow_experts, optional, present, rope, routing, shared_expert
@@ -55,6 +56,19 @@ UNNORMALIZED = {"experts.router.renormalize": False}
 SIGMOID = {"experts.router.score": "sigmoid"}
 
 _GPT2 = Architecture("gpt2", (), GPT | {"embedding.learned_positions": True})
+_GATED_QUERIES = POST_ATTENTION.having({}, InterleaveHeads("attn.q"))
+_QWEN35 = Architecture(
+    "qwen3_5_text",
+    (rope, rules.delta_net),
+    QK_NORM | {"attention.gated": True},
+    replace(_GATED_QUERIES, adapt=with_tiled_value_heads),
+)
+_QWEN35_MOE = Architecture(
+    "qwen3_5_moe_text",
+    (narrow_experts, shared_expert, *_QWEN35.rules),
+    {**_QWEN35.fixed, "experts.shared_gate": True},
+    _QWEN35.names,
+)
 _NEMOTRON_H = Architecture("nemotron_h", NEMOTRON_H, RELU2, NAMES.having({"mlp_norm": "attn_norm"}))
 
 ARCHITECTURES = {
@@ -74,6 +88,13 @@ ARCHITECTURES = {
         "qwen2_moe", (rope, narrow_experts, shared_expert), UNNORMALIZED | {"experts.shared_gate": True}
     ),
     "qwen3moe": Architecture("qwen3_moe", (rope, narrow_experts), QK_NORM),
+    "qwen35": _QWEN35,
+    "qwen35moe": _QWEN35_MOE,
+    "qwen3next": replace(
+        _QWEN35_MOE,
+        family="qwen3_next",
+        names=_GATED_QUERIES.having({"delta.beta": "ssm_ba", "delta.step": "ssm_ba"}, InterleaveHeads("delta.beta")),
+    ),
     "gemma": Architecture("gemma", (rope, rules.gemma_scales()), GELU),
     "gemma2": Architecture(
         "gemma2", (LocalLayers(2, usual_window=4096), rules.gemma_scales(46), rules.gemma2_soft_caps), SANDWICH
@@ -86,6 +107,15 @@ ARCHITECTURES = {
             optional("head.soft_cap", "final_logit_softcapping"),
         ),
         SANDWICH | QK_NORM,
+    ),
+    "gemma4": Architecture(
+        "gemma4_text",
+        (gemma4.attention, gemma4.layers, rules.gemma_scales(), optional("head.soft_cap", "final_logit_softcapping")),
+        SANDWICH | QK_NORM | {"attention.scale": 1.0, "attention.v_norm.gain": False},
+        replace(
+            NAMES.having({f"mlp.shared.{name}": f"ffn_{name}" for name in ("gate", "up", "down")}),
+            adapt=gemma4.without_unread_keys,
+        ),
     ),
     "gpt2": _GPT2,
     "starcoder": replace(_GPT2, family="gpt_bigcode"),
@@ -105,7 +135,11 @@ ARCHITECTURES = {
     "cohere2": Architecture(
         "cohere2", (LocalLayers(4, rules.local_rope_only), LOGIT_SCALE), NO_NORM_BIAS | PARALLEL, ADJACENT
     ),
-    "stablelm": Architecture("stablelm", (rope, rules.placement_by("ffn_norm.weight", "pre", "parallel")), LAYER_NORM),
+    "stablelm": Architecture(
+        "stablelm",
+        (rope, rules.stablelm_qk_norms, rules.placement_by("ffn_norm.weight", "pre", "parallel")),
+        LAYER_NORM,
+    ),
     "dbrx": Architecture("dbrx", (rope, experts, CLAMP), NO_NORM_BIAS, NAMES.having({"mlp_norm": "attn_output_norm"})),
     "olmo": Architecture("olmo", (rope, CLAMP), NO_NORM_BIAS | {"norm.gain": False}, ADJACENT),
     "olmo2": Architecture("olmo2", (LocalLayers(4, rules.local_rope_unscaled),), NORMS_AFTER | ACROSS_HEADS),

@@ -93,4 +93,5 @@ Rule = Callable[[ModelFile, Draft], None]
 
 
 def _plain(value: Any) -> Any:
-    return value[: limits.LAYERS + 1].tolist() if isinstance(value, np.ndarray) else value
+    """An array becomes a list, with booleans as 0 and 1."""
+    return [each + 0 for each in value[: limits.LAYERS + 1].tolist()] if isinstance(value, np.ndarray) else value

@@ -30,7 +30,7 @@ from .text import with_text
 
 _HARMLESS = re.compile(
     r"vocab_size|tensor_data_layout|use_parallel_residual|expert_\w+|leading_dense_block_count|rope\.[\w.]+"
-    r"|attention\.(value_length|sliding_window|layer_norm(_rms)?_epsilon|max_alibi_bias)"
+    r"|attention\.(value_length(_swa)?|sliding_window|layer_norm(_rms)?_epsilon|max_alibi_bias)"
 )
 """Keys that converters write for every model, and that llama.cpp passes by wherever no rule reads them."""
 
@@ -55,6 +55,7 @@ def as_computed(file: ModelFile) -> Model:
     config = draft.config()
     drafting = "|".join(map(str, range(file.layers, file.blocks)))
     naming = replace(names_in(file, architecture.names), left_out=rf"blk\.({drafting})\." if drafting else None)
+    naming = naming.adapted(config)
     slots = naming.slots(config.with_head(tied=False))
     tensors = as_one_rank(_in_slot_shapes(file, config, slots))
     model = assemble(

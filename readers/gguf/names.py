@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ...canonical.config import Config
 from ...families.naming import QKV, Naming
-from ...families.naming.decay import NegativeExponential
+from ...families.naming.recurrent import NegativeExponential
 from ...tensors.compose import concat
 from ...tensors.tensor import Tensor
 from .file import ModelFile
@@ -16,7 +16,8 @@ _BY_STORED_NAME = {
     "output_norm": "final_norm",
     "output": "head",
     "attn_norm": "attn_norm mamba_norm short_conv_norm delta_norm",
-    "attn_q": "attn.q",
+    "attn_q": "attn.q attn.gate",
+    "attn_qkv": "delta.q delta.k delta.v",
     "attn_k": "attn.k",
     "attn_v": "attn.v",
     "attn_q_norm": "attn.q_norm",
@@ -30,7 +31,7 @@ _BY_STORED_NAME = {
     "attn_kv_a_mqa": "attn.kv_down",
     "attn_kv_a_norm": "attn.kv_latent_norm",
     "attn_kv_b": "attn.kv_up",
-    "ffn_norm": "mlp_norm",
+    "ffn_norm": "mlp_norm mlp.shared_norm",
     "ffn_gate": "mlp.gate",
     "ffn_up": "mlp.up",
     "ffn_down": "mlp.down",
@@ -54,6 +55,21 @@ _BY_STORED_NAME = {
     "ssm_d": "mamba.skip.weight",
     "ssm_norm": "mamba.gated_norm delta.gated_norm",
     "ssm_out": "mamba.out delta.out",
+    "attn_gate": "delta.gate",
+    "ssm_beta": "delta.beta",
+    "ssm_alpha": "delta.step",
+    "per_layer_token_embd": "layer_inputs.table",
+    "per_layer_model_proj": "layer_inputs.projection",
+    "per_layer_proj_norm": "layer_inputs.norm",
+    "inp_gate": "input.gate",
+    "proj": "input.out",
+    "post_norm": "input_out_norm",
+    "layer_output_scale": "gain",
+    "post_ffw_norm_1": "mlp.shared_out_norm",
+    "pre_ffw_norm_2": "mlp.routed_norm",
+    "post_ffw_norm_2": "mlp.routed_out_norm",
+    "ffn_gate_inp.scale": "mlp.router_norm.weight",
+    "ffn_down_exps.scale": "mlp.expert_scales.weight",
     "shortconv.in_proj": "short_conv.in",
     "shortconv.conv": "short_conv.conv",
     "shortconv.out_proj": "short_conv.out",
@@ -73,8 +89,10 @@ _IF_PRESENT = {
         f"mlp.experts.{name}.weight": f"ffn_{name}.{{expert}}.weight" for name in ("gate", "up", "down")
     },
     "attn_norm_2.weight": {"attn_norm": "attn_norm_2", "mlp_norm": "attn_norm"},
+    "attn_qkv_gate.weight": {f"delta.{name}": "attn_qkv_gate" for name in ("q", "k", "v", "gate")},
+    "ssm_beta_alpha.weight": {"delta.beta": "ssm_beta_alpha", "delta.step": "ssm_beta_alpha"},
 }
-"""Other spellings, by a tensor that gives each away: fused experts, early Mixtral's, and Falcon 40B's two norms."""
+"""Other spellings, by a tensor that gives each away: fused matrices, early Mixtral's experts, Falcon 40B's norms."""
 
 
 def names_in(file: ModelFile, naming: Naming) -> Naming:

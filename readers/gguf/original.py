@@ -10,6 +10,8 @@ from ...canonical import rewrite
 from ...canonical.config import Config
 from ...canonical.model import Model
 from ...canonical.parts.attention import Attention
+from ...canonical.parts.delta_net import DeltaNet
+from ...canonical.parts.experts import Router
 from ...canonical.parts.latent_attention import LatentAttention
 from ...canonical.parts.mlp import Mlp
 from ...canonical.parts.rope import YarnScaling
@@ -21,7 +23,7 @@ from ..base import Overrides
 from .file import ModelFile
 
 _WINDOW = "attention.sliding_window"
-_GAINS_LESS_ONE = ("gemma", "gemma2", "gemma3", "nemotron")
+_GAINS_LESS_ONE = ("gemma", "gemma2", "gemma3", "nemotron", "qwen3next", "qwen35", "qwen35moe")
 _MAY_HAVE_LOST_A_WINDOW = ("llama", "starcoder2")
 
 
@@ -29,7 +31,11 @@ def _exact_gelu(config: Config) -> Config:
     return config.map(Mlp, lambda mlp: replace(mlp, activation="gelu-erf"))
 
 
-def _latent_epsilon(config: Config) -> Config:
+def _deepseek(config: Config) -> Config:
+    """The latents' norms have an epsilon of their own, and V2 picks a group by its best expert."""
+    config = config.map(
+        Router, lambda r: replace(r, group_score="best") if r.score == "softmax" and r.groups > 1 else r
+    )
     return config.map(LatentAttention, lambda latent: replace(latent, norm=replace(latent.norm, eps=1e-6)))
 
 
@@ -39,7 +45,7 @@ def _smooth_yarn(config: Config) -> Config:
 
 _AS_PUBLISHED: dict[str, Callable[[Config], Config]] = {
     **dict.fromkeys(("falcon", "gptneox", "mpt"), _exact_gelu),
-    "deepseek2": _latent_epsilon,
+    "deepseek2": _deepseek,
     "gpt-oss": _smooth_yarn,
 }
 """Where llama.cpp only comes near what an architecture's models compute."""
@@ -47,7 +53,7 @@ _AS_PUBLISHED: dict[str, Callable[[Config], Config]] = {
 
 def as_made(model: Model, file: ModelFile, overrides: Overrides) -> Model:
     if file.architecture in _GAINS_LESS_ONE:
-        model = rewrite.with_norm_offset(model, True)
+        model = _with_gains_less_one(model)
     config = _with_ignored_window(model.config, file)
     if restore := _AS_PUBLISHED.get(file.architecture):
         config = restore(config)
@@ -56,6 +62,14 @@ def as_made(model: Model, file: ModelFile, overrides: Overrides) -> Model:
     with suppress(UnsupportedError):  # One architecture serves several families.
         model = replace(model, family=family_expressing(config, model.family)[0].model_type)
     return model
+
+
+def _with_gains_less_one(model: Model) -> Model:
+    """DeltaNet's own norm has its gain whole."""
+    offset = rewrite.with_norm_offset(model, True)
+    config = offset.config.map(DeltaNet, lambda delta: replace(delta, norm=replace(delta.norm, offset=False)))
+    whole = {spec.name: model[spec.name] for spec in config.tensors() if spec.module == "delta.gated_norm"}
+    return replace(offset, config=config, tensors={**offset.tensors, **whole})
 
 
 def _with_ignored_window(config: Config, file: ModelFile) -> Config:
@@ -71,6 +85,15 @@ def _unsaid(file: ModelFile) -> Iterator[tuple[str, str]]:
     if file.architecture in _MAY_HAVE_LOST_A_WINDOW and _WINDOW not in file.keys:
         message = "The file stores no sliding window. If the model has one, as Mistral 7B v0.1 and StarCoder2 do,"
         yield "sliding_window", Coded("window-unknown", f"{message} add --set sliding_window=N.")
+    if file.architecture == "deepseek2" and "expert_group_count" not in file.keys:
+        message = "The file does not say whether experts are picked by group, so they are not. For DeepSeek V3 and R1,"
+        yield "n_group", Coded("groups-unknown", f"{message} add --set n_group=8 --set topk_group=4.")
+    if file.architecture == "gpt-oss":
+        message = "The file cannot say that YaRN's ramp is not rounded, as in the published models, so that is assumed."
+        yield (
+            "rope_scaling.truncate",
+            Coded("yarn-unknown", f"{message} Otherwise add --set rope_scaling.truncate=true."),
+        )
     if file.architecture == "gptneox":
         message = "The file does not say which GELU the model has, so Pythia's exact one is assumed."
         yield "hidden_act", Coded("activation-unknown", f"{message} For GPT-NeoX-20B, add --set hidden_act=gelu_fast.")

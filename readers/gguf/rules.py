@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from ...canonical.parts.attention import Attention
 from ...canonical.parts.base import Op
+from ...canonical.parts.delta_net import DeltaNet
 from ...canonical.parts.experts import Experts
 from ...canonical.parts.mamba2 import Mamba2
 from ...canonical.parts.mlp import Mlp
@@ -33,7 +34,7 @@ def sizes(file: ModelFile, draft: Draft) -> None:
     is_rms = draft.get("norm.kind", "rms") == "rms"
     rms_epsilon = keys.get("attention.layer_norm_rms_epsilon", number, None) if is_rms else None
     draft["norm.eps"] = rms_epsilon or keys.get("attention.layer_norm_epsilon", number)
-    draft["mlp.width"] = file.by_layer("feed_forward_length")
+    draft["mlp.width"] = file.by_layer("feed_forward_length", 0)
     draft["attention.heads"] = max(heads, 1)
     draft["attention.kv_heads"] = file.by_layer("attention.head_count_kv", heads)
     draft["attention.head_dim"] = keys.get("attention.key_length", count, hidden // max(heads, 1))
@@ -109,13 +110,13 @@ def experts(file: ModelFile, draft: Draft) -> None:
 
 def narrow_experts(file: ModelFile, draft: Draft) -> None:
     experts(file, draft)
-    usual = file.largest("feed_forward_length") // max(1, file.largest("expert_used_count"))
+    usual = file.largest("feed_forward_length", 0) // max(1, file.largest("expert_used_count"))
     draft["experts.expert.width"] = file.largest("expert_feed_forward_length", usual)
 
 
 def shared_expert(file: ModelFile, draft: Draft) -> None:
     if file.has("ffn_up_shexp.weight"):
-        usual = file.largest("feed_forward_length")
+        usual = file.largest("feed_forward_length", 0)
         draft["experts.shared.width"] = file.keys.get("expert_shared_feed_forward_length", count, usual)
 
 
@@ -226,6 +227,11 @@ def cohere_qk_norms(file: ModelFile, draft: Draft) -> None:
         draft["attention.qk_norm"], draft["attention.qk_norm_span"] = True, "each-head"
 
 
+def stablelm_qk_norms(file: ModelFile, draft: Draft) -> None:
+    if file.has("attn_q_norm.weight"):
+        draft["attention.qk_norm.bias"], draft["attention.qk_norm_span"] = False, "each-head"
+
+
 def exaone4_positions(file: ModelFile, draft: Draft) -> None:
     (LocalLayers(4, local_rope_only, 4096) if file.layers == 64 else rope)(file, draft)
 
@@ -237,6 +243,19 @@ def mamba(file: ModelFile, draft: Draft) -> None:
     draft["mamba.state_size"] = keys.get("ssm.state_size", count)
     draft["mamba.groups"] = draft["mamba.norm_groups"] = keys.get("ssm.group_count", count)
     draft["mamba.conv_width"] = keys.get("ssm.conv_kernel", count)
+
+
+def delta_net(file: ModelFile, draft: Draft) -> None:
+    keys = file.keys
+    draft["delta.key_heads"] = keys.get("ssm.group_count", count)
+    draft["delta.value_heads"] = heads = keys.get("ssm.time_step_rank", count)
+    draft["delta.key_dim"] = keys.get("ssm.state_size", count)
+    draft["delta.value_dim"] = keys.get("ssm.inner_size", count) // heads
+    draft["delta.conv_width"] = keys.get("ssm.conv_kernel", count)
+    period, mlp = keys.get("full_attention_interval", count, 4), Experts if draft.get("experts.count") else Mlp
+    is_listed = "attention.recurrent_layers" in keys
+    recurs = file.by_layer("attention.recurrent_layers") if is_listed else lambda layer: (layer + 1) % period
+    draft["ops"] = lambda layer: (DeltaNet if recurs(layer) else Attention, mlp)
 
 
 def short_conv(file: ModelFile, draft: Draft) -> None:

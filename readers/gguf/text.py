@@ -19,7 +19,7 @@ from .tokenizer import PREFIX, Vocabulary
 
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _SAMPLING = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p", "penalty_repeat": "repetition_penalty"}
-_TURN_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|call|>", "<|return|>")
+_TURN_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<turn|>", "<|call|>", "<|return|>")
 _MOST_STOP_IDS = 256
 
 
@@ -38,7 +38,7 @@ def with_text(model: Model, file: ModelFile) -> Model:
         settings = Settings(ids, keys.get(PREFIX + "add_bos_token", boolean, adds_bos), template)
         return Tokenizer("gguf", f"The tokenizer in {file.origin}", load, lambda: settings)
 
-    if kind == "llama":
+    if kind in ("llama", "gemma4"):
         ids = {role: {"unk": 0, "bos": 1, "eos": 2}.get(role) if id is None else id for role, id in ids.items()}
         tokenizer = lazy(vocabulary.sentencepiece, adds_bos=True)
     elif kind == "gpt2" and (splitter := SPLITTERS.get(splitting)):

@@ -63,10 +63,9 @@ class Vocabulary:
             (id, SPACE * len(token), Kind.NORMAL) if token and not token.strip(" ") else (id, token, kind)
             for id, token, kind in self.entries()
         ]
-        scores = self.for_each_token("scores", 0).tolist()
         model = build.bpe(
             {token: id for id, token, _ in entries},
-            build.merges_by_priority({token: -scores[id] for id, token, kind in entries if kind == Kind.NORMAL}),
+            self._merges(entries),
             unk_token=next((token for _, token, kind in entries if kind == Kind.UNKNOWN), None),
             fuse_unk=True,
             byte_fallback=True,
@@ -76,6 +75,13 @@ class Vocabulary:
             marking = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": False}
             spec |= {"normalizer": None, "pre_tokenizer": marking}
         return spec | {"added_tokens": self._added(entries)}
+
+    def _merges(self, entries: list[tuple[int, str, int]]) -> build.Merges:
+        """Only Gemma 4's files list them."""
+        if self.keys.raw(PREFIX + "model") == "gemma4":
+            return list(self.strings("merges"))
+        scores = self.for_each_token("scores", 0).tolist()
+        return build.merges_by_priority({token: -scores[id] for id, token, kind in entries if kind == Kind.NORMAL})
 
     def _added(self, entries: list[tuple[int, str, int]]) -> list[dict[str, Any]]:
         """The tokens that are matched in text as they stand. Most of Phi-3's take whitespace along."""

@@ -57,20 +57,20 @@ def _decays_as_stored(model: Model, stored: Config) -> Model:
 
 def _check_tokens(export: Export, source: Model, theirs: Tokenizer) -> Step:
     """The file has no tokens beyond the embedding's rows, and for sentencepiece, scores instead of merges."""
-    ours = export.model.tokenizer
-    has_scores = ours is not None and ours.spelling == "sentencepiece"
-    if has_scores and (faults := list(_score_faults(export.location, theirs))):
+    keys = ModelFile(model_file(export.location)).all_keys
+    has_scores = keys.raw("tokenizer.ggml.model") == "llama"
+    if has_scores and (faults := list(_score_faults(Vocabulary(keys), theirs))):
         return judged("", faults)
     return compare_tokenizers(export, source, theirs, rows=source.config.vocab_size, has_merges=not has_scores)
 
 
-def _score_faults(location: Location, theirs: Tokenizer) -> Iterator[str]:
-    vocabulary = Vocabulary(ModelFile(model_file(location)).all_keys)
+def _score_faults(vocabulary: Vocabulary, theirs: Tokenizer) -> Iterator[str]:
     scores = vocabulary.for_each_token("scores", 0)
     ids = {token: id for id, token in enumerate(theirs.spellings[: len(scores)])}
     merged = [token for token in dict.fromkeys(map("".join, theirs.merges())) if token in ids]
     for at in np.flatnonzero(np.diff(scores[[ids[token] for token in merged]]) > 0)[:1]:
-        yield f"{location}: its scores merge {merged[at + 1]!r} before {merged[at]!r}, and the source does it after."
+        first, second = merged[at : at + 2]
+        yield f"{vocabulary.keys.origin}: its scores merge {second!r} before {first!r}, and the source does it after."
 
 
 RULES = TargetRules(

@@ -5,7 +5,7 @@ import pytest
 
 import weightcast
 from oracles import llama_cpp
-from support.gguf_cases import ALL, REFUSED, for_llama_cpp
+from support.gguf_cases import ALL, CHANGES, NARROW, REFUSED, for_llama_cpp
 from support.models import IDS, LLAMA3, ORIGINAL, tiny
 from weightcast.canonical.difference import compare
 from weightcast.canonical.features import FEATURES
@@ -15,7 +15,6 @@ from weightcast.engines.forward import NumpySession
 from weightcast.exporters.gguf import EXPORTER
 
 SLIDING, FULL = "sliding_attention", "full_attention"
-SMALL = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "head_dim": 8}
 YARN = ORIGINAL | {"rope_type": "yarn", "factor": 8.0}
 FORMS = {
     "llama-yarn-magnitude": ("llama", {"rope_scaling": YARN | {"attention_factor": 1.5}}),
@@ -24,7 +23,9 @@ FORMS = {
         {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 100, "high_freq_factor": 9.0}},
     ),
     "qwen2-yarn": ("qwen2", {"rope_scaling": YARN}),
-    "gemma2-27b": ("gemma2", SMALL | {"num_hidden_layers": 46, "query_pre_attn_scalar": 16}),
+    "falcon-40b-as-published": ("falcon-40b", {"bias": False}),
+    "granite4-dense-hybrid": ("granite4-hybrid", {"num_local_experts": 0, "position_embedding_type": "rope"}),
+    "gemma2-27b": ("gemma2", NARROW | {"head_dim": 8, "num_hidden_layers": 46, "query_pre_attn_scalar": 16}),
     "gemma2-every-third": ("gemma2", {"layer_types": [SLIDING, SLIDING, FULL]}),
     "gemma3-wide-window": ("gemma3", {"sliding_window": 128}),
     "gemma3-linear": ("gemma3", {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
@@ -47,10 +48,14 @@ def test_llama_cpp_gives_the_logits_of_transformers_and_so_does_the_file_read_ba
     windows = [each.window for each in config.find_all(Attention) if each.window]
     exact = min(windows) if "window-not-stored" in codes else len(IDS)
     has_gelu = "gelu" in config.first(Mlp).activation  # llama.cpp looks it up in a table of fp16.
-    logits = llama_cpp.logits(out, IDS)
-    assert error(logits[:exact], truth[:exact]) < (3e-3 if has_gelu else 3e-5)
+    logits, reachable = llama_cpp.logits(out, IDS), truth
+    if "yarn-truncated" in codes:
+        reachable = for_llama_cpp(case, rope_scaling=YARN | {"truncate": True}).logits()
+    assert error(logits[:exact], reachable[:exact]) < (3e-3 if has_gelu else 3e-5)
     assert exact == len(IDS) or error(logits[exact], truth[exact]) > 1e-2
-    assert error(NumpySession(weightcast.load(out)).feed(IDS, all_logits=True), truth) < 1e-4
+    again = weightcast.load(out)
+    known = exact if "window-unknown" in {warning.code for warning in again.warnings} else len(IDS)
+    assert error(NumpySession(again).feed(IDS[:known], all_logits=True), truth[:known]) < 1e-4
 
 
 @pytest.mark.parametrize("case", ["llama-llama3", "phi3-longrope", "mistral-window", "gemma3", "deepseek-v3"])
@@ -92,6 +97,12 @@ def test_what_llama_cpp_would_compute_otherwise_is_refused(case, overrides, name
     with pytest.raises(weightcast.UnsupportedError, match=named):
         weightcast.export(for_llama_cpp(case).path, tmp_path / "model.gguf", "gguf", overrides=overrides)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("case", CHANGES)
+def test_a_case_is_changed_only_because_it_is_refused_as_it_is(case, tmp_path):
+    with pytest.raises(weightcast.UnsupportedError, match=r"llama\.cpp has no architecture|cannot express"):
+        weightcast.export(tiny(case).path, tmp_path / "model.gguf", "gguf", dry_run=True)
 
 
 def test_the_architectures_name_only_real_features():
