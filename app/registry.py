@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from ..readers.base import Reader
 
 TARGETS = ("trtllm", "opennmt", "yalm", "onnx", "hf", "gguf")
+ADAPTER_TARGETS = ("trtllm-lora",)
+"""They write an adapter, so they give no verdict on a model."""
 LAYOUTS = ("trtllm", "yalm", "gguf", "opennmt", "trainers", "hf", "mistral", "meta", "metaseq", "gpt1")
 """In the order of detection: a TensorRT-LLM folder has a config.json too, and Mistral's hold two layouts."""
 
@@ -32,12 +34,12 @@ def targets() -> list[str]:
 
 
 def exporter(target: str) -> Exporter[Any]:
-    if target in TARGETS:
-        found = importlib.import_module(f"..exporters.{target}", __package__).EXPORTER
+    if target in (*TARGETS, *ADAPTER_TARGETS):
+        found = importlib.import_module(f"..exporters.{target.replace('-', '_')}", __package__).EXPORTER
     elif entry := _added("weightcast.exporters").get(target):
         found = _load(entry)
     else:
-        raise InputError(f"There is no target {target}. {suggestion(target, targets())}")
+        raise InputError(f"There is no target {target}. {suggestion(target, [*targets(), *ADAPTER_TARGETS])}")
     return cast("Exporter[Any]", found)
 
 

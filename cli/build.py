@@ -16,6 +16,7 @@ from ..common.fields import count
 from ..engines.trtllm_build import PROGRAM, Build
 from ..exporters.companions import companion_files
 from ..exporters.trtllm.serving import BATCH_TOKENS, SERVER_FILE, builder_settings, plugin_faults, server_files
+from ..exporters.trtllm_lora.building import lora_flags
 from ..readers.trtllm import READER
 from ..readers.trtllm.model import read_as_stored
 from ..runtime_formats.manifest import read_manifest
@@ -38,6 +39,7 @@ _COUNT = click.IntRange(min=1)
 @click.option("--max-seq-len", type=_COUNT, metavar="N", help="Prompt plus output. Default: the context, up to 8192.")
 @click.option("--max-batch-size", type=_COUNT, metavar="N", help="Requests served at once. Default: 8.")
 @click.option("--workers", type=_COUNT, metavar="N", help="Ranks built at once, each on its own GPU. Default: 1.")
+@click.option("--lora", metavar="DIR", multiple=True, help="Serve this `export trtllm-lora` adapter, and its like.")
 @click.option("--dry-run", is_flag=True, help="Print the command and the weight bytes per GPU, and build nothing.")
 @click.option("--force", is_flag=True, help="Replace an earlier engine, once the new one is whole.")
 @json_flag
@@ -48,6 +50,7 @@ def command(
     max_seq_len: int | None,
     max_batch_size: int | None,
     workers: int | None,
+    lora: tuple[str, ...],
     dry_run: bool,
     force: bool,
     as_json: bool,
@@ -58,6 +61,11 @@ def command(
     _check_length(model.config, max_seq_len)
     defaults = builder_settings(model.config.context, max_seq_len, max_batch_size) | {"--workers": workers or 1}
     ranks = read_fields(folder / "config.json").section("mapping").get("world_size", count, 1)
+    if lora and any(word.startswith(("--lora", "--max_lora")) for word in passed):
+        raise InputError("--lora sets the builder's LoRA flags. Leave them out after `--`.")
+    passed += tuple(
+        lora_flags([LocalLocation(each) for each in lora], model.config, read_fields(folder / "config.json"))
+    )
     build = Build(checkpoint, engine, ranks, defaults, passed, _companions(folder, model), model.family or "llama")
     for flag, value in (("--max_seq_len", max_seq_len), ("--max_batch_size", max_batch_size), ("--workers", workers)):
         if value and build.passes(flag):

@@ -34,7 +34,7 @@ from .progress import progress_display
 
 class _Targets(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return registry.targets()
+        return [*registry.targets(), *registry.ADAPTER_TARGETS]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
         return _command_for(registry.exporter(cmd_name))

@@ -5,19 +5,29 @@ from __future__ import annotations
 import io
 import tokenize
 import warnings
+from collections.abc import Collection, Sequence
 
+import numpy as np
 from numpy.lib import format as npy
 
 from ..common.errors import InputError
 from ..storage.location import Location, refuse_failed_download
-from ..tensors.dtypes import FLOATS
+from ..tensors.dtypes import BF16, FLOATS, DType
 from ..tensors.stored import Stored
 from ..tensors.tensor import Tensor
 
 _HEADER_BYTES = 4096
+_OPAQUE = np.dtype("V2")
+"""numpy has no bf16, so TensorRT-LLM saves it as this."""
 
 
-def read_npy(file: Location) -> Tensor:
+def npy_header(shape: Sequence[int], dtype: DType) -> bytes:
+    stream, stored = io.BytesIO(), _OPAQUE if dtype == BF16 else dtype
+    npy.write_array_header_1_0(stream, {"descr": stored.str, "fortran_order": False, "shape": tuple(shape)})
+    return stream.getvalue()
+
+
+def read_npy(file: Location, accepted: Collection[DType] = FLOATS) -> Tensor:
     source = file.open()
     start = source.read(0, _HEADER_BYTES)
     refuse_failed_download(start, source.name)
@@ -31,7 +41,8 @@ def read_npy(file: Location) -> Tensor:
             raise ValueError
     except (LookupError, MemoryError, RecursionError, SyntaxError, TypeError, ValueError, tokenize.TokenError):
         raise InputError(f"{source.name} does not start as a .npy file does. Download or copy it again.") from None
-    if dtype not in FLOATS or (column_major and len(shape) > 1):
+    dtype = BF16 if dtype == _OPAQUE and list(accepted) == [BF16] else dtype
+    if dtype not in accepted or (column_major and len(shape) > 1):
         raise InputError(
             f"{source.name} holds {'column-major ' * column_major}{dtype.str} values. "
             "Save it again as little-endian floats in row-major order."

@@ -6,12 +6,14 @@ adapter would not always give the same bytes.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import cached_property
 
 import numpy as np
 
 from . import kernels
 from .dtypes import F32, F64, Array
+from .reading import Request
 from .scratch import scratch
 from .tensor import Tensor
 
@@ -39,6 +41,17 @@ class LowRankSum(Tensor):
             with np.errstate(all="ignore"):
                 left *= np.float32(self.scale)
                 kernels.add_product(out, left, right)
+
+
+class Replacement(Tensor):
+    """A whole tensor that an adapter has in the place of the base's."""
+
+    def __init__(self, old: Tensor, new: Tensor) -> None:
+        super().__init__(new.shape, new.dtype, [old, new], new.label)
+        self.new = new
+
+    def route(self, row: int, column: int, out: Array) -> Iterable[Request]:
+        return [Request(self.new, row, column, out)]
 
 
 class RowsRescaled(Tensor):

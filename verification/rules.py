@@ -46,6 +46,9 @@ class Runtime(NamedTuple):
 class TargetRules:
     """The defaults suit a target that stores the model as it is, in a layout that `load` reads."""
 
+    check_adapter: Callable[[Location, Model | None], tuple[dict[str, Step], Model | None]] | None = None
+    """For an export that is no whole model: its steps but the logits, and the model that its consumer computes."""
+
     # Step 2, the structure.
     recognises: Callable[[Location], bool] | None = None
     """Tells an export that has no manifest. Only needed if no reader has the target's name."""

@@ -17,6 +17,7 @@ from ..storage.location import Location
 from ..storage.stopping import worker_pool
 from .by_name import check_by_name, is_text_model_of
 from .checksums import check_checksums
+from .export import Export
 from .gate import Gate
 from .logits import check_logits
 from .report import STEPS, FailedVerificationError, Step, VerificationReport, judged
@@ -77,6 +78,15 @@ class Verification:
         steps, pool, rules = self._steps, self._pool, self._rules(target)
         if rules is None:
             steps["structure"] = Step("not checked", f"no reader is installed for the target {target}")
+            return
+        if rules.check_adapter:
+            found, served = rules.check_adapter(self._location, source)
+            steps |= found
+            if source and served:
+                adapted = Export(self._location, served)
+                steps["logits"] = check_logits(
+                    adapted, None, expect(source, adapted, rules), reference, self._gate, pool
+                )
             return
         steps["structure"], export = check_structure(self._location, target, rules, source, self._readers.load, pool)
         self._warnings = export.model.warnings if export else ()

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ...canonical.parts.tensor_spec import Shape
 from ...common.errors import InputError
 from ...tensors.compose import concat, full
-from ...tensors.dtypes import F32, Array
-from ...tensors.lowrank import ColumnsRescaled, LowRankSum, RowsRescaled
-from ...tensors.reading import Request
+from ...tensors.dtypes import F32
+from ...tensors.lowrank import ColumnsRescaled, LowRankSum, Replacement, RowsRescaled
 from ...tensors.tensor import Tensor
 
 ADDED_TOKENS = (
@@ -58,18 +57,9 @@ def _flattened(tensor: Tensor) -> Tensor:
     return tensor.reshape(tensor.shape[0], tensor.size // tensor.shape[0])
 
 
-class _Replacement(Tensor):
-    def __init__(self, old: Tensor, new: Tensor) -> None:
-        super().__init__(new.shape, new.dtype, [old, new], new.label)
-        self.new = new
-
-    def route(self, row: int, column: int, out: Array) -> Iterable[Request]:
-        return [Request(self.new, row, column, out)]
-
-
 def replacing(old: Tensor, new: Tensor) -> Tensor:
     """The values of `new`, which an export writes in the dtype of `old`: adapters are often kept in fp32."""
-    return _Replacement(old, new)
+    return Replacement(old, new)
 
 
 def with_rows(table: Tensor, ids: Sequence[int], rows: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from ...common.errors import UnsupportedError
 from ...tensors.tensor import Tensor
 from ..lora.settings import MERGE_WITH_PEFT
 from ..lora.stacked import merged_stack
-from ..lora.update import LowRank, with_rows
+from ..lora.update import LowRank, replacing, with_rows
 from .tensors import GATHER, Holder
 
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "module")
@@ -42,7 +42,10 @@ class Walk:
             return self.tensors(module.token_adapter, prefix)
         if "modules_to_save" in children:
             copies = [module.modules_to_save[name] for name in _active(module) if name in module.modules_to_save]
-            return self.tensors(copies[0] if copies else module.original_module, prefix)
+            if not copies:
+                return self.tensors(module.original_module, prefix)
+            saved = self.tensors(copies[0], prefix).items()  # Marked as the adapter's, and still one tensor if tied.
+            return {name: self._tables.setdefault((each, each), replacing(each, each)) for name, each in saved}
         if "base_layer" in children:
             return self._adapted(module, prefix)
         buffers = {

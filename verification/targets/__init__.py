@@ -17,13 +17,13 @@ DEFAULT_RULES = TargetRules(shortfalls=(context_cut_to_window,))
 
 
 def names() -> list[str]:
-    return [module.name for module in pkgutil.iter_modules(__path__)]
+    return [module.name.replace("_", "-") for module in pkgutil.iter_modules(__path__)]
 
 
 def rules_of(target: str | None) -> TargetRules | None:
     if target not in names():  # The name may come from a manifest, so it is not imported unseen.
         return None
-    rules: TargetRules = importlib.import_module(f".{target}", __name__).RULES
+    rules: TargetRules = importlib.import_module(f".{str(target).replace('-', '_')}", __name__).RULES
     return rules
 
 

@@ -148,7 +148,12 @@ def _expert_matrices(fields, weights, scales):
 
 @plugin("MixtureOfExperts", types=lambda fields, first: [fields.output_type_id] * (1 + bool(fields.side_stream_id)))
 def _experts(fields, x, inward, outward, chosen, shares, *scales):
-    assert fields.use_final_scales and not fields.use_bias and not fields.use_lora
+    assert fields.use_final_scales and not fields.use_bias
+    if fields.use_lora:  # It counts on an address and a rank for all three matrices, then two inputs of the host.
+        end = len(scales) - bool(fields.side_stream_id)
+        assert end >= 8, "The plugin would read past its inputs."
+        assert all(int(addresses[0, 0]) <= 1 for addresses in scales[end - 8 : end - 2 : 2]), "It applies no LoRA here."
+        scales = (*scales[: end - 8], *scales[end:])
     inward, outward = _expert_matrices(fields, (inward, outward), scales[:-1] if fields.side_stream_id else scales)
     held = fields.number_of_experts // fields.ep_size
     assert outward.shape == (held, fields.expert_inter_size, fields.expert_hidden_size)
