@@ -10,7 +10,7 @@ from typing import Any
 from ..common import limits
 from ..common.errors import InputError, UnsupportedError
 from .parts.attention import Attention
-from .parts.base import Feature, Part, not_positive
+from .parts.base import Feature, Part, distinct, not_positive
 from .parts.embedding import Embedding, LmHead
 from .parts.layer import Layer
 from .parts.layer_inputs import LayerInputGate
@@ -24,12 +24,12 @@ def _has_own_head_size(config: Config) -> bool:
 
 
 def _has_mixed_layers(config: Config) -> bool:
-    windowless = (layer.map(Attention, lambda each: replace(each, window=None)) for layer in set(config.layers))
+    windowless = (layer.map(Attention, lambda each: replace(each, window=None)) for layer in distinct(config.layers))
     return len({layer.ops for layer in windowless}) > 1
 
 
 def _has_mixed_norms(config: Config) -> bool:
-    wirings = set(map(Wiring.of, set(config.layers)))
+    wirings = set(map(Wiring.of, distinct(config.layers)))
     return None in wirings or len(wirings) > 1 or len(set(config.find_all(Norm))) > 1
 
 
@@ -55,6 +55,9 @@ class Config(Part):
 
     def __post_init__(self) -> None:
         limits.within("The config's layer count", len(self.layers), limits.LAYERS)
+        first_equal: dict[Layer, Layer] = {}
+        shared = {id(layer): first_equal.setdefault(layer, layer) for layer in distinct(self.layers)}
+        object.__setattr__(self, "layers", tuple(shared[id(layer)] for layer in self.layers))
         limits.within("The config's vocabulary", self.vocab_size, limits.VOCABULARY)
         experts = sum(layer.experts.count for layer in self.layers if layer.experts)
         limits.within("The config's count of expert tensors", 3 * experts, limits.TENSORS)
@@ -82,7 +85,7 @@ class Config(Part):
     @functools.cached_property
     def wiring(self) -> Wiring:
         """That of every layer. For code that does not handle the feature mixed-norms."""
-        wiring, *others = set(map(Wiring.of, set(self.layers)))
+        wiring, *others = set(map(Wiring.of, distinct(self.layers)))
         if wiring is None or others:
             raise UnsupportedError("This model's layers differ in their norms.")
         return wiring

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ...canonical.model import Model
+from ...canonical.parts.base import distinct
 from ...exporters.base import Exporter
 from ...exporters.trtllm.mapping import Mapping
 from ...runtime_formats.plan import OutputFile
@@ -24,7 +25,7 @@ def stage_bytes(model: Model, exporter: Exporter[Any], options: Any) -> list[int
     Where all layers after the first are alike, two plans of few layers give the same sums as one of all, far sooner.
     """
     config, stages = model.config, options.pp
-    forms = {tuple(spec.shape for spec in layer.tensors(config.hidden_size)) for layer in set(config.layers[1:])}
+    forms = {tuple(spec.shape for spec in layer.tensors(config.hidden_size)) for layer in distinct(config.layers[1:])}
     if len(forms) > 1 or len(config.layers) <= 3 * stages:
         return _planned(model, exporter, options)
     one, two = (_planned(_first_layers(model, each * stages), exporter, options) for each in (1, 2))

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
@@ -12,6 +12,7 @@ from typing import Any, ClassVar, TypeVar
 from ...common.errors import UnsupportedError
 from .tensor_spec import TensorSpec
 
+T = TypeVar("T")
 PartT = TypeVar("PartT", bound="Part")
 TreeT = TypeVar("TreeT", bound="Part")
 
@@ -75,13 +76,17 @@ class Part:
 
     def walk(self) -> Iterator[Part]:
         """This part and all that it holds, the outermost first. Equal layers come once."""
-        waiting: deque[Part] = deque([self])
-        while waiting:
-            part = waiting.popleft()
-            yield part
+        yield self
+        yield from self._descendants
+
+    @functools.cached_property
+    def _descendants(self) -> list[Part]:
+        found: list[Part] = [self]
+        for part in found:  # The list grows as it is read.
             for value in part.values().values():
-                held = dict.fromkeys(value) if isinstance(value, tuple) else [value]
-                waiting.extend(each for each in held if isinstance(each, Part))
+                held = distinct(value) if isinstance(value, tuple) else [value]
+                found += (each for each in held if isinstance(each, Part))
+        return found[1:]
 
     def find_all(self, kind: type[PartT]) -> Iterator[PartT]:
         return (part for part in self.walk() if isinstance(part, kind))
@@ -100,8 +105,8 @@ class Part:
 
         def mapped(value: Any) -> Any:
             if isinstance(value, tuple):
-                distinct = {each: mapped(each) for each in set(value)}
-                return tuple(distinct[each] for each in value)
+                results = {id(each): mapped(each) for each in distinct(value)}
+                return tuple(results[id(each)] for each in value)
             return value.map(kind, change) if isinstance(value, Part) else value
 
         changed: Any = dataclasses.replace(self, **{name: mapped(value) for name, value in self.values().items()})
@@ -124,6 +129,11 @@ class Op(Part):
 
     def tensors(self, name: str, hidden_size: int) -> Iterable[TensorSpec]:
         raise NotImplementedError
+
+
+def distinct(items: Iterable[T]) -> list[T]:
+    """Each object once. A `Config` makes equal layers one object, and identity is far quicker to test than equality."""
+    return list({id(each): each for each in items}.values())
 
 
 def not_positive(**values: float | None) -> Iterator[str]:
