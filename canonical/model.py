@@ -74,6 +74,8 @@ class Model:
     folder: Any = None
     """The `storage.Location` of the source's folder, from which licences and other files travel."""
     quantization: Quantization = field(default_factory=Quantization)
+    _checked: tuple[Config, Mapping[str, Tensor]] | None = None
+    """What `replace` need not check again, which is slow for a large mixture."""
 
     @classmethod
     def by_name(cls, checkpoint: Checkpoint, reason: str) -> Model:
@@ -103,8 +105,12 @@ class Model:
             self.config.refuse()
 
     def __post_init__(self) -> None:
-        if not self.is_modelled:
-            return
+        is_checked = self._checked and self._checked[0] is self.config and self._checked[1] is self.tensors
+        if self.is_modelled and not is_checked:
+            self._check_tensors()
+            object.__setattr__(self, "_checked", (self.config, self.tensors))
+
+    def _check_tensors(self) -> None:
         shapes = self.config.shapes()
         if missing := [name for name in shapes if name not in self.tensors]:
             raise InputError(

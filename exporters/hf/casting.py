@@ -11,7 +11,7 @@ from ...canonical.parts.tensor_spec import TensorSpec
 from ...families.naming import Slot
 from ...tensors.dtypes import F32, DType
 from ...tensors.tensor import Tensor
-from .delicate import is_delicate
+from .delicate import delicate_names
 
 _CODES = re.compile(r"weight|qweight|weight_packed|W_q|trellis")
 
@@ -34,14 +34,14 @@ def dtype_of_slot(model: Model, slot: Slot, asked: DType | None, usual: DType) -
 def dtypes_by_name(checkpoint: Checkpoint, asked: DType | None) -> dict[str, DType]:
     """For each tensor that is plain floats."""
     quantised, usual = _quantised_modules(checkpoint.tensors), checkpoint.dtype
-    dtypes = {}
+    delicate, dtypes = delicate_names(checkpoint.config, usual if asked is None else asked), {}
     for name, tensor in checkpoint.tensors.items():
         module, _, last = name.rpartition(".")
         if tensor.dtype in WIDE_FLOATS:
             own = original_dtype(tensor, usual)
             is_scale = last != "bias" and (module in quantised or module.removesuffix(".weight") in quantised)
             is_wider_on_purpose = own.itemsize > usual.itemsize
-            keeps = is_scale or is_wider_on_purpose or is_delicate(name, checkpoint.config)
+            keeps = is_scale or is_wider_on_purpose or (asked is not None and delicate.search(name))
             dtypes[name] = own if asked is None or keeps else asked
     return dtypes
 

@@ -101,11 +101,13 @@ def _config(model: Model, keys: Mapping[str, Any], dtype: DType) -> dict[str, An
 def _with_unread_keys(keys: dict[str, Any], model: Model, family: Family) -> dict[str, Any]:
     """The source's other keys travel, provided that the folder then still reads as the same model."""
     checkpoint = model.checkpoint
-    if not checkpoint or not checkpoint.reading or checkpoint.reading.left_out:  # Those are a wrapper's keys.
+    if not checkpoint or not checkpoint.reading or checkpoint.is_wrapper:
         return keys
     source, unread = Fields(checkpoint.config, "The config"), {}
-    for key in checkpoint.reading.unread_keys:
-        if key not in (*keys, *_OF_THE_SOURCE, *UNMODELLED):
+    is_same_model = model.as_stored is not None and checkpoint.config.get("model_type") == family.model_type
+    for key in checkpoint.config if is_same_model else checkpoint.reading.unread_keys:
+        says_nothing = key in (*UNMODELLED, "rope_scaling") and (checkpoint.config[key] is None or not is_same_model)
+        if key not in (*keys, *_OF_THE_SOURCE) and not says_nothing:
             with suppress(InputError):
                 unread[key] = source.get(key, _KINDS.get(key, lambda value: value), None)
     whole = {**keys, **unread}

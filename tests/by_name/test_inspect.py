@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ import weightcast
 from support.any_class import WRAPPERS, quiet, tiny_of
 from support.cli import run
 from support.folders import copied
-from support.models import tiny
+from support.models import tiny, write_tokenizer
 
 CATALOGUE = Path(__file__).parents[3] / "shared" / "samples" / "catalogue"
 PUBLISHED = {
@@ -24,6 +25,7 @@ PUBLISHED = {
     "Qwen--Qwen3-VL-8B-Instruct": (9, 9, False),
 }
 """Billions of parameters, in all and for each token, and whether TensorRT-LLM's PyTorch backend lists the class."""
+SLOW = ("deepseek-ai--DeepSeek-V3", "nvidia--Qwen3-235B-A22B-NVFP4", "Qwen--Qwen3.5-35B-A3B")
 
 
 def weight_bytes(folder):
@@ -83,15 +85,14 @@ def shapes_of(config):
     """As transformers' class has them. Without a class there are no real shapes, so a table stands for all."""
     model_class = getattr(transformers, config["architectures"][0], None)
     if model_class is None:
-        return {"model.embed_tokens.weight": [config["vocab_size"], config["hidden_size"]]}
+        text = config.get("text_config", config)
+        return {"model.embed_tokens.weight": [text["vocab_size"], text["hidden_size"]]}
     with quiet(), torch.device("meta"):
         stated = {key: value for key, value in config.items() if key != "quantization_config"}
         module = model_class(model_class.config_class.from_dict(stated))
-    return {name: list(each.shape) for name, each in module.state_dict().items() if name not in _tied(module)}
-
-
-def _tied(module):
-    return module.all_tied_weights_keys
+    return {
+        name: list(each.shape) for name, each in module.state_dict().items() if name not in module.all_tied_weights_keys
+    }
 
 
 def write_sparse(file, shapes):
@@ -112,8 +113,11 @@ def write_sparse(file, shapes):
 @pytest.mark.skipif(not CATALOGUE.is_dir(), reason="the published configs are not beside this checkout")
 @pytest.mark.parametrize("name", sorted(each.parent.name for each in CATALOGUE.glob("*/config.json")) or ["none"])
 def test_published_configs_over_sparse_files(name, tmp_path):
+    if name in SLOW and os.environ.get("WEIGHTCAST_SWEEP") != "all":
+        pytest.skip("it has tens of thousands of tensors; WEIGHTCAST_SWEEP=all runs it")
     source = tmp_path / "source"
     source.mkdir()
+    write_tokenizer(source)
     for file in (CATALOGUE / name).iterdir():
         (source / file.name).write_bytes(file.read_bytes())
     size = write_sparse(source / "model.safetensors", shapes_of(json.loads((source / "config.json").read_text())))

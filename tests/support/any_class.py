@@ -54,6 +54,7 @@ _ATTEMPTS = (
     {"head_dim": 64, "qk_rope_head_dim": 8},
     {"num_heads": 8},
     {"num_hidden_layers": 8},
+    {"head_dim": 8, "n_shared_experts": 1, "num_experts_per_tok": 1},
 )
 """Classes tie their sizes together in different ways."""
 
@@ -130,6 +131,7 @@ def _shrunk(values, attempt):
             value = 2
         elif value is None and size and re.search("experts|head_dim", key) and key != "head_dim":
             value = size
+        value = attempt[key] if value is None and key in attempt else value
         shrunk[key] = value
     if "rope_parameters" in shrunk and re.match(r"qwen2(_5)?_vl_text", str(shrunk.get("model_type"))):
         shrunk["rope_parameters"]["mrope_section"] = [2, 1, 1]
