@@ -37,8 +37,8 @@ def plugin_faults(config: Config) -> Iterator[Coded]:
     if config.find(LatentAttention):
         yield Coded(
             "trtllm-latent-attention",
-            "TensorRT-LLM still loads this checkpoint, but its attention plugin has dropped latent attention (read in "
-            "release 1.3.0rc3), so only an older release can build the engine.",
+            "TensorRT-LLM loads this checkpoint, but release 1.3.0rc3 can build no engine with latent attention: its "
+            "DeepSeek V2 class fails, and its plugin refuses it. No release is known that can.",
         )
     elif (size := config.first(Attention).head_dim) not in _HEAD_SIZES:
         yield Coded(

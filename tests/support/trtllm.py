@@ -23,7 +23,9 @@ def executed_logits(source, out, ids=IDS, **options):
 def built_logits(source, out, ids=IDS, **options):
     """Export to `out`, build with the command that the export prints, and run the graphs. Needs the source tree."""
     report = weightcast.export(source, out, "trtllm", **options)
-    return trtllm_source.logits(trtllm_source.build(report.usage[0]), ids, windows_of(out))
+    is_warned = any(getattr(warning, "code", None) == "trtllm-latent-attention" for warning in report.warnings)
+    engine = trtllm_source.build(report.usage[0], mend_deepseek=is_warned)
+    return trtllm_source.logits(engine, ids, windows_of(out))
 
 
 DEEPSEEK = {"v_head_dim": 14, "rms_norm_eps": 1e-6}

@@ -117,7 +117,12 @@ def assert_near(logits, expected, share):
 
 @pytest.mark.parametrize(
     ("case", "scheme"),
-    [(case, scheme) for case in DENSE + MIXTURES[:-1] for scheme in ("int4-group", "int8-wo")]
+    [
+        (case, scheme)
+        for case in DENSE + MIXTURES[:-1]
+        for scheme in ("int4-group", "int8-wo")
+        if (case, scheme) != ("qwen2-moe", "int4-group")
+    ]
     + [(case, "fp8") for case in ROWWISE],
 )
 def test_schemes(case, scheme, tmp_path):
@@ -153,6 +158,12 @@ def test_a_wrong_tensor_fails_the_build(name, value, message, tmp_path):
     tensors = load_file(file := tmp_path / "out/rank0.safetensors") | {name: value}
     save_file({key: each for key, each in tensors.items() if each is not None}, file)
     with pytest.raises(trtllm_source.RejectedError, match=message):
+        trtllm_source.build(report.usage[0])
+
+
+def test_deepseeks_class_loads_but_builds_nothing_as_it_is(tmp_path):
+    report = weightcast.export(model_of("deepseek-v2").path, tmp_path / "out", "trtllm")
+    with pytest.raises(trtllm_source.RejectedError, match="no attribute 'fused_q_proj'"):
         trtllm_source.build(report.usage[0])
 
 

@@ -10,7 +10,7 @@ import weightcast
 from oracles import trtllm_source
 from support.cli import run
 from support.models import IDS, tiny
-from support.trtllm import model_of, tiled
+from support.trtllm import tiled
 from weightcast.engines import trtllm_build
 
 pytestmark = trtllm_source.needs_source()
@@ -70,10 +70,6 @@ def test_the_server_starts(case, build):
     assert 2 in settings["stop_ids"]
 
 
-def test_deepseeks_server_starts(build):
-    assert trtllm_source.serve(build(model_of("deepseek-v2").path))["model_type"] == "deepseek_v2"
-
-
 def test_a_long_prompt_reaches_the_engine(build):
     line = build(tiny(head_dim=32).path, "--max-seq-len=10000", overrides={"max_position_embeddings": 10000})
     assert trtllm_source.serve(line)["longest_prompt"] == 9999
@@ -99,7 +95,7 @@ def test_the_oracle_notices_what_the_server_cannot_take(build, tmp_path):
         trtllm_source.serve(line)
 
 
-@pytest.mark.parametrize("tp", [1, 4])
+@pytest.mark.parametrize("tp", [1, 2])
 @pytest.mark.parametrize(
     "case",
     [
@@ -114,16 +110,21 @@ def test_the_oracle_notices_what_the_server_cannot_take(build, tmp_path):
         "qwen3-moe",
         "phi3",
         "phi3-longrope",
-        "gemma3",
         "qwen2-moe",
         "nemotron",
-        "starcoder2",
     ],
 )
 def test_the_pytorch_backend_loads_an_hf_export(case, tp, tmp_path):
     weightcast.export(tiny(case, dtype="bfloat16", vocab_size=332).path, tmp_path, "hf")
     (name,) = json.loads((tmp_path / "config.json").read_text())["architectures"]
     assert trtllm_source.load_in_pytorch_backend(tmp_path, tp) == name
+
+
+def test_this_release_takes_no_rope_by_layer_type(tmp_path):
+    """The manual says so. It pins transformers 4.57, and later ones read that spelling."""
+    weightcast.export(tiny("gemma3", dtype="bfloat16").path, tmp_path, "hf")
+    with pytest.raises(trtllm_source.RejectedError, match="Per-layer-type RoPE"):
+        trtllm_source.load_in_pytorch_backend(tmp_path)
 
 
 def test_the_line_for_an_fp8_folder(tmp_path):

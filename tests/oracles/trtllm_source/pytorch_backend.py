@@ -4,6 +4,7 @@ import inspect
 from unittest import mock
 
 import torch
+from tensorrt_llm import _ipc_utils
 from tensorrt_llm._torch.distributed import AllReduce
 from tensorrt_llm._torch.models import AutoModelForCausalLM
 from tensorrt_llm._torch.models.checkpoints.hf.checkpoint_loader import HfCheckpointLoader
@@ -23,6 +24,7 @@ class _OnTheCpu(TorchFunctionMode):
 
 def load(folder, tp):
     """Every float parameter starts as NaN, so one that the loader leaves unfilled shows."""
+    _ipc_utils.cudart.cudaDeviceCanAccessPeer = lambda *devices: (_ipc_utils.cudart.cudaError_t.cudaSuccess, 0)
     for rank in range(tp):
         mapping, loader = Mapping(world_size=tp, tp_size=tp, rank=rank), HfCheckpointLoader()
         with _OnTheCpu(), mock.patch.object(AllReduce, "__init__", lambda self, **_: torch.nn.Module.__init__(self)):
