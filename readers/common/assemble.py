@@ -49,9 +49,17 @@ def name_holding(slots: Mapping[str, Slot], canonical_name: str) -> str:
 
 
 def best_naming(namings: Iterable[Naming], config: Config, names: Collection[str]) -> Expected:
-    """The first of the namings that account for most of `names`."""
-    candidates = _candidates(namings, config.with_head(tied=False))
-    return max(candidates, key=lambda each: sum(name in each.slots for name in names))
+    """The first of the namings that account for most of `names`.
+
+    Listing the names of a large mixture is slow, so those that cannot win are not tried.
+    """
+    namings, stored, tried = list(namings), set(names), []
+    likely = [naming for naming in namings if naming.name_of("embed") in stored]
+    for candidate in _candidates(likely or namings, config.with_head(tied=False)):
+        if candidate.slots.keys() <= stored:
+            return candidate
+        tried.append(candidate)
+    return max(tried, key=lambda each: len(stored & each.slots.keys()))
 
 
 def _candidates(namings: Iterable[Naming], config: Config) -> Iterator[Expected]:
