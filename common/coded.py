@@ -21,5 +21,9 @@ UNCODED = "other"
 
 
 def code_of(warning: str) -> str:
-    """Another package's warnings, and those in an old manifest, may have none."""
-    return warning.code if isinstance(warning, Coded) else UNCODED
+    return warning.code if isinstance(warning, Coded) else _uncoded(warning)
+
+
+def _uncoded(warning: str) -> str:
+    """Another package's warnings may have no code. The tests fail for one of ours that gets here."""
+    return UNCODED

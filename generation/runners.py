@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from ..canonical.tokenizer import Tokenizer
+from ..common.coded import Coded
 from ..common.errors import InputError
 from ..engines.native import NativeSession, available_kernels
 from ..engines.session import Session
@@ -27,7 +28,12 @@ def open_runner(source: str, tokenizer: str | None = None, threads: int | None =
     model.require_modelled()
     warnings = list(model.warnings)
     if is_yalm:
-        warnings.append("The C++ engine was not built, so numpy runs this, slowly. Reinstall with a C++20 compiler.")
+        warnings.append(
+            Coded(
+                "engine-not-built",
+                "The C++ engine was not built, so numpy runs this, slowly. Reinstall with a C++20 compiler.",
+            )
+        )
     text = model.require_tokenizer("weightcast run")
     return _with_tokenizer("numpy", NumpySession(model), text, model.generation.stop_ids, warnings)
 
@@ -43,7 +49,10 @@ def _native(path: Path, given: str | None, threads: int | None) -> Runner:
 
     if (given or (session.tokenizer_caveat and _has_tokenizer_json(path))) and (exact := tokenizer()):
         return _with_tokenizer("native", session, exact, session.stop_ids)
-    caveat = f"Tokenising by longest match, which costs accuracy, because {session.tokenizer_caveat}. Give --tokenizer."
+    caveat = Coded(
+        "longest-match",
+        f"Tokenising by longest match, which costs accuracy, because {session.tokenizer_caveat}. Give --tokenizer.",
+    )
     warnings = [caveat] if session.tokenizer_caveat else []
     return Runner("native", session, session.encode, session.token_bytes, session.stop_ids, tokenizer, warnings)
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from ..common.coded import Coded, code_of
+from ..common.coded import UNCODED, Coded, code_of
 from ..common.errors import InputError
 from ..common.fields import Fields, count, integer, list_of, text
 from ..storage.location import Location
@@ -144,9 +145,8 @@ def parse_manifest(fields: Fields) -> Manifest:
     if version > FORMAT_VERSION:
         raise InputError(f"{fields.origin} has format version {version}, from a newer weightcast. Upgrade weightcast.")
     manifest = MANIFEST_V1.read(fields)
-    if len(manifest.warning_codes) != len(manifest.warnings):
-        return manifest
-    return replace(manifest, warnings=tuple(map(Coded, manifest.warning_codes, manifest.warnings)))
+    codes = itertools.chain(manifest.warning_codes, itertools.repeat(UNCODED))
+    return replace(manifest, warnings=tuple(map(Coded, codes, manifest.warnings)))
 
 
 def file_crc32(checksums: Iterable[int], sizes: Iterable[int]) -> str:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from ...canonical.tokenizer import Spelling, Tokenizer
 from ...canonical.tokenizer.spec import steps
+from ...common.coded import Coded
 from ...common.errors import UnsupportedError
 from .sentencepiece import sentencepiece_model
 
@@ -31,16 +32,20 @@ def subwords(tokenizer: Tokenizer, stem: str) -> Subwords:
             return _sentencepiece(tokenizer, f"{stem}.sentencepiece.model")
     except UnsupportedError:
         pass
-    warning = "OpenNMT-py cannot run this kind of tokenizer: prompts and completions are tokens separated by spaces."
+    warning = Coded(
+        "opennmt-no-tokenizer",
+        "OpenNMT-py cannot run this kind of tokenizer: prompts and completions are tokens separated by spaces.",
+    )
     return Subwords(None, {}, {}, [warning])
 
 
 def _byte_level(tokenizer: Tokenizer, name: str) -> Subwords:
     model = f"{_BPE_HEADER}\n{tokenizer.merge_lines()}".rstrip("\n").encode() + b"\n"
     options = _both_sides(subword_type="bpe", subword_model=f"./{name}", onmttok_kwargs="{'mode': 'none'}")
-    warning = (
+    warning = Coded(
+        "opennmt-splitting",
         "OpenNMT-py cannot split text before merging, nor match added tokens, so it may tokenise indentation, digits "
-        f"and chat markup otherwise than the model was trained on. {_EXACT_WAY}"
+        f"and chat markup otherwise than the model was trained on. {_EXACT_WAY}",
     )
     options = {"transforms": ["onmt_tokenize"], **options, "gpt2_pretok": True}
     return Subwords("byte-level", {name: model}, options, [warning])
@@ -55,7 +60,12 @@ def _sentencepiece(tokenizer: Tokenizer, name: str) -> Subwords:
             step["type"] != "Prepend" and step.get("pattern") != {"String": " "}
             for step in steps(spec.get("normalizer"))
         ):
-            warnings.append(f"OpenNMT-py will not normalise text as {tokenizer.origin} does. {_EXACT_WAY}")
+            warnings.append(
+                Coded(
+                    "opennmt-normalising",
+                    f"OpenNMT-py will not normalise text as {tokenizer.origin} does. {_EXACT_WAY}",
+                )
+            )
     options = {"transforms": ["sentencepiece"], **_both_sides(subword_model=f"./{name}")}
     return Subwords("sentencepiece", {name: model}, options, warnings)
 

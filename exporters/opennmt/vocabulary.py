@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from ...canonical.model import Model
 from ...canonical.tokenizer import Spelling, Tokenizer
 from ...canonical.tokenizer.spelling import SPACE, spell_bytes
+from ...common.coded import Coded
 
 PAD, STOP, UNKNOWN = "<blank>", "</s>", "<unk>"
 _FILLER = "averyunlikelytoken"
@@ -35,7 +36,12 @@ def vocabulary(model: Model, tokenizer: Tokenizer, spelling: Spelling | None) ->
     warnings, notes = [], []
     if stops[1:]:
         others = ", ".join(repr(names[id] or id) for id in stops[1:])
-        warnings.append(f"OpenNMT-py has one stop token: it stops at {names[stops[0]] or stops[0]!r}, not at {others}.")
+        warnings.append(
+            Coded(
+                "stop-ids-lost",
+                f"OpenNMT-py has one stop token: it stops at {names[stops[0]] or stops[0]!r}, not at {others}.",
+            )
+        )
     if stops and names[stops[0]] not in (STOP, None):
         notes.append(f"The stop token {names[stops[0]]!r} is spelled {STOP} here, in prompts too.")
 

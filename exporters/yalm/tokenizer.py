@@ -9,6 +9,7 @@ import numpy as np
 
 from ...canonical.model import Model
 from ...canonical.tokenizer import Token
+from ...common.coded import Coded
 from ...common.errors import listing
 from ...tensors.compose import from_array
 from ...tensors.dtypes import U8
@@ -47,8 +48,11 @@ def pack_tokenizer(model: Model) -> PackedTokenizer:
     warnings = []
     if steps := unimplemented_steps(tokenizer.pipeline):
         warnings.append(
-            f"The C++ engine does not implement this tokenizer's {listing(steps)}. `weightcast run` still gives exact "
-            "ids, but the standalone program falls back to longest match, which costs accuracy."
+            Coded(
+                "engine-tokenizer",
+                f"The C++ engine does not implement this tokenizer's {listing(steps)}. `weightcast run` still gives exact "
+                "ids, but the standalone program falls back to longest match, which costs accuracy.",
+            )
         )
     tensors = {name: from_array(np.frombuffer(data, U8)) for name, data in contents.items()}
     return PackedTokenizer(tensors, metadata, warnings)

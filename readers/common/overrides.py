@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from ...canonical.model import Model
 from ...canonical.parts.attention import Attention
+from ...common.coded import Coded
 from ...common.fields import Fields
 from ...families import family_expressing, family_for
 from ..base import Overrides, overridden
@@ -22,7 +23,8 @@ LOST = {
 def apply_overrides(model: Model, overrides: Overrides, lost: str | None = None) -> Model:
     """Apply `overrides` to the config that the model's family would write. `lost` is a key of `LOST`."""
     if lost and lost not in overrides:
-        model = replace(model, warnings=(*model.warnings, LOST[lost].format(model.config.context)))
+        warning = Coded("value-assumed", LOST[lost].format(model.config.context))
+        model = replace(model, warnings=(*model.warnings, warning))
     if not overrides:
         return model
     adds_window = "sliding_window" in overrides and not any(each.window for each in model.config.find_all(Attention))

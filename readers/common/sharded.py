@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
+from ...common.coded import Coded
 from ...common.errors import InputError, listing
 from ...storage.location import Location
 from ...tensors.tensor import Tensor
@@ -17,7 +18,12 @@ def guess(overrides: Overrides, key: str, value: object, what: str) -> list[str]
     """The warning for a guess, unless `--set` has given the value or the object that holds it."""
     if key in overrides or key.partition(".")[0] in overrides:
         return []
-    return [f"The checkpoint does not store {what}: assumed {value}. If that is wrong, use --set {key}=VALUE."]
+    return [
+        Coded(
+            "value-assumed",
+            f"The checkpoint does not store {what}: assumed {value}. If that is wrong, use --set {key}=VALUE.",
+        )
+    ]
 
 
 def require_files(folder: Location, names: Iterable[str]) -> Iterator[Location]:

@@ -10,6 +10,7 @@ import numpy as np
 from ...canonical.config import Config
 from ...canonical.model import Check
 from ...canonical.parts.tensor_spec import TensorSpec
+from ...common.coded import Coded
 from ...common.errors import InputError
 from ...families.naming import Slot
 from ...tensors.compose import concat, split
@@ -154,8 +155,11 @@ class Replicas:
         if not largest:
             return ()
         return [
-            f"The ranks' copies of norms and other unsplit tensors differ by up to {largest:.2g} ({label}). "
-            "Those of the first rank are used."
+            Coded(
+                "ranks-differ",
+                f"The ranks' copies of norms and other unsplit tensors differ by up to {largest:.2g} ({label}). "
+                "Those of the first rank are used.",
+            )
         ]
 
     @staticmethod

@@ -10,6 +10,7 @@ from typing import Any
 
 from ...canonical.model import Model
 from ...canonical.tokenizer import Tokenizer
+from ...common.coded import Coded
 from ...common.errors import InputError, listing
 from ...common.fields import Fields, boolean, count, number
 from ...runtime_formats.torch.reader import read_state_dict
@@ -48,7 +49,12 @@ def read(source: Location, overrides: Overrides) -> Model:
     if len(values.get("eos_token_id", ())) > 1:
         guesses += guess(overrides, "eos_token_id", values["eos_token_id"], "which tokens end a reply")
     if unread := unread_keys(params):  # Meta's own loader passes over them too.
-        guesses.append(f"{params.origin} has keys that weightcast does not know, and ignores: {listing(unread)}.")
+        guesses.append(
+            Coded(
+                "unknown-key",
+                f"{params.origin} has keys that weightcast does not know, and ignores: {listing(unread)}.",
+            )
+        )
     config, family, generation = config_from_keys(values, params.origin, overrides)
     expected = best_naming([NAMES], config, slices)
     model = assemble(

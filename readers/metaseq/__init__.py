@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from ...canonical.model import Check, Model
 from ...canonical.tokenizer import Tokenizer
+from ...common.coded import Coded
 from ...common.errors import InputError
 from ...common.fields import Fields, boolean
 from ...storage.location import Location
@@ -96,8 +97,11 @@ def _tokenizer(folder: Location) -> tuple[Tokenizer | None, list[str]]:
     with contextlib.suppress(InputError):  # A damaged tokenizer stops only the targets that need one.
         if tokenizer and tokenizer.id_of("<|endoftext|>") == _GPT2_END_OF_TEXT:
             return None, [
-                f"{tokenizer.origin} has GPT-2's ids, which are not OPT's, so it is left out. "
-                "Give metaseq's gpt2-vocab.json with --tokenizer PATH."
+                Coded(
+                    "tokenizer-left-out",
+                    f"{tokenizer.origin} has GPT-2's ids, which are not OPT's, so it is left out. "
+                    "Give metaseq's gpt2-vocab.json with --tokenizer PATH.",
+                )
             ]
     return tokenizer, []
 

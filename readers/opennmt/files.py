@@ -9,6 +9,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from ...common.coded import Coded
 from ...common.errors import InputError
 from ...common.fields import Fields, list_of, text
 from ...runtime_formats.safetensors import read_safetensors
@@ -74,7 +75,10 @@ def _beside(file: Location) -> tuple[dict[str, Tensor], tuple[str, ...]]:
     stem = file.name.removesuffix(".pt")
     shards = [name for name in file.parent.names() if fnmatch.fnmatchcase(name, f"{glob.escape(stem)}.*.safetensors")]
     if not shards and (whole := file.parent / f"{stem}.safetensors").is_file():
-        warning = f"OpenNMT-py's trainer writes {whole}, but its loader only finds it as {stem}.00.safetensors."
+        warning = Coded(
+            "opennmt-shard-name",
+            f"OpenNMT-py's trainer writes {whole}, but its loader only finds it as {stem}.00.safetensors.",
+        )
         return read_safetensors(whole).tensors, (warning,)
     if not shards:
         raise InputError(f"{file} holds no weights, and there is no {stem}.00.safetensors beside it. Copy its shards.")

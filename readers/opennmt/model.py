@@ -8,6 +8,7 @@ from dataclasses import replace
 from ...canonical.config import Config
 from ...canonical.model import Check, Generation, Model
 from ...canonical.rewrite import fold_embedding_scale
+from ...common.coded import Coded
 from ...storage.location import Location
 from ...tensors.dtypes import BF16, F16, F32
 from ...tensors.tensor import Tensor
@@ -64,7 +65,9 @@ def read_as_stored(file: Location) -> Model:
 def read(file: Location, overrides: Overrides) -> Model:
     model = fold_embedding_scale(_without_zero_biases(read_as_stored(file)))
     lost = "the rules that split text into words, and the chat template" if model.tokenizer else "its tokenizer"
-    warning = f"{file} has lost {lost}. Restore the model's own tokenizer with --tokenizer PATH."
+    warning = Coded(
+        "tokenizer-settings-lost", f"{file} has lost {lost}. Restore the model's own tokenizer with --tokenizer PATH."
+    )
     model = replace(model, warnings=(*model.warnings, warning))
     return apply_overrides(
         model, overrides, None if model.config.embedding.learned_positions else "max_position_embeddings"

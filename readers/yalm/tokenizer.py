@@ -10,6 +10,7 @@ from ...canonical.model import Check, Generation
 from ...canonical.tokenizer import Settings, Spec, Token, Tokenizer, build
 from ...canonical.tokenizer.spelling import spell_bytes
 from ...common import limits
+from ...common.coded import Coded
 from ...common.errors import InputError
 from ...common.fields import Fields, boolean, integer, list_of, text
 from ...runtime_formats.safetensors import read_safetensors
@@ -47,11 +48,19 @@ def read_text_parts(inventory: Inventory, metadata: Fields, rows: int) -> TextPa
     settings = Settings({"bos": generation.bos_id, "eos": next(iter(eos), None)}, adds_bos=True)
     load = functools.partial(_longest_match, table, {*bos, *generation.stop_ids})
     warnings = [
-        f"{metadata.origin} stores no merges and no chat template, so text is split by longest match, which models "
-        "answer worse. Restore the model's own tokenizer with --tokenizer PATH."
+        Coded(
+            "longest-match",
+            f"{metadata.origin} stores no merges and no chat template, so text is split by longest match, which "
+            "models answer worse. Restore the model's own tokenizer with --tokenizer PATH.",
+        )
     ]
     if len(bos) != 1 or len(eos) != 1:
-        warnings.append(f"{metadata.origin} does not have one bos_token_id and one eos_token_id, which crashes yalm.")
+        warnings.append(
+            Coded(
+                "yalm-token-ids",
+                f"{metadata.origin} does not have one bos_token_id and one eos_token_id, which crashes yalm.",
+            )
+        )
     return TextParts(Tokenizer(GREEDY, metadata.origin, load, lambda: settings), generation, tuple(warnings))
 
 
