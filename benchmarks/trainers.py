@@ -6,6 +6,7 @@ No ranks are started. One process cuts the model, and writes each rank's files w
 
 from __future__ import annotations
 
+import functools
 import io
 import json
 import os
@@ -48,9 +49,10 @@ def run(bench: Bench) -> None:
     _compare(bench, "DCP", base, _write_dcp, _dcp_to_torch)
     _compare(bench, "ZeRO-3", base, _write_zero, _zero_to_fp32)
     for ranks in (256, 1024):
-        source = cached(bench.folder / f"dcp-metadata-{ranks}", lambda path, n=ranks: _write_metadata(path, n))  # type: ignore[misc]
+        source = cached(bench.folder / f"dcp-metadata-{ranks}", functools.partial(_write_metadata, ranks=ranks))
         size = (source / ".metadata").stat().st_size / 1e6
-        bench.seconds(f"inspect of 8B on {ranks} ranks ({size:.0f} MB)", "linear", [WEIGHTCAST, "inspect", source])
+        once = timed([WEIGHTCAST, "inspect", source])
+        bench.report(f"inspect of 8B on {ranks} ranks ({size:.0f} MB)", seconds=once.seconds, megabytes=once.megabytes)
 
 
 def _compare(

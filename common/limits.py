@@ -15,9 +15,9 @@ PICKLE_GLOBALS = 500_000
 """How often a pickle spells out a class or function. A real one does so once for each, and then refers back."""
 PICKLE_STEPS = 5_000_000
 DCP_METADATA_BYTES = 512 << 20
-"""It grows with tensors × ranks: 130 MB for Llama 3 8B with Adam on 1,024 ranks."""
+"""It grows with tensors × ranks: 165 MB for Llama 3 8B with Adam on 1,024 ranks."""
 DCP_METADATA_STEPS = 30_000_000
-"""A box takes six, since its three objects are each read at once."""
+"""A run of boxes counts as one. Megatron also stores its plans, which take about sixty for each box."""
 RANKS = 100_000
 TENSORS = 500_000
 LAYERS = 2048

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -16,7 +17,8 @@ from ...tensors.tensor import Tensor
 
 Shape = tuple[int, ...]
 NOT_ONE_SAVE = "A rank's file is missing, or the files are not all of one save. Copy the whole checkpoint again."
-_MOST_CELLS = 64 * limits.RANKS
+_MOST_CELLS = 16 * limits.RANKS
+_NO_OWNER = -1
 
 
 class Box(NamedTuple):
@@ -38,61 +40,68 @@ class Boxed(Tensor):
     ) -> None:
         super().__init__(shape, dtype, label=label)
         self.block_bytes, self._open_box = block_bytes, open_box
-        if any(not len(box.corner) == len(box.shape) == len(shape) for box in boxes):
+        if any(not len(corner) == len(sizes) == len(shape) for corner, sizes in boxes):
             raise InputError(f"{label} has a part with another number of axes. {NOT_ONE_SAVE}")
         # A vector is one column, and a scalar one cell, so that there are always rows and columns.
         extra = ((0, 0), (0, max(0, 2 - len(shape))))
-        corners, sizes = (np.array([box[side] for box in boxes], np.int64) for side in (0, 1))
-        self._lows = np.pad(corners.reshape(len(boxes), len(shape)), extra)
-        self._highs = self._lows + np.pad(sizes.reshape(len(boxes), len(shape)), extra, constant_values=1)
+        corners, sizes = np.array(boxes, np.int64).reshape(len(boxes), 2, len(shape)).transpose(1, 0, 2)
         self._extent = (*shape, 1, 1)[: max(2, len(shape))]
-        self._check_tiling()
+        self._lows = np.pad(corners, extra)
+        self._highs = self._lows + np.pad(sizes, extra, constant_values=1)
+        self._edges, self._owners = self._cells()
 
     def route(self, row: int, column: int, out: Array) -> Iterable[Request]:
-        height = self._extent[-2]
+        height, stack = self._extent[-2], self._extent[:-2]
         for top in range(row - row % height, row + len(out), height):
             begin = max(top, row)
-            leading = np.unravel_index(top // height, self._extent[:-2])
-            yield from self._in_one_matrix(leading, begin - top, column, out[begin - row : top + height - row])
+            leading = map(int, np.unravel_index(top // height, stack)) if stack else ()
+            yield from self._in_one_matrix([*leading, begin - top, column], out[begin - row : top + height - row])
 
-    def _in_one_matrix(self, leading: Sequence[np.intp], row: int, column: int, out: Array) -> Iterator[Request]:
-        """`leading` picks a matrix of the stack, and `row` counts within it."""
-        low = np.array([*leading, row, column])
-        starts = np.maximum(self._lows, low)
-        stops = np.minimum(self._highs, low + np.array([*(1 for _ in leading), *out.shape]))
-        for index in np.flatnonzero((starts < stops).all(axis=1)).tolist():
-            corner, start, stop = self._lows[index], starts[index], stops[index]
-            *place, left = start - corner
-            top = np.ravel_multi_index(place, (self._highs[index] - corner)[:-1])
-            part = out[start[-2] - row : stop[-2] - row, start[-1] - column : stop[-1] - column]
-            yield Request(self._open_box(index), int(top), int(left), part)
+    def _in_one_matrix(self, start: list[int], out: Array) -> Iterator[Request]:
+        """`start` has an index for every axis."""
+        *leading, row, column = start
+        stop = [*(index + 1 for index in leading), row + out.shape[0], column + out.shape[1]]
+        cells = (
+            slice(bisect.bisect_right(edges, first) - 1, bisect.bisect_left(edges, last))
+            for edges, first, last in zip(self._edges, start, stop, strict=True)
+        )
+        for index in dict.fromkeys(self._owners[tuple(cells)].ravel().tolist()):
+            low, high = self._lows[index].tolist(), self._highs[index].tolist()
+            first, last = list(map(max, low, start)), list(map(min, high, stop))
+            own_row = 0
+            for axis in range(len(low) - 1):
+                own_row = own_row * (high[axis] - low[axis]) + first[axis] - low[axis]
+            part = out[first[-2] - row : last[-2] - row, first[-1] - column : last[-1] - column]
+            yield Request(self._open_box(index), own_row, first[-1] - low[-1], part)
 
-    def _check_tiling(self) -> None:
-        """The boxes' edges cut the tensor into cells, each of which must lie in exactly one box."""
-        filled = (self._lows < self._highs).all(axis=1)
+    def _cells(self) -> tuple[list[list[int]], Array]:
+        """The boxes' edges along each axis cut the tensor into cells. Each must lie in one box, which is its owner."""
+        filled = np.flatnonzero((self._lows < self._highs).all(axis=1))
         lows, highs = self._lows[filled], self._highs[filled]
         if (highs > self._extent).any():
             raise InputError(f"{self.label} has a part outside its shape, {list(self.shape)}. {NOT_ONE_SAVE}")
-        edges = [np.unique([0, size, *lows[:, axis], *highs[:, axis]]) for axis, size in enumerate(self._extent)]
-        cells = [len(each) - 1 for each in edges]
-        limits.within(f"The number of pieces of {self.label.removeprefix('Tensor ')}", math.prod(cells), _MOST_CELLS)
+        edges = [np.unique(np.r_[0, size, lows[:, axis], highs[:, axis]]) for axis, size in enumerate(self._extent)]
+        counts = [len(each) - 1 for each in edges]
+        limits.within(f"The number of pieces of {self.label.removeprefix('Tensor ')}", math.prod(counts), _MOST_CELLS)
         first, last = (
             np.transpose([np.searchsorted(each, ends[:, axis]) for axis, each in enumerate(edges)])
             for ends in (lows, highs)
         )
 
-        def fault(what: str, cell: Sequence[int]) -> InputError:
+        def fault(what: str, cell: Array) -> InputError:
             place = [int(each[index]) for each, index in zip(edges, cell, strict=True)][: len(self.shape)]
             return InputError(f"{self.label} was saved in boxes that {what} at {place}. {NOT_ONE_SAVE}")
 
-        covered = np.zeros(cells, bool)
-        for start, stop in zip(first.tolist(), last.tolist(), strict=True):
-            box = covered[tuple(map(slice, start, stop))]
-            if box.any():
-                raise fault("overlap", np.argwhere(box)[0] + start)
-            box[...] = True
-        if not covered.all():
-            raise fault("leave a gap", np.argwhere(~covered)[0])
+        owners = np.full(counts, _NO_OWNER, np.int32)
+        for index, start, stop in zip(filled.tolist(), first.tolist(), last.tolist(), strict=True):
+            owners[tuple(map(slice, start, stop))] = index
+        owned = np.bincount(owners[owners != _NO_OWNER], minlength=len(self._lows))[filled]
+        for box in np.flatnonzero(owned != (last - first).prod(axis=1)):  # A later box took some of its cells.
+            own = owners[tuple(map(slice, first[box], last[box]))]
+            raise fault("overlap", np.argwhere(own != filled[box])[0] + first[box])
+        if (owners == _NO_OWNER).any():
+            raise fault("leave a gap", np.argwhere(owners == _NO_OWNER)[0])
+        return [each.tolist() for each in edges], owners
 
 
 def from_parts(parts: Sequence[tuple[Shape, Tensor]], shape: Shape, label: str) -> Tensor:

@@ -64,5 +64,5 @@ def test_a_box_takes_few_steps():
     """The limit on steps would refuse a large run if pickle's spelling were no longer recognised."""
     metadata = large_metadata(layers=1, ranks=128)
     unpickler = MetadataUnpickler(pickle.dumps(metadata), "m", bool)
-    unpickler._most_steps = 9 * len(metadata.storage_data)
+    unpickler._most_steps = 3 * len(metadata.storage_data)
     assert len(unpickler.load().state["storage_data"]) == len(metadata.storage_data)

@@ -1,7 +1,7 @@
 """Unpickling DCP's metadata, which has three objects for each box, and so millions of them in a large run.
 
-Each becomes a small value as soon as it is built. Most are not even built: pickle spells them all alike, so one match
-of a pattern stands for some twenty steps. What does not match takes the usual steps, with the same result.
+Each becomes a small value as soon as it is built. Most are not even built: pickle spells them all alike, so patterns
+step over whole runs of them. What does not match takes the usual steps, with the same result.
 """
 
 from __future__ import annotations
@@ -9,10 +9,13 @@ from __future__ import annotations
 import bisect
 import functools
 import io
+import itertools
 import pickle as op
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from ....common import limits
 from ...torch.unpickler import Record, Unpickler
@@ -39,14 +42,20 @@ _INFO = "torch.distributed.checkpoint.filesystem._StorageInfo"
 _GET = rb"(?:h.|j....)"
 _NUMBER = rb"(?:K.|M..|J...[\x00-\x7f]|\x8a\x05....[\x00-\x7f])"
 _SIZE = rb"(%s{1,16})[\x85-\x87]\x94\x85\x94R\x94" % _NUMBER
+_OPEN, _CLOSE = rb"\)\x81\x94}\x94\(", b"ub"
 _SPELLINGS: dict[str, list[str | bytes]] = {
-    _CHUNK: ["offsets", "torch.Size", _SIZE, "sizes", "torch.Size", _SIZE],
-    _INDEX: ["fqn", rb"\x8c(.)([\w.]+)\x94", "index", _NUMBER, "offset", "torch.Size", _SIZE],
-    _INFO: ["relative_path", b"(%s)" % _GET, "offset", b"(%s)" % _NUMBER, "length", b"(%s)" % _NUMBER],
+    _CHUNK: [_CHUNK, _OPEN, "offsets", "torch.Size", _SIZE, "sizes", "torch.Size", _SIZE, _CLOSE],
+    _INDEX: [
+        *(_INDEX, _OPEN, "fqn", rb"\x8c.([\w.]+)\x94", "index", _NUMBER, "offset", "torch.Size", _SIZE, _CLOSE),
+        *(_INFO, _OPEN, "relative_path", b"(%s)" % _GET, "offset", b"(%s)" % _NUMBER, "length", b"(%s)" % _NUMBER),
+        _CLOSE,
+    ],
 }
-"""The fields of each class as protocol 4 writes them. A word stands for the reference to it in the memo."""
-_MEMO_ENTRIES = {_CHUNK: 8, _INDEX: 6, _INFO: 2}
+"""A chunk, and an index with its storage info, as protocol 4 writes them. A word stands for its place in the memo."""
+_MEMO_ENTRIES = 8
+"""Each of the two makes so many."""
 _WORDS = {word for spelling in _SPELLINGS.values() for word in spelling if isinstance(word, str)}
+_SCAN_BYTES = 1 << 22
 
 
 class MetadataUnpickler(Unpickler):
@@ -61,7 +70,8 @@ class MetadataUnpickler(Unpickler):
         self._referenced, self._memo_size = _referenced(data), 0
         self._references: dict[str, bytes] = {}
         self._patterns: dict[str, re.Pattern[bytes]] = {}
-        self._shape = functools.lru_cache(1 << 16)(_shape)
+        remembered = functools.lru_cache(1 << 16)  # Layers repeat each other's boxes, and ranks their offsets.
+        self._number, self._shape, self._box = remembered(_number), remembered(_shape), remembered(_box)
         self.file_sizes: dict[str, int] = {}
         """Where the last item of each file ends."""
 
@@ -93,12 +103,12 @@ class MetadataUnpickler(Unpickler):
         super()._build()
         self._stack[-1] = self.compact(self._stack[-1])
 
-    def _is_referenced(self, count: int) -> bool:
-        """Whether the pickle may refer to one of the next `count` entries of the memo."""
-        return self._referenced[bisect.bisect_left(self._referenced, self._memo_size)] < self._memo_size + count
+    def _unreferenced(self) -> int:
+        """How many of the next entries of the memo the pickle never refers to."""
+        return self._referenced[bisect.bisect_left(self._referenced, self._memo_size)] - self._memo_size
 
     def _memoize(self) -> None:
-        if self._is_referenced(1):
+        if not self._unreferenced():
             index, value = self._memo_size, self._stack[-1]
             self._memo[index] = value
             word = value.name if type(value) is Record else value
@@ -107,34 +117,48 @@ class MetadataUnpickler(Unpickler):
         self._memo_size += 1
 
     def _learn(self, word: str, reference: bytes) -> None:
-        self._references[word] = re.escape(reference)
+        self._references[word] = reference
         for name, spelling in _SPELLINGS.items():
-            parts = [self._references.get(part, b"") if isinstance(part, str) else part for part in spelling]
-            if all(parts):
-                self._patterns[name] = re.compile(rb"\x81\x94}\x94\(%sub" % b"".join(parts), re.DOTALL)
+            if all(part in self._references for part in spelling if isinstance(part, str)):
+                parts = (re.escape(self._references[part]) if isinstance(part, str) else part for part in spelling)
+                self._patterns[name] = re.compile(b"".join(parts), re.DOTALL)
 
     def _start_object(self) -> None:
-        """An empty tuple follows the class of each object, as its arguments."""
+        """An empty tuple follows the class of each object, as its arguments. A run of objects may start there."""
         top = self._stack[-1] if self._stack else None
-        name = top.name if type(top) is Record else ""
-        match = self._patterns[name].match(self._data, self._stream.tell()) if name in self._patterns else None
-        if not match or self._is_referenced(_MEMO_ENTRIES[name]) or (name == _INDEX and match[1][0] != len(match[2])):
+        run = self._run_of(top.name) if type(top) is Record and top.name in self._patterns else []
+        if not run:
             self._stack.append(())
-            return
-        if name == _CHUNK:
-            self._stack[-1] = Box(self._shape(match[1]), self._shape(match[2]))
-        elif name == _INDEX:
-            self._stack[-1] = self._key(match[2].decode(), self._shape(match[3]))
+        elif self._stack.pop().name == _CHUNK:
+            self._stack += itertools.starmap(self._box, run)
         else:
-            self._stack[-1] = self._item(self._memo[_number(match[1])], _number(match[2]), _number(match[3]))
-        self._memo_size += _MEMO_ENTRIES[name]
-        self._stream.seek(match.end())
+            number, shape = self._number, self._shape
+            for name, corner, file, offset, length in run:
+                item = self._item(self._memo[number(file)], number(offset), number(length))
+                self._stack += self._key(name.decode(), shape(corner)), item
+
+    def _run_of(self, name: str) -> list[tuple[bytes, ...]]:
+        """Step over all that matches from the reference to the class on, and return the groups of each match."""
+        position, run = self._stream.tell() - len(self._references[name] + op.EMPTY_TUPLE), []
+        match_at, room = self._patterns[name].match, self._unreferenced() // _MEMO_ENTRIES
+        while len(run) < room and (match := match_at(self._data, position)):
+            run.append(match.groups())
+            position = match.end()
+        if run:
+            self._memo_size += _MEMO_ENTRIES * len(run)
+            self._stream.seek(position)
+        return run
 
 
-def _referenced(data: bytes) -> list[float]:
+def _referenced(data: bytes) -> list[int]:
     """In order, every index of the memo that a step may ask for. Bytes that only look like such a step do no harm."""
-    spelt = {match[1] for match in re.finditer(rb"j(?=(....))", data, re.DOTALL)}
-    return [*sorted({*range(256), *(int.from_bytes(each, "little") for each in spelt)}), float("inf")]
+    found, count = [np.arange(256), np.array([1 << 32])], max(0, len(data) - 4)
+    codes = np.frombuffer(data, np.uint8, count)
+    arguments = np.ndarray(count, "<u4", data, offset=min(1, count), strides=(1,))
+    for start in range(0, count, _SCAN_BYTES):
+        block = slice(start, start + _SCAN_BYTES)
+        found.append(np.unique(arguments[block][np.flatnonzero(codes[block] == ord(op.LONG_BINGET))]))
+    return list(np.unique(np.concatenate(found)).tolist())
 
 
 def _four_bytes(number: int) -> bytes:
@@ -148,3 +172,7 @@ def _number(step: bytes) -> int:
 
 def _shape(steps: bytes) -> Shape:
     return tuple(map(_number, re.findall(_NUMBER, steps, re.DOTALL)))
+
+
+def _box(corner: bytes, shape: bytes) -> Box:
+    return Box(_shape(corner), _shape(shape))
