@@ -9,7 +9,11 @@ PAGE = Path(__file__).parents[2] / "docs" / "support.md"
 INTRODUCTION = """\
 # What each target takes
 
-These are the exporters' own verdicts on a tiny model of each kind, with default options. `weightcast inspect` gives
+**`export hf` takes any Hugging Face model**, whatever its `model_type`: it casts, reshards, merges adapters and verifies
+[by name](by-name.md), and keeps every key, file and quantised byte. Its folders are for transformers, vLLM and
+TensorRT-LLM 1.3. The other targets need a modelled family.
+
+The tables have the exporters' own verdicts on a tiny model of each kind, with default options. `weightcast inspect` gives
 them for yours, and the numbers in the reasons will be your model's.
 
 - **exact**: the same logits, to the rounding of the dtype.
