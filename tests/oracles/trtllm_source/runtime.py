@@ -36,11 +36,18 @@ def logits(engine, ids, windows=(), inputs_of=lambda config: {}):
 def _run(network, inputs):
     """Yields (function, share) at each collective and is sent the result. It ends by yielding (None, outputs)."""
     values = {tensor: inputs[tensor.name] for tensor in network.inputs if inputs.get(tensor.name) is not None}
+
+    def value_of(tensor):
+        """A layer may be given an input that was added after it."""
+        if tensor not in values:
+            values.update(zip(tensor.layer.outputs, tensor.layer.run(value_of), strict=True))
+        return values[tensor]
+
     for layer in network.layers:
         if layer.collective:
             values[layer.outputs[0]] = yield layer.collective, values[layer.inputs[0]]
-        elif layer.outputs[0] not in values:
-            values.update(zip(layer.outputs, layer.run(values.get), strict=True))
+        else:
+            value_of(layer.outputs[0])
     yield None, {tensor.name: values[tensor] for tensor in network.outputs}
 
 
