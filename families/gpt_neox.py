@@ -7,6 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from ..canonical.config import Config
+from ..common.coded import Coded
+from ..common.fields import Fields, number
 from . import llama
 from .base.family import Family
 from .naming import QKV, Naming
@@ -17,6 +19,7 @@ from .rules import (
     ALL_BIASES,
     LAYER_NORM_AND_NO_GATE,
     Activation,
+    Draft,
     Key,
     Rotary,
     Rule,
@@ -25,12 +28,24 @@ from .rules import (
     epsilon,
     flag,
 )
-from .rules.rope import NEOX_KEYS
+from .rules.rope import NEOX_KEYS, rope_sections, scaling_section
 from .rules.rope_scaling import SHARE
 
 
 class NeoxRope(Rotary):
-    """transformers 4 has keys of its own for this family's rope."""
+    """This family has top-level keys of its own for rope, and transformers 5 ignores the usual ones."""
+
+    def read(self, fields: Fields, draft: Draft) -> None:
+        super().read(fields, draft)
+        section = scaling_section(rope_sections(fields))
+        for own, usual in NEOX_KEYS.items():
+            is_alone = fields.raw(own) is None and section.raw(usual) is None
+            if is_alone and (value := fields.get(usual, number)) != GPT_NEOX.defaults[usual]:
+                message = (
+                    f"{fields.origin} gives a {usual} of {value:g}, which is used, as in transformers 4. "
+                    f"For transformers 5 to use it too, add --set {own}={value}."
+                )
+                draft.warnings.append(Coded("transformers-differs", message))
 
     def write(self, config: Config) -> Mapping[str, Any]:
         values = super().write(config)

@@ -12,7 +12,6 @@ from ..canonical.model import Model
 from ..common.errors import InputError, suggestion
 from ..common.fields import Fields
 from ..families.rules.rope import make_way
-from ..families.rules.rope_scaling import PLAIN
 from ..storage.location import Location
 
 Overrides = Mapping[str, Any]
@@ -37,8 +36,7 @@ def overridden(config: Fields, overrides: Overrides) -> Iterator[Fields]:
     removed = set()
     for key, value in overrides.items():
         had_it = _has(values, key)
-        if value is not None or key.rpartition(".")[2] not in PLAIN:  # Removing one spelling leaves the other.
-            make_way(values, key)
+        make_way(values, key, value)
         *sections, last = key.split(".")
         holder = values
         for section in sections:

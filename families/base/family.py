@@ -80,6 +80,7 @@ class Family:
     def _read(self, fields: Fields) -> Draft:
         fields = self.wrapper.text_config(fields) if self.wrapper else fields
         respelled = {usual: value for key, usual in self.synonyms.items() if (value := fields.raw(key)) is not None}
+        overruled = {fields.prefix + usual for usual, value in respelled.items() if fields.values.get(usual) != value}
         fields = changed(fields, respelled)
         fields = self.upgrade(fields) if self.upgrade else fields
         seen = with_defaults(Fields(fields.values, fields.origin, fields.prefix), self.defaults)
@@ -88,7 +89,7 @@ class Family:
             rule.read(seen, draft)
         for rule in _unmodelled_keys(seen):
             rule.read(seen, draft)
-        fields.asked.update(seen.asked - {fields.prefix + overruled for overruled in respelled})
+        fields.asked.update(seen.asked - overruled)
         return draft
 
     def write_config(self, config: Config) -> dict[str, Any]:

@@ -102,31 +102,25 @@ def scaled_by_default(parameters: Mapping[str, Any]) -> Callable[[Fields], Field
     return upgrade
 
 
-def make_way(values: dict[str, Any], key: str) -> None:
-    """Before `--set` sets a key of a config, take out the other spelling of it, which would contradict it."""
+def make_way(values: dict[str, Any], key: str, value: Any) -> None:
+    """Before `--set` sets a key of a config, see to its other spellings, which would contradict it."""
     head, _, rest = key.partition(".")
     if head == "text_config" and isinstance(values.get(head), dict):
-        return make_way(values[head], rest)
+        return make_way(values[head], rest, value)
     gathered = _object(values.get("rope_parameters"))
     main = _object(gathered.get(FULL, gathered))
-    if (usual := NEOX_KEYS.get(key, key)) in PLAIN:
-        main.pop(usual, None)
-        _object(values.get("rope_scaling")).pop(usual, None)
-        _remove_outer(values, usual)
-    elif key == "rope_local_base_freq":
+    usual = rest if head == "rope_parameters" else NEOX_KEYS.get(key, key)
+    if usual in PLAIN and value is not None:  # Removing one spelling leaves the others.
+        names = {usual, *(name for name, meaning in NEOX_KEYS.items() if meaning == usual)}
+        for holder in (values, main, _object(values.get("rope_scaling"))):
+            holder.update(dict.fromkeys(names & holder.keys(), value))
+    elif key == "rope_local_base_freq" and value is not None:
         _object(gathered.get(SLIDING)).pop("rope_theta", None)
-    elif head == "rope_parameters" and rest in PLAIN:
-        _remove_outer(values, rest)
-    elif head == "rope_scaling":
+    elif head == "rope_scaling" and main.get("rope_type") != "proportional":  # That kind is no scaling.
         scaling = {name: main.pop(name) for name in list(main) if name not in (*PLAIN, SLIDING)}
         values[head] = values.get(head) or (scaling if set(scaling) - {"rope_type"} else None)
         if main is gathered:
             values.update({name: main[name] for name in PLAIN if name in main and values.get(name) is None})
-
-
-def _remove_outer(values: dict[str, Any], usual: str) -> None:
-    for key in (usual, *(key for key, meaning in NEOX_KEYS.items() if meaning == usual)):
-        values.pop(key, None)
 
 
 def _object(value: Any) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Configs and weights as their makers publish them."""
 
+import copy
 import json
 import math
 from pathlib import Path
@@ -11,7 +12,8 @@ from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import weightcast
-from support.models import reference_logits
+from support.folders import assert_computes, copied, edit_json, edit_tensors
+from support.models import IDS, reference_logits, tiny
 from weightcast.common.fields import Fields
 from weightcast.engines.forward import NumpySession
 from weightcast.families import family_for
@@ -47,3 +49,22 @@ def test_a_real_model_gives_the_logits_of_transformers(hub_id):
     logits = NumpySession(weightcast.load(folder)).feed(ids, all_logits=True)
     np.testing.assert_allclose(logits, expected, atol=1e-4 * np.abs(expected).max())
     assert (logits.argmax(axis=1) == expected.argmax(axis=1)).all()
+
+
+def test_gpt_oss_with_its_experts_in_mxfp4(tmp_path):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    source = copied(tmp_path, "gpt-oss", intermediate_size=96)
+    module, generator = copy.deepcopy(tiny("gpt-oss", intermediate_size=96).module), torch.Generator().manual_seed(0)
+
+    def pack(tensors):
+        for name in [name for name in tensors if name.endswith("_proj")]:
+            experts, inputs, outputs = tensors.pop(name).shape
+            shape = (experts, outputs, inputs // 32)
+            blocks = tensors[f"{name}_blocks"] = torch.randint(256, (*shape, 16), generator=generator).byte()
+            scales = tensors[f"{name}_scales"] = torch.randint(120, 123, shape, generator=generator).byte()
+            module.get_parameter(name).data = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+
+    edit_tensors(source / "model.safetensors", pack)
+    edit_json(source / "config.json", quantization_config={"quant_method": "mxfp4"})
+    assert_computes(source, reference_logits(module, IDS))

@@ -3,6 +3,7 @@
 import json
 import re
 
+import numpy as np
 import pytest
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -117,7 +118,10 @@ def test_phi_3_says_that_it_has_no_attention_bias(tmp_path):
 def test_set_reaches_the_rope_base_of_gpt_neox_under_each_name(key, tmp_path):
     source = copied(tmp_path, "gpt-neox")
     edit_json(source / "config.json", rotary_emb_base=5000.0)
-    assert_computes(source, tiny("gpt-neox", rotary_emb_base=77.0).logits(), overrides={key: 77})
+    expected = tiny("gpt-neox", rotary_emb_base=77.0).logits()
+    assert_computes(source, expected, overrides={key: 77.0})
+    weightcast.export(source, tmp_path / "out", "hf", overrides={key: 77.0})
+    np.testing.assert_allclose(transformers_logits(tmp_path / "out"), expected, atol=2e-4)
 
 
 @pytest.mark.parametrize(
@@ -125,6 +129,7 @@ def test_set_reaches_the_rope_base_of_gpt_neox_under_each_name(key, tmp_path):
     [
         ("mpt", {"attn_config": {"alibi_bias_max": 16}}),
         ("dbrx", {"rope_parameters": GONE}),
+        ("gpt-neox", {"rope_parameters": GONE, "rope_theta": 5000.0}),
         ("olmo3", {"rope_parameters": GONE, "rope_theta": 5000.0}),
     ],
 )
