@@ -51,7 +51,7 @@ setup(
             "engines._engine",
             ["engines/cpp/python/*.cpp", "engines/cpp/src/cpu/simd/*.cpp"],
             ["/std:c++20"] if MSVC else ["-std=c++20", "-O3", "-g0"],
-            include_dirs=["engines/cpp/src"],
+            include_dirs=["engines/cpp/src", "engines/cpp/include"],
             language="c++",
         ),
     ],

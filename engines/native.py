@@ -38,6 +38,11 @@ class NativeSession:
         self.tokenizer_caveat: str = caveat
         """Why `encode` goes by longest match. Empty if its ids are exact."""
 
+    @property
+    def cache_bytes(self) -> int:
+        """What it has allocated so far for keys, values and recurrent states. docs/engine.md has the rule."""
+        return int(self._call("cache_bytes", self._handle))
+
     def feed(self, ids: Sequence[int], all_logits: bool = False) -> Floats:
         packed = np.clip(np.asarray(ids, np.int64), -1, 2**31 - 1).astype(np.int32).tobytes()
         logits = self._call("feed", self._handle, packed, all_logits)

@@ -8,7 +8,7 @@ from ...canonical.model import Model
 from ...runtime_formats.plan import Plan
 from ...runtime_formats.safetensors import safetensors_file
 from ..base import Exporter
-from . import version1
+from . import version2
 from .metadata import model_metadata
 from .profile import Profile, YalmOptions, choose_profile
 from .tensors import model_tensors
@@ -20,7 +20,7 @@ _PROMPT = "'The capital of France is'"
 def _plan(model: Model, options: YalmOptions, name: str) -> Plan:
     profile = choose_profile(model.config, options)
     tokenizer = pack_tokenizer(model)
-    tensors = model_tensors(model, profile.weights) | tokenizer.tensors
+    tensors = model_tensors(model, profile) | tokenizer.tensors
     return Plan(
         [safetensors_file(name, tensors, model_metadata(model, profile) | tokenizer.metadata)],
         usage=lambda path: _usage(path, profile),
@@ -41,13 +41,13 @@ EXPORTER = Exporter(
     name="yalm",
     summary="One file with weights and tokenizer, for `weightcast run` and for yalm.",
     options=YalmOptions,
-    features=version1.FEATURES,
+    features=version2.FEATURES,
     check=lambda model, options: choose_profile(model.config, options).caveats,
     plan=_plan,
     suffix=".yalm",
     examples=(
         "weightcast export yalm HuggingFaceTB/SmolLM2-135M-Instruct smol.yalm",
-        "weightcast export yalm ./qwen3-0.6b qwen.yalm --quant int8",
+        "weightcast export yalm ./qwen3-0.6b qwen.yalm --quant int4",
         "weightcast export yalm ./llama-3.2-1b llama.yalm --profile upstream --drop rope-scaling",
     ),
     facts=lambda model: {"profile": choose_profile(model.config, YalmOptions()).name},

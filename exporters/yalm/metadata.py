@@ -6,7 +6,11 @@ import json
 
 from ...canonical.config import Config
 from ...canonical.model import Model
-from . import version1
+from ...canonical.parts.attention import Attention
+from ...canonical.parts.experts import Experts
+from ...canonical.parts.mlp import Mlp
+from ...canonical.parts.norm import Norm
+from . import version1, version2
 from .profile import Profile
 
 
@@ -15,18 +19,21 @@ def model_metadata(model: Model, profile: Profile) -> dict[str, str]:
     values = {"arch": f"{(model.family or 'llama').title().replace('_', '')}ForCausalLM", "dtype": profile.weights}
     values |= _upstream_keys(config, profile.context)
     if profile.name == "extended":
+        version = version1 if profile.version == 1 else version2
         values |= {
             "dtype": f"{profile.weights}+ext",  # Upstream aborts on this, where it would ignore what it cannot run.
-            "ext_version": "1",
-            "ext_features": json.dumps(version1.ext_features(config)),
-            "ext_config": json.dumps(version1.ext_config(config), separators=(",", ":")),
+            "ext_version": str(profile.version),
+            "ext_features": json.dumps(version.ext_features(config)),
+            "ext_config": json.dumps(version.ext_config(config), separators=(",", ":")),
         }
     return values
 
 
 def _upstream_keys(config: Config, context: int) -> dict[str, str]:
+    """They describe the first layer, with a stand-in for a part that it lacks."""
     layer = config.layers[0]
-    attention, mlp, experts = layer.attention, layer.mlp, layer.experts
+    attention, mlp = layer.find(Attention) or Attention(1, 1, 1), layer.find(Mlp) or Mlp(1)
+    experts = layer.find(Experts)
     values = {
         "dim": config.hidden_size,
         "hidden_dim": mlp.width,
@@ -38,7 +45,7 @@ def _upstream_keys(config: Config, context: int) -> dict[str, str]:
         "max_seq_len": context,
         "rope_theta": attention.rope.theta if attention.rope else 1.0,
         "rotary_dim": attention.rope.dims if attention.rope else 0,
-        "norm_eps": config.wiring.norm.eps,
+        "norm_eps": (layer.find(Norm) or Norm()).eps,
         "norm_type": "rmsnorm",
         "act_type": "silu" if mlp.activation == "silu" else "gelu",
         "n_experts": experts and experts.count,

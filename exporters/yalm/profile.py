@@ -8,8 +8,14 @@ from typing import Literal
 
 from ...canonical.config import Config
 from ...canonical.features import FEATURES, features_of
+from ...canonical.parts.attention import Attention
+from ...canonical.parts.experts import Experts
+from ...canonical.parts.mlp import Mlp
+from ...canonical.parts.rope import Llama3Scaling
+from ...common.coded import Coded
 from ...common.errors import InputError, UnsupportedError
 from ..base import MissingFeatureError, Options, option
+from . import version1
 
 UPSTREAM_FEATURES = frozenset({"partial-rotary", "head-size", "qkv-clip", "experts", "gelu-tanh", "sliding-window"})
 _MOST_UPSTREAM_EXPERTS = 64
@@ -26,7 +32,9 @@ class YalmOptions(Options):
         "upstream runs on yalm too; extended takes every model. auto is upstream if the model fits it.",
         choices=("auto", "upstream", "extended"),
     )
-    quant: str | None = option(None, "Store matrices as int8, with a scale for every 64 weights.", choices=("int8",))
+    quant: str | None = option(
+        None, "Store matrices as int8 (8.5 bits a weight) or int4 (4.5 bits).", choices=("int8", "int4")
+    )
 
 
 @dataclass(frozen=True)
@@ -34,8 +42,10 @@ class Profile:
     name: Literal["upstream", "extended"]
     reason: str
     weights: str
-    """A dtype's name, or int8."""
+    """A dtype's name, int8 or int4."""
     context: int
+    version: int
+    """Of the extended profile. 0 for upstream's."""
     caveats: tuple[str, ...] = ()
 
     @property
@@ -48,27 +58,34 @@ def choose_profile(config: Config, options: YalmOptions) -> Profile:
         raise InputError(f"--quant {options.quant} leaves no matrix for --dtype {options.dtype}. Give one of the two.")
     weights = options.quant or options.dtype or "fp16"
     if options.profile == "extended":
-        return Profile("extended", "it was asked for", weights, config.context)
+        return Profile("extended", "it was asked for", weights, config.context, _least_version(config, weights))
     features = [name for name in features_of(config) if name not in UPSTREAM_FEATURES]
     obstacles = [*(FEATURES[name].description for name in features), *_other_obstacles(config, weights)]
     if not obstacles:
         return _upstream(config, weights)
     reason = f"upstream yalm cannot run {'; '.join(obstacles)}"
     if options.profile == "auto":
-        return Profile("extended", reason, weights, config.context)
+        return Profile("extended", reason, weights, config.context, _least_version(config, weights))
     way_out = "Leave out --profile upstream to get the extended profile, which `weightcast run` takes."
     if len(features) == len(obstacles):
         raise MissingFeatureError("The upstream profile of yalm", features, way_out)
     raise UnsupportedError(f"The model does not fit the upstream profile: {reason}. {way_out}")
 
 
+def _least_version(config: Config, weights: str) -> int:
+    """Earlier releases run version 1, so it is written wherever they can."""
+    has_sharp_step = any(each.low_freq_factor == each.high_freq_factor for each in config.find_all(Llama3Scaling))
+    fits = set(features_of(config)) <= set(version1.FEATURES) and weights != "int4" and not has_sharp_step
+    return 1 if fits else 2
+
+
 def _other_obstacles(config: Config, weights: str) -> Iterator[str]:
-    attention, mlp, experts = config.layers[0].attention, config.layers[0].mlp, config.layers[0].experts
-    if weights in ("bf16", "int8"):
+    if weights in ("bf16", "int8", "int4"):
         yield f"{weights} weights"
-    if experts and experts.count > _MOST_UPSTREAM_EXPERTS:
+    if any(experts.count > _MOST_UPSTREAM_EXPERTS for experts in config.find_all(Experts)):
         yield f"more than {_MOST_UPSTREAM_EXPERTS} experts"
-    widths = (config.hidden_size, attention.heads * attention.head_dim, mlp.width)
+    widths = [config.hidden_size, *(mlp.width for mlp in config.find_all(Mlp))]
+    widths += [attention.heads * attention.head_dim for attention in config.find_all(Attention)]
     if weights == "fp16" and any(width % _UPSTREAM_FP16_LANES for width in widths):
         yield f"fp16 matrices whose width is no multiple of {_UPSTREAM_FP16_LANES} (--dtype fp32 fits)"
 
@@ -78,12 +95,18 @@ def _upstream(config: Config, weights: str) -> Profile:
     caveats = []
     if context < config.context:
         caveats.append(
-            f"The upstream profile has no sliding window, so the context is capped at the window: {context:,} tokens "
-            f"instead of {config.context:,}. --profile extended keeps it all."
+            Coded(
+                "context-capped",
+                "The upstream profile has no sliding window, so the context is capped at the window: "
+                f"{context:,} tokens instead of {config.context:,}. --profile extended keeps it all.",
+            )
         )
     if weights == "fp8":
         caveats.append(
-            "Upstream yalm's engine cannot run fp8, although its converter writes it; `weightcast run` can. "
-            "--quant int8 is nearly as small and far more accurate."
+            Coded(
+                "upstream-cannot-run-fp8",
+                "Upstream yalm's engine cannot run fp8, although its converter writes it; `weightcast run` can. "
+                "--quant int8 is nearly as small and far more accurate.",
+            )
         )
-    return Profile("upstream", "the model fits it", weights, context, tuple(caveats))
+    return Profile("upstream", "the model fits it", weights, context, 0, tuple(caveats))

@@ -9,11 +9,13 @@ from ...canonical.model import Model
 from ...canonical.parts.tensor_spec import TensorSpec
 from ...tensors import dtypes
 from ...tensors.compose import stack
+from ...tensors.int4_tiles import to_tiles
 from ...tensors.quantize import quantize
 from ...tensors.tensor import Tensor
+from .profile import Profile
 
 _GROUP = 64
-_NAMES = {
+_BEFORE_VERSION_2 = {
     **{name: name for name in ("embed", "positions", "project_in", "project_out", "attn.q_norm", "attn.k_norm")},
     "final_norm": "norm",
     "head": "output",
@@ -30,29 +32,37 @@ _NAMES = {
     **dict.fromkeys(("mlp.up", "mlp.experts.up"), "mlp.w3"),
     "mlp_out_norm": "mlp.out_norm",
 }
-_NEVER_QUANTIZED = ("positions", "router")
-"""Both are small, and an error in the router picks other experts."""
+_NEVER_QUANTIZED = ("positions", "router", "other")
+"""All are small, and an error in the router picks other experts."""
+_NEVER_INT4 = ("embed", "layer_inputs.table", "attn.kv_up", "head", "delta.beta", "delta.step")
+"""The engine reads the first three row by row, and the others are too delicate."""
 
 
-def model_tensors(model: Model, weights: str) -> dict[str, Tensor]:
-    """`weights` is the name of the matrices' dtype, or int8."""
+def model_tensors(model: Model, profile: Profile) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     experts: dict[str, list[Tensor]] = defaultdict(list)
     for spec in model.config.tensors():
         prefix = "model." if spec.layer is None else f"model.layers.{spec.layer}."
-        tensor = spec.rotary.to_interleaved(model[spec.name]) if spec.rotary else model[spec.name]
-        for suffix, stored in _stored(tensor, spec, weights):
-            key = f"{prefix}{_NAMES[spec.module]}.{suffix}"
+        module, tensor = spec.module, model[spec.name]
+        if profile.version < 2:
+            module = _BEFORE_VERSION_2[module]
+            tensor = spec.rotary.to_interleaved(tensor) if spec.rotary else tensor
+        for suffix, stored in _stored(tensor, spec, profile):
+            key = f"{prefix}{module}.{suffix}"
             tensors[key] = stored
             if spec.expert is not None:
                 experts[key].append(stored)
     return tensors | {key: stack(parts) for key, parts in experts.items()}
 
 
-def _stored(tensor: Tensor, spec: TensorSpec, weights: str) -> Iterator[tuple[str, Tensor]]:
-    if len(tensor.shape) == 1 or (weights == "int8" and spec.role in _NEVER_QUANTIZED):
+def _stored(tensor: Tensor, spec: TensorSpec, profile: Profile) -> Iterator[tuple[str, Tensor]]:
+    weights = profile.weights
+    keeps_small_ones = weights == "int8" or profile.version >= 2
+    if len(tensor.shape) == 1 or (keeps_small_ones and spec.role in _NEVER_QUANTIZED):
         yield spec.kind, tensor.astype(dtypes.F32)
-    elif weights == "int8":
+    elif weights == "int4" and spec.module not in _NEVER_INT4:
+        yield spec.kind, to_tiles(tensor)
+    elif weights in ("int8", "int4"):
         yield from zip((spec.kind, "scale"), quantize(tensor, "int8", _GROUP), strict=True)
     else:
         yield spec.kind, tensor.astype(dtypes.BY_NAME[weights])

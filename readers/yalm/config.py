@@ -18,7 +18,7 @@ from ...common.errors import InputError, UnsupportedError, listing
 from ...common.fields import Fields, count, integer, list_of, number, text
 from ...runtime_formats.text import parse_json
 from ..common.checks import AGAIN
-from . import version1
+from . import version1, version2
 
 _ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "gelu": "gelu-tanh"}
 
@@ -54,14 +54,25 @@ def read_upstream_config(metadata: Fields, tied: bool) -> Config:
     )
 
 
-def read_extended_config(metadata: Fields) -> Config:
+def extended_version(metadata: Fields) -> int:
     version = metadata.get("ext_version", text)
+    if version not in ("1", "2"):
+        raise _too_new(metadata, f"version {version}")
+    return int(version)
+
+
+def read_extended_config(metadata: Fields) -> Config:
+    if extended_version(metadata) == 2:
+        return version2.read_ext_config(embedded_json(metadata, "ext_config"), metadata.origin)
     declared = Fields({"ext_features": embedded_json(metadata, "ext_features")}, metadata.origin)
     features = set(declared.get("ext_features", list_of(text)))
-    if version != "1" or not features <= version1.FEATURES:
-        unknown = f"version {version}" if version != "1" else listing(sorted(features - version1.FEATURES))
-        raise UnsupportedError(f"{metadata.origin} needs {unknown} of the extended profile. Upgrade weightcast.")
+    if unknown := features - version1.FEATURES:
+        raise _too_new(metadata, listing(sorted(unknown)))
     config = version1.read_ext_config(embedded_json(metadata, "ext_config"), metadata.origin)
     if differing := features ^ set(features_of(config)):
         raise InputError(f"{metadata.origin}: ext_features and ext_config disagree on {listing(differing)}. {AGAIN}")
     return config
+
+
+def _too_new(metadata: Fields, unknown: str) -> UnsupportedError:
+    return UnsupportedError(f"{metadata.origin} needs {unknown} of the extended profile. Upgrade weightcast.")

@@ -5,7 +5,7 @@ A schema is a parser of `common.fields`, a dict of schemas, a list of one schema
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +31,20 @@ class Tagged:
     kinds: Mapping[str, Mapping[str, Any]]
 
 
+class Built:
+    """An object whose keys are the arguments of `make`."""
+
+    def __init__(self, make: Callable[..., Any], /, **keys: Any) -> None:
+        self.make, self.keys = make, keys
+
+
+@dataclass(frozen=True)
+class OneOf:
+    """An object whose key "kind" says what is built from its other keys."""
+
+    kinds: Mapping[str, Built]
+
+
 def parse(schema: Any, value: Any, origin: str, path: str) -> Any:
     """`value` with its scalars parsed and its lists as tuples."""
     match schema:
@@ -44,6 +58,11 @@ def parse(schema: Any, value: Any, origin: str, path: str) -> Any:
             choice = Choice(tuple(schema.kinds))
             kind = parse(choice, Fields(value, origin, f"{path}.").raw("kind"), origin, f"{path}.kind")
             return parse({"kind": choice, **schema.kinds[kind]}, value, origin, path)
+        case Built():
+            return schema.make(**parse(schema.keys, value, origin, path))
+        case OneOf():
+            keys = parse(Tagged({kind: built.keys for kind, built in schema.kinds.items()}), value, origin, path)
+            return schema.kinds[keys.pop("kind")].make(**keys)
         case [item_schema]:
             if not isinstance(value, list):
                 raise InputError(f"{origin}: {path} must be a list. {AGAIN}")

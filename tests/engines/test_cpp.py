@@ -11,6 +11,7 @@ import weightcast
 from support.cli import run
 from support.cpp import SOURCES, call, checked_build, succeed
 from support.models import CORPUS
+from support.parts import LATER_CONFIGS
 from support.synthetic import CONFIGS, random_model
 
 
@@ -23,9 +24,10 @@ def build():
 def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     options = {"plain": {"dtype": "fp8"}, "parallel": {"quant": "int8"}, "post": {"dtype": "fp16"}}
-    for name, config in CONFIGS.items():
+    options |= {"attention": {"dtype": "bf16"}, "hybrid": {"dtype": "fp32"}, "recurrent": {"quant": "int4"}}
+    for name, config in (CONFIGS | LATER_CONFIGS).items():
         weightcast.export(random_model(config), folder / f"{name}.yalm", "yalm", **options[name])
-    return [folder / f"{name}.yalm" for name in CONFIGS]
+    return [folder / f"{name}.yalm" for name in options]
 
 
 def test_the_sources_are_formatted():
@@ -34,7 +36,17 @@ def test_the_sources_are_formatted():
 
 
 def test_the_cpp_tests_pass(build, models):
-    assert re.fullmatch(r"[1-9]\d+ tests, 3 models, 0 failures\n", succeed(build / "engine-tests", *models))
+    assert re.fullmatch(r"[1-9]\d+ tests, 6 models, 0 failures\n", succeed(build / "engine-tests", *models))
+
+
+def test_another_project_finds_the_installed_library(build, models, tmp_path):
+    succeed("cmake", "--install", build, "--prefix", tmp_path / "installed")
+    assert sorted(path.name for path in (tmp_path / "installed").rglob("*.h")) == ["engine.h", "sampler.h"]
+    project = Path(__file__).with_name("consumer")
+    succeed("cmake", "-S", project, "-B", tmp_path / "build", f"-DCMAKE_PREFIX_PATH={tmp_path / 'installed'}")
+    succeed("cmake", "--build", tmp_path / "build")
+    expected = run("run", models[-1], "--prompt", "the fox", "--max-tokens", 1, "--json").json["ids"]
+    assert [int(succeed(tmp_path / "build/consumer", models[-1], "the fox"))] == expected
 
 
 def test_the_program_takes_upstreams_flags_and_agrees_with_run(build, models, tmp_path):

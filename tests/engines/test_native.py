@@ -102,7 +102,7 @@ def _replace(old, new):
 @pytest.mark.parametrize(
     ("profile", "damage", "message"),
     [
-        ("extended", _set("ext_version", "2"), "unknown ext_version '2'"),
+        ("extended", _set("ext_version", "3"), "unknown ext_version '3'"),
         ("extended", _set("ext_features", json.dumps(["telepathy"])), "unknown feature 'telepathy'"),
         ("extended", _set("dtype", "fp4+ext"), "unknown dtype 'fp4'"),
         ("extended", _replace('"silu"', '"mish"'), "unknown activation 'mish'"),

@@ -40,7 +40,7 @@ def test_transformers_computes_the_same_from_an_export(case, tmp_path):
     ("case", "feature"),
     [("olmo2", "qk-norm-across-heads"), ("deepseek-v3", "sigmoid-routing"), ("nemotron-h", "mamba2")],
 )
-@pytest.mark.parametrize("target", ["trtllm", "opennmt", "onnx", "yalm"])
+@pytest.mark.parametrize("target", ["trtllm", "opennmt", "onnx"])
 def test_a_target_refuses_by_name_what_it_has_not_opted_into(case, feature, target, tmp_path):
     with pytest.raises(weightcast.UnsupportedError, match=rf"\({feature}\).*Targets that take this model: .*hf"):
         weightcast.export(tiny(case).path, tmp_path / "out", target)

@@ -4,6 +4,8 @@
 #include <fstream>
 #include <sstream>
 
+#include "base/error.h"
+
 namespace weightcast {
 
 const char kUsage[] = R"(Usage: weightcast-engine MODEL.yalm (-i TEXT | -f FILE) [OPTIONS]

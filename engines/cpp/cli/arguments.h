@@ -5,7 +5,7 @@
 #include <span>
 #include <string>
 
-#include "engine.h"
+#include "weightcast/engine.h"
 
 namespace weightcast {
 

@@ -7,7 +7,8 @@
 #include <iostream>
 
 #include "arguments.h"
-#include "sampler.h"
+#include "base/error.h"
+#include "weightcast/sampler.h"
 
 namespace weightcast {
 namespace {
@@ -43,7 +44,7 @@ void complete(Engine& engine, const std::vector<int>& prompt, const Arguments& a
 
 void score(Engine& engine, const std::vector<int>& ids) {
   if (ids.size() < 2) fail("perplexity needs a text of at least two tokens");
-  const size_t width = engine.model.config.vocab_size;
+  const size_t width = engine.session.vocab_size();
   const auto start = Clock::now();
   double loss = 0;
   size_t next = 1;

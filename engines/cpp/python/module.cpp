@@ -8,7 +8,7 @@
 #include <memory>
 
 #include "cpu/kernels.h"
-#include "engine.h"
+#include "weightcast/engine.h"
 
 namespace weightcast {
 namespace {
@@ -71,7 +71,7 @@ PyObject* open(PyObject* args) {
 PyObject* describe(PyObject* args) {
   Engine* engine;
   parse(args, "O&", to_engine, &engine);
-  return Py_BuildValue("nnNN", Py_ssize_t(engine->model.config.vocab_size), Py_ssize_t(engine->session.context()),
+  return Py_BuildValue("nnNN", Py_ssize_t(engine->session.vocab_size()), Py_ssize_t(engine->session.context()),
                        to_bytes(engine->tokenizer.stop_ids()), to_text(engine->tokenizer.caveat()));
 }
 
@@ -82,7 +82,7 @@ PyObject* feed(PyObject* args) {
   int all;
   parse(args, "O&y#p", to_engine, &engine, &packed, &size, &all);
   const std::span ids(reinterpret_cast<const int*>(packed), size_t(size) / sizeof(int));
-  const size_t bytes = (all ? ids.size() : 1) * engine->model.config.vocab_size * sizeof(float);
+  const size_t bytes = (all ? ids.size() : 1) * engine->session.vocab_size() * sizeof(float);
   std::unique_ptr<PyObject, decltype(&Py_DecRef)> result(PyByteArray_FromStringAndSize(nullptr, Py_ssize_t(bytes)),
                                                          Py_DecRef);
   if (!result) throw PythonError();
@@ -101,6 +101,12 @@ PyObject* truncate(PyObject* args) {
   parse(args, "O&n", to_engine, &engine, &size);
   engine->session.truncate(size_t(size));
   Py_RETURN_NONE;
+}
+
+PyObject* cache_bytes(PyObject* args) {
+  Engine* engine;
+  parse(args, "O&", to_engine, &engine);
+  return PyLong_FromSize_t(engine->session.cache_bytes());
 }
 
 PyObject* encode(PyObject* args) {
@@ -147,6 +153,7 @@ PyMethodDef methods[] = {
     {"describe", guarded<describe>, METH_VARARGS, "describe(handle) -> vocab_size, context, int32 stop ids, caveat"},
     {"feed", guarded<feed>, METH_VARARGS, "feed(handle, int32 ids, all_logits) -> float32 logits"},
     {"truncate", guarded<truncate>, METH_VARARGS, "truncate(handle, size)"},
+    {"cache_bytes", guarded<cache_bytes>, METH_VARARGS, "cache_bytes(handle) -> int"},
     {"encode", guarded<encode>, METH_VARARGS, "encode(handle, utf8, plain_prompt) -> int32 ids"},
     {"token_bytes", guarded<token_bytes>, METH_VARARGS, "token_bytes(handle, id) -> bytes"},
     {"kernels", guarded<kernels>, METH_NOARGS, "kernels() -> names between spaces, fastest first"},

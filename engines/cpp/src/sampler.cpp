@@ -1,4 +1,4 @@
-#include "sampler.h"
+#include "weightcast/sampler.h"
 
 #include <algorithm>
 #include <cmath>

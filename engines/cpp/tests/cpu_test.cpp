@@ -78,8 +78,44 @@ TEST(matmul_is_right_for_ragged_shapes_in_every_format) {
       }
       for (const Kernels* kernels : supported_kernels()) {
         std::vector<float> y(expected.size(), NAN);
-        Matmul(*kernels, pool).run(x.data(), tokens, {{layer, y.data()}});
+        Matmul(*kernels, pool).run({{layer, x.data(), tokens, y.data()}});
         for (size_t i = 0; i < y.size(); ++i) CHECK(std::abs(y[i] - expected[i]) < 1e-4);
+      }
+    }
+  }
+}
+
+double int4_weight_at(const Matrix& matrix, size_t row, size_t column) {
+  const auto* block =
+      reinterpret_cast<const uint8_t*>(matrix.data) + row / 16 * tile_bytes(matrix.columns) + column / 32 * 288;
+  const size_t r = row % 16, c = column % 32;
+  const int code = block[c / 8 * 64 + 4 * r + c % 4] >> (c / 4 % 2 * 4) & 15;
+  const int grid = block[256 + 2 * r] + 256 * block[257 + 2 * r];
+  return std::ldexp(1 + (grid >> 6 & 31) / 32.0, (grid >> 11) - 26) * (code - (grid & 63) / 4.0);
+}
+
+// The inputs are whole numbers with a peak of 127 in each group, so rounding them to int8 loses nothing. The first
+// tile and token have the largest codes and inputs, which would show a sum that overflows.
+TEST(int4_products_are_right_for_ragged_shapes) {
+  ThreadPool pool(3);
+  std::mt19937 random(4);
+  const size_t shapes[][3] = {{1, 1, 1}, {1, 149, 130}, {3, 101, 64}, {9, 16, 33}};
+  for (const auto& [tokens, rows, columns] : shapes) {
+    std::vector<char> bytes(1 + ceil_div(rows, 16) * tile_bytes(columns));
+    for (size_t i = 1; i < bytes.size(); ++i) bytes[i] = char(i <= 256 ? 255 : random());
+    const Linear layer{{Format::kInt4, rows, columns, bytes.data() + 1}, noise(rows)};
+    std::vector<float> x(tokens * columns);
+    for (size_t i = 0; i < x.size(); ++i) x[i] = i < 32 || i % columns % 32 == 0 ? -127.f : float(random() % 255) - 127;
+    for (const Kernels* kernels : supported_kernels()) {
+      std::vector<float> y(tokens * rows, NAN);
+      Matmul(*kernels, pool).run({{layer, x.data(), tokens, y.data()}});
+      for (size_t i = 0; i < y.size(); ++i) {
+        double expected = layer.bias[i % rows], size = 1;
+        for (size_t k = 0; k < columns; ++k) {
+          const double term = int4_weight_at(layer.weight, i % rows, k) * x[i / rows * columns + k];
+          expected += term, size += std::abs(term);
+        }
+        CHECK(std::abs(y[i] - expected) < 1e-6 * size);
       }
     }
   }

@@ -2,14 +2,18 @@
 #include <cmath>
 #include <cstring>
 
+#include "base/mapped_file.h"
 #include "check.h"
+#include "cpu/cpu_backend.h"
 #include "cpu/kernels.h"
-#include "engine.h"
+#include "model/model.h"
+#include "text/tokenizer.h"
 
 namespace weightcast::testing {
 
-bool near(std::span<const float> a, std::span<const float> b) {
-  return std::equal(a.begin(), a.end(), b.begin(), b.end(), [](float x, float y) { return std::abs(x - y) < 1e-3; });
+bool near(std::span<const float> a, std::span<const float> b, float tolerance) {
+  return std::equal(a.begin(), a.end(), b.begin(), b.end(),
+                    [&](float x, float y) { return std::abs(x - y) < tolerance; });
 }
 
 // Loads and runs `bytes` from the heap, where the sanitizer sees every stray read. Returns false if they are refused.
@@ -17,8 +21,8 @@ bool runs(std::string_view bytes) {
   const std::vector<char> copy(bytes.begin(), bytes.end());
   try {
     const Model model({copy.data(), copy.size()});
-    const Tokenizer tokenizer(model.file, model.config.vocab_size);
-    Session(model.config, make_cpu_backend(model, 1)).feed(tokenizer.encode("the é"));
+    const FileTokenizer tokenizer(model.file, model.decoder.embedding.vocab_size);
+    Session(model.decoder, make_cpu_backend(model.decoder, 1)).feed(tokenizer.encode("the é"));
     return true;
   } catch (const Error&) {
     return false;
@@ -27,6 +31,8 @@ bool runs(std::string_view bytes) {
 
 TEST(every_code_path_agrees_in_batches_and_in_steps) {
   for (const std::string& path : model_paths) {
+    // Rounding inputs to int8 makes much of a last bit, so only the kernels' own test is strict for int4.
+    const bool int4 = Container(MappedFile(path).bytes()).metadata("dtype") == "int4+ext";
     std::vector<int> ids(70);
     for (size_t i = 0; i < ids.size(); ++i) ids[i] = int(i * 7 % 23);
     Engine reference(path, {1, 0, "portable"});
@@ -36,7 +42,7 @@ TEST(every_code_path_agrees_in_batches_and_in_steps) {
       engine.session.feed(std::span(ids).first(66), Session::Logits::kAll);
       engine.session.truncate(60);
       engine.session.feed(std::span(ids).subspan(60, 9));
-      CHECK(near(engine.session.feed(std::span(ids).last(1)), expected));
+      CHECK(near(engine.session.feed(std::span(ids).last(1)), expected, int4 ? 0.3f : 1e-3f));
       CHECK_REFUSED(engine.session.feed(std::span(ids).last(1)), "the context holds 70");
     }
   }

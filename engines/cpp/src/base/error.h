@@ -1,15 +1,11 @@
 #pragma once
 
 #include <sstream>
-#include <stdexcept>
 #include <string_view>
 
-namespace weightcast {
+#include "weightcast/engine.h"
 
-// A refused file, prompt or option. The message is meant for the user.
-struct Error : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
+namespace weightcast {
 
 template <class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(const Parts&... parts) {

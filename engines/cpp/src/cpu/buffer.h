@@ -12,8 +12,10 @@ class Buffer {
   // Room for `count` floats. Growing loses the content.
   float* reserve(size_t count) {
     if (storage_.size() < count + kSlack) storage_.assign(count + kSlack, 0);
-    return storage_.data() + -reinterpret_cast<uintptr_t>(storage_.data()) / sizeof(float) % kSlack;
+    return data();
   }
+
+  float* data() { return storage_.data() + -reinterpret_cast<uintptr_t>(storage_.data()) / sizeof(float) % kSlack; }
 
  private:
   static constexpr size_t kSlack = 64 / sizeof(float);

@@ -10,14 +10,14 @@ namespace {
 
 // Separate partial sums let the compiler use vectors without reordering any addition.
 template <class Term>
-float mean_of(const float* x, size_t count, Term term) {
+float sum_of(const float* x, size_t count, Term term) {
   constexpr size_t kPartials = 16;
   float partials[kPartials] = {};
   size_t i = 0;
   for (; i + kPartials <= count; i += kPartials)
     for (size_t lane = 0; lane < kPartials; ++lane) partials[lane] += term(x[i + lane]);
   for (; i < count; ++i) partials[0] += term(x[i]);
-  return std::accumulate(partials, partials + kPartials, 0.f) / float(count);
+  return std::accumulate(partials, partials + kPartials, 0.f);
 }
 
 template <class Function>
@@ -27,12 +27,42 @@ void map_in_place(float* x, size_t count, Function function) {
 
 }  // namespace
 
-void normalize(const NormConfig& config, const Norm& norm, const float* x, float* out) {
-  const size_t width = norm.gain.size();
-  const float mean = config.centered ? mean_of(x, width, [](float v) { return v; }) : 0;
-  const float scale = 1 / std::sqrt(mean_of(x, width, [&](float v) { return (v - mean) * (v - mean); }) + config.eps);
-  for (size_t i = 0; i < width; ++i) out[i] = (x[i] - mean) * scale * norm.gain[i];
-  for (size_t i = 0; i < norm.bias.size(); ++i) out[i] += norm.bias[i];
+void normalize(const Norm& norm, const float* x, float* out, size_t runs) {
+  const size_t length = norm.width / runs;
+  for (size_t first = 0; first < norm.width; first += length) {
+    const float* run = x + first;
+    const float mean = norm.centered ? sum_of(run, length, [](float v) { return v; }) / float(length) : 0;
+    const float variance = sum_of(run, length, [&](float v) { return (v - mean) * (v - mean); }) / float(length);
+    const float scale = 1 / std::sqrt(variance + norm.eps);
+    for (size_t i = 0; i < length; ++i) out[first + i] = (run[i] - mean) * scale;
+  }
+  multiply_by(norm.gain.data(), out, norm.gain.size());
+  add_scaled(1, norm.bias.data(), out, norm.bias.size());
+}
+
+void normalize_each(const OptionalNorm& norm, float* x, size_t count) {
+  if (norm)
+    for (size_t first = 0; first < count; first += norm->width) normalize(*norm, x + first, x + first);
+}
+
+float sum_of_squares(const float* x, size_t count) {
+  return sum_of(x, count, [](float v) { return v * v; });
+}
+
+float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
+
+float softplus(float x) { return std::max(x, 0.f) + std::log1p(std::exp(-std::abs(x))); }
+
+void scale_by(float factor, float* x, size_t count) {
+  if (factor != 1) map_in_place(x, count, [=](float v) { return v * factor; });
+}
+
+void multiply_by(const float* factors, float* x, size_t count) {
+  for (size_t i = 0; i < count; ++i) x[i] *= factors[i];
+}
+
+void add_scaled(float factor, const float* x, float* out, size_t count) {
+  for (size_t i = 0; i < count; ++i) out[i] += factor * x[i];
 }
 
 void activate(const Kernels& kernels, Activation activation, float* x, size_t count) {

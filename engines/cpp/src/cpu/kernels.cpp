@@ -1,22 +1,44 @@
 #include "cpu/kernels.h"
 
+#ifdef __linux__
+#include <sys/auxv.h>
+#endif
+
 #include <string>
 
 #include "base/error.h"
 
 namespace weightcast {
 
-extern const Kernels kAvx512Kernels, kAvx2Kernels, kNeonKernels, kPortableKernels;
+extern const Kernels kAvx512VnniKernels, kAvx512Kernels, kAvx2Kernels, kNeonDotKernels, kNeonKernels, kPortableKernels;
+
+namespace {
+
+[[maybe_unused]] bool has_neon_dot_products() {
+#if defined(__aarch64__) && defined(__linux__)
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(__ARM_FEATURE_DOTPROD)
+  return true;
+#else
+  return false;
+#endif
+}
+
+}  // namespace
 
 std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> supported;
 #if defined(__x86_64__)
   // Every processor with AVX2 and FMA has F16C, which not every compiler can ask about.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    if (__builtin_cpu_supports("avx512f")) supported.push_back(&kAvx512Kernels);
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) {
+      if (__builtin_cpu_supports("avx512vnni")) supported.push_back(&kAvx512VnniKernels);
+      supported.push_back(&kAvx512Kernels);
+    }
     supported.push_back(&kAvx2Kernels);
   }
 #elif defined(__aarch64__)
+  if (has_neon_dot_products()) supported.push_back(&kNeonDotKernels);
   supported.push_back(&kNeonKernels);
 #endif
   supported.push_back(&kPortableKernels);

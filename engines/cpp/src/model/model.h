@@ -1,19 +1,17 @@
 #pragma once
 
-#include "model/config.h"
 #include "model/container.h"
-#include "model/weights.h"
+#include "model/decoder.h"
 
 namespace weightcast {
 
 // A checked view of the bytes of a .yalm file, which must outlive it. Any number of sessions can share one.
 struct Model {
-  explicit Model(std::string_view bytes)
-      : file(bytes), config(read_config(file)), weights(bind_weights(file, config)) {}
+  // Reads either profile, and refuses a version, a feature or a value that it does not know.
+  explicit Model(std::string_view bytes);
 
   const Container file;
-  const Config config;
-  const Weights weights;
+  const Decoder decoder;
 };
 
 }  // namespace weightcast

@@ -24,7 +24,7 @@ std::vector<int> upstream_ids(const Container& file, const char* key) {
 
 }  // namespace
 
-Tokenizer::Tokenizer(const Container& file, size_t vocab_size) {
+FileTokenizer::FileTokenizer(const Container& file, size_t vocab_size) {
   read_table(file.tensor("tokenizer.tokens").bytes, vocab_size);
   const std::vector<std::string> printed = bytes_;
   if (file.tensors().contains("tokenizer.json"))
@@ -38,7 +38,7 @@ Tokenizer::Tokenizer(const Container& file, size_t vocab_size) {
       if ((id - first_byte_token_ < 256) == single_bytes) lexicon_.add(printed[id], int(id));
 }
 
-void Tokenizer::read_table(std::string_view table, size_t vocab_size) {
+void FileTokenizer::read_table(std::string_view table, size_t vocab_size) {
   if (size_t count = size_t(std::count(table.begin(), table.end(), '\0')); count != vocab_size || table.back())
     fail("tokenizer.tokens has ", count, " entries, but vocab_size is ", vocab_size);
   for (size_t end; (end = table.find('\0')) != std::string_view::npos; table.remove_prefix(end + 1))
@@ -49,7 +49,7 @@ void Tokenizer::read_table(std::string_view table, size_t vocab_size) {
       entry.assign(1, char(byte));
 }
 
-void Tokenizer::follow_upstream(const Container& file) {
+void FileTokenizer::follow_upstream(const Container& file) {
   caveat_ = "the file has no merges";
   if (const auto ids = upstream_ids(file, "bos_token_id"); !ids.empty()) bos_id_ = ids.front();
   stop_ids_ = upstream_ids(file, "eos_token_id");
@@ -58,7 +58,7 @@ void Tokenizer::follow_upstream(const Container& file) {
     stop_ids_.push_back(int(bytes_.rend() - last) - 1);
 }
 
-void Tokenizer::follow_extras(const Container& file) {
+void FileTokenizer::follow_extras(const Container& file) {
   const Json config = Json::parse(file.metadata("tokenizer_config"));
   if (config["add_bos"].boolean()) bos_id_ = token_id(config["bos_id"]);
   for (const Json& id : config["stop_ids"].array()) stop_ids_.push_back(token_id(id));
@@ -76,7 +76,7 @@ void Tokenizer::follow_extras(const Container& file) {
 }
 
 // The table writes NUL as 0x07. The spelling in the vocabulary tells which of those bytes were NULs.
-void Tokenizer::restore_nuls(const Json& vocabulary) {
+void FileTokenizer::restore_nuls(const Json& vocabulary) {
   if (vocabulary.is_array()) return;
   for (const auto& [spelling, id] : vocabulary.object()) {
     if (size_t(token_id(id)) >= bytes_.size()) continue;
@@ -92,7 +92,7 @@ void Tokenizer::restore_nuls(const Json& vocabulary) {
   }
 }
 
-void Tokenizer::match_longest(std::string_view text, std::vector<int>& ids) const {
+void FileTokenizer::match_longest(std::string_view text, std::vector<int>& ids) const {
   for (size_t at = 0; at < text.size();) {
     const auto* found = lexicon_.longest_prefix(text.substr(at));
     if (!found) fail("no token spells byte ", at, " of the text");
@@ -101,7 +101,7 @@ void Tokenizer::match_longest(std::string_view text, std::vector<int>& ids) cons
   }
 }
 
-std::vector<int> Tokenizer::encode(std::string_view text, bool plain_prompt) const {
+std::vector<int> FileTokenizer::encode(std::string_view text, bool plain_prompt) const {
   std::vector<int> ids;
   if (plain_prompt && bos_id_) ids.push_back(*bos_id_);
   if (pipeline_)

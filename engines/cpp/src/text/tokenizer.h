@@ -6,23 +6,20 @@
 
 #include "model/container.h"
 #include "text/pipeline.h"
+#include "weightcast/engine.h"
 
 namespace weightcast {
 
 // The tokenizer of a .yalm file: exact where the file has a tokenizer.json that Pipeline implements, and otherwise
 // upstream's longest match.
-class Tokenizer {
+class FileTokenizer final : public Tokenizer {
  public:
-  Tokenizer(const Container& file, size_t vocab_size);
+  FileTokenizer(const Container& file, size_t vocab_size);
 
-  // Why the ids may differ from those that the model was trained on. Empty if they do not.
-  const std::string& caveat() const { return caveat_; }
-
-  // A plain prompt gets the BOS token if the model wants one. Text from a chat template has its own.
-  std::vector<int> encode(std::string_view text, bool plain_prompt = true) const;
-  // What a token prints as: part of a character sometimes, and nothing if it is special.
-  const std::string& bytes(int id) const { return bytes_.at(size_t(id)); }
-  const std::vector<int>& stop_ids() const { return stop_ids_; }
+  std::vector<int> encode(std::string_view text, bool plain_prompt = true) const override;
+  const std::string& bytes(int id) const override { return bytes_.at(size_t(id)); }
+  const std::vector<int>& stop_ids() const override { return stop_ids_; }
+  const std::string& caveat() const override { return caveat_; }
 
  private:
   void read_table(std::string_view table, size_t vocab_size);

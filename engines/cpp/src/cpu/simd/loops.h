@@ -1,13 +1,17 @@
 // The kernels, written once. Each instruction set includes this file in an unnamed namespace, after defining:
 //   Vec                      a vector of floats, with the compiler's own operators
 //   kTileRows, kTileVectors  the block of sums that fits its registers
-//   splat, fma, sum          a broadcast, a * b + c, and the sum of the lanes
+//   kProductSums             how many vectors of sums add_product may keep
+//   splat, fma               a broadcast, and a * b + c
+//   sum, highest             of the lanes
 //   load_fp16, load_bf16, load_fp8, load_int8   one vector of weights, widened
 #pragma once
 
 constexpr size_t kLanes = sizeof(Vec) / sizeof(float);
 constexpr size_t kCacheLine = 64;
 typedef int32_t IntVec __attribute__((vector_size(sizeof(Vec))));
+typedef uint32_t WordVec __attribute__((vector_size(sizeof(Vec))));
+typedef int8_t ByteVec __attribute__((vector_size(kLanes)));
 
 inline Vec load(const void* from) {
   Vec value;
@@ -25,6 +29,12 @@ inline Vec load_some(const float* from, size_t count, float fill) {
 }
 
 inline void store_some(float* to, size_t count, Vec value) { std::memcpy(to, &value, count * sizeof(float)); }
+
+inline int32_t four_bytes(const void* from) {
+  int32_t bytes;
+  std::memcpy(&bytes, from, sizeof bytes);
+  return bytes;
+}
 
 inline Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 inline Vec smaller(Vec a, Vec b) { return a < b ? a : b; }
@@ -153,24 +163,77 @@ void tile(const float* panel, const float* x, size_t depth, float* sums, const c
   for (size_t i = 0; i < kTileRows * kTileVectors; ++i) store(sums + i * kLanes, totals[i]);
 }
 
-template <size_t Vectors>
-inline void mix_columns(const float* factors, const float* rows, size_t count, size_t width, float* out) {
-  Vec totals[Vectors] = {};
-  for (size_t i = 0; i < count; ++i) {
-#pragma GCC unroll 4
-    for (size_t v = 0; v < Vectors; ++v)
-      totals[v] = fma(splat(factors[i]), load(rows + i * width + v * kLanes), totals[v]);
+template <size_t Rows, size_t Vectors>
+inline void add_block(const FloatProduct& product, size_t row, size_t column) {
+  const Strided<const float> left = product.left, right = product.right;
+  const char* ahead = row == 0 ? reinterpret_cast<const char*>(product.ahead) : nullptr;
+  Vec totals[Rows * Vectors] = {};
+  for (size_t k = 0; k < product.depth; ++k) {
+    if (ahead)
+      for (size_t line = 0; line < Vectors * sizeof(Vec); line += kCacheLine)
+        prefetch<2>(ahead, (k * right.stride + column) * sizeof(float) + line);
+#pragma GCC unroll 16
+    for (size_t i = 0; i < Rows * Vectors; ++i)
+      totals[i] = fma(splat(left[row + i / Vectors][k]), load(right[k] + column + i % Vectors * kLanes), totals[i]);
   }
-#pragma GCC unroll 4
-  for (size_t v = 0; v < Vectors; ++v) store(out + v * kLanes, load(out + v * kLanes) + totals[v]);
+#pragma GCC unroll 16
+  for (size_t i = 0; i < Rows * Vectors; ++i) {
+    float* out = product.out[row + i / Vectors] + column + i % Vectors * kLanes;
+    store(out, load(out) + totals[i]);
+  }
 }
 
-void mix(const float* factors, const float* rows, size_t count, size_t width, float* out) {
-  size_t at = 0;
-  for (; at + 4 * kLanes <= width; at += 4 * kLanes) mix_columns<4>(factors, rows + at, count, width, out + at);
-  for (; at + kLanes <= width; at += kLanes) mix_columns<1>(factors, rows + at, count, width, out + at);
-  for (; at < width; ++at)
-    for (size_t i = 0; i < count; ++i) out[at] += factors[i] * rows[i * width + at];
+// Takes as many columns from `column` on as make whole blocks, and returns the first that is left.
+template <size_t Vectors>
+size_t add_columns(const FloatProduct& product, size_t column) {
+  constexpr size_t kRows = std::min<size_t>(4, kProductSums / Vectors);
+  for (; column + Vectors * kLanes <= product.width; column += Vectors * kLanes) {
+    size_t row = 0;
+    for (; row + kRows <= product.height; row += kRows) add_block<kRows, Vectors>(product, row, column);
+    for (; row < product.height; ++row) add_block<1, Vectors>(product, row, column);
+  }
+  return column;
+}
+
+void add_product(const FloatProduct& product) {
+  size_t column = add_columns<4>(product, 0);
+  column = add_columns<2>(product, column);
+  column = add_columns<1>(product, column);
+  for (; column < product.width; ++column)
+    for (size_t row = 0; row < product.height; ++row)
+      for (size_t k = 0; k < product.depth; ++k)
+        product.out[row][column] += product.left[row][k] * product.right[k][column];
+}
+
+template <size_t Vectors>
+size_t recur_columns(const RecurrenceStep step, size_t column) {
+  for (; column + Vectors * kLanes <= step.width; column += Vectors * kLanes) {
+    Vec values[Vectors], totals[Vectors] = {};
+    for (size_t v = 0; v < Vectors; ++v) values[v] = load(step.value + column + v * kLanes);
+    for (size_t row = 0; row < step.height; ++row) {
+      const Vec key = splat(step.key[row]), query = splat(step.query[row]);
+#pragma GCC unroll 4
+      for (size_t v = 0; v < Vectors; ++v) {
+        float* cell = step.state + row * step.width + column + v * kLanes;
+        const Vec state = fma(key, values[v], load(cell) * step.decay);
+        store(cell, state);
+        totals[v] = fma(query, state, totals[v]);
+      }
+    }
+    for (size_t v = 0; v < Vectors; ++v) store(step.out + column + v * kLanes, totals[v]);
+  }
+  return column;
+}
+
+void recur(const RecurrenceStep& step) {
+  for (size_t column = recur_columns<1>(step, recur_columns<4>(step, 0)); column < step.width; ++column) {
+    step.out[column] = 0;
+    for (size_t row = 0; row < step.height; ++row) {
+      float& cell = step.state[row * step.width + column];
+      cell = cell * step.decay + step.key[row] * step.value[column];
+      step.out[column] += step.query[row] * cell;
+    }
+  }
 }
 
 // e^x = 2^n e^r, with |r| <= ln(2) / 2 and Taylor's series for e^r. The clamp keeps results and their products
@@ -191,8 +254,7 @@ void softmax(float* x, size_t count) {
   const Vec rest = load_some(x + whole, count - whole, -std::numeric_limits<float>::infinity());
   Vec peaks = rest;
   for (size_t i = 0; i < whole; i += kLanes) peaks = larger(peaks, load(x + i));
-  float peak = peaks[0];
-  for (size_t lane = 1; lane < kLanes; ++lane) peak = std::max(peak, float(peaks[lane]));
+  const float peak = highest(peaks);
   Vec totals = exponential(rest - peak);
   store_some(x + whole, count - whole, totals);
   for (size_t i = 0; i < whole; i += kLanes) {
@@ -213,6 +275,34 @@ void swish(float* x, size_t count, float linear, float cubic) {
   store_some(x + i, count - i, swish_vector(load_some(x + i, count - i, 0), linear, cubic));
 }
 
-constexpr Kernels kernels_named(std::string_view name) {
-  return {name, kTileRows, kTileVectors * kLanes, matvec, widen, tile, mix, softmax, swish};
+// A NaN or an infinity among the inputs reaches the sum, and so the result.
+inline void round_group(const float* x, Int8Group& group) {
+  constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the lowest bits
+  Vec sizes = {}, poison = {}, totals = {};
+  for (size_t i = 0; i < kBlockColumns; i += kLanes) {
+    sizes = larger(sizes, larger(load(x + i), -load(x + i)));
+    poison += load(x + i) * 0;
+  }
+  const float scale = std::max(highest(sizes) / 127, std::numeric_limits<float>::min());
+  for (size_t i = 0; i < kBlockColumns; i += kLanes) {
+    const Vec rounded = fma(load(x + i), splat(1 / scale), splat(kRounder));
+    const ByteVec codes = __builtin_convertvector(IntVec(rounded), ByteVec);
+    std::memcpy(group.codes + i, &codes, sizeof codes);
+    totals += rounded - kRounder;
+  }
+  group.scale = scale;
+  group.sum = sum(totals + poison) * scale;
+}
+
+void round_to_int8(Strided<const float> x, size_t tokens, size_t count, Int8Group* groups) {
+  float padded[kBlockColumns] = {};
+  for (size_t token = 0; token < tokens; ++token) {
+    if (count < kBlockColumns) std::copy_n(x[token], count, padded);
+    round_group(count < kBlockColumns ? padded : x[token], groups[token]);
+  }
+}
+
+constexpr Kernels kernels_named(std::string_view name, decltype(Kernels::multiply_int4) int4) {
+  return {name,    kTileRows, kTileVectors * kLanes, matvec, widen, tile, add_product, recur,
+          softmax, swish,     round_to_int8,         int4};
 }

@@ -6,11 +6,12 @@ namespace {
 
 typedef float Vec __attribute__((vector_size(16)));
 typedef uint32_t Words __attribute__((vector_size(16)));
-constexpr size_t kTileRows = 4, kTileVectors = 2;
+constexpr size_t kTileRows = 4, kTileVectors = 2, kProductSums = 8, kStripsAtOnce = 1;
 
 inline Vec splat(float value) { return Vec{value, value, value, value}; }
 inline Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
 inline float sum(Vec value) { return (value[0] + value[2]) + (value[1] + value[3]); }
+inline float highest(Vec value) { return std::max({value[0], value[1], value[2], value[3]}); }
 
 template <class Element>
 inline Words load_words(const char* from) {
@@ -33,8 +34,22 @@ inline Vec load_int8(const char* from) { return __builtin_convertvector(load_wor
 
 #include "cpu/simd/loops.h"
 
+// Each half of a lane adds up 16 products of at most 15 * 127, which fits 16 bits.
+inline IntVec dot_codes(const WordVec* codes, const int8_t* x) {
+  typedef int16_t Halves __attribute__((vector_size(16)));
+  typedef uint16_t UnsignedHalves __attribute__((vector_size(16)));
+  Halves pairs = {};
+  for (size_t i = 0; i < 8; ++i) {
+    const Halves weights = Halves(codes[i]), inputs = Halves(IntVec{} + four_bytes(x + 4 * i));
+    pairs += (weights & 15) * (Halves(UnsignedHalves(inputs) << 8) >> 8) + (weights >> 8) * (inputs >> 8);
+  }
+  return (IntVec(WordVec(pairs) << 16) >> 16) + (IntVec(pairs) >> 16);
+}
+
+#include "cpu/simd/int4_loops.h"
+
 }  // namespace
 
-extern constexpr Kernels kPortableKernels = kernels_named("portable");
+extern constexpr Kernels kPortableKernels = kernels_named("portable", multiply_int4);
 
 }  // namespace weightcast

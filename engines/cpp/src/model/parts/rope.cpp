@@ -1,8 +1,10 @@
-#include "model/rope.h"
+#include "model/parts/rope.h"
 
 #include <algorithm>
 #include <cmath>
 #include <numbers>
+
+#include "base/error.h"
 
 namespace weightcast {
 namespace {
@@ -27,7 +29,7 @@ double scaled_frequency(const Rope& rope, size_t pair, double plain, size_t leng
       return plain / rope.factor;
     case Rope::Scaling::kLlama3: {
       const double turns = double(rope.original_context) * plain / kTurn;
-      const double span = rope.high_freq_factor - rope.low_freq_factor;
+      const double span = std::max(rope.high_freq_factor - rope.low_freq_factor, 1e-30);
       return blend(1 - std::clamp((turns - rope.low_freq_factor) / span, 0.0, 1.0));
     }
     case Rope::Scaling::kYarn:
@@ -41,12 +43,20 @@ double scaled_frequency(const Rope& rope, size_t pair, double plain, size_t leng
 
 }  // namespace
 
+void Rope::check(size_t head_dim) const {
+  if (dims % 2 || dims > head_dim) fail("rope cannot rotate ", dims, " channels of a head of ", head_dim);
+  if (still_pairs > dims / 2) fail("rope has ", dims / 2, " pairs, so ", still_pairs, " cannot stand still");
+  if (high_freq_factor < low_freq_factor) fail("high_freq_factor is below low_freq_factor");
+  if (scaling == Scaling::kLongRope && (short_factors.size() != dims / 2 || long_factors.size() != dims / 2))
+    fail("longrope needs ", dims / 2, " short and long factors");
+}
+
 std::vector<double> Rope::frequencies(size_t length) const {
   double base = theta;
   if (scaling == Scaling::kDynamic && length > original_context)
     base *= std::pow(factor * double(length) / double(original_context) - factor + 1, double(dims) / double(dims - 2));
   std::vector<double> result(dims / 2);
-  for (size_t pair = 0; pair < result.size(); ++pair)
+  for (size_t pair = 0; pair < result.size() - still_pairs; ++pair)
     result[pair] = scaled_frequency(*this, pair, std::pow(base, -2.0 * double(pair) / double(dims)), length);
   return result;
 }

@@ -10,6 +10,8 @@ struct Rope {
   enum class Scaling { kNone, kLinear, kDynamic, kLlama3, kYarn, kLongRope };
 
   size_t dims = 0;  // 0: no rope
+  size_t still_pairs = 0;
+  bool interleaved = false;  // whether channel 2i turns with 2i + 1, or else i with i + dims / 2
   double theta = 0;
   Scaling scaling = Scaling::kNone;
   double factor = 1, magnitude = 1;
@@ -20,6 +22,8 @@ struct Rope {
   std::vector<double> short_factors, long_factors;   // longrope
 
   bool operator==(const Rope&) const = default;
+
+  void check(size_t head_dim) const;
 
   // Radians per position for each pair of channels, in a sequence of `length` tokens.
   std::vector<double> frequencies(size_t length) const;
