@@ -12,6 +12,7 @@ from ..common.errors import InputError, UnsupportedError, listing
 from ..common.fields import Fields, boolean, count, list_of, number, text
 from ..families.naming.steps import FlattenExperts, Transpose
 from ..runtime_formats.torch.reader import read_state_dict
+from ..runtime_formats.wrapped_names import without_outer_prefix, without_wrappers
 from ..storage.location import Location
 from ..tensors.tensor import Tensor
 from .base import Overrides, Reader
@@ -119,7 +120,7 @@ def _with_windows(config: Config, windows: tuple[int | None, ...]) -> Config:
 def _read_slices(folder: Location, values: dict[str, Any]) -> dict[str, list[Tensor]]:
     names = folder.names()
     if entry := next((name for name in _SAFETENSORS if name in names), None):
-        return as_one_rank(read_weights(folder / entry))
+        return as_one_rank(without_outer_prefix(without_wrappers(read_weights(folder / entry), str(folder))))
     if total := count_numbered(folder, _LAYER_GROUP):
         return as_one_rank(_read_layer_groups(folder, total))
     if not any(name.endswith(".pth") for name in names):

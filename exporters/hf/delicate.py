@@ -35,6 +35,7 @@ _BY_MODEL_TYPE = {
     r"\w+_residual_gate": "ergo muse_spark",
     r"mask_emb|rel_attn\.(?!layer_norm)\w+": "xlnet",
     r"(gain|forget)_weight|middle_cycle_\w+": "inkling2_loop",
+    r"gate\.wg": "hunyuan_v1_moe",
     "embed_positions": "voxtral",
     "codec_model|vision_tokenizer|audio_tokenizer": "apertus1p5 kyutai_speech_to_text",
 }

@@ -23,7 +23,8 @@ _NOT_FOR_INFERENCE = re.compile(
     r".*\.(md|rst|png|jpe?g|gif|svg|webp|pdf|html|mp4|mp3|wav|ipynb|log|csv|jsonl|sh|pyc|lock|tmp|part|incomplete)"
     r"|(trainer_state|\w+_results|adapter_config|params|mlx_lora_config)\.json|events\.out\..*|latest|zero_to_fp32\.py"
     r"|(training_args|optimizer|scheduler|scaler|rng_state|random_states|adapter_model|consolidated|pytorch_model)\b.*"
-    r"|(rng_state|random_states|optimizer)_.*|model([.-].*)?\.(bin|index\.json)|model\.safetensors\.index\..*"
+    r"|(rng_state|random_states|optimizer|pytorch_model)_.*|.*(rank_?\d+|_states).*\.(pt|bin|safetensors)"
+    r"|model(\.(fp16|bf16|fp32))?\.(safetensors|pt|pth|ckpt)|model([.-].*)?\.(bin|index\.json)|model\.safetensors\.index\..*"
     r"|.*-\d+-of-\d+.*|.*\.(gguf|onnx|onnx_data|h5|msgpack|ot|tflite|yalm|distcp|nemo)",
     re.IGNORECASE,
 )

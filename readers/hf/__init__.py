@@ -42,7 +42,13 @@ def read(source: Location, overrides: Overrides) -> Model:
         return found[0].tensors
 
     model = read_model(
-        read_fields(folder / "config.json"), generation_file(folder), overrides, weights, str(source), folder
+        read_fields(folder / "config.json"),
+        generation_file(folder),
+        overrides,
+        weights,
+        str(source),
+        folder,
+        is_published=True,
     )
     checkpoint = model.checkpoint
     assert checkpoint

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -11,8 +12,8 @@ from ...canonical.generation import Generation
 from ...canonical.model import Model
 from ...common.coded import Coded
 from ...common.errors import InputError, UnsupportedError, suggestion
-from ...common.fields import Fields
-from ...families import family_for
+from ...common.fields import Fields, text
+from ...families import family_for, family_named
 from ...storage.location import Location
 from ...tensors.tensor import Tensor
 from ..base import Overrides, overridden
@@ -33,15 +34,17 @@ def read_model(
     weights: Callable[[Fields], Mapping[str, Tensor]],
     where: str,
     folder: Location | None = None,
+    is_published: bool = False,
 ) -> Model:
     """The model of a config.json and a generation_config.json, at either depth.
 
     `weights` gives the lazy tensors as they are stored. `folder` is where the tokenizer lies, and all that travels.
+    `is_published` says that the names are those of a saved folder, and not those of a module in memory.
     """
     with overridden(config, overrides) as fields:
-        tensors, warnings = unwrap(with_bounds_unchecked(weights(fields)))
+        tensors, warnings = unwrap(with_bounds_unchecked(weights(fields)), where)
         try:
-            model = deepest(Checkpoint(fields.values, tensors, where), fields, folder)
+            model = deepest(Checkpoint(fields.values, _without_common_prefix(tensors, fields), where), fields, folder)
         except InputError as error:
             raise _misspelt(overrides, fields) or error from None
         ids = _generation(model, fields, generation, overrides)
@@ -51,6 +54,8 @@ def read_model(
     ids = with_main_stop_first(ids, tokenizer)
     assert model.checkpoint
     checkpoint = replace(model.checkpoint, tokenizer=tokenizer, generation=ids)
+    if not is_published and checkpoint.reading and _needs_published_names(model, checkpoint):
+        checkpoint = replace(checkpoint, reading=replace(checkpoint.reading, is_respelled=True))
     warnings = [*model.warnings, *warnings]
     return replace(
         model, checkpoint=checkpoint, folder=folder, tokenizer=tokenizer, generation=ids, warnings=tuple(warnings)
@@ -86,6 +91,29 @@ def deepest(checkpoint: Checkpoint, fields: Fields, folder: Location | None) -> 
             raise InputError(f"{checkpoint.where} holds no tensors. Fetch the whole checkpoint.") from None
         doubts = [Coded("other-tensors", error.finding)] if isinstance(error, OtherTensorsError) else []
         return replace(Model.by_name(checkpoint, str(error)), warnings=tuple(doubts))
+
+
+def _without_common_prefix(tensors: dict[str, Tensor], fields: Fields) -> dict[str, Tensor]:
+    """Whatever holds a whole model of a known family, such as `policy.` or `llm.`, is no part of its names."""
+    family = family_named(fields.get("model_type", text, None))
+    if family is None or has_own_code(fields) or "text_config" in fields.values:
+        return tensors
+    bases = {naming.base for naming in family.namings if naming.base}
+    first = next(iter(tensors), "")
+    starts = (first[: dot.end()] for dot in re.finditer(r"\.", first))
+    prefixes = [each for each in starts if all(name.startswith(each) for name in tensors)]
+    holders = [each for each in prefixes if any(name.startswith(each + base) for base in bases for name in tensors)]
+    if not holders or any(base.startswith(holders[0]) and base != holders[0] for base in bases):
+        return tensors
+    return {name.removeprefix(holders[0]): tensor for name, tensor in tensors.items()}
+
+
+def _needs_published_names(model: Model, checkpoint: Checkpoint) -> bool:
+    """transformers 5 holds experts stacked, which other consumers cannot load. Their family can write them apart."""
+    family, reading = family_named(model.family), checkpoint.reading
+    if not family or not reading or reading.is_respelled or reading.left_out or "auto_map" in checkpoint.config:
+        return False
+    return not checkpoint.is_wrapper and not family.namings[0].slots(model.config).keys() <= checkpoint.tensors.keys()
 
 
 def _may_be_sound(error: InputError, fields: Fields) -> bool:

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 from ...canonical.checkpoint import WIDE_FLOATS
 from ...common.errors import InputError, UnsupportedError, listing
 from ...runtime_formats.text import read_fields
+from ...runtime_formats.wrapped_names import unwrapped_name
 from ...storage.location import Location
 from ...tensors.tensor import Tensor
-from ..common.wrapped_names import unwrapped_name
 from ..hf.weights import SUFFIXES, read_file
 from . import CONFIG, WEIGHTS, is_adapter
 from .mlx import MLX_WEIGHTS, from_mlx, is_mlx
@@ -139,7 +139,7 @@ def adapter_of(tensors: Mapping[str, Tensor], settings: Settings, where: str) ->
     for name, tensor in tensors.items():
         if _ONLY_FOR_GRADIENTS in name:
             continue
-        module, role = _module_and_role(unwrapped_name(name).removeprefix("module."), tensor)
+        module, role = _module_and_role(unwrapped_name(name), tensor)
         if role in modules[module]:
             raise _not_plain(tensor)
         if not tensor.size:

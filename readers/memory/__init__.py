@@ -26,12 +26,14 @@ from .tensors import Holder
 
 def read_memory(source: Any, config: Any, overrides: Overrides) -> Model:
     generation, architecture, hold = None, None, Holder()
+    is_untied = False
     if isinstance(source, Mapping):
         raw = _of_state_dict(source, hold)
     elif hasattr(source, "named_children"):
         module = unwrapped(source)
         raw = Walk(hold).tensors(module)
         config = getattr(module, "config", None) if config is None else config
+        raw, is_untied = _with_ties_stored_once(raw, getattr(module, "all_tied_weights_keys", None) or {})
         architecture = type(module).__name__
         if settings := getattr(module, "generation_config", None):
             generation = Fields(settings.to_diff_dict(), "The model's generation_config")
@@ -39,7 +41,10 @@ def read_memory(source: Any, config: Any, overrides: Overrides) -> Model:
         raise InputError(
             f"A {type(source).__name__} is not a source. Give a path, a hub id, a transformers model or a state dict."
         )
-    model = read_model(_with_class(_fields(config), architecture), generation, overrides, lambda _: raw, "The model")
+    fields = _with_class(_fields(config), architecture)
+    if is_untied:
+        fields = _untied(fields)
+    model = read_model(fields, generation, overrides, lambda _: raw, "The model")
     dtype = hold.main_dtype if model.source_dtype is None and model.is_modelled else model.source_dtype
     return replace(model, layout="memory", source_dtype=dtype)
 
@@ -51,6 +56,20 @@ def _of_state_dict(source: Mapping[Any, Any], hold: Holder) -> dict[str, Tensor]
             "Pass the PEFT model itself, or the base with lora=ADAPTER."
         )
     return state_dict({str(name): hold(str(name), values) for name, values in source.items()}, "The state dict")
+
+
+def _with_ties_stored_once(raw: dict[str, Tensor], ties: Mapping[str, str]) -> tuple[dict[str, Tensor], bool]:
+    """`ties` gives the original of each copy. Also tells whether an adapter has parted them, so that all must stay."""
+    pairs = {copy: original for copy, original in ties.items() if copy in raw and original in raw}
+    if any(raw[copy] is not raw[original] for copy, original in pairs.items()):
+        return raw, True
+    return {name: tensor for name, tensor in raw.items() if name not in pairs}, False
+
+
+def _untied(config: Fields) -> Fields:
+    untied = {"tie_word_embeddings": False}
+    text = config.values.get("text_config")
+    return Fields({**config.values, **untied, **({"text_config": {**text, **untied}} if text else {})}, config.origin)
 
 
 def _with_class(config: Fields, architecture: str | None) -> Fields:

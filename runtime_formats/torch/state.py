@@ -6,12 +6,10 @@ from typing import Any
 
 from ...common.errors import InputError, listing
 from ...tensors.tensor import Tensor
+from ..wrapped_names import without_wrappers
 from .unpickler import Record
 
 _WRAPPER_KEYS = ("state_dict", "model_state_dict", "model", "module")
-_WRAPPER_MODULES = frozenset(
-    {"_orig_mod", "_fsdp_wrapped_module", "_fpw_module", "_checkpoint_wrapped_module", "_forward_module"}
-)
 
 
 def state_dict(tree: Any, name: str) -> dict[str, Tensor]:
@@ -27,8 +25,7 @@ def state_dict(tree: Any, name: str) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for key, value in tree.items():
         if isinstance(key, str) and isinstance(value, Tensor):
-            if tensors.setdefault(_unwrapped(key), value) is not value:
-                raise InputError(f"{name} holds two tensors that both stand for {_unwrapped(key)}. Remove one.")
+            tensors[key] = value
         elif isinstance(value, Record) and ("tensor" in value.name.lower() or str(key).endswith(("weight", "bias"))):
             raise InputError(
                 f"{key} in {name} is not a plain tensor but a {value.name}. "
@@ -36,18 +33,13 @@ def state_dict(tree: Any, name: str) -> dict[str, Tensor]:
             )
     if not tensors:
         raise InputError(f"{name} holds no weights. Its keys are: {listing(tree) or 'none'}.")
-    return _without_holder(tensors)
-
-
-def _unwrapped(key: str) -> str:
-    parts = [part for part in key.split(".") if part not in _WRAPPER_MODULES]
-    return ".".join(parts[next((index for index, part in enumerate(parts) if part != "module"), 0) :])
+    return _without_holder(without_wrappers(tensors, name))
 
 
 def _without_holder(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Lightning keeps the whole model, which may have a `model` of its own, in an attribute of that name."""
     if all(key.startswith("model.") for key in tensors) and any(
-        key.startswith(("model.model.", "model.transformer.", "model.lm_head.")) for key in tensors
+        key.startswith(("model.model.", "model.lm_head.")) for key in tensors
     ):
         return {key.removeprefix("model."): tensor for key, tensor in tensors.items()}
     return tensors

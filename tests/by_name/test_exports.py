@@ -216,7 +216,9 @@ def test_a_reward_model_and_its_adapter_are_named_and_the_advice_works(tied, tmp
     assert weightcast.verify(tmp_path / "out", reference="transformers").steps["logits"].status == "passed"
 
 
-@pytest.mark.parametrize("prefix", ["_orig_mod.", "pretrained_model.", "module._orig_mod.", "base_model.model."])
+@pytest.mark.parametrize(
+    "prefix", ["_orig_mod.", "pretrained_model.", "module._orig_mod.", "base_model.model.", "actor.llm.", "model."]
+)
 def test_a_wrappers_prefix_and_a_value_head_are_seen_through(prefix, tmp_path):
     source, head = copied(tmp_path), {"v_head.summary.weight": torch.ones(1, HIDDEN)}
     edit_tensors(source / WEIGHTS, lambda tensors: {prefix + name: each for name, each in tensors.items()} | head)
@@ -405,3 +407,39 @@ def test_an_export_whose_gains_were_rewritten_verifies(tmp_path):
 
     whole_gains = rewrite.fold_norm_offset(weightcast.load(tiny("gemma2").path))
     assert weightcast.export(whole_gains, tmp_path / "out", "hf", verify=True).verified
+
+
+def test_a_model_whose_own_names_look_wrapped_keeps_them(unknown, tmp_path):
+    (unknown / WEIGHTS).unlink()
+    torch.save({"model.transformer.wte.weight": torch.ones(4, 4)}, unknown / "pytorch_model.bin")
+    weightcast.export(unknown, tmp_path / "out", "hf")
+    assert list(load_file(tmp_path / "out" / WEIGHTS)) == ["model.transformer.wte.weight"]
+
+
+@pytest.mark.parametrize("model_type", ["gpt_neo", "deepseek_v3"])
+def test_a_module_is_written_as_transformers_saves_it(model_type, tmp_path):
+    """A tied head is stored once, and a modelled mixture's experts one by one."""
+    module = module_of(model_type, None)
+    weightcast.export(module, tmp_path / "out", "hf", verify=True)
+    written, expected = (load_file(each / WEIGHTS) for each in (tmp_path / "out", saved(tmp_path / "a", model_type)))
+    torch.testing.assert_close(written, expected, atol=0, rtol=0)
+
+
+def test_an_adapter_on_plain_tensors_leaves_the_quantised_ones_as_they_are(unknown, tmp_path):
+    a, b = torch.randn(2, 32), torch.randn(32, 2)
+    (adapter := tmp_path / "adapter").mkdir()
+    edit_json(adapter / "adapter_config.json", peft_type="LORA", r=2, lora_alpha=4)
+    save_file(
+        {"core.blocks.0.down.lora_A.weight": a, "core.blocks.0.down.lora_B.weight": b},
+        adapter / "adapter_model.safetensors",
+    )
+    weightcast.export(unknown, tmp_path / "out", "hf", lora=adapter, verify=True)
+    before, after, name = (
+        load_file(unknown / WEIGHTS),
+        load_file(tmp_path / "out" / WEIGHTS),
+        "core.blocks.0.down.weight",
+    )
+    torch.testing.assert_close(after.pop(name), (before.pop(name) + 2 * b @ a).bfloat16())
+    assert all(bits(before[each]) == bits(after[each]) for each in before)
+    edit_tensors(adapter / "adapter_model.safetensors", lambda t: {n.replace("down", "mix"): t[n] for n in t})
+    assert "mix.weight, which is quantised" in refusal(unknown, tmp_path, "--lora", adapter)
