@@ -93,7 +93,7 @@ class Bench:
 
     def command(self, kind: str, source: Path | str, *flags: object) -> Command:
         """`weightcast export KIND`, into `self.out`."""
-        out = self.out / ("model" + {"opennmt": ".pt", "yalm": ".yalm"}.get(kind, ""))
+        out = self.out / ("model" + {"opennmt": ".pt", "yalm": ".yalm", "gguf": ".gguf"}.get(kind, ""))
         return [WEIGHTCAST, "export", kind, source, out, *flags]
 
     def against_cp(

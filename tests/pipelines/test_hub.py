@@ -247,3 +247,17 @@ def test_a_token_that_expires_midway_keeps_the_work(hub, large, tmp_path):
     hub.token, seen = None, []
     weightcast.export(REPO, "out", "trtllm", stream=True, progress=lambda done, total: seen.append(done))
     assert seen[0] > 0
+
+
+def test_one_of_a_repository_s_gguf_files_is_chosen_and_read_by_ranges(hub, large, tmp_path):
+    for quant in ("q8_0", "q4_0"):
+        weightcast.export(large, tmp_path / "local" / f"{quant}.gguf", "gguf", quant=quant)
+    files = payload(files_of(tmp_path / "local"))
+    commit = hub.commit(files | {"config.json": b"{}"}) or hub.branches["main"]
+    refusal = run("export", "hf", REPO, "out")
+    assert refusal.code == 2 and "q4_0.gguf, q8_0.gguf" in refusal.err
+    assert f"hf://{REPO}@{commit}/q4_0.gguf" in refusal.err
+    assert run("inspect", f"hf://{REPO}/q8_0.gguf").code == 0
+    assert sum(request.sent for request in hub.storage.requests) < len(files["q8_0.gguf"]) / 4
+    assert export("out", "--stream", source=f"hf://{REPO}/q8_0.gguf") == export("local-out", source="local/q8_0.gguf")
+    assert not cached(tmp_path)

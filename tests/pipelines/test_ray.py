@@ -63,6 +63,7 @@ def connected(cluster):
         ("hf", "", {}),
         ("onnx", "", {}),
         ("yalm", "/model.yalm", {"quant": "int8"}),
+        ("gguf", "/model.gguf", {"quant": "q4_0"}),
         ("opennmt", "/model.pt", {}),
     ],
 )

@@ -29,6 +29,7 @@ def bytes_read(proxy):
         ("hf", "", {}),
         ("onnx", "", {}),
         ("yalm", "/model.yalm", {}),
+        ("gguf", "/model.gguf", {"quant": "q8_0", "max_shard_size": "12MB"}),
         ("opennmt", "/model.pt", {}),
     ],
 )

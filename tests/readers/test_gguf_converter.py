@@ -1,0 +1,83 @@
+"""Files of llama.cpp's own converter, and the real vocabularies that lie beside it.
+
+No package installs them. Set CONVERT_HF_TO_GGUF to the path of convert_hf_to_gguf.py in llama.cpp's source.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import weightcast
+from oracles import llama_cpp, llama_cpp_converter
+from support.exports import edit_json
+from support.gguf_cases import ALL, REFUSED, for_llama_cpp
+from support.models import CONTEXT, IDS
+from weightcast.canonical.tokenizer import Settings, Tokenizer
+from weightcast.engines.forward import NumpySession
+from weightcast.exporters.gguf.statement import Statement
+from weightcast.exporters.gguf.vocabulary import state_vocabulary
+from weightcast.readers.gguf.file import ModelFile
+from weightcast.readers.gguf.splitters import SPLITTERS
+from weightcast.readers.gguf.tokenizer import Vocabulary
+from weightcast.runtime_formats.gguf.writer import gguf_files
+from weightcast.storage.resolve import locate
+
+SCRIPT = os.environ.get("CONVERT_HF_TO_GGUF")
+pytestmark = pytest.mark.skipif(not SCRIPT, reason="CONVERT_HF_TO_GGUF does not name llama.cpp's converter")
+
+NOT_CONVERTED = set()
+CHANGES = {"falcon-40b": {"bias": False}, "gemma3": {"num_hidden_layers": 6, "layer_types": None}}
+CASES = [case for case in ALL if case not in {*REFUSED, *NOT_CONVERTED}]
+
+
+def source_of(case):
+    return for_llama_cpp(case, **CHANGES.get(case, {}))
+
+
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory, request):
+    folder = tmp_path_factory.mktemp("converted")
+    chosen = {item.callspec.params["case"] for item in request.session.items if "converted" in item.fixturenames}
+    for case in chosen:
+        with edit_json(shutil.copytree(source_of(case).path, folder / case) / "config.json") as config:
+            config |= {"n_ctx": CONTEXT} if case == "gpt2" else {}
+    pairs = [path for case in chosen for path in (folder / case, folder / f"{case}.gguf")]
+    subprocess.run([sys.executable, llama_cpp_converter.__file__, SCRIPT, *pairs], check=True, capture_output=True)
+    return folder
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_converted_file_gives_the_logits_of_transformers(case, converted):
+    failure = converted / f"{case}.error"
+    assert not failure.exists(), failure.read_text()[-300:]
+    model, truth = weightcast.load(converted / f"{case}.gguf"), source_of(case).logits()
+    assert {warning.code for warning in model.warnings} <= {"window-unknown", "activation-unknown", "yarn-unknown"}
+    known = 11 if case in ("mistral-window", "ministral", "starcoder2") else len(IDS)
+    logits = NumpySession(model).feed(IDS[:known], all_logits=True)
+    assert np.abs(logits - truth[:known]).max() < 1e-4 * np.abs(truth).max()
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["gpt-2", "llama-bpe", "llama-spm", "phi-3", "qwen2", "qwen35", "falcon", "starcoder", "command-r", "gemma-4"],
+)
+def test_a_real_vocabulary_gives_its_tokenizer_s_ids_when_read_and_when_written_again(name, tmp_path):
+    file = Path(SCRIPT).with_name("models") / f"ggml-vocab-{name}.gguf"
+    keys = ModelFile(locate(file)).all_keys
+    vocabulary, splitter = Vocabulary(keys), SPLITTERS.get(keys.raw("tokenizer.ggml.pre"))
+    load = (lambda: vocabulary.byte_level(splitter)) if splitter else vocabulary.sentencepiece
+    tokenizer, statement = Tokenizer("gguf", name, load, lambda: Settings(adds_bos=False)), Statement()
+    state_vocabulary(tokenizer, tokenizer.size, statement)
+    written = {"general.architecture": "llama", "tokenizer.ggml.add_bos_token": False, **statement.keys}
+    (tmp_path / "again.gguf").write_bytes(gguf_files("again.gguf", written, {})[0].segments[0])
+
+    texts = Path(f"{file}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    expected = [list(map(int, line.split())) for line in Path(f"{file}.out").read_text().splitlines()]
+    assert [tokenizer.encode(text) for text in texts] == expected
+    longest = max(range(len(texts)), key=lambda index: len(texts[index]))
+    assert llama_cpp.tokenize(tmp_path / "again.gguf", texts[longest]) == expected[longest]
