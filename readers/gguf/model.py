@@ -25,7 +25,7 @@ from .architectures import ARCHITECTURES
 from .file import ModelFile
 from .names import names_in, with_whole_expansions
 from .original import as_made
-from .rules import sizes
+from .rules import rope_pattern, sizes
 from .text import with_text
 
 _HARMLESS = re.compile(
@@ -50,7 +50,7 @@ def as_computed(file: ModelFile) -> Model:
         )
     _refuse_other_arithmetic(file)
     draft = Draft(architecture.fixed)
-    for rule in (sizes, *architecture.rules):
+    for rule in (sizes, *architecture.rules, rope_pattern):
         rule(file, draft)
     config = draft.config()
     drafting = "|".join(map(str, range(file.layers, file.blocks)))

@@ -33,9 +33,9 @@ def _exact_gelu(config: Config) -> Config:
 
 def _deepseek(config: Config) -> Config:
     """The latents' norms have an epsilon of their own, and V2 picks a group by its best expert."""
-    config = config.map(
-        Router, lambda r: replace(r, group_score="best") if r.score == "softmax" and r.groups > 1 else r
-    )
+    router = config.find(Router)
+    if router and router.groups > 1 and router.score == "softmax" and not router.selection_bias:
+        config = config.map(Router, lambda each: replace(each, group_score="best"))
     return config.map(LatentAttention, lambda latent: replace(latent, norm=replace(latent.norm, eps=1e-6)))
 
 

@@ -102,7 +102,7 @@ def _llama3_candidates(divisors: Array, plain: Array) -> Iterator[Llama3Scaling]
     """A table shows only the original context over the low and the high factor, so the low one is taken as 1."""
     factor = float(f"{divisors.max():.6g}")
     yield Llama3Scaling(factor, 8192)
-    yield Llama3Scaling(factor, 8192, 1.0, 1.0)
+    yield Llama3Scaling(factor, 8192, 1.0, 1.0)  # Llama 4 Scout's sharp step.
     between = (divisors > 1) & (divisors < divisors.max())
     kept = (1 / divisors[between] - 1 / factor) / (1 - 1 / factor)
     turns = plain[between] / (2 * math.pi)  # For each token. kept = (context * turns - 1) / (high - 1)
@@ -114,4 +114,4 @@ def _llama3_candidates(divisors: Array, plain: Array) -> Iterator[Llama3Scaling]
     for context, high in guesses:
         if 1 <= context < 2**32 and 1 < high < 2**32:
             yield Llama3Scaling(factor, round(context), 1.0, round(float(high), 3))
-    yield from (Llama3Scaling(factor, 2**power) for power in range(4, 24))
+    yield from (Llama3Scaling(factor, 2**power, 1.0, high) for high in (4.0, 1.0) for power in range(4, 24))

@@ -59,6 +59,14 @@ def rope_but_in_every_fourth(file: ModelFile, draft: Draft) -> None:
     draft["attention.rope"] = lambda layer: found if (layer + 1) % 4 else None
 
 
+def rope_pattern(file: ModelFile, draft: Draft) -> None:
+    """Newer files list the layers that have rope."""
+    if "attention.rope_pattern" in file.keys and (found := draft.get("attention.rope")):
+        ropes = [found(layer) if callable(found) else found for layer in range(file.layers)]
+        usual, turns = next(filter(None, ropes), None), file.by_layer("attention.rope_pattern")
+        draft["attention.rope"] = lambda layer: (ropes[layer] or usual) if turns(layer) else None
+
+
 @dataclass(frozen=True)
 class LocalLayers:
     """Layers with a sliding window, which are all but the last of each period, and the rope of both kinds."""

@@ -23,6 +23,8 @@ def main(script, *pairs):
     TextModel.prepare_metadata = with_plain_vocabulary
     for folder, out in zip(pairs[::2], pairs[1::2], strict=True):
         sys.argv = [script, folder, "--outfile", out, "--outtype", "f32"]
+        if "qwen3" in Path(folder).name and "linear_attention" in Path(folder, "config.json").read_text():
+            sys.argv.append("--no-mtp")  # It would insist on the layer that drafts tokens.
         try:
             runpy.run_path(script, run_name="__main__")
         except (Exception, SystemExit):

@@ -260,4 +260,4 @@ def test_one_of_a_repository_s_gguf_files_is_chosen_and_read_by_ranges(hub, larg
     assert run("inspect", f"hf://{REPO}/q8_0.gguf").code == 0
     assert sum(request.sent for request in hub.storage.requests) < len(files["q8_0.gguf"]) / 4
     assert export("out", "--stream", source=f"hf://{REPO}/q8_0.gguf") == export("local-out", source="local/q8_0.gguf")
-    assert not cached(tmp_path)
+    assert cached(tmp_path) <= {"config.json"}

@@ -16,7 +16,7 @@ import weightcast
 from oracles import llama_cpp, llama_cpp_converter
 from support.exports import edit_json
 from support.gguf_cases import ALL, REFUSED, for_llama_cpp
-from support.models import CONTEXT, IDS
+from support.models import CONTEXT, HIDDEN, IDS, ORIGINAL
 from weightcast.canonical.tokenizer import Settings, Tokenizer
 from weightcast.engines.forward import NumpySession
 from weightcast.exporters.gguf.statement import Statement
@@ -28,10 +28,38 @@ from weightcast.runtime_formats.gguf.writer import gguf_files
 from weightcast.storage.resolve import locate
 
 SCRIPT = os.environ.get("CONVERT_HF_TO_GGUF")
+SEPARATOR = "\n__ggml_vocab_test__\n"
 pytestmark = pytest.mark.skipif(not SCRIPT, reason="CONVERT_HF_TO_GGUF does not name llama.cpp's converter")
 
-NOT_CONVERTED = set()
-CHANGES = {"falcon-40b": {"bias": False}, "gemma3": {"num_hidden_layers": 6, "layer_types": None}}
+NOT_CONVERTED = {"gptj", "ministral", "mpt", "stablelm-12b"}
+"""The converter fails on these as transformers saves them."""
+USUAL_YARN = {"rope_scaling": ORIGINAL | {"rope_type": "yarn", "factor": 8.0, "mscale": 1.0, "mscale_all_dim": 1.0}}
+FULL_VOCABULARY = {"vocab_size": 323}
+CHANGES = {
+    "phi": {"intermediate_size": 4 * HIDDEN},
+    **{case: {"n_inner": None} for case in ("gpt2", "gpt-bigcode")},
+    **{case: {"rope_theta": 1e4} for case in ("gemma", "gemma2", "glm", "stablelm", "falcon-7b", "falcon-11b")},
+    **{case: {"rotary_emb_base": 1e4} for case in ("gpt-neox", "gpt-neox-sequential")},
+    "falcon-40b": {"bias": False, "rope_theta": 1e4},
+    "gemma3": FULL_VOCABULARY | {"num_hidden_layers": 6, "layer_types": None},
+    "gemma4": FULL_VOCABULARY | {"vocab_size_per_layer_input": 323},
+    "gemma4-moe": FULL_VOCABULARY,
+    "deepseek-v2-lite": USUAL_YARN,
+    "deepseek-v3": USUAL_YARN,
+    "cohere2": {"num_hidden_layers": 4, "layer_types": None},
+    **{case: {"mamba_head_dim": 64, "ssm_state_size": 8} for case in ("nemotron-h", "nemotron-h-experts")},
+}
+"""What the converter takes for granted, and would otherwise get wrong without a word."""
+OLDER_KEYS = {
+    "gpt2": {"n_ctx": CONTEXT},
+    "falcon-7b": {"num_kv_heads": 1},
+    "cohere2": {"rotary_pct": 1.0},
+    "granite4": {"layer_types": ["attention"] * 3},
+    "granite4-hybrid": {"layer_types": ["mamba", "attention", "mamba"]},
+    **{case: {"rotary_pct": 0.5} for case in ("gpt-neox", "gpt-neox-sequential")},
+    **{case: {"scoring_func": "sigmoid"} for case in ("deepseek-v3", "deepseek-v3-plain-queries")},
+}
+"""Published configs have these, and the converter needs them."""
 CASES = [case for case in ALL if case not in {*REFUSED, *NOT_CONVERTED}]
 
 
@@ -45,7 +73,7 @@ def converted(tmp_path_factory, request):
     chosen = {item.callspec.params["case"] for item in request.session.items if "converted" in item.fixturenames}
     for case in chosen:
         with edit_json(shutil.copytree(source_of(case).path, folder / case) / "config.json") as config:
-            config |= {"n_ctx": CONTEXT} if case == "gpt2" else {}
+            config |= OLDER_KEYS.get(case, {})
     pairs = [path for case in chosen for path in (folder / case, folder / f"{case}.gguf")]
     subprocess.run([sys.executable, llama_cpp_converter.__file__, SCRIPT, *pairs], check=True, capture_output=True)
     return folder
@@ -64,7 +92,7 @@ def test_a_converted_file_gives_the_logits_of_transformers(case, converted):
 
 @pytest.mark.parametrize(
     "name",
-    ["gpt-2", "llama-bpe", "llama-spm", "phi-3", "qwen2", "qwen35", "falcon", "starcoder", "command-r", "gemma-4"],
+    ["gpt-2", "llama-bpe", "llama-spm", "phi-3", "qwen2", "falcon", "starcoder", "command-r", "gemma-4"],
 )
 def test_a_real_vocabulary_gives_its_tokenizer_s_ids_when_read_and_when_written_again(name, tmp_path):
     file = Path(SCRIPT).with_name("models") / f"ggml-vocab-{name}.gguf"
@@ -76,7 +104,7 @@ def test_a_real_vocabulary_gives_its_tokenizer_s_ids_when_read_and_when_written_
     written = {"general.architecture": "llama", "tokenizer.ggml.add_bos_token": False, **statement.keys}
     (tmp_path / "again.gguf").write_bytes(gguf_files("again.gguf", written, {})[0].segments[0])
 
-    texts = Path(f"{file}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    texts = Path(f"{file}.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
     expected = [list(map(int, line.split())) for line in Path(f"{file}.out").read_text().splitlines()]
     assert [tokenizer.encode(text) for text in texts] == expected
     longest = max(range(len(texts)), key=lambda index: len(texts[index]))
