@@ -18,6 +18,7 @@ from ..storage.location import Location
 from ..tensors import kernels
 from ..version import __version__
 from . import registry
+from .calibrating import Measuring
 from .loading import Adapters, PathLike, as_model
 from .planning import (
     drop_features,
@@ -113,7 +114,8 @@ def export(
         threads: Default: by the cores and memory that this process may use.
         max_memory: The most that this process may hold while it writes, in bytes or as "512MB".
         ray: The address of a Ray cluster to do the work.
-        progress: Called with the bytes written and the bytes in all.
+        progress: Called with the bytes written and the bytes in all. Its method `calibrating`, if it has one, is
+            called with the layers measured and the layers in all.
         **options: The target's own, named as their flags are: `dtype`, `tp`, `parallel_embedding`, ...
     """
     started = time.perf_counter()
@@ -126,13 +128,14 @@ def export(
     destination = destination_for(out, single_file=exporter.suffix is not None, verify=verify)
     stream = stream or dry_run or ray is not None or "://" in str(out)
     model = drop_features(as_model(source, tokenizer, lora, overrides, config, stream), dropped)
-    model, plan, warnings = plan_export(model, exporter, parsed, destination.name)
+    measuring = Measuring(model, parsed)
+    model, plan, warnings = plan_export(measuring.model, exporter, parsed, destination.name)
     if exporter.suffix and (entry := plan.files[0].name) != destination.name and target in registry.TARGETS:
         # The parts of a split model have numbered names, and the first stands for all.
         destination = destination_for(str(destination).removesuffix(destination.name) + entry, True, verify=verify)
-    job = job_of(model.origin, target, {**flags_of(parsed), **plan.chosen}, dropped)
+    job = job_of(model.origin, target, {**flags_of(parsed), **plan.chosen, **measuring.chosen}, dropped)
     manifest = Manifest(__version__, job, warnings=(), files=(), labels=labels)
-    manifest = manifest.warned([*warnings, *suffix_warnings(destination.name, exporter)])
+    manifest = manifest.warned([*warnings, *measuring.warnings, *suffix_warnings(destination.name, exporter)])
     strictness.refuse(manifest.warnings)
     notes = [*plan.notes, *([NO_KERNELS] if kernels.PATHS == ("numpy",) else [])]
     approve = _verifier(model, target, max_kl, verify_text, strictness) if verify else None
@@ -160,6 +163,7 @@ def export(
             status, key = "written", None if model.origin.in_memory else resume_key(manifest, plan, sha256)
             manifest = manifest.warned(warning for check in model.checks for warning in check())
             strictness.refuse(manifest.warnings)
+            notes += measuring.measure(plan, job, threads, progress)
             schedule, here = resources.schedules(network)
             manifest = write(
                 plan,

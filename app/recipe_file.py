@@ -97,6 +97,8 @@ def _arguments(entry: Fields, shared: dict[str, Any], base: Path) -> dict[str, A
     options = {name: entry.raw(name) for name in known if name in entry}
     with labelled_errors(entry.origin):
         parse_options(registry.exporter(target), options)
+    if options.get("calibrate"):
+        options["calibrate"] = _beside(entry.get("calibrate", _place), base)
     settings = _settings(entry, base)
     tables = {name: shared.get(name, {}) | settings.get(name, {}) for name in ("overrides", "label")}
     if "allow" in settings:

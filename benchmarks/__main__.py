@@ -17,7 +17,7 @@ import weightcast
 from .harness import Bench
 
 AREAS = ("export", "by_name", "layouts", "lora", "quantize", "onnx", "verify", "engine", "pipelines")
-AREAS += ("trtllm", "trainers", "gguf", "limits", "scale", "accuracy")
+AREAS += ("trtllm", "trainers", "gguf", "limits", "scale", "accuracy", "costs", "calibration")
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument("areas", nargs="*", metavar="AREA", help=f"any of {', '.join(AREAS)}; default: all")

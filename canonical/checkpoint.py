@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from ..common.errors import UnsupportedError
-from ..tensors.dtypes import BF16, F16, F32, F64, DType
+from ..tensors.dtypes import BF16, F16, F32, F64, U8, DType
 from ..tensors.reading import Readable
 from ..tensors.tensor import Tensor
 from .generation import Generation
@@ -44,6 +45,8 @@ class Reading:
     """The keys of the config that the family does not read."""
     is_respelled: bool
     """Whether `export hf` writes the model anew from its family, in the spelling that most consumers read."""
+    slots: Mapping[str, Any]
+    """By the name of each stored weight, the `families.naming.Slot` that says which canonical tensors it holds."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,8 +75,9 @@ class Checkpoint:
         """That of most plain weights. Codes and scales say nothing of the dtype that the model computes in."""
         sizes: Counter[DType] = Counter({F32: 0})
         for name, tensor in self.tensors.items():
-            if tensor.dtype in WIDE_FLOATS and "scale" not in name.rpartition(".")[2]:
-                sizes[original_dtype(tensor, tensor.dtype)] += tensor.size
+            dtype = original_dtype(tensor, otherwise=U8)
+            if dtype in WIDE_FLOATS and not re.search(r"(scale|absmax|SCB)[^.]*$", name):
+                sizes[dtype] += tensor.size
         return sizes.most_common(1)[0][0]
 
 

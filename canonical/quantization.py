@@ -7,10 +7,7 @@ from dataclasses import dataclass, field
 
 from ..tensors.measured import Measured
 from ..tensors.tensor import Tensor
-
-DEQUANTISED = "dequantised"
-"""The code of a reader's warning that it multiplies weights out. It does not hold where an export keeps them."""
-SCALES_LEFT_OUT = "run-time-scales-left-out"
+from .checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -34,5 +31,7 @@ class Quantization:
     """By layer, the scales of keys and of values, if the source declares a cache in fp8."""
     by_builder: str | None = None
     """The scheme to which the source tells its consumer to round weights that it stores as floats."""
+    base: Checkpoint | None = None
+    """The quantised checkpoint that was multiplied out so that an adapter could be merged."""
     ranges: Ranges | None = None
     """Set by --calibrate."""

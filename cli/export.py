@@ -31,6 +31,9 @@ from .common import (
 )
 from .progress import progress_display
 
+_METAVARS = {"size": "SIZE", "calibrate": "FILE"}
+"""By the last word of a flag."""
+
 
 class _Targets(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
@@ -88,7 +91,7 @@ def _flag(field: dataclasses.Field[Any]) -> click.Option:
         return click.Option([name], is_flag=True, help=field.metadata["help"])
     if field.default == ():
         return click.Option([name], multiple=True, metavar="GLOB", help=field.metadata["help"])
-    metavar = "{" + ",".join(choices) + "}" if choices else "SIZE" if name.endswith("size") else "N"
+    metavar = "{" + ",".join(choices) + "}" if choices else _METAVARS.get(name.rpartition("-")[2], "N")
     return click.Option([name], metavar=metavar, help=field.metadata["help"])
 
 

@@ -21,7 +21,21 @@ def progress_display(quiet: bool = False) -> Iterator[Callable[[int, int], None]
         yield None if quiet else _Bar(stack) if sys.stderr.isatty() else _Lines()
 
 
-class _Bar:
+class _Display:
+    _calibration: tuple[int, float] | None = None
+
+    def calibrating(self, done: int, total: int) -> None:
+        """A line for each layer, which takes seconds or minutes."""
+        now = time.perf_counter()
+        first, started = self._calibration = self._calibration or (done, now)
+        if done == first:
+            say(f"Calibrating {total} layers" + (f", resuming after {done}" if done else ""))
+        else:
+            left = timedelta(seconds=round((total - done) * (now - started) / (done - first)))
+            say(f"Calibrated {done} of {total} layers, {left} left")
+
+
+class _Bar(_Display):
     def __init__(self, stack: ExitStack) -> None:
         self.stack = stack
         self.bar: Any = None
@@ -34,7 +48,7 @@ class _Bar:
         self.bar.update(done - self.bar.n)
 
 
-class _Lines:
+class _Lines(_Display):
     def __init__(self) -> None:
         self.resumed: int | None = None
         self.started = self.printed = 0.0

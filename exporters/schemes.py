@@ -1,25 +1,135 @@
-"""The quantisation schemes that users ask for, and that no converter can write from the weights alone."""
+"""What the targets with quantised layers share: their options, and the rounding of matrices that are fused."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
-from ..common.errors import UnsupportedError
+from ..canonical.model import Model
+from ..canonical.parts.attention import Attention
+from ..common.coded import Coded
+from ..common.errors import InputError, UnsupportedError
+from ..common.fields import count, list_of, text
+from ..tensors.measured import peak_of
+from ..tensors.quantize import FP8_LIMIT, NVFP4_LIMIT, quantize, scale_for, to_fp8_static, to_nvfp4
+from ..tensors.quantized import Parts
+from ..tensors.schemes import SCHEMES, named_generations
+from ..tensors.tensor import Tensor
+from .base import Options, option
 
-CALIBRATED = "needs activation ranges, which only calibration on data gives: NVIDIA's ModelOpt does that"
-_GPU_LAYOUT = "is stored in a layout that depends on the GPU, so only the machine that builds the engine can write it"
-_REFUSED = {
-    **dict.fromkeys(("awq", "int4-awq", "w4a16-awq", "w4a8-awq", "nvfp4", "fp4", "fp8-per-tensor"), CALIBRATED),
-    **dict.fromkeys(("smoothquant", "sq", "int8-sq", "w8a8", "w8a8-sq"), CALIBRATED),
-    **dict.fromkeys(("gptq", "int4-gptq", "int8-gptq", "w4a16-gptq", "w8a16-gptq"), _GPU_LAYOUT),
-}
+_SEARCHED = (
+    "searches for better codes, with data and on a GPU, which NVIDIA's ModelOpt and llm-compressor do. "
+    "--quant keep carries their result over"
+)
+_REFUSED = (
+    *("awq", "int4-awq", "w4a16-awq", "w4a8-awq", "smoothquant", "sq", "int8-sq", "w8a8", "w8a8-sq"),
+    *("gptq", "int4-gptq", "int8-gptq", "w4a16-gptq", "w8a16-gptq"),
+)
+_OTHER_NAMES = {"fp4": "nvfp4", "fp8-per-tensor": "fp8-static"}
+UNCALIBRATED_CACHE = Coded(
+    "kv-cache-not-calibrated",
+    "--kv-cache fp8 is not calibrated: its scale is 1, so keys and values beyond 448 are clipped. "
+    "--calibrate FILE measures it.",
+)
 
 
 def parse_scheme(value: object, offered: Iterable[str]) -> str:
     """The value of --quant, if it is among those that a target offers."""
-    names = list(offered)
-    if reason := _REFUSED.get(str(value).lower().replace("_", "-")):
-        raise UnsupportedError(f"--quant {value} {reason}. weightcast writes {', '.join(names)}.")
-    if str(value) not in names:
+    names, spelled = list(offered), str(value).lower().replace("_", "-")
+    if spelled in _REFUSED:
+        raise UnsupportedError(f"--quant {value} {_SEARCHED}. weightcast writes {', '.join(names)}.")
+    if (name := _OTHER_NAMES.get(spelled, spelled)) not in names:
         raise ValueError(f"one of {', '.join(names)}")
+    return name
+
+
+def _parse_kv_cache(value: Any) -> str:
+    if value != "fp8":
+        raise ValueError("fp8")
     return str(value)
+
+
+def _path(value: Any) -> str:
+    return os.path.abspath(value if isinstance(value, os.PathLike) else text(value))
+
+
+@dataclass(frozen=True)
+class QuantOptions(Options):
+    """A target declares `quant` again, with its own schemes."""
+
+    quant: str | None = None
+    quant_exclude: tuple[str, ...] = option(
+        (), "Leave the modules that match this pattern in floats too.", kind=list_of(text)
+    )
+    kv_cache: str | None = option(None, "Quantise the kv cache.", kind=_parse_kv_cache, choices=("fp8",))
+    calibrate: str | None = option(
+        None, "Measure activations on this text, or JSON lines with `text` or `messages`.", kind=_path
+    )
+    calibrate_tokens: int = option(16384, "The most tokens to calibrate on. Default: 16384.", kind=count)
+
+    @property
+    def rounds_to(self) -> str | None:
+        """The scheme that is asked for by name."""
+        return None if self.quant in ("keep", "none") else self.quant
+
+    def refuse_contradictions(self, model: Model) -> None:
+        needs_data = self.rounds_to is not None and SCHEMES[self.rounds_to].needs_data
+        if needs_data or self.calibrate:
+            model.require_modelled()
+        if needs_data and not model.quantization.ranges:
+            raise InputError(
+                f"--quant {self.quant} needs the ranges of activations, which only calibration on data gives. "
+                "Add --calibrate FILE with some typical text, or use `export hf --quant fp8-block`, which needs none."
+            )
+        if self.calibrate and not (needs_data or self.kv_cache):
+            raise InputError(
+                "--calibrate measures scales for --quant fp8-static, --quant nvfp4 and --kv-cache fp8. "
+                "Add one of those, or leave it out."
+            )
+        if self.quant_exclude and not self.rounds_to:
+            raise InputError("--quant-exclude goes with a --quant that rounds the weights. Add one, or leave it out.")
+
+
+def round_fused(scheme: str, matrices: Mapping[str, Tensor], inputs: Sequence[str], model: Model) -> dict[str, Parts]:
+    """Round matrices that a consumer fuses to fp8, fp8-static or nvfp4. `inputs` are their canonical names."""
+    if scheme == "fp8":
+        by_row = {name: quantize(matrix, "fp8", matrix.columns) for name, matrix in matrices.items()}
+        return {name: Parts(scheme, codes, scales, codes.columns) for name, (codes, scales) in by_row.items()}
+    for name, matrix in matrices.items():
+        if scheme == "nvfp4" and matrix.columns % 16:
+            raise UnsupportedError(
+                f"--quant nvfp4 needs inputs in groups of 16, and {name} has {matrix.columns}. Use --quant fp8-static."
+            )
+    assert model.quantization.ranges
+    rounder, limit = (to_nvfp4, NVFP4_LIMIT) if scheme == "nvfp4" else (to_fp8_static, FP8_LIMIT)
+    peak, input_scale = peak_of(list(matrices.values())), scale_for(model.quantization.ranges.peak(inputs), limit)
+    return {name: replace(rounder(matrix, peak), input_scales=(input_scale,)) for name, matrix in matrices.items()}
+
+
+def kv_scales(model: Model) -> Mapping[int, tuple[Tensor, Tensor]]:
+    """By layer, the scales of keys and values in an fp8 cache: those measured, or else the source's own."""
+    ranges = model.quantization.ranges
+    if ranges is None:
+        return model.quantization.kv_scales
+    scales = {}
+    for index, layer in enumerate(model.config.layers):
+        if any(isinstance(each.op, Attention) and each.op.kv_layer is None for each in layer.sublayers):
+            keys, values = (ranges.peak([f"layers.{index}.{Attention.NAME}.{part}"]) for part in "kv")
+            scales[index] = scale_for(keys, FP8_LIMIT), scale_for(values, FP8_LIMIT)
+    return scales
+
+
+def gpu_note(scheme: str, target: Literal["hf", "trtllm"]) -> str:
+    """Which generations of GPU run an export in a scheme."""
+    generations = SCHEMES[scheme].serve_gpus if target == "hf" else SCHEMES[scheme].engine_gpus
+    if not generations:
+        return (
+            f"TensorRT-LLM 1.3 does not serve a folder in {scheme}, on any GPU. transformers and vLLM have kernels "
+            "for it, for Ampere and later."
+        )
+    note = f"TensorRT-LLM runs {scheme} on these GPUs: {named_generations(generations)}."
+    if "blackwell" not in generations:
+        note += " B200 and B300 refuse it: for those, use --quant fp8-static or --quant nvfp4."
+    return note

@@ -5,23 +5,25 @@ from __future__ import annotations
 from ..canonical.model import Model
 from ..common.errors import UnsupportedError, listing
 from ..runtime_formats.plan import Plan
-from ..tensors.reading import Readable
+from ..tensors.quantized_views import is_view_of_quantized, quantized_under
+from ..tensors.reading import ancestry
 from ..tensors.tensor import Tensor, Transposed
 
 
 def refuse_unused(model: Model, plan: Plan, target: str) -> None:
     """Every tensor of the model must be among those that the plan's bytes come from."""
-    waiting: list[Readable] = [each for file in plan.files for each in file.segments if isinstance(each, Tensor)]
-    reached: set[Readable] = set()
-    while waiting:
-        tensor = waiting.pop()
-        if tensor not in reached:
-            reached.add(tensor)
-            waiting.extend(tensor.parents)
+    reached = set(ancestry(each for file in plan.files for each in file.segments if isinstance(each, Tensor)))
 
     def is_used(tensor: Tensor) -> bool:
         """Transposing a transposed tensor gives its parent, and so passes it by."""
-        return tensor in reached or (isinstance(tensor, Transposed) and tensor.parent in reached)
+        return tensor in reached or (isinstance(tensor, Transposed) and tensor.parent in reached) or is_kept(tensor)
+
+    def is_kept(tensor: Tensor) -> bool:
+        """A plan that copies a quantised weight takes its stored codes, and passes the floats by."""
+        if not is_view_of_quantized(tensor):
+            return False
+        codes = (each.parts.codes for each in quantized_under([tensor]))
+        return all(each in reached for each in ancestry(codes) if each.label and not each.parents)
 
     stored = model.as_stored
     if stored and all(map(is_used, stored.tensors.values())):  # It was written by name, and not through its family.

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import json
-import subprocess
-import sys
 from collections.abc import Callable
-from pathlib import Path
 
 from ..canonical.tokenizer import Tokenizer
+from ..canonical.tokenizer.chat import render_chats
 from ..common.errors import InputError
 from .generate import Completion, Runner
 from .sampling import Sampler
 
-RENDER_SECONDS = 20
 Messages = list[dict[str, str]]
 
 
@@ -38,14 +34,5 @@ class Chat:
 
 def render(tokenizer: Tokenizer, messages: Messages) -> str:
     """The prompt that asks for the assistant's next message."""
-    variables = {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None}
-    request = json.dumps({"template": tokenizer.chat_template, "variables": variables | tokenizer.role_tokens})
-    command = [sys.executable, str(Path(__file__).with_name("template_sandbox.py"))]
-    try:
-        done = subprocess.run(command, input=request, capture_output=True, text=True, timeout=RENDER_SECONDS)
-        answer = {"error": done.stderr.strip().rpartition("\n")[2]} if done.returncode else json.loads(done.stdout)
-    except subprocess.TimeoutExpired:
-        answer = {"error": f"it ran for more than {RENDER_SECONDS} seconds"}
-    if "error" in answer:
-        raise InputError(f"The model's chat template failed: {answer['error']}. Use --prompt without --chat.")
-    return str(answer["text"])
+    chat = {"messages": messages, "add_generation_prompt": True}
+    return render_chats(tokenizer, [chat], "Use --prompt without --chat.")[0]

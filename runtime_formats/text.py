@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 from ..common import limits
@@ -11,6 +12,7 @@ from ..common.fields import Fields
 from ..storage.location import Location
 
 _CONTAINERS = frozenset({list, dict})
+_CHARACTERS_AT_ONCE = 1 << 16
 
 
 def decode(data: bytes, name: str) -> str:
@@ -79,3 +81,17 @@ def read_fields(file: Location, tensor_level: int | None = None) -> Fields:
 def json_bytes(value: Any) -> bytes:
     """JSON as we write it for people to read."""
     return (json.dumps(value, indent=2, allow_nan=False) + "\n").encode()
+
+
+def read_in_parts(path: str, flag: str) -> Iterator[str]:
+    """A local file of any length that `flag` names. Each part ends with a line, unless that is very long."""
+    try:
+        with open(path, "rb") as raw:
+            encoding = json.detect_encoding(raw.read(4))
+        with open(path, encoding=encoding) as file:
+            while part := file.read(_CHARACTERS_AT_ONCE):
+                yield part + file.readline(_CHARACTERS_AT_ONCE)
+    except UnicodeDecodeError:
+        raise InputError(f"{flag} {path} is not UTF-8 text. Save it as UTF-8.") from None
+    except OSError as error:
+        raise InputError(f"{flag} {path} cannot be read: {error.strerror}.") from None

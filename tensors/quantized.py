@@ -42,6 +42,8 @@ class Parts:
     """One number, if there is a second level of scale. A joined matrix has that of each of its pieces."""
     input_scales: tuple[Tensor, ...] = ()
     """In the same way, the calibrated scale of the activations that meet this matrix."""
+    input_factors: tuple[Tensor, ...] = ()
+    """In the same way, AWQ's factor for each column, which the consumer applies to the input instead."""
     weight_only: bool = False
     """Whether activations stay in 16 bits, though the scheme would round them."""
 
@@ -83,12 +85,14 @@ class Quantized(OnGrid):
             with scratch(out.shape, U8) as codes:
                 parts.codes.read_into(codes, row, column)
                 kernels.dequantize(codes, groups, parts.zeros[row : row + len(out)].numpy(F32), scales, out)
-            return
-        if parts.levels:
-            self._look_up(parts.levels.numpy(F32), row, column, out)
         else:
-            parts.codes.read_into(out, row, column)
-        self._multiply(out, scales, groups)
+            if parts.levels:
+                self._look_up(parts.levels.numpy(F32), row, column, out)
+            else:
+                parts.codes.read_into(out, row, column)
+            self._multiply(out, scales, groups)
+        for factors in parts.input_factors:
+            out *= factors[column : column + out.shape[1]].numpy(F32)
 
     def steps(self) -> Tensor:
         return _Steps(self.parts)

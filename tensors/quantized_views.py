@@ -6,6 +6,8 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from ..common.arithmetic import ceil_div
 from .compose import Joined, concat, zeros
 from .dtypes import F32
@@ -51,6 +53,7 @@ def _sliced(view: Slice) -> Parts | None:
     right = left + view.columns
     if view.columns == parent.columns:
         return parts
+    parts = replace(parts, input_factors=tuple(factors[left:right] for factors in parts.input_factors))
     if parts.scales.columns == 1:
         return replace(parts, codes=parts.codes[:, left:right], group=view.columns, order=None)
     if parts.order:
@@ -72,6 +75,9 @@ def _joined(pieces: Sequence[Parts], axis: int) -> Parts | None:
     if axis and (first.order or any(each.codes.columns % first.group for each in pieces[:-1])):
         return None
     pieces = [_with_rows(each, lambda part: part) for each in pieces]
+    factors = [factors for each in pieces for factors in each.input_factors]
+    if factors and any(len(each.input_factors) != 1 if axis else not each.input_factors for each in pieces):
+        return None
     return replace(
         pieces[0],
         codes=concat([each.codes for each in pieces], axis),
@@ -79,6 +85,7 @@ def _joined(pieces: Sequence[Parts], axis: int) -> Parts | None:
         zeros=first.zeros and concat([each.zeros for each in pieces if each.zeros], axis),
         global_scales=tuple(dict.fromkeys(scale for each in pieces for scale in each.global_scales)),
         input_scales=tuple(dict.fromkeys(scale for each in pieces for scale in each.input_scales)),
+        input_factors=(concat(factors),) if axis and factors else tuple(dict.fromkeys(factors)),
     )
 
 
@@ -104,3 +111,42 @@ def rounding_step(tensor: Tensor) -> Tensor | None:
         step.parent = parent
         return step
     return None
+
+
+def is_view_of_quantized(tensor: Readable) -> bool:
+    """Whether its values are all those of quantised weights, moved about but not computed with."""
+    if isinstance(tensor, Slice | Reshaped | Taken | Transposed | Joined):
+        return all(map(is_view_of_quantized, tensor.parents))
+    return isinstance(tensor, Quantized)
+
+
+def simplified(parts: Parts) -> Parts | None:
+    """Joined parts, with each scale that their pieces repeat given once. It reads those scales.
+
+    None if the pieces differ in a scale of which a matrix has only one. FP8 matrices with a scale each are still exact
+    as one with a scale for each row, which needs none for its input.
+    """
+    global_scales, input_scales, factors = map(_once, (parts.global_scales, parts.input_scales, parts.input_factors))
+    parts = replace(parts, global_scales=global_scales[:1], input_scales=input_scales[:1], input_factors=factors[:1])
+    if parts.order is not None and is_in_order(parts):
+        parts = replace(parts, order=None)
+    if parts.scheme not in ("fp8", "fp8-static"):
+        return parts if max(map(len, (global_scales, input_scales, factors))) < 2 else None
+    whole_rows = replace(parts, group=parts.codes.columns)
+    if parts.scheme == "fp8-static" and len(input_scales) == 1 and np.ptp(parts.scales.numpy(F32)) == 0:
+        return replace(whole_rows, scales=parts.scales[:1, :1], block_rows=parts.codes.rows)
+    if parts.scales.columns > 1 and np.ptp(parts.scales.numpy(F32), axis=1).any():
+        return None
+    return replace(whole_rows, scheme="fp8", scales=parts.row_scales[:, :1], block_rows=1, input_scales=())
+
+
+def is_in_order(parts: Parts) -> bool:
+    """Whether each column's group is that of its place. GPTQ stores an index even then."""
+    columns = parts.codes.columns
+    return parts.order is None or np.array_equal(parts.order.numpy(), np.arange(columns) // parts.group)
+
+
+def _once(scales: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    if len(scales) < 2:
+        return tuple(scales)
+    return tuple({scale.numpy(F32).tobytes(): scale for scale in scales}.values())

@@ -12,6 +12,7 @@ from ..common.errors import InputError, listing
 from .distance import distance
 from .export import Export
 from .report import Step, counted, judged
+from .requantised import comparable
 from .sample import plain_prompt
 from .stored_files import compare_files
 from .stored_values import compare_stored, key_faults
@@ -30,14 +31,18 @@ def is_text_model_of(export: Export, source: Model) -> bool:
 
 
 def check_by_name(export: Export, source: Model, reference: Reference | None, pool: Executor) -> dict[str, Step]:
-    ours, theirs = export.model.checkpoint, source.as_stored
+    try:
+        ours, as_compared = comparable(export, source)
+    except InputError as error:
+        return {"values": judged("", [str(error)])}
+    theirs = as_compared.as_stored
     if ours is None or theirs is None:
         unknown = source if export.model.is_modelled else export.model
         return {
             "values": judged("", [f"{export.location} is not the same kind of model as its source. {unknown.config}"])
         }
     compared = compare_stored(ours, theirs, theirs.tensors, pool)
-    files = compare_files(export.location.folder, source)
+    files = compare_files(export.location.folder, as_compared)
     config = dict(theirs.config)
     if source.tokenizer is not theirs.tokenizer:  # Another tokenizer brings its own ids, which step 5 compares.
         config |= {key: value for key, value in ours.config.items() if key.endswith("_token_id")}

@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 from ..canonical.model import Model
 from ..common.errors import InputError
 from ..engines.session import Session
+from ..runtime_formats.text import read_in_parts
 from .report import Step
-from .text_scoring import read_in_parts, score_text
+from .text_scoring import score_text
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,6 @@ def checked_gate(max_kl: float | None, text: str | os.PathLike[str] | None) -> G
     if max_kl is not None and not 0 <= max_kl < math.inf:
         raise InputError(f"--max-kl must be a number of 0 or more, such as 0.01, not {max_kl}.")
     path = None if text is None else os.path.expanduser(text)
-    if path is not None and not any(part.strip() for part in read_in_parts(path)):
+    if path is not None and not any(part.strip() for part in read_in_parts(path, "--verify-text")):
         raise InputError(f"--verify-text {path} is empty. Give it a few sentences or more.")
     return Gate(max_kl, path)

@@ -14,6 +14,7 @@ from ..canonical.model import Model
 from ..canonical.parts.experts import Experts
 from ..common.errors import InputError
 from ..engines.forward import KEEP_BYTES, NumpySession
+from ..engines.forward.rounded import RoundedSession, rounded_at_run_time
 from ..tensors.dtypes import F32, Array
 from .distance import distance, divergences
 from .export import Export
@@ -43,7 +44,8 @@ def check_logits(
     source, stored = expectation.source, export.model
     if stored.config.vocab_size != source.config.vocab_size:
         return Step("not checked", "the vocabularies differ in size")
-    trial = _Trial(prompt_for(source, expectation.reachable.config.context), pool)
+    rounded = rounded_at_run_time(stored)
+    trial = _Trial(prompt_for(source, expectation.reachable.config.context), pool, stored if rounded else None)
     try:
         logits = trial.run(stored)
     except InputError:
@@ -67,6 +69,7 @@ def check_logits(
         verdicts.append(_runtime_fault(export, runtime, trial))
     cost = distance(logits, truth)
     summary = f"{cost} ({len(trial.prompt.ids)} tokens, up to position {trial.prompt.positions[-1]:,})"
+    summary += f", with {' and '.join(rounded)} rounded as on a GPU" if rounded else ""
     step = judged(summary, filter(None, verdicts)) if verdicts else Step("reported", summary)
     step = replace(step, figures=cost._asdict(), not_checked=tuple(not_checked))
     with _one_blas_thread():
@@ -83,11 +86,14 @@ def _one_blas_thread() -> Iterator[None]:
 class _Trial:
     """Runs each model once on one prompt."""
 
-    def __init__(self, prompt: Prompt, pool: Executor) -> None:
-        self.prompt, self.pool = prompt, pool
+    def __init__(self, prompt: Prompt, pool: Executor, rounded: Model | None = None) -> None:
+        """`rounded` is run as its quantised kernels would run it."""
+        self.prompt, self.pool, self._rounded = prompt, pool, rounded
         self._logits: dict[Model, Array] = {}
 
     def start(self, model: Model) -> NumpySession:
+        if model is self._rounded:
+            return RoundedSession(model, self.pool)
         return NumpySession(model, keep_bytes=0, pool=self.pool)
 
     def run(self, model: Model) -> Array:

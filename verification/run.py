@@ -13,12 +13,14 @@ from ..common.errors import InputError
 from ..jobs.threads import MOST_THREADS, usable_cores
 from ..readers.hf.text_model import text_model_of
 from ..runtime_formats.manifest import Manifest, read_manifest
+from ..runtime_formats.quantized import without_losses
 from ..storage.location import Location
 from ..storage.stopping import worker_pool
 from .by_name import check_by_name, is_text_model_of
 from .checksums import check_checksums
 from .export import Export
 from .gate import Gate
+from .kept_values import is_kept
 from .logits import check_logits
 from .report import STEPS, FailedVerificationError, Step, VerificationReport, judged
 from .rules import TargetRules
@@ -48,6 +50,7 @@ class Verification:
         self._pool: Executor = self._resources.enter_context(worker_pool(min(usable_cores(), MOST_THREADS)))
         self._steps: dict[str, Step] = {}
         self._source: str | None = None
+        self._manifest: Manifest | None = None
         self._warnings: tuple[str, ...] = ()
 
     def __enter__(self) -> Verification:
@@ -63,7 +66,7 @@ class Verification:
             self._steps["checksums"] = judged("", [str(error)])
             return None
         if manifest:
-            self._target = manifest.job.target
+            self._manifest, self._target = manifest, manifest.job.target
             self._steps["checksums"] = check_checksums(self._location, manifest, self._pool)
         elif required:
             raise InputError(f"{self._location} has no manifest, so no checksums. Verify it with --source instead.")
@@ -89,7 +92,7 @@ class Verification:
                 )
             return
         steps["structure"], export = check_structure(self._location, target, rules, source, self._readers.load, pool)
-        self._warnings = export.model.warnings if export else ()
+        self._warnings = without_losses(export.model.warnings) if export else ()
         if export and source and is_text_model_of(export, source):
             source = text_model_of(source)
             reference = reference and reference._replace(model=source)
@@ -97,7 +100,7 @@ class Verification:
             steps |= check_by_name(export, source, reference, pool)
         elif export and source:
             expectation = expect(source, export, rules)
-            steps["values"] = check_values(export, rules, expectation, pool)
+            steps["values"] = check_values(export, rules, expectation, is_kept(export.model, self._manifest), pool)
             steps["logits"] = check_logits(export, rules.runtime, expectation, reference, self._gate, pool)
             steps["tokens"] = check_tokens(export, source, rules.check_tokens)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,13 +12,13 @@ import numpy as np
 from ..canonical.tokenizer import Tokenizer
 from ..common.errors import InputError
 from ..engines.session import Session
+from ..runtime_formats.text import read_in_parts
 from ..tensors.dtypes import Array
 from .distance import Distance, distance, log_softmax
 
 SEQUENCE_TOKENS = 512
 """The text is cut into sequences of this length, each scored on its own."""
 _LOGITS_AT_ONCE = 8 << 20
-_CHARACTERS_AT_ONCE = 1 << 16
 
 
 @dataclass
@@ -73,20 +72,6 @@ def score_text(path: str, tokenizer: Tokenizer, vocab_size: int, source: Session
 
 def _sequences(path: str, tokenizer: Tokenizer, length: int) -> Iterator[list[int]]:
     first = [tokenizer.bos_id] if tokenizer.adds_bos and tokenizer.bos_id is not None else []
-    ids = (id for part in read_in_parts(path) for id in tokenizer.encode(part, add_bos=False))
+    ids = (id for part in read_in_parts(path, "--verify-text") for id in tokenizer.encode(part, add_bos=False))
     while sequence := list(itertools.islice(ids, length - len(first))):
         yield first + sequence
-
-
-def read_in_parts(path: str) -> Iterator[str]:
-    """Each part ends with a line, unless that is very long."""
-    try:
-        with open(path, "rb") as raw:
-            encoding = json.detect_encoding(raw.read(4))
-        with open(path, encoding=encoding) as file:
-            while part := file.read(_CHARACTERS_AT_ONCE):
-                yield part + file.readline(_CHARACTERS_AT_ONCE)
-    except UnicodeDecodeError:
-        raise InputError(f"--verify-text {path} is not UTF-8 text. Save it as UTF-8.") from None
-    except OSError as error:
-        raise InputError(f"--verify-text {path} cannot be read: {error.strerror}.") from None

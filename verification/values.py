@@ -10,6 +10,7 @@ from ..canonical.rewrite import untie
 from .config_differences import differences
 from .export import Export
 from .folds import apply_folds, folded_names
+from .kept_values import kept_faults
 from .report import Step, counted, judged
 from .rules import TargetRules
 from .shortfalls import apply_shortfalls
@@ -36,7 +37,7 @@ def expect(source: Model, export: Export, rules: TargetRules) -> Expectation:
     return Expectation(source, reachable, shortfalls, expected, folded_names(expected, reachable))
 
 
-def check_values(export: Export, rules: TargetRules, expectation: Expectation, pool: Executor) -> Step:
+def check_values(export: Export, rules: TargetRules, expectation: Expectation, is_kept: bool, pool: Executor) -> Step:
     stored, expected = export.model, expectation.expected
     if not expected.config.head.tied:
         stored = untie(stored)
@@ -45,12 +46,14 @@ def check_values(export: Export, rules: TargetRules, expectation: Expectation, p
     summary, not_checked = "the config matches", []
     if stored.config.shapes() != expected.config.shapes():
         not_checked.append("The values, as the two configs imply different tensors.")
-    elif export.why_values_differ:
+    elif export.why_values_differ and not is_kept:
         if not faults:
             return Step("not checked", f"the config matches, but {export.why_values_differ}")
     else:
         compared = compare_tensors(stored, expected, expectation.folded, pool)
         faults += [each.fault for each in compared if each.fault]
+        faults += kept_faults(stored, expected, pool) if is_kept else []
         how = "within their rounding step" if any(each.changed for each in compared) else "exactly"
+        how += ", and the kept codes and scales exactly" if is_kept else ""
         summary = f"the config matches, and {counted(stored.parameters, 'value')} {how}"
     return judged(summary, faults, shortfalls=expectation.shortfalls, not_checked=tuple(not_checked))

@@ -15,9 +15,9 @@ from ...canonical.parts.rope import LongRopeScaling
 from ...common.errors import InputError
 from ...tensors.dtypes import Array
 from ..session import Floats
+from .embedding import run_embedding
 from .functions import soft_cap
 from .layer import run_layer
-from .layer_inputs import layer_inputs
 from .state import State
 from .weights import Weights
 
@@ -73,15 +73,7 @@ class NumpySession:
     def _run(self, ids: list[int], positions: Array) -> Array:
         self._ids += ids
         self._state.positions = np.concatenate([self._state.positions, positions])
-        embedding = self._config.embedding
-        x = self._weights.rows("embed.weight", ids) * embedding.scale
-        if embedding.projected_from:
-            x = self._weights.linear("project_in", x)
-        if embedding.learned_positions:
-            x = x + self._weights.rows("positions.weight", positions.tolist())
-        if embedding.norm:
-            x = self._weights.norm("embed_norm", embedding.norm, x)
-        inputs = layer_inputs(embedding.layer_inputs, ids, x, self._weights) if embedding.layer_inputs else None
+        x, inputs = run_embedding(self._config.embedding, ids, positions, self._weights)
         for index, layer in enumerate(self._config.layers):
             if inputs is not None:
                 self._state.layer_input = inputs[:, index]

@@ -8,17 +8,19 @@ from dataclasses import dataclass
 
 from ...canonical.features import FEATURES
 from ...canonical.model import Model
+from ...common.errors import InputError
 from ...common.fields import byte_count
 from ...runtime_formats.plan import OutputFile, Plan
-from ...runtime_formats.text import json_bytes
 from ...tensors import dtypes
-from ...tensors.dtypes import DType
-from ..base import Exporter, Options, option
-from ..schemes import parse_scheme
-from . import fp8
+from ...tensors.dtypes import BF16, F16, DType
+from ..base import Exporter, option
+from ..schemes import UNCALIBRATED_CACHE, QuantOptions, kv_scales, parse_scheme
 from .as_stored import as_stored
-from .contents import Contents
 from .form import prepare, stored_form
+from .quant.choice import keeps
+from .quant.keep import keep
+from .quant.layouts import MODELOPT_SCHEMES
+from .quant.rounding import quantize
 from .respelled import config_file, fit, respelled
 from .shards import weight_files
 from .side_files import is_tokenizer_file
@@ -26,33 +28,46 @@ from .usage import loading_code
 
 __all__ = ["EXPORTER", "config_file", "fit"]
 
+_QUANT = ("keep", "none", "fp8-block", *MODELOPT_SCHEMES)
+
 
 @dataclass(frozen=True)
-class HfOptions(Options):
+class HfOptions(QuantOptions):
     max_shard_size: int = option(
         5 * 10**9, "The most weights in one file, such as 500MB. Default: 5GB.", kind=byte_count
     )
     quant: str | None = option(
         None,
-        "e4m3 weights with a scale for each row, for TensorRT-LLM 1.3.",
-        kind=lambda value: parse_scheme(value, ["fp8"]),
-        choices=("fp8",),
+        "Keep a quantised source's codes, multiply them out, or round to a scheme. fp8-block needs no data.",
+        kind=lambda value: parse_scheme(value, _QUANT),
+        choices=_QUANT,
     )
 
 
 def check(model: Model, options: HfOptions) -> list[str]:
-    if stored_form(model, options):
-        return []
-    model, family, _ = fit(model)
-    return list(fp8.caveats(model, family)) if options.quant else []
+    options.refuse_contradictions(model)
+    if options.kv_cache and options.quant not in MODELOPT_SCHEMES:
+        raise InputError("A folder declares its kv cache only with --quant fp8-static, nvfp4 or fp8. Add one of those.")
+    if not stored_form(model, options):
+        fit(model)
+    return [UNCALIBRATED_CACHE] if options.kv_cache and not (model.is_modelled and kv_scales(model)) else []
+
+
+def _asked_dtype(model: Model, options: HfOptions) -> DType | None:
+    """Quantised kernels compute in 16 bits, and TensorRT-LLM's for blocks only in bf16."""
+    asked = dtypes.BY_NAME.get(options.dtype or "", model.trained_dtype)
+    is_unfit = options.dtype_for(model) not in ((BF16,) if options.quant == "fp8-block" else (BF16, F16))
+    return BF16 if options.rounds_to and is_unfit and not options.dtype else asked
 
 
 def plan(model: Model, options: HfOptions, name: str) -> Plan:
-    asked, dtype = dtypes.BY_NAME.get(options.dtype or "", model.trained_dtype), options.dtype_for(model)
-    checkpoint = stored_form(model, options)
+    asked, checkpoint, is_kept = _asked_dtype(model, options), stored_form(model, options), keeps(model, options)
+    dtype = options.dtype_for(model) if asked is None else asked
     contents = as_stored(model, checkpoint, asked) if checkpoint else respelled(model, asked, dtype)
-    if options.quant:
-        _quantize(contents, fit(model)[0], dtype)
+    if is_kept:
+        keep(contents, model, is_as_stored=checkpoint is not None)
+    elif options.rounds_to:
+        quantize(contents, model, options.rounds_to, options)
     has_tokenizer = any(map(is_tokenizer_file, contents.files))
     notes = [] if has_tokenizer else ["The source has no tokenizer, so none is written. --tokenizer PATH adds one."]
     command = contents.command or ["python", "-c", loading_code(contents.config, has_tokenizer)]
@@ -66,20 +81,8 @@ def plan(model: Model, options: HfOptions, name: str) -> Plan:
         lambda path: [shlex.join([*command, path])],
         warnings=contents.warnings,
         notes=[*notes, *contents.notes],
-        chosen={"dtype": dtypes.name_of(dtype)},
+        chosen={"dtype": dtypes.name_of(dtype), **({"quant": "keep"} if is_kept else {})},
     )
-
-
-def _quantize(contents: Contents, model: Model, dtype: DType) -> None:
-    assert contents.slots
-    contents.tensors, excluded = fp8.quantized(model, contents.slots, dtype)
-    side_file, contents.config["quantization_config"] = fp8.declarations(excluded)
-    contents.files["hf_quant_config.json"], contents.command, contents.dtypes = (
-        json_bytes(side_file),
-        ["trtllm-serve"],
-        {},
-    )
-    contents.notes.append(fp8.NOT_FOR_TRANSFORMERS)
 
 
 EXPORTER = Exporter(
@@ -92,7 +95,8 @@ EXPORTER = Exporter(
     examples=(
         "weightcast export hf Llama3.1-8B/ out/",
         "weightcast export hf base/ merged/ --lora adapter/ --max-shard-size 2GB",
-        "weightcast export hf Llama3.1-8B/ fp8/ --quant fp8",
+        "weightcast export hf Llama3.1-8B/ fp8/ --quant fp8-block",
+        "weightcast export hf Llama3.1-8B/ fp4/ --quant nvfp4 --calibrate prompts.jsonl",
     ),
     by_name=True,
     prepare=prepare,

@@ -48,4 +48,6 @@ def dtypes_by_name(checkpoint: Checkpoint, asked: DType | None) -> dict[str, DTy
 
 def _quantised_modules(tensors: Mapping[str, Tensor]) -> set[str]:
     coded = (name.rpartition(".") for name, tensor in tensors.items() if tensor.dtype not in WIDE_FLOATS)
-    return {module for module, _, last in coded if _CODES.fullmatch(last)}
+    return {module for module, _, last in coded if _CODES.fullmatch(last)} | {
+        name.partition(".weight.quant_state.")[0] for name in tensors if ".weight.quant_state." in name
+    }  # bitsandbytes may store its codes under the name of a float dtype.

@@ -20,7 +20,7 @@ class Contents:
     files: dict[str, bytes | Tensor]
     """All but config.json and the weights."""
     slots: dict[str, Slot] | None = None
-    """What each tensor is, if the family wrote them."""
+    """What each tensor is, if the model is modelled."""
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     command: list[str] | None = None

@@ -7,7 +7,9 @@ from dataclasses import replace
 from ...canonical.checkpoint import Checkpoint
 from ...canonical.model import Model
 from ...common.errors import InputError, UnsupportedError
+from ...runtime_formats.quantized import without_losses
 from ..base import Options
+from .quant.choice import keeps, with_floats
 
 _TEXT_BY_DEFAULT = ("gemma3",)
 
@@ -17,11 +19,12 @@ def stored_form(model: Model, options: Options) -> Checkpoint | None:
     checkpoint = model.as_stored
     if checkpoint is None:
         return None
-    if getattr(options, "quant", None) or wants_text_alone(checkpoint, options):
+    if wants_text_alone(checkpoint, options):
         model.require_modelled()
         return None
     reading = checkpoint.reading
-    return None if reading and reading.is_respelled and not checkpoint.is_wrapper else checkpoint
+    is_respelled = reading and reading.is_respelled and not checkpoint.is_wrapper
+    return None if is_respelled and not keeps(model, options) else checkpoint
 
 
 def wants_text_alone(checkpoint: Checkpoint, options: Options) -> bool:
@@ -31,11 +34,15 @@ def wants_text_alone(checkpoint: Checkpoint, options: Options) -> bool:
 
 def prepare(model: Model, options: Options) -> Model:
     """What only the canonical model loses is no loss to a folder that keeps its source's form."""
-    checkpoint = stored_form(model, options)
+    checkpoint, is_kept = stored_form(model, options), keeps(model, options)
+    if is_kept:
+        model = replace(model, warnings=without_losses(model.warnings))
     if checkpoint is None:
         return model
     losses = checkpoint.reading.losses if checkpoint.reading else ()
     model = replace(model, warnings=tuple(warning for warning in model.warnings if warning not in losses))
+    if getattr(options, "quant", None) and not is_kept:
+        model = with_floats(model, checkpoint)
     return replace(model, tokenizer=None) if _has_foreign_tokenizer(model, checkpoint) else model
 
 

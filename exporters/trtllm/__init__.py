@@ -18,6 +18,7 @@ from ...runtime_formats.text import json_bytes
 from ...tensors.dtypes import F32, name_of
 from ..base import Exporter
 from ..companions import companion_files
+from . import kept
 from .architectures import FEATURES
 from .choices import Choices, choose, valid_tp
 from .config import checkpoint_config
@@ -26,6 +27,7 @@ from .options import TrtllmOptions
 from .quantization import Quantization
 from .serving import SERVER_FILE, build_commands, plugin_faults, server_files, windows
 from .tensors import Sharder
+from .units import units_of
 
 _ROUTES = (
     "trtllm-build takes this checkpoint up to TensorRT-LLM 1.2.1. "
@@ -50,7 +52,9 @@ def _check(model: Model, options: TrtllmOptions) -> Iterator[str]:
         )
     if config.find(LatentAttention):
         yield from plugin_faults(config)
-    yield from choices.quantization.caveats()
+    yield from choices.quantization.caveats(bool(model.quantization.ranges or model.quantization.kv_scales))
+    if kept.keeps(model, options):
+        yield from kept.caveats(choices.adapt(model).tensors, units_of(config))
 
 
 def _epsilon_caveats(config: Config) -> Iterator[Coded]:
@@ -96,7 +100,8 @@ def _chosen(config: Config, choices: Choices) -> dict[str, object]:
     mapping = choices.mapping
     experts = {"moe_tp": mapping.moe_tp, "moe_ep": mapping.moe_ep} if config.layers[-1].experts else {}
     axis = None if mapping.embedding_axis is None else ("vocab", "hidden")[mapping.embedding_axis]
-    return {"dtype": name_of(choices.dtype), "parallel_embedding": axis, **experts}
+    is_kept = {"quant": "keep"} if choices.quantization.is_kept else {}
+    return {"dtype": name_of(choices.dtype), "parallel_embedding": axis, **experts, **is_kept}
 
 
 def _facts(model: Model) -> dict[str, Any]:
@@ -116,4 +121,5 @@ EXPORTER = Exporter(
         "weightcast export trtllm Llama-3.1-8B/ ckpt/ --quant fp8 --kv-cache fp8",
     ),
     facts=_facts,
+    prepare=kept.prepare,
 )

@@ -11,11 +11,13 @@ from ...canonical.model import Model
 from ...canonical.parts.latent_attention import LatentAttention
 from ...common.errors import InputError, UnsupportedError, listing
 from ...tensors.dtypes import DType
+from . import kept
 from .architecture import Architecture
 from .architectures import architectures_for
 from .mapping import Mapping, divisors, head_counts
 from .options import TrtllmOptions
-from .quantization import GROUP_SIZES, Quantization
+from .quantization import BY_BUILDER, GROUP_SIZES, Quantization
+from .units import excluded_by
 
 _EMBEDDING_AXES = {None: None, "vocab": 0, "hidden": 1}
 
@@ -34,18 +36,27 @@ class Choices:
 
 
 def choose(model: Model, options: TrtllmOptions) -> Choices:
-    config, architecture = model.config, _architecture(model, options)
+    options.refuse_contradictions(model)
+    config, candidates = model.config, _quantizations(model, options)
+    architecture = _architecture(model, options, candidates[0])
     if options.pp > len(config.layers):
         raise InputError(
             f"--pp {options.pp} is more stages than the model has layers ({len(config.layers)}). Lower it."
         )
     mapping = Mapping(options.tp, options.pp, _expert_groups(config, options), _embedding_axis(architecture, options))
-    candidates = [Quantization(options.quant, options.kv_cache, group) for group in GROUP_SIZES]
     for quantization in candidates:
         fault = _fault(config, mapping, quantization)
         if fault is None:
-            return Choices(architecture, mapping, quantization, options.dtype_for(model))
+            dtype = options.dtype_with(model, bool(quantization.scheme or quantization.kv_cache))
+            return Choices(architecture, mapping, quantization, dtype)
     raise UnsupportedError(f"{fault}. {_way_out(config, mapping, quantization)}")
+
+
+def _quantizations(model: Model, options: TrtllmOptions) -> list[Quantization]:
+    if kept.keeps(model, options):
+        return kept.kept_quantizations(model, options.kv_cache)
+    excluded = excluded_by(options.quant_exclude, model.config)
+    return [Quantization(options.rounds_to, options.kv_cache, group, excluded=excluded) for group in GROUP_SIZES]
 
 
 def valid_tp(config: Config, quantization: Quantization, embedding_axis: int | None = None) -> list[int]:
@@ -72,24 +83,44 @@ def _way_out(config: Config, mapping: Mapping, quantization: Quantization) -> st
         return f"With --tp {mapping.tp}, these --moe-ep values work: {listing(groups, 20)}."
     if sizes := valid_tp(config, quantization, mapping.embedding_axis):
         return f"These --tp values work: {listing(sizes, 20)}."
-    return "No --tp value works: leave out --quant, or choose another scheme."
+    return "No --tp value works: use --quant none, or choose another scheme."
 
 
-def _architecture(model: Model, options: TrtllmOptions) -> Architecture:
+def _architecture(model: Model, options: TrtllmOptions, quantization: Quantization) -> Architecture:
     fitting = architectures_for(model)
     name = fitting[0].name
     if options.pp > 1 and not (fitting := [each for each in fitting if each.pipelines]):
         raise UnsupportedError(f"--pp {options.pp}: TensorRT-LLM's {name} has no pipeline stages. Use --tp alone.")
-    if options.quant and model.config.find(LatentAttention):
-        raise UnsupportedError(f"TensorRT-LLM's {name} cannot load quantised latent attention. Leave out --quant.")
-    if options.quant == "fp8":
-        is_plain = not {"qk-norm", "qkv-clip"}.intersection(features_of(model.config))
-        if not (fitting := [each for each in fitting if each.takes_rowwise_fp8 and is_plain]):
-            raise UnsupportedError(
-                f"--quant fp8 makes TensorRT-LLM use simpler layers, which cannot compute this model in {name}. "
-                "Use --quant int8-wo."
-            )
+    if quantization.scheme == "fp8":
+        is_plain = not {"qk-norm", "qkv-clip", "scaled-alibi", "alibi-max-bias"}.intersection(features_of(model.config))
+        fitting = [each for each in fitting if each.takes_rowwise_fp8 and is_plain]
+    if objection := _objection(model, quantization, name, options.pp, is_able=bool(fitting)):
+        reason, advice = objection
+        if quantization.is_kept:
+            raise kept.refusal(reason)
+        raise UnsupportedError(f"--quant {quantization.scheme}: {reason}. {advice}")
     return fitting[0]
+
+
+def _objection(model: Model, quantization: Quantization, name: str, pp: int, is_able: bool) -> tuple[str, str] | None:
+    """Why the class cannot have this scheme, and what to do instead."""
+    scheme = quantization.scheme
+    if scheme and model.config.find(LatentAttention):
+        return f"TensorRT-LLM's {name} cannot load quantised latent attention", "Leave out --quant."
+    if not is_able:
+        reason = (
+            f"a scale for each row makes TensorRT-LLM use simpler layers, which cannot compute this model in {name}"
+        )
+        return reason, "Use --quant int8-wo or --quant fp8-static."
+    if scheme == "nvfp4" and model.config.layers[-1].experts:
+        return "the builder's loader takes no experts in NVFP4", "Use --quant fp8-static, or `export hf`."
+    if scheme == "int4-group" and (experts := model.config.layers[-1].experts) and experts.shared:
+        return "the builder has no int4 in groups for a mixture with a shared expert", "Use --quant int4-wo."
+    if quantization.excluded and scheme in ("fp8", *BY_BUILDER):
+        return f"in {scheme} the builder leaves no single module in floats", "Use --quant fp8-static."
+    if quantization.excluded and pp > 1:
+        return "modules that stay in floats cannot be named across pipeline stages", "Use --pp 1."
+    return None
 
 
 def _expert_groups(config: Config, options: TrtllmOptions) -> int:

@@ -8,13 +8,15 @@ from ...canonical.model import Model
 from ...common.errors import InputError
 from ...common.fields import count
 from ...tensors.dtypes import F16, F32, DType
-from ..base import Options, option
-from ..schemes import parse_scheme
-from .quantization import KV_CACHE_SCHEMES, SCHEMES, parse_kv_cache
+from ..base import option
+from ..schemes import QuantOptions, parse_scheme
+from .quantization import ALGORITHMS
+
+_QUANT = ("keep", "none", *ALGORITHMS)
 
 
 @dataclass(frozen=True)
-class TrtllmOptions(Options):
+class TrtllmOptions(QuantOptions):
     tp: int = option(1, "Tensor-parallel size: the GPUs that share each layer.", kind=count)
     pp: int = option(1, "Pipeline-parallel size. It need not divide the layer count.", kind=count)
     parallel_embedding: str | None = option(
@@ -23,14 +25,16 @@ class TrtllmOptions(Options):
     moe_tp: int | None = option(None, "Slices of each expert. Default: tp / moe-ep.", kind=count)
     moe_ep: int | None = option(None, "Groups of experts. Default: tp / moe-tp, or else 1.", kind=count)
     quant: str | None = option(
-        None, "Quantise the layers' matrices.", kind=lambda value: parse_scheme(value, SCHEMES), choices=tuple(SCHEMES)
+        None,
+        "Round the layers' matrices, or keep the source's codes.",
+        kind=lambda value: parse_scheme(value, _QUANT),
+        choices=_QUANT,
     )
-    kv_cache: str | None = option(None, "Quantise the kv cache.", kind=parse_kv_cache, choices=KV_CACHE_SCHEMES)
 
-    def dtype_for(self, model: Model) -> DType:
+    def dtype_with(self, model: Model, is_quantised: bool) -> DType:
         """The quantised kernels take 16-bit activations only."""
-        dtype = super().dtype_for(model)
-        if dtype != F32 or not (self.quant or self.kv_cache):
+        dtype = self.dtype_for(model)
+        if dtype != F32 or not is_quantised:
             return dtype
         if self.dtype:
             raise InputError("TensorRT-LLM's quantised kernels do not compute in fp32. Use --dtype fp16 or bf16.")

@@ -13,11 +13,12 @@ from ...canonical.parts.attention import Attention
 from ...canonical.parts.experts import Experts
 from ...canonical.parts.latent_attention import LatentAttention
 from ...canonical.parts.layer import Layer
-from ...tensors.compose import concat, full, pad, split, zeros
+from ...tensors.compose import concat, pad, split, zeros
 from ...tensors.dtypes import F32
 from ...tensors.tensor import Tensor
 from .choices import Choices
 from .experts import expert_shards
+from .quantized_linears import QuantizedLinears
 
 Shards = Sequence[Tensor]
 Linear = dict[str, Shards]
@@ -32,6 +33,7 @@ class Sharder:
             turned = ((spec.name, spec.rotary) for spec in model.config.tensors() if spec.rotary)
             self.tensors |= {name: rotary.to_interleaved(model[name]) for name, rotary in turned}
         self.mapping, self.tp, self.dtype = choices.mapping, choices.mapping.tp, choices.dtype
+        self.quantized = QuantizedLinears(model, self.tensors, choices.quantization, self.mapping, self.dtype)
 
     def stage(self, layers: range) -> list[dict[str, Tensor]]:
         """The contents of the rank files of a pipeline stage, which numbers its layers from 0."""
@@ -40,7 +42,7 @@ class Sharder:
             tensors.update(self._embeddings())
             tensors |= _named("transformer.ln_embed", self._copies("embed_norm"))
         for local, index in enumerate(layers):
-            parts = self._layer(f"layers.{index}", self.model.config.layers[index])
+            parts = self._layer(index, self.model.config.layers[index])
             tensors |= _named(f"transformer.layers.{local}", dict(parts))
         if layers.stop == len(self.model.config.layers):
             tensors |= _named("transformer.ln_f", self._copies("final_norm"))
@@ -57,8 +59,8 @@ class Sharder:
                 else:
                     yield f"transformer.{name}.weight", split(table, self.tp, 1) if axis else self._padded_rows(table)
 
-    def _layer(self, source: str, layer: Layer) -> Iterator[tuple[str, Shards]]:
-        quantization, latent = self.choices.quantization, layer.find(LatentAttention)
+    def _layer(self, index: int, layer: Layer) -> Iterator[tuple[str, Shards]]:
+        source, latent = f"layers.{index}", layer.find(LatentAttention)
         yield from _named("input_layernorm", self._copies(f"{source}.attn_norm")).items()
         if latent:
             yield from _named("attention", dict(self._latent(f"{source}.attn", latent))).items()
@@ -75,11 +77,9 @@ class Sharder:
         else:
             linears |= self._mlp(f"{source}.mlp", "mlp", layer.mlp.gated, self.choices.architecture.fuses_gate)
         for name, linear in linears.items():
-            yield from _named(name, linear).items()
-            for key, ones in quantization.input_scales(linear["weight"][0], self.dtype).items():
-                yield f"{name}.{key}", [ones] * self.tp
-        if quantization.kv_cache:
-            yield "attention.kv_cache_scaling_factor", [full((1,), 1, F32)] * self.tp
+            yield from _named(name, self.quantized.completed(index, name, linear)).items()
+        if self.choices.quantization.kv_cache:
+            yield "attention.kv_cache_scaling_factor", [self.quantized.kv_scale(index)] * self.tp
 
     def _qk_norms(self, source: str, attention: Attention) -> Iterator[tuple[str, Shards]]:
         """A gain for each head is stored as [heads, channels], and cut like the heads."""
@@ -157,7 +157,7 @@ class Sharder:
         return {name: [tensor] * self.tp for name, tensor in self._plain(source).items()}
 
     def _linear(self, source: str) -> dict[str, Tensor]:
-        return self._plain(source) | self.choices.quantization.store(self.tensors[f"{source}.weight"], self.dtype)
+        return self._plain(source) | self.quantized.by_rows(f"{source}.weight")
 
     def _plain(self, source: str) -> dict[str, Tensor]:
         """Whichever of its weight and bias the model has."""

@@ -49,7 +49,7 @@ def read_modelled(checkpoint: Checkpoint, fields: Fields, folder: Location | Non
     found = decode(checkpoint.tensors, fields, folder, checkpoint.where)
     model = assemble_decoded(family, config, found, checkpoint.where)
     losses = (*model.warnings, *_own_code_warning(fields, family))
-    naming, slots = best_naming(family.namings, config, checkpoint.tensors)
+    naming, slots = best_naming(family.namings, config, found.floats)
     reading = Reading(
         model.config,
         model.tensors,
@@ -57,6 +57,7 @@ def read_modelled(checkpoint: Checkpoint, fields: Fields, folder: Location | Non
         left_out=tuple(name for name in checkpoint.tensors if name not in slots and naming.is_left_out(name)),
         unread_keys=tuple(key for key in fields.values if key not in fields.asked),
         is_respelled=is_respelled(fields) and not has_own_code(fields),
+        slots=slots,
     )
     warnings = (*losses, *family.warnings(fields), *_unused_window(fields, family, config))
     return replace(model, checkpoint=replace(checkpoint, reading=reading), warnings=warnings)

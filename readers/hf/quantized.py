@@ -7,8 +7,7 @@ from dataclasses import replace
 
 from ...canonical.config import Config
 from ...canonical.model import Model
-from ...canonical.quantization import DEQUANTISED, SCALES_LEFT_OUT, Quantization
-from ...common.coded import Coded
+from ...canonical.quantization import Quantization
 from ...families import Family
 from ...families.naming import Slot
 from ...runtime_formats.quantized import Decoded
@@ -34,7 +33,7 @@ def assemble_decoded(family: Family, config: Config, found: Decoded, where: str)
     model = assemble_hf(family, config, tensors, where)
     return replace(
         model,
-        warnings=(*model.warnings, *_warnings(found)),
+        warnings=(*model.warnings, *found.losses()),
         checks=(*model.checks, *(Zero(bias, _SPARE_BIAS) for bias in spare)),
         source_dtype=model["embed.weight"].dtype if found.modules else None,
         quantization=Quantization(dict(_kv_scales(slots, found.run_time_scales))),
@@ -47,21 +46,9 @@ def _kv_scales(slots: Mapping[str, Slot], scales: Mapping[str, Tensor]) -> Itera
     for name, scale in scales.items():
         module, _, kind = name.rpartition(".")
         if kind in ("k_scale", "v_scale", "kv_scale") and scale.size == 1:
-            attention = module.rpartition(".")[0] if f"{module}.weight" in slots else module
+            attention = module.removesuffix(f".{kind[0]}_proj")
             by_attention.setdefault(attention, {}).update(dict.fromkeys(kind.removesuffix("_scale"), scale))
     for name, slot in slots.items():
         found, layer = by_attention.get(name.rsplit(".", 2)[0], {}), slot.specs[0].layer
         if len(found) == 2 and layer is not None:
             yield layer, (found["k"], found["v"])
-
-
-def _warnings(found: Decoded) -> Iterator[str]:
-    if count := len(found.run_time_scales):
-        yield Coded(SCALES_LEFT_OUT, f"The source's {count} scales for activations and the kv cache are left out.")
-    if found.modules:
-        schemes = ", ".join(sorted({module.scheme for module in found.modules.values()}))
-        yield Coded(
-            DEQUANTISED,
-            f"The checkpoint is quantised ({schemes}). Its {len(found.modules)} matrices are multiplied out, which "
-            "does not restore what rounding took. With hf and trtllm, --quant keep carries them over as they are.",
-        )

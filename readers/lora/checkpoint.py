@@ -10,10 +10,9 @@ from typing import Any
 
 from ...canonical.checkpoint import Checkpoint
 from ...canonical.model import Model
-from ...common.coded import Coded
 from ...common.errors import UnsupportedError
 from ...common.fields import Fields
-from ...runtime_formats.quantized import decode, is_quantized
+from ...runtime_formats.quantized import decode, is_quantized, undeclared
 from ...runtime_formats.quantized.declaration import SIDE_FILES
 from ..hf.model import read_again
 from .adapter import Adapter
@@ -43,22 +42,15 @@ def merge_checkpoint(model: Model, checkpoint: Checkpoint, adapter: Adapter) -> 
         except UnsupportedError as refusal:
             raise UnsupportedError(f"{error} {refusal}") from None
     merged = read_again(model, _merged(plain, adapter))
-    return replace(merged, warnings=(*merged.warnings, *losses))
+    quantization = replace(model.quantization, base=checkpoint)
+    return replace(merged, warnings=(*merged.warnings, *losses), quantization=quantization)
 
 
 def _dequantised(checkpoint: Checkpoint, folder: Any) -> tuple[Checkpoint, list[str]]:
     found = decode(checkpoint.tensors, Fields(checkpoint.config, "The config"), folder, checkpoint.where)
-    plain = replace(
-        checkpoint,
-        config={key: value for key, value in checkpoint.config.items() if key != "quantization_config"},
-        tensors=found.floats,
-        weight_files=(*checkpoint.weight_files, *SIDE_FILES),
-    )
-    message = (
-        f"The adapter changes quantised weights, so the checkpoint's {len(found.modules)} quantised matrices are "
-        "multiplied out, which does not restore what rounding took."
-    )
-    return plain, [Coded("source-dequantised", message)]
+    files = (*checkpoint.weight_files, *SIDE_FILES)
+    plain = replace(checkpoint, config=undeclared(checkpoint.config), tensors=found.floats, weight_files=files)
+    return plain, list(found.losses())
 
 
 def _merged(checkpoint: Checkpoint, adapter: Adapter) -> Checkpoint:

@@ -21,7 +21,7 @@ from .classes import read_class
 from .graph import GATED, Graph
 
 _DTYPES = {"float16": F16, "bfloat16": BF16, "float32": F32}
-_SCHEMES = (None, "W8A16", "W4A16", "W4A16_AWQ", "FP8", "FP8_PER_CHANNEL_PER_TOKEN")
+_SCHEMES = (None, "W8A16", "W4A16", "W4A16_AWQ", "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4")
 
 _REMARKS = """producer rank decoder rmsnorm lm_head_bias model_name logits_dtype runtime_defaults seq_length bias
     tie_word_embeddings share_embedding_table disable_weight_only_quant_plugin has_partial_lora_mask inter_layernorms
@@ -75,7 +75,8 @@ class Quantization:
     group: int
     scales_inputs: bool
     excluded: tuple[str, ...]
-    kv_cache: bool
+    kv_cache: str | None
+    has_zeros: bool
 
     def scheme_of(self, module: str) -> str | None:
         return None if any(fnmatch.fnmatchcase(module, pattern) for pattern in self.excluded) else self.scheme
@@ -105,7 +106,7 @@ def read_checkpoint_config(fields: Fields) -> Checkpoint:
     for fault in _split_faults(graph.config, split):
         raise InputError(f"{fields.origin}: {fault}. Export the model again with another split.")
     quantization = _read_quantization(fields.section("quantization"))
-    if quantization.scheme not in (None, "W8A16", "W4A16", "W4A16_AWQ") and graph.config.find(Experts):
+    if quantization.scheme not in (None, "W8A16", "W4A16", "W4A16_AWQ", "FP8") and graph.config.find(Experts):
         raise UnsupportedError(
             f"{fields.origin}: experts in {quantization.scheme} cannot be read. Use the unquantised model."
         )
@@ -169,8 +170,7 @@ def _split_faults(config: Config, split: Split) -> Iterator[str]:
 
 def _read_quantization(fields: Fields) -> Quantization:
     scheme, kv_cache = fields.get("quant_algo", text, None), fields.get("kv_cache_quant_algo", text, None)
-    has_zero_point = fields.get("has_zero_point", boolean, False)
-    if scheme not in _SCHEMES or (has_zero_point and scheme == "W4A16_AWQ"):
+    if scheme not in _SCHEMES:
         reason = "are packed for one kind of GPU" if "GPTQ" in (scheme or "") else "are in a form that is not read"
         raise UnsupportedError(f"{fields.origin}: weights in {scheme} {reason}. Use the unquantised model.")
     if kv_cache not in (None, "FP8", "INT8"):
@@ -180,7 +180,8 @@ def _read_quantization(fields: Fields) -> Quantization:
         fields.get("group_size", integer, 128),
         fields.get("pre_quant_scale", boolean, False),
         fields.get("exclude_modules", list_of(text), ()),
-        kv_cache is not None,
+        kv_cache,
+        fields.get("has_zero_point", boolean, False),
     )
 
 

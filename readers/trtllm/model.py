@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from dataclasses import replace
+
 from ...canonical.model import Model
+from ...canonical.quantization import Quantization
 from ...common.coded import Coded
 from ...common.errors import InputError
+from ...runtime_formats.quantized import dequantised_warning, scales_warning
 from ...runtime_formats.text import read_fields
 from ...storage.location import Location
+from ...tensors.quantized_views import quantized_under
 from ..base import Overrides
 from ..common.generation import read_generation
 from ..common.overrides import apply_overrides
@@ -21,6 +27,8 @@ from .tensors import Assembly
 CALIBRATED = Coded(
     "calibrated-source", "The checkpoint is calibrated: AWQ's input scales are multiplied into its weights."
 )
+_INT8_CACHE = Coded("int8-kv-cache-left-out", "The checkpoint's int8 kv cache is not carried over. Use --kv-cache fp8.")
+_BY_BUILDER = {"W8A16": "int8-wo", "W4A16": "int4-wo"}
 _WINDOWED_FAMILIES = ("mistral", "phi3", "gemma2", "starcoder2", "phimoe")
 
 
@@ -44,7 +52,7 @@ def read_as_stored(location: Location) -> Model:
     assembly = Assembly(folder, checkpoint)
     tensors = assembly.tensors()
     generation = generation_file(folder)
-    config = checkpoint.graph.config
+    config, declared = checkpoint.graph.config, checkpoint.quantization
     return Model(
         with_windows(config, folder / SERVER_FILE) if SERVER_FILE in names else config,
         tensors,
@@ -54,10 +62,26 @@ def read_as_stored(location: Location) -> Model:
         read_generation([generation] if generation else [], generation),
         (*checkpoint.warnings, *([CALIBRATED] if any(rank.is_calibrated for rank in assembly.ranks) else [])),
         tuple(assembly.checks),
+        source_dtype=checkpoint.dtype,
+        quantization=Quantization(
+            {layer: (scale, scale) for layer, scale in enumerate(assembly.kv_scales) if declared.kv_cache == "FP8"},
+            _BY_BUILDER.get(declared.scheme or ""),
+        ),
     )
 
 
 def read(location: Location, overrides: Overrides) -> Model:
     model = as_its_family_stores_it(read_as_stored(location))
+    model = replace(model, warnings=(*model.warnings, *_losses(model, location)))
     may_lack_window = model.family in _WINDOWED_FAMILIES and SERVER_FILE not in location.folder.names()
     return apply_overrides(model, overrides, "sliding_window" if may_lack_window else None)
+
+
+def _losses(model: Model, location: Location) -> Iterator[str]:
+    """What is lost to a target that takes floats."""
+    if schemes := {each.parts.scheme for each in quantized_under(model.tensors.values())}:
+        yield dequantised_warning(schemes)
+    if model.quantization.kv_scales:
+        yield scales_warning(len(model.quantization.kv_scales))
+    elif read_fields(location.folder / "config.json").section("quantization").raw("kv_cache_quant_algo"):
+        yield _INT8_CACHE

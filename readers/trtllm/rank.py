@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
+import numpy as np
+
 from ...canonical.parts.tensor_spec import Shape
 from ...common.errors import InputError, UnsupportedError
 from ...runtime_formats.safetensors import read_safetensors
 from ...storage.location import Location
 from ...tensors.compose import split
-from ...tensors.dtypes import E4M3, F32, I8, Array
-from ...tensors.quantize import dequantize, unpack_int4
+from ...tensors.dtypes import E4M3, F32, I8, U8, Array
+from ...tensors.packing import shifted, unpack_fields, unpack_int4
+from ...tensors.quantized import E2M1, Parts, Quantized
 from ...tensors.stored import Stored
 from ...tensors.tensor import Tensor
 from ..common.inventory import Inventory
@@ -44,25 +49,55 @@ class Rank:
             )
         if scheme == "W4A16_AWQ":
             return self._int4(module, *shape)
+        if scheme == "NVFP4":
+            return self._nvfp4(module, *shape)
         if scheme == "FP8":
-            self.scales(f"{module}.activation_scaling_factor", 1)
-            return dequantize(self._fp8(name, shape), self.scales(f"{module}.weights_scaling_factor", 1), rows=shape[0])
+            return self._per_tensor(module, self._fp8(name, shape), 1)[0]
         if scheme == "FP8_PER_CHANNEL_PER_TOKEN":
-            return dequantize(self._fp8(name, shape), self.scales(f"{module}.per_channel_scale", shape[0]))
+            scales = self.scales(f"{module}.per_channel_scale", shape[0]).reshape(shape[0], 1)
+            return Quantized(Parts("fp8", self._fp8(name, shape), scales, shape[1]))
         return self.plain(name, *shape)
 
     def experts(self, module: str, count: int, rows: int, columns: int) -> list[Tensor]:
-        """The matrices of a stack of experts."""
-        if self._quantization.scheme_of(module) == "W4A16_AWQ":
+        """The matrices of a stack of experts, which are quantised as one module."""
+        scheme, shape = self._quantization.scheme_of(module.rpartition(".")[0]), (count, rows, columns)
+        if scheme == "W4A16_AWQ":
             return split(self._int4(module, rows, columns, count), count)
-        stack = self.matrix(module, count, rows, columns)
+        if scheme == "FP8":
+            codes = self._fp8(f"{module}.weight", shape)
+            return self._per_tensor(module, codes.reshape(count * rows, columns), count, 1)
+        stack = self.matrix(module, *shape) if scheme else self.plain(f"{module}.weight", *shape)
         return [stack[index] for index in range(count)]
+
+    def _per_tensor(self, module: str, codes: Tensor, *shape: int) -> list[Tensor]:
+        """Matrices end to end, with a scale for each."""
+        inputs = (self.scales(f"{module}.activation_scaling_factor", 1),)
+        scales = split(self.scales(f"{module}.weights_scaling_factor", *shape).reshape(shape[0], 1), shape[0])
+        return [
+            Quantized(Parts("fp8-static", each, scale, each.columns, each.rows, input_scales=inputs))
+            for each, scale in zip(split(codes, shape[0]), scales, strict=True)
+        ]
+
+    def _nvfp4(self, module: str, rows: int, columns: int) -> Tensor:
+        if columns % 16:
+            raise InputError(f"{self.inventory.origin}: {module} has {columns} columns, and NVFP4 needs groups of 16.")
+        parts = Parts(
+            "nvfp4",
+            unpack_fields(self.inventory.claim(f"{module}.weight", (rows, columns // 2), [U8]), 4),
+            self._fp8(f"{module}.weights_scaling_factor", (rows, columns // 16)),
+            group=16,
+            bits=4,
+            levels=E2M1,
+            global_scales=(self.scales(f"{module}.weights_scaling_factor_2", 1),),
+            input_scales=(self.scales(f"{module}.activation_scaling_factor", 1),),
+        )
+        return Quantized(parts)
 
     def _fp8(self, name: str, shape: Shape) -> Tensor:
         """The loader also takes the same bits under the name of int8."""
         values = self.inventory.claim(name, shape, [E4M3, I8])
         assert isinstance(values, Stored)
-        return Stored(values.source, values.offset, shape, E4M3, name)
+        return values.retyped(shape, E4M3)
 
     def _int4(self, module: str, rows: int, columns: int, *stacked: int) -> Tensor:
         """Stacked matrices come back end to end."""
@@ -74,23 +109,31 @@ class Rank:
             )
         packed = self.inventory.claim(f"{module}.weight", (*stacked, rows // 2, columns), [I8])
         scales = self.scales(f"{module}.weights_scaling_factor", *stacked, rows, columns // group)
-        weight = dequantize(unpack_int4(packed.reshape(packed.rows, columns)), scales, group)
-        if not (self._quantization.scales_inputs or stacked):  # Experts always have these factors.
-            return weight
-        factors = self.plain(f"{module}.prequant_scaling_factor", columns)
-        if (factors.numpy(F32) == 1).all():
-            return weight
-        self.is_calibrated = True
-        return _Calibrated(weight, factors)
+        codes = unpack_int4(packed.reshape(packed.rows, columns))
+        parts = Parts("int4-group", codes, scales.reshape(codes.rows, columns // group), group, bits=4)
+        if self._quantization.has_zeros and not stacked:
+            offsets = self.plain(f"{module}.zero", columns // group, rows).T
+            parts = replace(parts, codes=shifted(codes, 8, U8), zeros=_ZeroPoints(offsets, parts.scales))
+        if self._quantization.scales_inputs or stacked:  # Experts always have these factors.
+            factors = self.plain(f"{module}.prequant_scaling_factor", columns)
+            if (factors.numpy(F32) != 1).any():
+                self.is_calibrated, parts = True, replace(parts, input_factors=(factors,))
+        return Quantized(parts)
 
 
-class _Calibrated(Tensor):
-    """A matrix with AWQ's factors on its input multiplied into its columns."""
+class _ZeroPoints(Tensor):
+    """The layer adds an offset to (code - 8) * scale. One that is a whole number of steps, rounded, counts as that."""
 
-    def __init__(self, weight: Tensor, factors: Tensor) -> None:
-        super().__init__(weight.shape, F32, [weight])
-        self.weight, self.factors = weight, factors
+    unchecked = True
+
+    def __init__(self, offsets: Tensor, scales: Tensor) -> None:
+        super().__init__(scales.shape, F32, [offsets, scales])
+        self.offsets, self.scales = offsets, scales
 
     def produce(self, row: int, column: int, out: Array) -> None:
-        self.weight.read_into(out, row, column)
-        out *= self.factors[column : column + out.shape[1]].numpy(F32)
+        wanted = slice(row, row + len(out)), slice(column, column + out.shape[1])
+        offsets, scales = self.offsets[wanted].numpy(), self.scales[wanted].numpy()
+        with np.errstate(all="ignore"):
+            steps = np.where(offsets == 0, 0, offsets.astype(F32) / scales)
+            is_whole = (np.rint(steps) * scales).astype(offsets.dtype) == offsets
+        out[...] = 8 - np.where(is_whole, np.rint(steps), steps)

@@ -15,6 +15,7 @@ from ...common.arithmetic import ceil_div
 from ...common.errors import InputError
 from ...storage.location import Location
 from ...tensors.compose import concat, split
+from ...tensors.measured import peak_of
 from ...tensors.tensor import Tensor
 from ..common.checks import AGAIN, Same, Zero
 from .config import Checkpoint
@@ -29,6 +30,8 @@ _KV_SCALES = (1e-4, 1e3)
 class Assembly:
     def __init__(self, folder: Location, checkpoint: Checkpoint) -> None:
         self.checks: list[Check] = []
+        self.kv_scales: list[Tensor] = []
+        """For each layer the largest of its ranks', if the cache is quantised."""
         self._checkpoint, self._config, self._split = checkpoint, checkpoint.graph.config, checkpoint.split
         self._hidden, tp = self._config.hidden_size, checkpoint.split.tp
         self.ranks = [Rank(folder / f"rank{rank}.safetensors", checkpoint) for rank in range(tp * self._split.pp)]
@@ -91,7 +94,9 @@ class Assembly:
         else:
             yield from self._attention(stage, f"{stem}.attention", layer.attention)
         if self._checkpoint.quantization.kv_cache:
-            self.checks += [_KvScale(rank.scales(f"{stem}.attention.kv_cache_scaling_factor", 1)) for rank in stage]
+            scales = [rank.scales(f"{stem}.attention.kv_cache_scaling_factor", 1) for rank in stage]
+            self.checks += map(_KvScale, scales)
+            self.kv_scales.append(peak_of(scales))
         if layer.experts:
             yield from self._experts(stage, f"{stem}.mlp", layer.experts)
         else:

@@ -6,9 +6,11 @@ may be mixed, and a config may be left over from a model that has since been deq
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
+from ...common.coded import Coded, code_of
 from ...common.errors import InputError
 from ...common.fields import Fields
 from ...storage.location import Location
@@ -22,6 +24,8 @@ from .gptq_awq import take_gptq_or_awq
 from .integers import take_integers
 from .module import Module
 
+DECLARING_KEYS = ("quantization_config", "compression_config", "expert_dtype")
+_DEQUANTISED, _LEFT_OUT = "dequantised", "run-time-scales-left-out"
 _RUN_TIME_SCALES = (
     *(f".{what}_scale" for what in ("input", "output", "activation", "q", "k", "v", "kv", "prob", "input_global")),
     *(".input_scale_ub", "_proj_input_scale", ".input_zero_point", ".k_zero_point", ".v_zero_point"),
@@ -43,6 +47,36 @@ class Decoded:
     def floats(self) -> dict[str, Tensor]:
         """The tensors of the same checkpoint unquantised."""
         return self.plain | {name: module.weight for name, module in self.modules.items()}
+
+    def losses(self) -> Iterator[str]:
+        """The warnings for whoever takes the `floats`."""
+        if self.run_time_scales:
+            yield scales_warning(len(self.run_time_scales))
+        if self.modules:
+            yield dequantised_warning({module.scheme for module in self.modules.values()})
+
+
+def scales_warning(count: int) -> str:
+    return Coded(_LEFT_OUT, f"The source's {count} scales for activations and the kv cache are left out.")
+
+
+def dequantised_warning(schemes: Collection[str]) -> str:
+    return Coded(
+        _DEQUANTISED,
+        f"The checkpoint is quantised ({', '.join(sorted(schemes))}). Its matrices are multiplied out, which does not "
+        "restore what rounding took. With hf and trtllm, --quant keep carries them over as they are.",
+    )
+
+
+def without_losses(warnings: Iterable[str]) -> tuple[str, ...]:
+    """A model's warnings, for an export that keeps its codes and scales."""
+    return tuple(warning for warning in warnings if code_of(warning) not in (_DEQUANTISED, _LEFT_OUT))
+
+
+def undeclared(config: Mapping[str, Any]) -> dict[str, Any]:
+    """config.json for the unquantised checkpoint."""
+    kept = {key: value for key, value in config.items() if key not in DECLARING_KEYS}
+    return kept | ({"text_config": undeclared(text)} if isinstance(text := kept.get("text_config"), Mapping) else {})
 
 
 def is_quantized(stored: Mapping[str, Tensor]) -> bool:

@@ -86,6 +86,7 @@ def _as_bytes(stored: Tensor, rows: int, columns: int) -> Tensor:
     if stored.nbytes != rows * columns or not (stored.dtype == U8 or isinstance(stored, StoredTensor)):
         raise misfit(stored, f"{rows * columns:,} bytes")
     if stored.dtype != U8 and isinstance(stored, StoredTensor):
+        stored.unchecked = False  # As floats, some of these bytes are NaN.
         return stored.retyped((rows, columns), U8)
     return stored.reshape(rows, columns)
 

@@ -161,7 +161,7 @@ def test_templates_have_the_helpers_of_transformers(model, tokenizer):
 )
 def test_a_bad_template_is_one_message(model, monkeypatch, template, message):
     if "ran for" in message:
-        monkeypatch.setattr(chat, "RENDER_SECONDS", 0.5)
+        monkeypatch.setattr("weightcast.canonical.tokenizer.chat.RENDER_SECONDS", 0.5)
     configure(model, chat_template=template)
     result = run("run", model, "--chat", "--prompt", "hello")
     assert result.code == 2 and message in result.err and result.err.count("\n") == 1

@@ -123,11 +123,12 @@ class Checkpoint:
             packed = np.array(self.take(f"{name}.weight", *experts, rows // 2, columns, dtype=torch.int8)).astype(int)
             values = np.stack([(packed + 8) % 16 - 8, packed // 16], axis=-2).reshape(self.tp, *experts, rows, columns)
             scales = self.take(f"{name}.weights_scaling_factor", *experts, rows, columns // group, dtype=f32)
-            assert self.quantization["pre_quant_scale"] and not self.quantization["has_zero_point"]
+            assert self.quantization["pre_quant_scale"]
+            weights = values * np.repeat(scales, group, axis=-1)
+            if self.quantization["has_zero_point"] and not experts:
+                weights += np.repeat(self.take(f"{name}.zero", columns // group, rows), group, axis=1).swapaxes(1, 2)
             inputs = np.array(self.take(f"{name}.prequant_scaling_factor", columns))
-            return (
-                values * np.repeat(scales, group, axis=-1) * inputs.reshape(self.tp, *[1] * len(experts), 1, -1)
-            ).astype(np.float32)
+            return (weights * inputs.reshape(self.tp, *[1] * len(experts), 1, -1)).astype(np.float32)
         assert algorithm in (None, "W8A16", "W4A16")
         return self.take(f"{name}.weight", *experts, rows, columns)
 

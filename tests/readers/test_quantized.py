@@ -11,12 +11,11 @@ from safetensors.torch import load_file, save_file
 
 import weightcast
 from oracles import quantizers
-from oracles.modelopt_hf import RECIPES, modelopt_folder
+from oracles.modelopt_hf import modelopt_folder
 from oracles.quantizers import MAKERS, SIZES, made
 from support.cli import run
 from support.models import IDS, reference_logits, tiny
 
-NONE = {}
 DOWN = "model.layers.0.mlp.down_proj"
 
 
@@ -39,7 +38,7 @@ def edited(tmp_path):
 
 
 def assert_exports(source, expected, out, tolerance=0):
-    weightcast.export(source, out, target="hf", dtype="fp32", **NONE)
+    weightcast.export(source, out, target="hf", dtype="fp32", quant="none")
     written = load_file(out / "model.safetensors")
     assert expected
     for name, weight in expected.items():
@@ -62,7 +61,7 @@ def test_weights_are_those_that_the_maker_reads(name, tmp_path):
     np.testing.assert_array_equal(down[13:150, 37:301].numpy(), down.numpy()[13:150, 37:301])
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", ["tensor", "channel", "block"])
 def test_modelopt_with_only_its_side_file(recipe, tmp_path):
     folder = shutil.copytree(modelopt_folder(recipe), tmp_path / "source")
     weightcast.export(folder, tmp_path / "declared", target="hf")

@@ -21,6 +21,7 @@ from ...runtime_formats.manifest import read_manifest
 from ...tensors.dtypes import E4M3, E5M2
 from ..export import Export
 from ..folds import USUAL_FOLDS
+from ..requantised import comparable
 from ..rules import FileCheck, TargetRules
 from ..stored_files import compare_files
 from ..stored_values import compare_stored, key_faults
@@ -117,16 +118,20 @@ def _wrong_token_ids(export: Export, source: Model | None) -> Iterator[str]:
 
 def _beyond_the_language_model(export: Export, source: Model | None) -> Iterator[str]:
     """Steps 3 and 4 see only the canonical model, and not a vision tower, further heads or the model's own code."""
-    ours, theirs = export.model.checkpoint, source.as_stored if source else None
-    if not (source and ours and ours.reading and theirs and theirs.reading) or ours.is_wrapper != theirs.is_wrapper:
+    if source is None or not (export.model.is_modelled and source.is_modelled):
+        return
+    ours, source = comparable(export, source)
+    theirs = source.as_stored
+    if not (ours and ours.reading and theirs and theirs.reading) or ours.is_wrapper != theirs.is_wrapper:
         return
     manifest = read_manifest(export.location)
     keeps_all = manifest is None or "modalities" in manifest.job.options  # The first release kept the model alone.
-    is_requantised = ours.config.get("quantization_config") != theirs.config.get("quantization_config")
-    if not keeps_all or is_requantised or (theirs.reading.is_respelled and not theirs.is_wrapper):
+    if not keeps_all or (theirs.reading.is_respelled and not theirs.is_wrapper):
         return
+    beyond = set(theirs.reading.left_out)
+    left_out = [name for name in theirs.tensors if name in beyond]
     with ThreadPoolExecutor(2) as pool:
-        yield from (each.fault for each in compare_stored(ours, theirs, theirs.reading.left_out, pool) if each.fault)
+        yield from (each.fault for each in compare_stored(ours, theirs, left_out, pool) if each.fault)
     yield from compare_files(export.location.folder, source).faults
     unread = [key for key in theirs.reading.unread_keys if theirs.is_wrapper or manifest or key == "auto_map"]
     kept, wanted = ({key: each.config[key] for key in unread if key in each.config} for each in (ours, theirs))

@@ -34,11 +34,9 @@ def _open(checkpoint: Location, source: Model | None) -> Export:
 
 def _later_rounding(checkpoint: Location) -> tuple[str, ...]:
     quantization = read_checkpoint_config(read_fields(checkpoint.folder / "config.json")).quantization
-    scheme = quantization.scheme or ""
     rounded = {
-        "the weights, which trtllm-build quantises": scheme in ("W8A16", "W4A16"),
-        "activations to fp8": scheme.startswith("FP8"),
-        "the kv cache": quantization.kv_cache,
+        "the weights, which trtllm-build quantises": quantization.scheme in ("W8A16", "W4A16"),
+        "the kv cache to int8": quantization.kv_cache == "INT8",
     }
     return tuple(f"The cost of rounding {what}." for what, applies in rounded.items() if applies)
 

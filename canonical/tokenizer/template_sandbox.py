@@ -35,16 +35,16 @@ def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
-def _render(template: str, variables: dict[str, Any]) -> str:
+def _render(template: str, chats: list[dict[str, Any]]) -> list[str]:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
     )
     environment.filters["tojson"] = lambda value, **style: json.dumps(value, **{"ensure_ascii": False, **style})
     environment.globals.update(raise_exception=_raise_exception, strftime_now=datetime.now().strftime)
-    text = environment.from_string(template).render(variables)
-    if len(text) > TEXT_CHARACTERS:
-        raise TemplateError(f"it wrote {len(text):,} characters")
-    return text
+    texts = list(map(environment.from_string(template).render, chats))
+    if (longest := max(map(len, texts))) > TEXT_CHARACTERS:
+        raise TemplateError(f"it wrote {longest:,} characters")
+    return texts
 
 
 def main() -> None:
@@ -54,7 +54,7 @@ def main() -> None:
         with contextlib.suppress(ValueError, OSError):  # macOS has no such limit.
             resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
     try:
-        answer = {"text": _render(**json.load(sys.stdin))}
+        answer: dict[str, Any] = {"texts": _render(**json.load(sys.stdin))}
     except Exception as error:
         answer = {"error": f"{str(error) or type(error).__name__:.300}"}
     json.dump(answer, sys.stdout)

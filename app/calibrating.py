@@ -1,0 +1,67 @@
+"""What an export measures before it writes: the ranges of `--calibrate`, and the peaks that set shared scales."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from ..canonical.model import Model
+from ..canonical.quantization import Ranges
+from ..common.coded import Coded
+from ..exporters.base import Options
+from ..exporters.schemes import QuantOptions
+from ..jobs.threads import MOST_THREADS, usable_cores
+from ..runtime_formats.manifest import Job
+from ..runtime_formats.plan import Plan
+from ..storage.stopping import worker_pool
+from ..tensors.measured import Measured
+from ..tensors.reading import ancestry
+from ..tensors.tensor import Tensor
+
+if TYPE_CHECKING:
+    from ..calibration import Calibration
+
+FEW_TOKENS = 256
+
+
+class Measuring:
+    def __init__(self, model: Model, options: Options) -> None:
+        """Reads the calibration data, if there is any, but no weights."""
+        self.model = model
+        """With its ranges, which are lazy."""
+        self.chosen: dict[str, Any] = {}
+        """For the manifest."""
+        self.warnings: list[str] = []
+        self._calibration: Calibration | None = None
+        if isinstance(options, QuantOptions) and options.calibrate and model.is_modelled:
+            self._read(options.calibrate, options.calibrate_tokens)
+
+    def _read(self, path: str, most_tokens: int) -> None:
+        from ..calibration import Calibration
+        from ..calibration.sample import read_sample
+
+        sample = read_sample(path, self.model, most_tokens)
+        self._calibration = Calibration(self.model, sample)
+        ranges = Ranges(self._calibration.ranges)
+        self.model = replace(self.model, quantization=replace(self.model.quantization, ranges=ranges))
+        self.chosen = {"calibration": {"sha256": sample.sha256, "tokens": sample.tokens}}
+        if sample.tokens < min(FEW_TOKENS, most_tokens):
+            message = f"{path} has only {sample.tokens} tokens, so larger activations will be clipped. Give more text."
+            self.warnings.append(Coded("little-calibration-data", message))
+
+    def measure(self, plan: Plan, job: Job, threads: int | None, progress: Any) -> list[str]:
+        """Find every number that the plan waits for, and return notes. A `progress` may have a `calibrating` method."""
+        notes, threads = [], threads or usable_cores()
+        if calibration := self._calibration:
+            inputs = dataclasses.asdict(replace(job, target="", options={}))
+            identity = None if self.model.origin.in_memory else json.dumps(inputs)
+            calibration.run(identity, threads, getattr(progress, "calibrating", None))
+            if done := calibration.resumed_after:
+                notes.append(f"{done} layers were calibrated by an earlier run, on the same model and tokens.")
+        tensors = (segment for file in plan.files for segment in file.segments if isinstance(segment, Tensor))
+        if self.model.quantization.ranges or self.model.origin.lora:
+            with worker_pool(min(threads, MOST_THREADS)) as pool:
+                list(pool.map(Measured.value, (each for each in ancestry(tensors) if isinstance(each, Measured))))
+        return notes

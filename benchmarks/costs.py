@@ -1,0 +1,69 @@
+"""What each scheme costs two real models on 2,048 tokens, with activations rounded as a GPU rounds them."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+import weightcast
+from weightcast.engines.forward import NumpySession
+from weightcast.engines.forward.rounded import RoundedSession
+
+from .harness import Bench, size_of
+from .models import SMOLLM2
+from .quantize import PROSE
+
+GRANITE = "ibm-granite/granite-4.0-350m"
+CALIBRATION = {"calibrate": Path("/usr/share/common-licenses/Apache-2.0"), "calibrate_tokens": 1024}
+"""Other text than that which is scored."""
+SEQUENCES, LENGTH = 4, 512
+EXPORTS = (
+    ("hf", {"quant": "fp8-block"}),
+    ("hf", {"quant": "fp8-static", **CALIBRATION}),
+    ("hf", {"quant": "nvfp4", **CALIBRATION}),
+    ("hf", {"quant": "fp8"}),
+    ("trtllm", {"quant": "int4-group"}),
+    ("hf", {"quant": "fp8-static", "kv_cache": "fp8", **CALIBRATION}),
+    ("yalm", {"quant": "int8"}),
+    ("yalm", {"quant": "int4"}),
+    ("yalm", {"dtype": "fp8"}),
+    ("gguf", {"quant": "q8_0"}),
+    ("gguf", {"quant": "q4_0"}),
+)
+
+
+def run(bench: Bench) -> None:
+    os.environ["XDG_CACHE_HOME"] = str(bench.folder / "cache")
+    for name in (SMOLLM2, GRANITE):
+        costs(bench, name)
+
+
+def costs(bench: Bench, name: str) -> None:
+    """The figures of `verify --verify-text`, but with the source run once for all the exports."""
+    source = weightcast.load(name)
+    tokens = source.require_tokenizer(name).encode(PROSE.read_text())
+    ids = np.array(tokens[: SEQUENCES * LENGTH]).reshape(SEQUENCES, LENGTH)
+    truths = [_log_probabilities(NumpySession(source, keep_bytes=0), row) for row in ids]
+    for target, options in EXPORTS:
+        bench.clear()
+        out = bench.out / ("model" if target in ("hf", "trtllm") else f"model.{target}")
+        weightcast.export(source, out, target, **options)
+        session, divergence, agreement = RoundedSession(weightcast.load(out), None), 0.0, 0.0
+        for row, truth in zip(ids, truths, strict=True):
+            ours = _log_probabilities(session, row)
+            divergence += float(np.einsum("ij,ij->i", np.exp(truth), truth - ours).mean()) / SEQUENCES
+            agreement += float(np.mean(ours.argmax(axis=1) == truth.argmax(axis=1))) / SEQUENCES
+        flags = " ".join(f"--{key} {value}" for key, value in options.items() if key not in CALIBRATION)
+        figures = {"megabytes": size_of(bench.out) / 1e6, "kl_divergence": divergence, "top1_agreement": agreement}
+        bench.report(f"{name.partition('/')[2]}, {target} {flags}", **figures)
+    bench.clear()
+
+
+def _log_probabilities(session: NumpySession, ids: np.ndarray) -> np.ndarray:
+    session.reset()
+    logits = session.feed(ids.tolist(), all_logits=True)
+    logits -= logits.max(axis=1, keepdims=True)
+    logits -= np.log(np.exp(logits).sum(axis=1, keepdims=True))
+    return logits

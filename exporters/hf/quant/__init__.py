@@ -1,0 +1,1 @@
+"""`export hf --quant`: keeping a source's quantisation, undoing it, or rounding anew."""

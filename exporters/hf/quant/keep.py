@@ -1,0 +1,148 @@
+"""`--quant keep` for a model that cannot simply be copied: it has an adapter merged, or another layout."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+
+from ....canonical.checkpoint import Checkpoint
+from ....canonical.model import Model
+from ....common.coded import Coded
+from ....common.errors import UnsupportedError, listing
+from ....runtime_formats.quantized import DECLARING_KEYS
+from ....runtime_formats.quantized.declaration import SIDE_FILES
+from ....runtime_formats.quantized.module import Module
+from ....runtime_formats.text import json_bytes, read_json
+from ....tensors.dtypes import F32
+from ....tensors.measured import peak_of
+from ....tensors.quantized import Parts
+from ....tensors.quantized_views import is_view_of_quantized, parts_of, quantized_under, simplified
+from ....tensors.tensor import Tensor
+from ...schemes import gpu_note
+from ..contents import Contents
+from . import layouts
+from .choice import decoded, quantized_checkpoint
+from .linears import find_linears, fused_name, left_in_floats
+from .rounding import kv_cache_tensors, replace_weights
+
+_INSTEAD = "Use --quant none for floats, or --quant fp8-block to round them anew."
+
+
+def keep(contents: Contents, model: Model, is_as_stored: bool) -> None:
+    """Bring the source's quantisation back into `contents`, unless that is the source as it is stored."""
+    base = quantized_checkpoint(model)
+    if base is None:
+        _from_parts(contents, model)
+    elif not is_as_stored or base is not model.checkpoint:
+        _in_form_of(base, contents, model)
+    schemes = {each.parts.scheme for each in quantized_under(model.tensors.values())} or _declared_schemes(contents)
+    contents.notes += [gpu_note(scheme, "hf") for scheme in sorted(schemes)]
+
+
+def _declared_schemes(contents: Contents) -> set[str]:
+    """By name the tensors are copied unread, so the config must tell."""
+    text = json.dumps([contents.config.get("quantization_config"), contents.config.get("text_config")]).lower()
+    side_file = contents.files.get("hf_quant_config.json")
+    text += side_file.decode(errors="replace").lower() if isinstance(side_file, bytes) else ""
+    signs = {
+        "nvfp4": "nvfp4",
+        "mxfp4": "mxfp4",
+        "fp8-block": '"weight_block_size": [',
+        "fp8-static": '"quant_algo": "fp8"',
+        "fp8": "fp8_per_channel_per_token",
+        "gptq": '"gptq"',
+        "awq": '"awq"',
+        "int4-group": '"pack-quantized"',
+        "bnb-4bit": '"load_in_4bit": true',
+        "bnb-int8": '"load_in_8bit": true',
+    }
+    return {scheme for scheme, sign in signs.items() if sign in text}
+
+
+def _in_form_of(base: Checkpoint, contents: Contents, model: Model) -> None:
+    """Copy the modules that are unchanged, and round the others into the form that they had."""
+    found = decoded(model, base)
+    is_text_alone = base.is_wrapper and "text_config" not in contents.config
+    left_out = set(base.reading.left_out) if base.reading and is_text_alone else set()
+
+    def renamed(text: str) -> str:
+        return text.replace("language_model.", "") if is_text_alone else text
+
+    stored = {name: tensor for name, tensor in base.tensors.items() if name not in found.plain and name not in left_out}
+    modules = {name: module for name, module in found.modules.items() if renamed(name) in contents.tensors}
+    stems = {name.removesuffix(".weight") for name in left_out} | {name.rpartition(".")[0] for name in left_out}
+    if lost := [name for name in found.modules if name not in modules and name.removesuffix(".weight") not in stems]:
+        raise UnsupportedError(f"The changed model is written under other names than {listing(lost, 2)}. {_INSTEAD}")
+    weights = {
+        name: _as_stored(contents.tensors[renamed(name)], contents, renamed(name), modules[name]) for name in modules
+    }
+    changed = _sharing_a_scale(modules, lambda name: not is_view_of_quantized(weights[name]))
+    for names in changed:
+        peak = peak_of([weights[name] for name in names])
+        for name in names:
+            stored |= modules[name].store(weights[name], peak)
+    replace_weights(contents, {renamed(name): {} for name in modules})
+    contents.tensors |= {renamed(name): tensor for name, tensor in stored.items()}
+    _declare_as(base, contents, model, renamed)
+    if changed:
+        calibrated = " Its activation scales were calibrated without the adapter." if found.run_time_scales else ""
+        contents.warnings.append(
+            Coded(
+                "requantised",
+                f"The adapter is merged into dequantised weights, and {sum(map(len, changed))} matrices are rounded "
+                f"again to the base's scheme, which blurs a small change.{calibrated} --quant none keeps all of it.",
+            )
+        )
+
+
+def _as_stored(weight: Tensor, contents: Contents, name: str, module: Module) -> Tensor:
+    slot = (contents.slots or {}).get(name)
+    weight = weight.T if module.is_out_by_in and slot and slot.is_transposed else weight
+    if weight.shape != module.weight.shape:
+        raise UnsupportedError(f"The adapter resizes {name}, which is quantised. {_INSTEAD}")
+    return weight
+
+
+def _sharing_a_scale(modules: Mapping[str, Module], is_changed: Callable[[str], bool]) -> list[list[str]]:
+    """The modules to round again, in sets. Fused matrices that had one scale must still have one."""
+    touched = {fused_name(name) for name in modules if is_changed(name)}
+    sets = defaultdict(list)
+    for name, module in modules.items():
+        if fused_name(name) in touched:
+            scale = module.matrix_scale
+            sets[(fused_name(name), scale.numpy(F32).item()) if scale else name].append(name)
+    return [names for names in sets.values() if any(map(is_changed, names))]
+
+
+def _declare_as(base: Checkpoint, contents: Contents, model: Model, renamed: Callable[[str], str]) -> None:
+    inner = base.config.get("text_config") or {}
+    for section, target in (
+        (inner, contents.config.get("text_config", contents.config)),
+        (base.config, contents.config),
+    ):
+        target |= {key: json.loads(renamed(json.dumps(section[key]))) for key in DECLARING_KEYS if key in section}
+    for name in SIDE_FILES:
+        if model.folder and (model.folder / name).is_file():
+            contents.files[name] = json_bytes(json.loads(renamed(json.dumps(read_json(model.folder / name)))))
+
+
+def _from_parts(contents: Contents, model: Model) -> None:
+    """A source in another layout gets that of the tool which is usual for its scheme."""
+    kept: dict[str, Parts] = {}
+    for name, weight, _ in find_linears(contents.tensors, contents.slots, contents.config):
+        parts = parts_of(weight)
+        if (parts := parts and simplified(parts)) and not parts.input_factors:
+            kept[name] = parts
+    floats = {name: tensor for name, tensor in contents.tensors.items() if name not in kept}
+    kinds = {(parts.scheme, parts.bits, parts.group if parts.scales.columns > 1 else 0) for parts in kept.values()}
+    lost = [name for name, tensor in floats.items() if any(quantized_under([tensor]))]
+    if lost or len(kinds) != 1:
+        raise UnsupportedError(
+            f"A Hugging Face folder has no layer for the codes of {listing(lost, 2) or 'this source'}. {_INSTEAD}"
+        )
+    replace_weights(contents, {name: layouts.stored(name, parts) for name, parts in kept.items()})
+    example = next(iter(kept.values()))
+    kv_scales = model.quantization.kv_scales if example.scheme in layouts.MODELOPT_SCHEMES else {}
+    contents.tensors |= kv_cache_tensors(contents.slots or {}, kv_scales)
+    layouts.declare(contents, example, left_in_floats(floats), bool(kv_scales))

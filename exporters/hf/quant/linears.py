@@ -1,0 +1,142 @@
+"""Which tensors of a folder are rounded, and which of them a consumer fuses into one matrix."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ....canonical.checkpoint import WIDE_FLOATS
+from ....canonical.parts.tensor_spec import TensorSpec
+from ....common.errors import InputError, UnsupportedError, listing
+from ....families.naming import Slot
+from ....tensors.compose import split
+from ....tensors.tensor import Tensor
+
+_FUSED = {
+    **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj"),
+    **dict.fromkeys(("gate_proj", "up_proj", "w1", "w3"), "gate_up_proj"),
+    **dict.fromkeys(("q_a_proj", "kv_a_proj_with_mqa"), "fused_a_proj"),
+    **dict.fromkeys(("in_proj_qkv", "in_proj_z"), "in_proj_qkvz"),
+}
+"""TensorRT-LLM and vLLM join these by their names, and a joined matrix has one scheme and one scale."""
+_EXPERTS = re.compile(r"(.*\.experts)\.(\d+\..*|\w+_proj)")
+_IN_A_LAYER = re.compile(r"(^|\.)\d+\.")
+_STAYS_IN_FLOATS = re.compile(
+    r"embed|(^|\.)(wte|wpe|gate|in_proj_(a|b|ba)|weights_proj|eh_proj|dt_proj|x_proj)\.weight|_gate\.weight|router"
+    r"|norm|head\b|classifier|conv|attention_bias|(^|[._])(vision|visual|audio|speech|image|vit|projector|merger)"
+)
+"""By name: tables, heads, routers, the few rows that steer a recurrence, and the towers of other modalities."""
+_BLOCK = 128
+
+
+class Linear(NamedTuple):
+    name: str
+    """That of its weight in the folder."""
+    weight: Tensor
+    """[out, in], or a stack of such matrices."""
+    specs: Sequence[TensorSpec] = ()
+    """The canonical tensors that it holds, if the model is modelled."""
+
+    @property
+    def module(self) -> str:
+        return self.name.removesuffix(".weight")
+
+
+def fused_name(name: str) -> str:
+    """The same for all the weights that a consumer joins."""
+    parent, _, last = name.removesuffix(".weight").rpartition(".")
+    return f"{parent}.{_FUSED.get(last, last)}"
+
+
+def find_linears(
+    tensors: Mapping[str, Tensor], slots: Mapping[str, Slot] | None, config: Mapping[str, Any]
+) -> list[Linear]:
+    """The matrices of the layers' linear modules: by their roles if there are `slots`, else by their names."""
+    linears = []
+    for name, tensor in tensors.items():
+        slot = slots.get(name) if slots else None
+        if tensor.dtype not in WIDE_FLOATS or not (_has_linear_role(slot) if slots else _has_linear_name(name)):
+            continue
+        if slot and slot.is_transposed and slot.specs[0].expert is None:
+            raise UnsupportedError(
+                f"--quant needs matrices stored as [out, in], and {name} is stored as [in, out]. Leave --quant out."
+            )
+        is_matrix = len(tensor.shape) == 2 and name.endswith(".weight")
+        if is_matrix or _is_usual_stack(name, tensors, config):
+            linears.append(Linear(name, tensor, slot.specs if slot else ()))
+    return linears
+
+
+def _has_linear_role(slot: Slot | None) -> bool:
+    """The few rows that steer a recurrence are not worth a block, and consumers expect them in floats."""
+    spec = slot.specs[0] if slot else None
+    return bool(spec and spec.is_layer_matrix and not (spec.role == "linear" and slot and slot.shape[0] < _BLOCK))
+
+
+def _has_linear_name(name: str) -> bool:
+    return _IN_A_LAYER.search(name) is not None and _STAYS_IN_FLOATS.search(name) is None
+
+
+def _is_usual_stack(name: str, tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> bool:
+    """Whether it is one of a pair [experts, out, in] under the names of transformers 5. Only those have a layout."""
+    parent, _, last = name.rpartition(".")
+    up, down = (
+        tensors.get(f"{parent}.gate_up_proj") or tensors.get(f"{parent}.up_proj"),
+        tensors.get(f"{parent}.down_proj"),
+    )
+    if not (parent.endswith(".experts") and last.endswith("_proj") and up and down):
+        return False
+    hidden = (config.get("text_config") or config).get("hidden_size")
+    return len(up.shape) == len(down.shape) == 3 and up.shape[2] == down.shape[1] == hidden
+
+
+def unstacked(linear: Linear) -> Iterator[Linear]:
+    """A stack as one module for each matrix, which is how ModelOpt stores experts."""
+    if len(linear.weight.shape) == 2:
+        yield linear
+        return
+    parent, _, last = linear.name.rpartition(".")
+    names = ("gate_proj", "up_proj") if last == "gate_up_proj" else (last,)
+    for expert in range(linear.weight.shape[0]):
+        specs = linear.specs[expert * len(names) : (expert + 1) * len(names)]
+        for name, weight in zip(names, split(linear.weight[expert], len(names)), strict=True):
+            yield Linear(f"{parent}.{expert}.{name}.weight", weight, specs)
+
+
+def unit_of(name: str) -> str:
+    """The module that a consumer quantises whole or not at all."""
+    return match[1] if (match := _EXPERTS.fullmatch(name)) else fused_name(name)
+
+
+def without_excluded(linears: Sequence[Linear], patterns: Sequence[str]) -> tuple[list[Linear], list[str]]:
+    """The linears that --quant-exclude leaves, and the modules that it takes although no pattern names them."""
+    named = set()
+    for pattern in patterns:
+        found = {each.name for each in linears if matches(each.name, pattern)}
+        if not found:
+            raise InputError(
+                f"--quant-exclude {pattern} matches none of the modules that are quantised, which have names such as "
+                f"{listing([each.module for each in linears], 2)}. Correct it, or leave it out."
+            )
+        named |= found
+    units = set(map(unit_of, named))
+    along = [each.module for each in linears if unit_of(each.name) in units and each.name not in named]
+    return [each for each in linears if unit_of(each.name) not in units], along
+
+
+def matches(name: str, pattern: str) -> bool:
+    """A pattern may name a weight, its module, or any module above that."""
+    return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"{pattern}.*")
+
+
+def left_in_floats(tensors: Mapping[str, Tensor]) -> list[str]:
+    """The modules that a consumer must be told not to quantise, given the tensors that are not."""
+    modules = {"lm_head"}
+    for name, tensor in tensors.items():
+        if len(tensor.shape) > 1 and (experts := _EXPERTS.fullmatch(name)):
+            modules.add(experts[1])
+        elif len(tensor.shape) == 2 and name.endswith(".weight"):
+            modules.add(name.removesuffix(".weight"))
+    return sorted(modules)

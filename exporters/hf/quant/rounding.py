@@ -1,0 +1,103 @@
+"""Rounding a folder's linear modules to a scheme."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from ....canonical.model import Model
+from ....common.errors import UnsupportedError, listing
+from ....common.fields import Fields
+from ....families import family_for
+from ....families.naming import Slot
+from ....tensors.compose import stack
+from ....tensors.quantize import to_fp8_blocks
+from ....tensors.quantized import Parts
+from ....tensors.tensor import Tensor
+from ...schemes import QuantOptions, gpu_note, kv_scales, round_fused
+from ..contents import Contents
+from . import caveats, layouts
+from .linears import Linear, find_linears, fused_name, left_in_floats, unstacked, without_excluded
+
+
+def quantize(contents: Contents, model: Model, scheme: str, options: QuantOptions) -> None:
+    """Replace the weights of the linear modules in `contents`, and declare that."""
+    linears, along = without_excluded(
+        find_linears(contents.tensors, contents.slots, contents.config), options.quant_exclude
+    )
+    if scheme != "fp8-block" and not _has_names_for_experts(contents):
+        linears = [each for each in linears if len(each.weight.shape) == 2]
+    if not linears:
+        raise UnsupportedError(f"--quant {scheme} finds no linear layer to quantise in this model. Leave --quant out.")
+    if along:
+        contents.notes.append(f"These stay in floats too, as consumers fuse them with excluded ones: {listing(along)}.")
+    weights = {each.name for each in linears}
+    floats = {name: tensor for name, tensor in contents.tensors.items() if name not in weights}
+    contents.warnings += caveats.warnings(scheme, linears, floats, contents, options)
+    contents.notes += [gpu_note(scheme, "hf"), *caveats.notes(scheme, contents.config)]
+
+    rounded = dict(_in_blocks(linears) if scheme == "fp8-block" else _in_fused_sets(linears, model, scheme))
+    replace_weights(contents, {name: dict(_stored(each)) for name, each in rounded.items()})
+    if options.kv_cache and contents.slots:
+        contents.tensors |= kv_cache_tensors(contents.slots, kv_scales(model))
+    _, example = next(iter(rounded.values()))[0]
+    layouts.declare(contents, example, left_in_floats(floats), bool(options.kv_cache))
+
+
+def _has_names_for_experts(contents: Contents) -> bool:
+    """Whether the model is also known with a module for each expert's matrix, as ModelOpt's layout has it."""
+    namings = family_for(Fields(contents.config, "The config")).namings if contents.slots else ()
+    return any("{expert}" in name for naming in namings for name in naming.modules.values())
+
+
+Rounded = list[tuple[str, Parts]]
+"""What stands for one tensor of the unquantised folder, by the names of the weights."""
+
+
+def _stored(rounded: Rounded) -> Iterator[tuple[str, Tensor]]:
+    for name, parts in rounded:
+        yield from layouts.stored(name, parts).items()
+
+
+def _in_blocks(linears: Sequence[Linear]) -> Iterator[tuple[str, Rounded]]:
+    for name, weight, _ in linears:
+        if len(weight.shape) == 2:
+            yield name, [(name, to_fp8_blocks(weight))]
+            continue
+        experts = [to_fp8_blocks(weight[index]) for index in range(weight.shape[0])]
+        codes, scales = stack([each.codes for each in experts]), stack([each.scales for each in experts])
+        yield name, [(name, replace(experts[0], codes=codes, scales=scales))]
+
+
+def _in_fused_sets(linears: Sequence[Linear], model: Model, scheme: str) -> Iterator[tuple[str, Rounded]]:
+    matrices = {linear.name: list(unstacked(linear)) for linear in linears}
+    sets = defaultdict(list)
+    for matrix in (matrix for each in matrices.values() for matrix in each):
+        sets[fused_name(matrix.name)].append(matrix)
+    rounded: dict[str, Parts] = {}
+    for fused in sets.values():
+        inputs = [spec.name for matrix in fused for spec in matrix.specs]
+        found = round_fused(scheme, {matrix.name: matrix.weight for matrix in fused}, inputs, model)
+        rounded.update(found)
+    for name, each in matrices.items():
+        yield name, [(matrix.name, rounded[matrix.name]) for matrix in each]
+
+
+def replace_weights(contents: Contents, stored: Mapping[str, Mapping[str, Tensor]]) -> None:
+    """Put the tensors that stand for each weight in its place, so that they lie in one shard if they can."""
+    replaced = (stored.get(name, {name: tensor}) for name, tensor in contents.tensors.items())
+    contents.tensors = {name: tensor for each in replaced for name, tensor in each.items()}
+    contents.dtypes = {name: dtype for name, dtype in contents.dtypes.items() if name not in stored}
+
+
+def kv_cache_tensors(slots: Mapping[str, Slot], scales: Mapping[int, tuple[Tensor, Tensor]]) -> dict[str, Tensor]:
+    """ModelOpt puts them on k_proj and v_proj, even where those are fused into one module."""
+    tensors = {}
+    for name, slot in slots.items():
+        for spec in slot.specs:
+            if spec.role == "key" and spec.is_layer_matrix and spec.layer in scales:
+                attention = name.rsplit(".", 2)[0]
+                for part, scale in zip("kv", scales[spec.layer], strict=True):
+                    tensors[f"{attention}.{part}_proj.{part}_scale"] = scale.reshape()
+    return tensors

@@ -1,0 +1,195 @@
+"""`--quant keep`, with and without an adapter."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import weightcast
+from oracles import quantizers, trtllm
+from oracles.quantizers import MAKERS, made
+from support.folders import edit_json, edit_tensors
+from support.models import IDS, tiny
+from support.quantized import BLOCKS, assert_same_bits, config_of, options_for, tensors_in
+
+DOWN, QUERY = "model.layers.0.mlp.down_proj", "model.layers.0.self_attn.q_proj"
+RANKS = BLOCKS | {"head_dim": 64, "num_key_value_heads": 2}
+
+
+@pytest.mark.parametrize("name", MAKERS)
+def test_a_folder_keeps_every_bit(name, tmp_path):
+    source, _ = made(name)
+    report = weightcast.export(source, tmp_path / "kept", "hf", quant="keep", verify=True)
+    assert not report.warnings and any("GPU" in note for note in report.notes)
+    assert_same_bits(tensors_in(tmp_path / "kept"), tensors_in(source))
+    assert config_of(tmp_path / "kept") == config_of(source)
+    by_default = weightcast.export(source, tmp_path / "default", "hf", dry_run=True)
+    is_old = not name.startswith(("bnb", "compressed-int", "compressed-nvfp4", "compressed-mxfp4"))
+    assert any("--quant keep" in warning for warning in by_default.warnings) == is_old
+    assert by_default.options["quant"] == (None if is_old else "keep")
+
+
+def adapter_for(folder, shapes):
+    """Returns what it adds to each weight."""
+    folder.mkdir()
+    generator, tensors, deltas = torch.Generator().manual_seed(0), {}, {}
+    for module, (rows, columns) in shapes.items():
+        a, b = torch.randn(4, columns, generator=generator) * 0.2, torch.randn(rows, 4, generator=generator) * 0.2
+        tensors |= {f"base_model.model.{module}.lora_A.weight": a, f"base_model.model.{module}.lora_B.weight": b}
+        deltas[f"{module}.weight"] = (b @ a).numpy()
+    save_file(tensors, folder / "adapter_model.safetensors")
+    settings = {"peft_type": "LORA", "r": 4, "lora_alpha": 4, "target_modules": list(shapes)}
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+    return deltas
+
+
+@pytest.mark.parametrize("name", MAKERS)
+def test_an_adapter_is_merged_and_rounded_again_into_the_same_form(name, tmp_path):
+    source, base = made(name)
+    deltas = adapter_for(tmp_path / "lora", {DOWN: base[f"{DOWN}.weight"].shape})
+    report = weightcast.export(source, tmp_path / "out", "hf", lora=tmp_path / "lora", quant="keep", verify=True)
+    assert report.warning_codes == ("requantised",)
+    assert config_of(tmp_path / "out")["quantization_config"] == config_of(source)["quantization_config"]
+    written, original = tensors_in(tmp_path / "out"), tensors_in(source)
+    assert_same_bits(*({n: t for n, t in each.items() if DOWN not in n} for each in (written, original)))
+    if "across-rows" not in name:  # Its bytes were stored under another dtype's name.
+        assert {n: (t.dtype, t.shape) for n, t in written.items()} == {
+            n: (t.dtype, t.shape) for n, t in original.items()
+        }
+    merged = base[f"{DOWN}.weight"] + deltas[f"{DOWN}.weight"]
+    error = np.linalg.norm(weightcast.load(tmp_path / "out")["layers.0.mlp.down.weight"].numpy() - merged)
+    assert error < (0.5 if "2-bit" in name else 0.27 if "3-bit" in name else 0.14) * np.linalg.norm(merged)
+
+
+@pytest.mark.parametrize("target", ["hf", "trtllm"])
+@pytest.mark.parametrize("scheme", ["fp8-static", "nvfp4"])
+def test_fused_matrices_still_share_a_scale_after_an_adapter(scheme, target, tmp_path):
+    base, out = tmp_path / "base", tmp_path / "out"
+    weightcast.export(tiny(dtype="bfloat16", **BLOCKS).path, base, "hf", **options_for(scheme))
+    adapter_for(tmp_path / "lora", {QUERY: (256, 256)})
+    report = weightcast.export(base, out, target, lora=tmp_path / "lora", quant="keep", verify=True)
+    assert "requantised" in report.warning_codes
+    if target == "hf":
+        kind = "weight_scale_2" if scheme == "nvfp4" else "weight_scale"
+        old, new = ({tensors_in(f)[f"{QUERY[:-6]}{p}_proj.{kind}"].item() for p in "qkv"} for f in (base, out))
+        assert len(new) == 1 and new != old
+
+
+def test_by_name_a_scheme_is_kept_undone_and_given_an_adapter(tmp_path):
+    source = shutil.copytree(made("compressed-int4")[0], tmp_path / "source")
+    edit_json(source / "config.json", model_type="new_model", architectures=["NewForCausalLM"])
+    base = made("compressed-int4")[1]
+    deltas = adapter_for(tmp_path / "lora", {DOWN: (192, 320)})
+    assert weightcast.export(source, tmp_path / "kept", "hf", verify=True).depth == "by name"
+    assert_same_bits(tensors_in(tmp_path / "kept"), tensors_in(source))
+    report = weightcast.export(source, tmp_path / "merged", "hf", lora=tmp_path / "lora", verify=True)
+    assert "requantised" in report.warning_codes and tensors_in(tmp_path / "merged").keys() == tensors_in(source).keys()
+    weightcast.export(source, tmp_path / "floats", "hf", lora=tmp_path / "lora", quant="none", dtype="fp32")
+    weightcast.export(source, tmp_path / "plain", "hf", quant="none")
+    for name in ("merged", "floats", "plain"):
+        assert weightcast.verify(tmp_path / name).ok
+    assert {tensor.dtype for tensor in tensors_in(tmp_path / "plain").values()} == {torch.bfloat16}
+    assert "quantization_config" not in config_of(tmp_path / "plain")
+    written = tensors_in(tmp_path / "floats")[f"{DOWN}.weight"]
+    np.testing.assert_allclose(written, base[f"{DOWN}.weight"] + deltas[f"{DOWN}.weight"], atol=1e-6)
+
+
+def test_a_scheme_that_cannot_be_read_is_still_kept(tmp_path):
+    source = shutil.copytree(made("gptq")[0], tmp_path / "source")
+    edit_json(source / "config.json", quantization_config={"quant_method": "aqlm"})
+    weightcast.export(source, tmp_path / "kept", "hf", quant="keep", verify=True)
+    assert_same_bits(tensors_in(tmp_path / "kept"), tensors_in(source))
+    with pytest.raises(weightcast.UnsupportedError, match="aqlm"):
+        weightcast.export(source, tmp_path / "floats", "hf", quant="none")
+
+
+def test_gpt_oss_reads_as_transformers_reads_it(tmp_path):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    source = shutil.copytree(tiny("gpt-oss", dtype="bfloat16", intermediate_size=96).path, tmp_path / "source")
+    tensors, expected = load_file(source / "model.safetensors"), {}
+    generator = torch.Generator().manual_seed(0)
+    for name in [name for name, tensor in tensors.items() if tensor.ndim == 3]:
+        count, inputs, outputs = tensors.pop(name).shape
+        blocks = torch.randint(256, (count, outputs, inputs // 32, 16), generator=generator, dtype=torch.uint8)
+        scales = torch.randint(119, 123, blocks.shape[:3], generator=generator, dtype=torch.uint8)
+        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        expected[name] = convert_moe_packed_tensors(blocks, scales)
+    save_file(tensors, source / "model.safetensors")
+    edit_json(source / "config.json", quantization_config={"quant_method": "mxfp4"})
+    assert weightcast.export(source, tmp_path / "kept", "hf", verify=True).depth == "modelled"
+    assert_same_bits(tensors_in(tmp_path / "kept"), tensors)
+    weightcast.export(source, tmp_path / "floats", "hf", quant="none", verify=True)
+    assert_same_bits({name: tensors_in(tmp_path / "floats")[name] for name in expected}, expected)
+
+
+@pytest.mark.parametrize(
+    ("maker", "settings", "tp"),
+    [
+        (quantizers.gptq, {"group_size": 128}, 1),
+        (quantizers.gptq, {"group_size": 128}, 4),
+        (quantizers.gptq, {"group_size": -1}, 2),
+        (quantizers.awq, {"group_size": 64}, 2),
+        (quantizers.compressed_tensors, MAKERS["compressed-int4"][1], 2),
+        (quantizers.compressed_tensors, {"strategy": "tensor"}, 2),
+    ],
+)
+def test_ranks_compute_what_the_source_does(maker, settings, tp, tmp_path):
+    model = tiny("llama-biases", dtype="float16", **RANKS)
+    maker(model.path, tmp_path / "source", **settings)
+    report = weightcast.export(tmp_path / "source", tmp_path / "kept", "trtllm", quant="keep", tp=tp, verify=True)
+    assert not report.warnings
+    weightcast.export(tmp_path / "source", tmp_path / "floats", "trtllm", dtype="fp32")
+    np.testing.assert_allclose(*(trtllm.logits(tmp_path / name, IDS) for name in ("kept", "floats")), atol=0.02)
+    weightcast.export(tmp_path / "kept", tmp_path / "back", "hf", quant="keep", verify=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("gptq-act-order", "act-order"),
+        ("gptq-2-bit", "2 bits"),
+        ("awq", "groups of 64 or 128"),
+        ("bnb-nf4", "bnb-4bit"),
+    ],
+)
+def test_ranks_refuse_what_they_cannot_keep_and_the_advice_works(name, reason, tmp_path):
+    with pytest.raises(weightcast.UnsupportedError, match=f"{reason}.*--quant none"):
+        weightcast.export(made(name)[0], tmp_path, "trtllm", quant="keep")
+    assert "dequantised" in weightcast.export(made(name)[0], tmp_path, "trtllm", quant="none").warning_codes
+
+
+@pytest.mark.parametrize(
+    ("case", "options"),
+    [
+        *(("llama-biases", {"quant": scheme}) for scheme in ("fp8", "int4-group", "int8-wo", "fp8-static", "nvfp4")),
+        ("llama-biases", {"quant": "fp8-static", "kv_cache": "fp8", "quant_exclude": "*.layers.1.mlp"}),
+        ("llama-biases", {"quant": "fp8", "kv_cache": "fp8"}),
+        ("mixtral", {"quant": "int4-group"}),
+        ("mixtral", {"quant": "fp8-static"}),
+    ],
+    ids=str,
+)
+def test_a_checkpoint_split_anew_has_the_bytes_of_a_direct_export(case, options, tmp_path):
+    source, options = tiny(case, dtype="bfloat16", **RANKS).path, options_for(options["quant"]) | options
+    weightcast.export(source, tmp_path / "first", "trtllm", tp=2, verify=True, **options)
+    pp = 1 if "quant_exclude" in options else 2
+    weightcast.export(source, tmp_path / "direct", "trtllm", pp=pp, **options)
+    report = weightcast.export(tmp_path / "first", tmp_path / "anew", "trtllm", pp=pp, verify=True)
+    assert not report.warnings
+    for file in [*(tmp_path / "direct").glob("rank*"), tmp_path / "direct" / "config.json"]:
+        assert (tmp_path / "anew" / file.name).read_bytes() == file.read_bytes(), file.name
+
+
+@pytest.mark.parametrize("part", ["weight_scale", "input_scale"])
+def test_verify_demands_equal_bits(part, tmp_path):
+    base, out = tmp_path / "base", tmp_path / "out"
+    weightcast.export(tiny(dtype="bfloat16", **BLOCKS).path, base, "hf", **options_for("fp8-static"))
+    weightcast.export(base, out, "hf", quant="keep")
+    edit_tensors(out / "model.safetensors", lambda tensors: tensors[f"{DOWN}.{part}"].mul_(1 + 2**-20))
+    with pytest.raises(weightcast.VerificationError) as failure:
+        weightcast.verify(out)
+    assert "was to be kept" in str(failure.value.report.steps["values"])

@@ -1,0 +1,160 @@
+"""Folders in the schemes that weightcast rounds to."""
+
+import copy
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+import weightcast
+from support.cli import run
+from support.folders import edit_json, edit_tensors
+from support.models import IDS, reference_logits, tiny
+from support.quantized import BLOCKS, assert_same_bits, config_of, options_for, tensors_in
+
+EXPERTS = BLOCKS | {"moe_intermediate_size": 128}
+
+
+def in_blocks(weight):
+    blocks = weight.reshape(*weight.shape[:-2], -1, 128, weight.shape[-1] // 128, 128)
+    scales = blocks.abs().amax((-3, -1), keepdim=True) / 448
+    return ((blocks / scales).to(torch.float8_e4m3fn).float() * scales).reshape(weight.shape)
+
+
+@pytest.mark.parametrize("is_stacked", [False, True])
+def test_transformers_loads_blocks_with_experts_at_either_depth(is_stacked, tmp_path):
+    from safetensors.torch import save_file
+    from transformers import AutoModelForCausalLM
+
+    model = tiny("qwen3-moe", dtype="bfloat16", **EXPERTS)
+    source = shutil.copytree(model.path, tmp_path / "source")
+    if is_stacked:
+        save_file({n: t.bfloat16() for n, t in model.module.state_dict().items()}, source / "model.safetensors")
+    reference = copy.deepcopy(model.module)
+    for name, parameter in reference.named_parameters():
+        if "_proj" in name:
+            parameter.data = in_blocks(parameter.data)
+    assert not weightcast.export(source, tmp_path / "modelled", "hf", quant="fp8-block", verify=True).warnings
+    edit_json(source / "config.json", model_type="new_model")
+    assert weightcast.export(source, tmp_path / "named", "hf", quant="fp8-block", verify=True).depth == "by name"
+    assert len({str(config_of(tmp_path / each)["quantization_config"]) for each in ("modelled", "named")}) == 1
+    edit_json(tmp_path / "named" / "config.json", model_type="qwen3_moe")
+    for folder in ("modelled", "named"):
+        loaded = AutoModelForCausalLM.from_pretrained(tmp_path / folder, dtype=torch.float32)
+        np.testing.assert_allclose(reference_logits(loaded, IDS), reference_logits(reference, IDS), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("case", "scheme"),
+    [
+        *((case, "fp8") for case in ("llama-tied", "qwen2", "phi3", "gemma3", "mixtral")),
+        *((case, "fp8-block") for case in ("deepseek-v3", "gpt-oss", "qwen3.5-moe", "granite4-hybrid")),
+        *((case, "fp8-static") for case in ("phi3", "qwen3-moe", "deepseek-v3", "gemma4", "gemma4-moe", "qwen3.5-moe")),
+        *((case, "nvfp4") for case in ("qwen2", "mixtral")),
+    ],
+)
+def test_it_verifies_in_shards_and_what_stays_in_floats_is_listed(case, scheme, tmp_path):
+    source = tiny(case, dtype="bfloat16").path
+    report = weightcast.export(source, tmp_path, "hf", max_shard_size="300KB", **options_for(scheme))
+    assert any("GPUs" in note for note in report.notes)
+    logits = weightcast.verify(tmp_path).steps["logits"]
+    assert 0 < logits.figures["kl_divergence"] < (1.5 if scheme == "nvfp4" else 0.5) and "activations" in logits.summary
+    declared, tensors = config_of(tmp_path)["quantization_config"], tensors_in(tmp_path)
+    plain = {name.removesuffix(".weight") for name, t in tensors.items() if t.ndim == 2 and t.element_size() > 1}
+    plain = {name for name in plain if f"{name}.weight" in tensors}
+    assert plain <= set(declared.get("ignore") or declared["modules_to_not_convert"])
+    assert not [name for name in plain if name.endswith(("q_proj", "o_proj", "down_proj", "w2"))]
+    assert not [
+        name
+        for name, t in tensors.items()
+        if t.element_size() == 1 and ("embed" in name or "gate." in name) and "per_layer" not in name
+    ]
+    stacks = [name for name, t in tensors.items() if t.ndim == 3 and t.dtype == torch.bfloat16 and "conv" not in name]
+    assert ("experts-not-quantised" in report.warning_codes) == bool(stacks)
+    assert not stacks or case in ("gpt-oss", "gemma4-moe")
+
+
+def test_a_vision_tower_stays_in_floats_by_name(tmp_path):
+    source = shutil.copytree(tiny(dtype="bfloat16", **BLOCKS).path, tmp_path / "source")
+    tower = {"model.visual.blocks.0.attn.qkv.weight": torch.ones(384, 128, dtype=torch.bfloat16)}
+    edit_tensors(source / "model.safetensors", lambda tensors: tensors.update(tower))
+    edit_json(source / "config.json", model_type="new_model")
+    weightcast.export(source, tmp_path / "out", "hf", quant="fp8-block", verify=True)
+    assert_same_bits({name: tensors_in(tmp_path / "out")[name] for name in tower}, tower)
+    left = config_of(tmp_path / "out")["quantization_config"]["modules_to_not_convert"]
+    assert left == ["lm_head", "model.embed_tokens", "model.visual.blocks.0.attn.qkv"]
+
+
+def test_an_exclusion_takes_all_that_is_fused_with_it(tmp_path):
+    source = tiny("mixtral", dtype="bfloat16", **BLOCKS).path
+    flags = ["--quant", "fp8-block", "--quant-exclude", "*.0.self_attn.k_proj", "--quant-exclude", "*.1.*.experts.2"]
+    result = run("export", "hf", source, tmp_path, *flags, "--verify")
+    assert result.code == 0 and "q_proj" in result.err
+    left = set(config_of(tmp_path)["quantization_config"]["modules_to_not_convert"])
+    assert {f"model.layers.0.self_attn.{part}_proj" for part in "qkv"} | {
+        "model.layers.1.block_sparse_moe.experts"
+    } < left
+    coded = [name for name, tensor in tensors_in(tmp_path).items() if tensor.element_size() == 1]
+    assert len(coded) == 1 + 4 + 4 * 3 and not [name for name in coded if name.startswith(tuple(f"{m}." for m in left))]
+
+
+@pytest.mark.parametrize(
+    ("case", "options", "code"),
+    [
+        ("phi3", {"quant": "fp8"}, "fp8-rows-phi3"),
+        ("mixtral", {"quant": "fp8"}, "fp8-rows-experts"),
+        ("llama", {"quant": "fp8", "dtype": "fp32"}, "quantised-dtype"),
+        ("llama", {"quant": "fp8", "kv_cache": "fp8"}, "kv-cache-not-calibrated"),
+        ("llama", {"quant": "fp8-block"}, "partial-blocks"),
+    ],
+)
+def test_what_a_consumer_will_not_load_is_a_warning(case, options, code, tmp_path):
+    assert weightcast.export(tiny(case).path, tmp_path, "hf", dry_run=True, **options).warning_codes == (code,)
+
+
+def test_rows_are_16_bit_by_default_and_say_where_they_do_not_run(tmp_path):
+    report = weightcast.export(tiny().path, tmp_path / "hf", "hf", quant="fp8")
+    assert config_of(tmp_path / "hf")["dtype"] == "bfloat16"
+    assert tensors_in(tmp_path / "hf")["model.norm.weight"].dtype == torch.bfloat16
+    assert any("above the 2 kv heads" in note for note in report.notes)
+    for scheme in ("fp8", "int4-group", "int8-wo", "int4-wo"):
+        report = weightcast.export(tiny(**BLOCKS).path, tmp_path / "ranks", "trtllm", quant=scheme, dry_run=True)
+        assert any("B200 and B300 refuse it" in note for note in report.notes)
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "fp8-block", "fp8-static", "nvfp4"])
+def test_verify_finds_a_code_that_is_two_steps_off(scheme, tmp_path):
+    source, name = tiny(dtype="bfloat16", **BLOCKS).path, "model.layers.1.mlp.down_proj.weight"
+    weightcast.export(source, tmp_path, "hf", **options_for(scheme))
+    (tmp_path / "weightcast.json").unlink()
+    edit_tensors(tmp_path / "model.safetensors", lambda tensors: tensors[name].view(torch.uint8)[7, 9].bitwise_xor_(2))
+    with pytest.raises(weightcast.VerificationError, match=r"layers\.1\.mlp\.down_proj"):
+        weightcast.verify(tmp_path, source=source)
+
+
+def test_verify_rounds_activations_with_the_stored_scales(tmp_path):
+    source = tiny(dtype="bfloat16", **BLOCKS).path
+    weightcast.export(source, tmp_path, "hf", **options_for("fp8-static"))
+    (tmp_path / "weightcast.json").unlink()
+    honest = weightcast.verify(tmp_path, source=source).steps["logits"].figures["kl_divergence"]
+    edit_tensors(tmp_path / "model.safetensors", lambda ts: [t.div_(50) for n, t in ts.items() if "input_scale" in n])
+    assert weightcast.verify(tmp_path, source=source).steps["logits"].figures["kl_divergence"] > 10 * honest
+
+
+@pytest.mark.parametrize(
+    ("case", "flags", "reason"),
+    [
+        ("llama", "--quant nvfp4", "--calibrate FILE"),
+        ("llama", "--quant fp8-static", "--calibrate FILE"),
+        ("llama", "--quant gptq", "--quant keep"),
+        ("llama", "--quant int8", "fp8-block"),
+        ("llama", "--quant fp8 --quant-exclude nothing", "matches none"),
+        ("llama", "--quant-exclude *", "goes with a --quant"),
+        ("llama", "--kv-cache fp8", "--quant fp8-static"),
+        ("gpt2", "--quant fp8", "[in, out]"),
+    ],
+)
+def test_refusals_give_the_reason(case, flags, reason, tmp_path):
+    result = run("export", "hf", tiny(case).path, tmp_path / "out", *flags.split())
+    assert result.code == 2 and reason in result.err, result.err

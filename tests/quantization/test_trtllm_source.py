@@ -1,0 +1,52 @@
+"""Every scheme that is calibrated or kept, through TensorRT-LLM's own loaders."""
+
+import pytest
+
+import weightcast
+from oracles import quantizers, trtllm_source
+from support.models import tiny
+from support.quantized import BLOCKS, options_for
+
+pytestmark = trtllm_source.needs_source()
+SIZES = BLOCKS | {"head_dim": 64, "num_key_value_heads": 2, "moe_intermediate_size": 256}
+PHI3 = SIZES | {"hidden_size": 512}
+
+
+def source_of(case):
+    return tiny(case, dtype="bfloat16", **(PHI3 if case == "phi3" else SIZES)).path
+
+
+@pytest.mark.parametrize(
+    ("case", "scheme", "options"),
+    [
+        ("llama-biases", "fp8-static", {"tp": 2, "pp": 2, "kv_cache": "fp8"}),
+        ("llama", "fp8-static", {"quant_exclude": ["*.0.self_attn", "*down_proj"]}),
+        ("llama", "int4-group", {"quant_exclude": "*.1.mlp"}),
+        *((case, "fp8-static", {"tp": 2}) for case in ("qwen3", "phi3", "gemma3", "mixtral")),
+        ("mixtral", "fp8-static", {"tp": 2, "moe_ep": 2}),
+        *((case, "nvfp4", {"tp": 2}) for case in ("llama-biases", "qwen3", "phi3")),
+        ("llama", "nvfp4", {"tp": 4, "kv_cache": "fp8"}),
+    ],
+    ids=str,
+)
+def test_the_builder_takes_every_tensor(case, scheme, options, tmp_path):
+    report = weightcast.export(source_of(case), tmp_path / "out", "trtllm", **options_for(scheme), **options)
+    assert trtllm_source.build(report.usage[0], sm=100 if scheme == "nvfp4" else 90).is_dir()
+
+
+@pytest.mark.parametrize("maker", [quantizers.gptq, quantizers.awq])
+def test_the_builder_takes_kept_zero_points(maker, tmp_path):
+    maker(tiny("llama-biases", dtype="float16", **SIZES).path, tmp_path / "source", group_size=64)
+    report = weightcast.export(tmp_path / "source", tmp_path / "out", "trtllm", quant="keep", tp=2)
+    assert trtllm_source.build(report.usage[0]).is_dir()
+
+
+@pytest.mark.parametrize("scheme", ["fp8-block", "fp8-static", "nvfp4"])
+@pytest.mark.parametrize(("case", "tp"), [("llama", 1), ("llama", 4), ("phi3", 1), ("mixtral", 2), ("qwen3-moe", 1)])
+def test_the_pytorch_backend_loads_every_folder(case, tp, scheme, tmp_path):
+    sizes = {"head_dim": 128} if case != "phi3" else {"num_attention_heads": 4, "head_dim": 128}
+    source = tiny(case, dtype="bfloat16", **(PHI3 if case == "phi3" else SIZES) | sizes).path
+    options = options_for(scheme) | ({"kv_cache": "fp8"} if scheme == "fp8-static" else {})
+    report = weightcast.export(source, tmp_path, "hf", **options)
+    assert not report.warnings
+    assert trtllm_source.load_in_pytorch_backend(tmp_path, tp).endswith("ForCausalLM")

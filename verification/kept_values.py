@@ -1,0 +1,48 @@
+"""After `--quant keep`, rounding excuses nothing: a quantised weight must be exactly the source's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from concurrent.futures import Executor
+
+from ..canonical.model import Model
+from ..readers.common.checks import differing_blocks
+from ..runtime_formats.manifest import Manifest
+from ..tensors.dtypes import F32
+from ..tensors.quantized_views import is_view_of_quantized, parts_of, quantized_under
+from ..tensors.tensor import Tensor
+
+_WRITTEN_BY_ROUNDING = {"fp8", "fp8-block", "fp8-static", "nvfp4", "int4-group", "int8"}
+
+
+def is_kept(export: Model, manifest: Manifest | None) -> bool:
+    """Without a manifest, only a scheme that no export rounds to tells."""
+    if manifest:
+        return manifest.job.options.get("quant") == "keep"
+    found = (each.parts for each in quantized_under(export.tensors.values()))
+    return any(parts.scheme not in _WRITTEN_BY_ROUNDING or parts.zeros for parts in found)
+
+
+def kept_faults(stored: Model, expected: Model, pool: Executor) -> list[str]:
+    specs = {spec.name: spec for spec in stored.config.tensors()}
+
+    def fault(name: str) -> str | None:
+        faults = _faults(name, stored[name], expected[name], bool(expected.origin.lora), specs[name].expert is None)
+        return next(faults, None)
+
+    return list(filter(None, pool.map(fault, stored.tensors)))
+
+
+def _faults(name: str, stored: Tensor, expected: Tensor, has_adapter: bool, has_own_input: bool) -> Iterator[str]:
+    """Experts may share the scale of their input."""
+    if not (is_view_of_quantized(stored) and is_view_of_quantized(expected)):
+        return
+    ours, theirs = parts_of(stored), parts_of(expected)
+    if has_adapter and ours and (ours.global_scales or ours.scheme == "fp8-static"):
+        return  # It may share its scale with a matrix that the adapter changed.
+    for row, _, _ in differing_blocks(stored, expected):
+        yield f"{stored.label} was to be kept, but {name} differs from the source's codes and scales, after row {row}."
+    if ours and theirs and ours.scheme == theirs.scheme and has_own_input:
+        scales = [{scale.numpy(F32).item() for scale in parts.input_scales} for parts in (ours, theirs)]
+        if scales[0] != scales[1]:
+            yield f"{stored.label} was to be kept, but the scale of its input is not the source's."
