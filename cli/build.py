@@ -15,7 +15,14 @@ from ..common.errors import InputError, UnsupportedError
 from ..common.fields import count
 from ..engines.trtllm_build import PROGRAM, Build
 from ..exporters.companions import companion_files
-from ..exporters.trtllm.serving import BATCH_TOKENS, SERVER_FILE, builder_settings, plugin_faults, server_files
+from ..exporters.trtllm.serving import (
+    BATCH_TOKENS,
+    SERVER_FILE,
+    builder_settings,
+    plugin_faults,
+    serve_command,
+    server_files,
+)
 from ..exporters.trtllm_lora.building import lora_flags
 from ..readers.trtllm import READER
 from ..readers.trtllm.model import read_as_stored
@@ -104,18 +111,12 @@ def _refuse_head_size(faults: list[Coded], build: Build) -> None:
 
 
 def _serve_command(build: Build, model: Model, dry_run: bool) -> str:
-    """The server's own defaults ask for more requests than the engine has room for, and cut prompts at 8192 tokens."""
-    engine = str(build.engine)
-    engine = f"./{engine}" if engine.startswith("-") else engine
+    """For the sizes that the engine has, or in a dry run for those that it would be given."""
     built = {} if dry_run else read_fields(LocalLocation(build.engine) / "config.json").section("build_config").values
     batch, tokens = (built.get(key) or build.value_of(f"--{key}") for key in ("max_batch_size", "max_num_tokens"))
-    words = ["trtllm-serve", engine, "--backend", "trt", "--tokenizer", engine if model.tokenizer else "TOKENIZER_DIR"]
-    words += ["--max_batch_size", str(batch)]
-    if str(tokens).isdecimal() and int(str(tokens)) > BATCH_TOKENS:
-        words += ["--max_num_tokens", str(tokens)]
-    if SERVER_FILE in build.companions:
-        words += ["--extra_llm_api_options", f"{engine}/{SERVER_FILE}"]
-    return shlex.join(words)
+    step_tokens = int(str(tokens)) if str(tokens).isdecimal() else BATCH_TOKENS
+    has_options = SERVER_FILE in build.companions
+    return serve_command(str(build.engine), batch, step_tokens, model.tokenizer is not None, has_options)
 
 
 def _check_length(config: Config, length: int | None) -> None:

@@ -124,8 +124,10 @@ def test_published_configs_over_sparse_files(name, tmp_path):
     try:
         model = weightcast.load(source)
         found, report = weightcast.inspect(model), weightcast.export(model, tmp_path / "out", "hf", dry_run=True)
+        plan = weightcast.plan(model, "8xB200")
     finally:
         (source / "model.safetensors").unlink()
+    assert plan.recommended or plan.advice
     assert (found.size, found.targets["hf"].verdict) == (size, "exact")
     assert report.size == pytest.approx(size, rel=1e-3)
     if name in PUBLISHED:
