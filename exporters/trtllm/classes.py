@@ -227,6 +227,7 @@ MPT = Architecture(
     keys=(keys.joint_bias, keys.clip_qkv, keys.mpt),
     objections=(objections.fixed_epsilon, objections.fixed_width),
     pipelines=False,
+    takes_rowwise_fp8=True,
 )
 COHERE = Architecture(
     name="CohereForCausalLM",

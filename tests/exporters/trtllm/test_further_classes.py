@@ -86,6 +86,7 @@ def test_any_other_family_is_right_or_refused(case, tmp_path):
         ("cohere", {}, {"tp": 2, "parallel_embedding": "hidden"}, "always splits the embedding by vocab"),
         ("qwen2-moe", {}, {"tp": 6, "moe_ep": 2}, "These --tp values work: 1, 2, 4"),
         ("deepseek-v2", {}, {"quant": "int8-wo"}, "cannot load quantised latent attention"),
+        ("qwen2-moe", {}, {"quant": "int4-group"}, "shared expert"),
         ("stablelm-12b", {}, {}, "parallel-block"),
     ],
     ids=str,
@@ -133,7 +134,7 @@ def test_fp8_by_rows(case, tmp_path):
     assert np.linalg.norm(logits - model.logits()) < 0.2 * np.linalg.norm(model.logits())
 
 
-@pytest.mark.parametrize("case", ["gptj", "mpt", "persimmon", "dbrx", "phi3-longrope"])
+@pytest.mark.parametrize("case", ["gptj", "falcon-rw", "mpt", "persimmon", "dbrx", "phi3-longrope"])
 def test_fp8_by_rows_is_refused_where_its_layers_fall_short(case, tmp_path):
     with pytest.raises(weightcast.UnsupportedError, match="simpler layers"):
         weightcast.export(tiny(case).path, tmp_path, "trtllm", quant="fp8")
