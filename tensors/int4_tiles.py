@@ -88,10 +88,9 @@ def _search(x: Array) -> tuple[Array, Array, Array]:
     """The scale index, zero and error of the best grid for each group, which lies along the first axis.
 
     It tries the finest few scales, each with every quarter of a step for the zero. A grid must bring every weight
-    within half a step, and large weights count for more, as they matter more to the model.
+    within half a step, and the least squared error wins.
     """
     low, high = np.minimum(x.min(axis=0), 0), np.maximum(x.max(axis=0), 0)
-    importance = np.abs(x).sum(axis=0) / _GROUP + np.abs(x)
     finest = np.maximum((np.abs((high - low) / 16).view(np.int32) >> _SCALE_SHIFT) + 1, _LEAST_SCALE)
     best_index, best_zero = np.full_like(finest, _LEAST_SCALE), np.zeros_like(low)
     best_error = np.full_like(low, np.inf)
@@ -101,7 +100,7 @@ def _search(x: Array) -> tuple[Array, Array, Array]:
         inverse = 1 / scale
         for fraction in (0.0, 0.25, 0.5, 0.75):
             codes = x * inverse + fraction
-            error = (np.square(codes - np.rint(codes)) * importance).sum(axis=0) * scale * scale
+            error = np.square(codes - np.rint(codes)).sum(axis=0) * scale * scale
             zero = np.maximum(np.rint(-low * inverse - fraction), 0) + fraction
             better = (error < best_error) & (high * inverse + zero <= 15.5)
             best_index[better], best_zero[better], best_error[better] = index[better], zero[better], error[better]

@@ -96,7 +96,7 @@ def _upstream(config: Config, weights: str) -> Profile:
     if context < config.context:
         caveats.append(
             Coded(
-                "context-capped",
+                "context-cut",
                 "The upstream profile has no sliding window, so the context is capped at the window: "
                 f"{context:,} tokens instead of {config.context:,}. --profile extended keeps it all.",
             )
@@ -104,7 +104,7 @@ def _upstream(config: Config, weights: str) -> Profile:
     if weights == "fp8":
         caveats.append(
             Coded(
-                "upstream-cannot-run-fp8",
+                "yalm-upstream-fp8",
                 "Upstream yalm's engine cannot run fp8, although its converter writes it; `weightcast run` can. "
                 "--quant int8 is nearly as small and far more accurate.",
             )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
+from ...canonical.config import Config
 from ...canonical.model import Model
 from ...canonical.parts.tensor_spec import TensorSpec
 from ...tensors import dtypes
@@ -47,7 +48,7 @@ def model_tensors(model: Model, profile: Profile) -> dict[str, Tensor]:
         if profile.version < 2:
             module = _BEFORE_VERSION_2[module]
             tensor = spec.rotary.to_interleaved(tensor) if spec.rotary else tensor
-        for suffix, stored in _stored(tensor, spec, profile):
+        for suffix, stored in _stored(tensor, spec, _weights_of(spec, model.config, profile)):
             key = f"{prefix}{module}.{suffix}"
             tensors[key] = stored
             if spec.expert is not None:
@@ -55,14 +56,25 @@ def model_tensors(model: Model, profile: Profile) -> dict[str, Tensor]:
     return tensors | {key: stack(parts) for key, parts in experts.items()}
 
 
-def _stored(tensor: Tensor, spec: TensorSpec, profile: Profile) -> Iterator[tuple[str, Tensor]]:
-    weights = profile.weights
-    keeps_small_ones = weights == "int8" or profile.version >= 2
-    if len(tensor.shape) == 1 or (keeps_small_ones and spec.role in _NEVER_QUANTIZED):
-        yield spec.kind, tensor.astype(dtypes.F32)
-    elif weights == "int4" and spec.module not in _NEVER_INT4:
+def _weights_of(spec: TensorSpec, config: Config, profile: Profile) -> str:
+    """The name of its dtype, int8 or int4."""
+    keeps_small_ones = profile.weights == "int8" or profile.version >= 2
+    if len(spec.shape) == 1 or (keeps_small_ones and spec.role in _NEVER_QUANTIZED):
+        return "fp32"
+    if profile.weights == "int4" and (spec.module in _NEVER_INT4 or _is_shared_value(spec, config)):
+        return "int8"
+    return profile.weights
+
+
+def _is_shared_value(spec: TensorSpec, config: Config) -> bool:
+    """Values that several heads share take few bytes, and in 4 bits would cause much of the loss."""
+    return spec.module == "attn.v" and spec.heads < config.layers[spec.layer or 0].attention.heads
+
+
+def _stored(tensor: Tensor, spec: TensorSpec, weights: str) -> Iterator[tuple[str, Tensor]]:
+    if weights == "int4":
         yield spec.kind, to_tiles(tensor)
-    elif weights in ("int8", "int4"):
+    elif weights == "int8":
         yield from zip((spec.kind, "scale"), quantize(tensor, "int8", _GROUP), strict=True)
     else:
         yield spec.kind, tensor.astype(dtypes.BY_NAME[weights])

@@ -50,8 +50,8 @@ def pack_tokenizer(model: Model) -> PackedTokenizer:
         warnings.append(
             Coded(
                 "engine-tokenizer",
-                f"The C++ engine does not implement this tokenizer's {listing(steps)}. `weightcast run` still gives exact "
-                "ids, but the standalone program falls back to longest match, which costs accuracy.",
+                f"The C++ engine does not implement this tokenizer's {listing(steps)}. `weightcast run` still gives "
+                "exact ids, but the standalone program falls back to longest match, which costs accuracy.",
             )
         )
     tensors = {name: from_array(np.frombuffer(data, U8)) for name, data in contents.items()}

@@ -35,16 +35,19 @@ def read_tensors(inventory: Inventory, config: Config, weights: str, version: in
         stem = prefix + (spec.module if version >= 2 else _BEFORE_VERSION_2.get(spec.module, spec.module))
         if not spec.expert:
             axis = () if spec.expert is None else (config.layers[spec.layer or 0].first(Experts).count,)
-            stacks[stem, spec.kind] = _claim(inventory, stem, spec, axis, _stored_as(spec, weights, version))
+            stacks[stem, spec.kind] = _claim(inventory, stem, spec, axis, _stored_as(spec, config, weights, version))
         tensor = stacks[stem, spec.kind][spec.expert or 0]
         tensors[spec.name] = spec.rotary.from_interleaved(tensor) if spec.rotary and version < 2 else tensor
     return tensors
 
 
-def _stored_as(spec: TensorSpec, weights: str, version: int) -> str:
+def _stored_as(spec: TensorSpec, config: Config, weights: str, version: int) -> str:
     is_exact = spec.role in ("router", "positions", "other") and (version >= 2 or weights == "int8")
     if len(spec.shape) == 1 or is_exact:
         return "fp32"
+    if weights == "int4" and spec.module == "attn.v":
+        attention = config.layers[spec.layer or 0].attention
+        return "int8" if attention.kv_heads < attention.heads else "int4"
     return "int8" if weights == "int4" and spec.module in _INT8_AMONG_INT4 else weights
 
 

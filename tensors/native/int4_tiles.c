@@ -36,15 +36,13 @@ INLINE int32_t index_above(float scale) {
 
 /* Returns whether every row found a scale. */
 INLINE int search(float x[GROUP][ROWS], int32_t *best_index, float *best_zero) {
-    float low[ROWS] = {0}, high[ROWS] = {0}, sizes[ROWS] = {0}, importance[GROUP][ROWS], best_error[ROWS];
+    float low[ROWS] = {0}, high[ROWS] = {0}, best_error[ROWS];
     for (int c = 0; c < GROUP; c++) {
         EACH_ROW {
             low[r] = smaller(low[r], x[c][r]);
             high[r] = larger(high[r], x[c][r]);
-            sizes[r] += fabsf(x[c][r]);
         }
     }
-    for (int c = 0; c < GROUP; c++) EACH_ROW importance[c][r] = sizes[r] / GROUP + fabsf(x[c][r]);
     EACH_ROW best_error[r] = INFINITY, best_index[r] = LEAST_SCALE, best_zero[r] = 0;
 
     for (int attempt = 0; attempt < SCALES_TRIED; attempt++) {
@@ -60,7 +58,7 @@ INLINE int search(float x[GROUP][ROWS], int32_t *best_index, float *best_zero) {
             EACH_ROW {
                 for (int quarter = 0; quarter < 4; quarter++) {
                     float code = x[c][r] * inverse[r] + quarter / 4.f, miss = code - nearest(code);
-                    errors[quarter][r] += miss * miss * importance[c][r];
+                    errors[quarter][r] += miss * miss;
                 }
             }
         }

@@ -1,5 +1,7 @@
 """A real model, from its hub id to text."""
 
+import os
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,6 +13,7 @@ from support.cli import run
 from support.models import reference_logits
 from support.vocabularies import TEXTS
 from weightcast.engines.native import NativeSession
+from weightcast.tensors.compose import from_array
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "What is the capital of France?"
@@ -27,12 +30,16 @@ PASSAGE = (
 
 @pytest.fixture(scope="module")
 def reference():
+    return reference_of(MODEL)
+
+
+def reference_of(model):
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     module, tokenizer = (
-        AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32),
-        AutoTokenizer.from_pretrained(MODEL),
+        AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32),
+        AutoTokenizer.from_pretrained(model),
     )
     ids = tokenizer(PASSAGE).input_ids
     logits = reference_logits(module, ids)
@@ -83,3 +90,29 @@ def test_perplexity_in_int8(tmp_path, reference):
     weightcast.export(MODEL, tmp_path / "int8.yalm", "yalm", quant="int8")
     assert perplexity(tmp_path / "int8.yalm") == pytest.approx(reference.perplexity, rel=1e-2)
     (tmp_path / "int8.yalm").unlink()
+
+
+def test_int4_is_under_95_megabytes_and_costs_less_perplexity_than_q4_0(tmp_path, reference):
+    from gguf import GGMLQuantizationType, quants
+
+    weightcast.export(MODEL, tmp_path / "int4.yalm", "yalm", quant="int4")
+    assert (tmp_path / "int4.yalm").stat().st_size < 95e6
+    # Q4_0 at its best: only the layers' matrices are rounded, and neither the embedding nor any input.
+    model, kind = weightcast.load(MODEL), GGMLQuantizationType.Q4_0
+    rounded = {
+        spec.name: from_array(quants.dequantize(quants.quantize(model[spec.name].numpy(np.dtype("f4")), kind), kind))
+        for spec in model.config.tensors()
+        if spec.is_layer_matrix
+    }
+    weightcast.export(replace(model, tensors={**model.tensors, **rounded}), tmp_path / "q4_0.yalm", "yalm")
+    assert reference.perplexity < perplexity(tmp_path / "int4.yalm") < perplexity(tmp_path / "q4_0.yalm")
+    for path in tmp_path.glob("*.yalm"):
+        path.unlink()
+
+
+@pytest.mark.skipif(not os.environ.get("WEIGHTCAST_MORE_MODELS"), reason="900 MB: set WEIGHTCAST_MORE_MODELS=1")
+@pytest.mark.parametrize("model", ["EleutherAI/pythia-70m", "ibm-granite/granite-4.0-350m"])
+def test_other_real_models_have_the_perplexity_of_transformers(tmp_path, model):
+    weightcast.export(model, tmp_path / "model.yalm", "yalm", dtype="fp16" if "pythia" in model else "bf16")
+    assert perplexity(tmp_path / "model.yalm") == pytest.approx(reference_of(model).perplexity, rel=1e-3)
+    (tmp_path / "model.yalm").unlink()

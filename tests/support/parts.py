@@ -66,6 +66,7 @@ LATER_CONFIGS = {
         layers=(
             PRE.layer(DELTA, Mlp(35)),
             PRE.layer(LATENT, Experts(Mlp(19, bias=True), 2, 2)),
+            PRE.layer(ATTENTION),
             Layer((Sublayer(ShortConv(3, bias=True), Norm()),)),
         ),
     ),

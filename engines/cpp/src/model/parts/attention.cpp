@@ -33,7 +33,8 @@ void Attention::bind(Binder& binder, size_t dim) {
   if (!kv_layer) {
     k = binder.linear("attn.k", keys, dim, qkv_bias);
     k_norm = bound(qk_norm, binder, "attn.k_norm", one_gain ? head_dim : keys);
-    if (!v_from_k) v = binder.linear("attn.v", keys, dim, qkv_bias);
+    const auto v_precision = kv_heads < heads ? Binder::Precision::kFine : Binder::Precision::kUsual;
+    if (!v_from_k) v = binder.linear("attn.v", keys, dim, qkv_bias, v_precision);
     v_norm = bound(v_norm, binder, "attn.v_norm", head_dim);
   }
   if (gated) gate = binder.linear("attn.gate", queries, dim, qkv_bias);
