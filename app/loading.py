@@ -92,7 +92,7 @@ def layout_of(location: Location) -> str | None:
 
 
 def _listed(lora: Adapters) -> list[PathLike]:
-    given = list(lora) if isinstance(lora, list | tuple) else [] if lora is None else [lora]
+    given: list[Any] = list(lora) if isinstance(lora, list | tuple) else [] if lora is None else [lora]
     if not all(isinstance(each, str | os.PathLike) for each in given):
         raise InputError(f"lora= takes the path or hub id of an adapter, or a list of them, not {lora!r:.80}.")
     return given

@@ -46,7 +46,8 @@ def side_files(folder: Location, checkpoint: Checkpoint) -> tuple[dict[str, byte
 
 def travelling(folder: Location, checkpoint: Checkpoint) -> tuple[list[str], list[str]]:
     """The paths of the files that a consumer may need, and the names of what stays behind although it may matter."""
-    taken, left = [], []
+    taken: list[str] = []
+    left: list[str] = []
     modules = set(_module_folders(folder))
     for name in folder.names():
         is_written = name in ("config.json", FOLDER_MANIFEST, *checkpoint.weight_files)

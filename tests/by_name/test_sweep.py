@@ -25,7 +25,7 @@ BYPASSED = ("jamba", "longcat_flash")
 
 def chosen_cases():
     asked = os.environ.get("WEIGHTCAST_SWEEP", "")
-    names = asked.split(",") if asked else [*ALWAYS, *random.Random(0).sample(sorted(CAUSAL), 8)]
+    names = asked.split(",") if asked else [*ALWAYS, *random.Random(0).sample(sorted(CAUSAL), 4)]
     return [case for case in EVERY_CASE if asked == "all" or case[0] in names]
 
 

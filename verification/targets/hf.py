@@ -99,7 +99,7 @@ def _wrong_token_ids(export: Export, source: Model | None) -> Iterator[str]:
         return {id for id in Fields(values, config.origin).get(key, list_of(integer), ()) if id >= 0}
 
     stops = {*source.generation.stop_ids}
-    allowed = {
+    allowed: dict[str, set[Any]] = {
         "bos_token_id": {source.generation.bos_id}.union(*(ids(each, "bos_token_id") for each in stated)),
         "eos_token_id": stops.union(*(ids(each, "eos_token_id") for each in stated)),
     }
