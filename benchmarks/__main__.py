@@ -16,7 +16,8 @@ import weightcast
 
 from .harness import Bench
 
-AREAS = ("export", "by_name", "layouts", "lora", "quantize", "onnx", "verify", "engine", "pipelines")
+AREAS = ("export", "by_name", "layouts", "lora", "quantize", "onnx", "verify", "pipelines")
+AREAS += ("engine", "engine_experts", "engine_depth")
 AREAS += ("trtllm", "trainers", "gguf", "limits", "scale", "accuracy", "costs", "calibration")
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
