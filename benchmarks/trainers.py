@@ -72,7 +72,8 @@ def _compare(
     export = bench.command("trtllm", source, "--config", base, "--tp", 2)
     ours, cp = map(summary, zip(*((once(export), once(copy)) for _ in range(bench.runs)), strict=True))
     figures = {"times_cp": ours.seconds / cp.seconds, "megabytes": ours.megabytes, "seconds": ours.seconds}
-    figures |= {"cp_seconds": cp.seconds, "times_weights_read": read / (2 * size_of(file))}
+    figures |= {"cp_seconds": cp.seconds, "cpu_seconds": ours.cpu_seconds}
+    figures |= {"times_weights_read": read / (2 * size_of(file))}
     bench.report(f"{name} on 8 ranks to trtllm --tp 2", "1.5x, 256 MB, 1.1x read", **figures)
     if os.environ.get("WEIGHTCAST_BENCH_CONVERTERS"):
         libraries = {"PYTHONPATH": str(ROOT / ".tools" / "trainers"), "DS_ACCELERATOR": "cpu"}
