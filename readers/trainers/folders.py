@@ -45,6 +45,8 @@ def find_container(source: Location, levels: int = _MOST_LEVELS) -> Container | 
     if source.is_file():
         return _of_file(source)
     names = source.names()
+    if "params.json" in names and "config.json" not in names:  # Meta's and Mistral's, whatever else lies there
+        return None
     if any(map(_PLAIN_FILES.fullmatch, names)):
         return Container(PLAIN, source)
     if form := next((form for form, marker in FORMS.items() if any(map(marker.fullmatch, names))), None):

@@ -31,17 +31,22 @@ def for_slots(missing: Mapping[str, Slot], base: Location) -> dict[str, Tensor]:
     }
 
 
-def by_name(saved: Mapping[str, Tensor], base: Location, where: str, surely_partial: bool) -> dict[str, Tensor]:
-    """For a model that no family describes, only the base's own names show what is missing."""
+def stored_in(base: Location) -> Mapping[str, Tensor]:
     checkpoint = HF.read(base, {}).checkpoint
     assert checkpoint
-    strangers = [name for name in saved if name not in checkpoint.tensors and name != "lm_head.weight"]
+    return checkpoint.tensors
+
+
+def by_name(saved: Mapping[str, Tensor], base: Location, where: str, surely_partial: bool) -> dict[str, Tensor]:
+    """For a model that no family describes, only the base's own names show what is missing."""
+    whole = stored_in(base)
+    strangers = [name for name in saved if name not in whole and name != "lm_head.weight"]
     if strangers and surely_partial:
         raise InputError(
             f"{where} was saved without its frozen weights, and {base} has other names than its "
             f"{listing(strangers, 3)}. Save the run with its frozen weights."
         )
-    return {} if strangers else {name: each for name, each in checkpoint.tensors.items() if name not in saved}
+    return {} if strangers else {name: each for name, each in whole.items() if name not in saved}
 
 
 def note(taken: Mapping[str, Tensor], base: object) -> str:

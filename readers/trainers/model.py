@@ -129,7 +129,11 @@ class _SameTokens:
     own: Tokenizer
 
     def __call__(self) -> Iterator[str]:
-        if (len(self.given.tokens()), self.given.chat_template) != (len(self.own.tokens()), self.own.chat_template):
+        try:
+            ours, theirs = ((len(each.tokens()), each.chat_template) for each in (self.given, self.own))
+        except InputError:  # A damaged tokenizer is reported where it is needed.
+            return
+        if ours != theirs:
             yield Coded(
                 "tokenizer-contradicted",
                 "The tokenizer of --config is used, but the checkpoint's own has other tokens or another chat "

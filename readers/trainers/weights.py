@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ...canonical.config import Config
@@ -28,10 +29,10 @@ def dialect_of(saved: Saved) -> Dialect | None:
     return next((dialect for dialect in _DIALECTS if dialect.names(saved)), None)
 
 
-def _refuse_short(stored: dict[str, Tensor], slots: dict[str, Slot], where: str) -> None:
+def _refuse_short(stored: Mapping[str, Tensor], whole: Mapping[str, Slot | Tensor], where: str) -> None:
     """One short tensor may mean a wrong size in the config. Most of them mean that the last rank's file is missing."""
-    short = [name for name in slots if name in stored and stored[name].size < math.prod(slots[name].shape)]
-    if 2 * len(short) > len(slots):
+    short = [name for name in whole if name in stored and stored[name].size < math.prod(whole[name].shape)]
+    if 2 * len(short) > len(stored):
         raise InputError(
             f"Most tensors in {where} are smaller than the config implies, such as {short[0]}. The files of its last "
             "rank are missing, which their names cannot show; or this is another model's config."
@@ -78,6 +79,7 @@ class Weights:
                 self.checks.append(Same(stored[embed], copy, KEEP_BOTH))
         if self.saved.sizes_unknown:
             _refuse_short(stored, slots, self.where)
+            return stored  # What it lacks may have been in a file that is missing.
         missing = {name: slot for name, slot in slots.items() if name not in stored}
         is_of_this_model = any(name in slots for name in stored)
         if not missing or not is_of_this_model or self.saved.has_frozen:
@@ -93,6 +95,8 @@ class Weights:
         if self.saved.has_frozen:
             return {}
         if self.base and frozen.has_weights(self.base):
+            if self.saved.sizes_unknown:
+                _refuse_short(stored, frozen.stored_in(self.base), self.where)
             return self._noted(frozen.by_name(stored, self.base, self.where, is_partial))
         if is_partial:
             raise InputError(f"{self.where} was saved without its frozen weights. {frozen.ADVICE}")

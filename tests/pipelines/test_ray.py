@@ -12,6 +12,7 @@ from support.cluster import RAY_SETTINGS, ray_cluster
 from support.sources import files_of, payload, plain_adapter, plain_llama
 from support.store import aws_settings
 from support.tools import LOOPBACK, free_ports
+from support.trained import run_in_store
 from weightcast.jobs.pieces import Piece
 
 
@@ -94,3 +95,10 @@ def test_a_wrong_address(small, tmp_path, monkeypatch, address, code, message):
     monkeypatch.setattr(ray, "is_initialized", lambda: False)
     result = run("export", "trtllm", small, tmp_path / "out", "--ray", address or f"{LOOPBACK}:{free_ports(1)[0]}")
     assert result.code == code and message in result.err
+
+
+def test_a_trainers_run(connected, store, proxy, large, key, tmp_path):
+    run = run_in_store(large, tmp_path / "run", store, key)
+    weightcast.export(large, tmp_path / "local", "trtllm", tp=2)
+    weightcast.export(run, tmp_path / "ray", "trtllm", config=large, tp=2, ray=connected)
+    assert payload(files_of(tmp_path / "ray")) == payload(files_of(tmp_path / "local"))

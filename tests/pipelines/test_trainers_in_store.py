@@ -4,14 +4,14 @@ import pytest
 
 import weightcast
 from support.sources import files_of, payload
-from support.trained import as_run
+from support.trained import run_in_store
 from weightcast.common.errors import StorageError
 from weightcast.jobs.pieces import Piece
 
 
 def test_a_run_is_read_from_the_store_and_resumed(store, proxy, large, large_in_store, key, tmp_path, monkeypatch):
     weightcast.export(large, tmp_path / "local", "trtllm", tp=2)
-    run, written, write = store.upload(as_run(large, tmp_path / "run"), key), [], Piece.write
+    run, written, write = run_in_store(large, tmp_path / "run", store, key), [], Piece.write
 
     def fails_at_the_second(piece, sink):
         written.append(piece.offset)

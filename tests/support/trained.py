@@ -69,10 +69,10 @@ def config_file(base, tmp_path, **changes):
     return file
 
 
-def as_run(model, folder):
-    """A run with one step, which torch saves in this process."""
+def run_in_store(model, folder, store, key):
+    """The address of a run with one step, which torch saves in this process."""
     import torch.distributed.checkpoint as dcp
 
     writer = dcp.FileSystemWriter(folder / "step-7", thread_count=3)
     dcp.save({"model": weights_in(model)}, storage_writer=writer, no_dist=True)
-    return folder
+    return store.upload(folder / "step-7", f"{key}/step-7").removesuffix("/step-7")

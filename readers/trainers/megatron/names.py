@@ -69,11 +69,12 @@ def unstacked(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def _along_first_axis(
     tensors: Mapping[str, Tensor], stacked: re.Pattern[str], numbered: str
 ) -> Iterator[tuple[str, Tensor]]:
+    total = sum(tensor.shape[0] for name, tensor in tensors.items() if tensor.shape and stacked.search(name))
+    limits.within("The tensor count of this Megatron checkpoint", total, limits.TENSORS)
     for name, tensor in tensors.items():
         if not stacked.search(name):
             yield name, tensor
             continue
         if len(tensor.shape) < 2:
             raise InputError(f"{tensor.label} has no axis for its layers or experts. Copy the checkpoint again.")
-        limits.within(f"The first axis of {name}", tensor.shape[0], limits.LAYERS)
         yield from ((stacked.sub(numbered.format(index), name), tensor[index]) for index in range(tensor.shape[0]))

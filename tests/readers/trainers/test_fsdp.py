@@ -253,3 +253,21 @@ def test_a_plan_over_boxes_can_be_sent_to_workers(saved, llama):
     for form in ("dcp", "accelerate-ranks", "safetensors"):
         table = pickle.loads(pickle.dumps(weightcast.load(saved / form, config=llama)["embed.weight"]))
         assert (table.numpy() == weights_in(llama)["model.embed_tokens.weight"].numpy()).all()
+
+
+def test_by_name_only_the_base_shows_a_missing_last_rank(saved, llama, tmp_path):
+    folder, base = copy_of(saved / "safetensors", tmp_path), copy_of(llama, tmp_path)
+    config_file(llama, tmp_path, model_type="unheard_of").replace(base / "config.json")
+    assert not weightcast.load(folder, config=base).warnings
+    (folder / "shard-00003-model-00001-of-00001.safetensors").unlink()
+    assert "last rank" in refusal(folder, "--config", base)
+    assert codes(weightcast.load(folder, config=base / "config.json")) == ["completeness-unknown"]
+
+
+def test_the_runs_other_chat_template_is_told(saved, llama, tmp_path):
+    folder = copy_of(saved / "dcp", tmp_path)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(llama / name, folder)
+    assert "--tokenizer" not in assert_exports(folder, llama, tmp_path / "same", "--config", llama)
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    assert "--tokenizer" in assert_exports(folder, llama, tmp_path / "other", "--config", llama)
