@@ -1,5 +1,7 @@
 import os
+from unittest import mock
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -11,3 +13,14 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def every_warning_has_a_code(request):
+    """Wherever a test makes weightcast report a warning, --allow must be able to name it."""
+    from weightcast.common import coded
+
+    uncoded = []
+    with mock.patch.object(coded, "_uncoded", lambda warning: uncoded.append(warning) or coded.UNCODED):
+        yield
+    assert not uncoded or request.path.name == "test_plugins.py", f"Make this a Coded warning: {uncoded[0]}"
