@@ -27,8 +27,7 @@ def _converter(source: Path, out: Path) -> dict[str, Command]:
     if not (script := os.environ.get("CONVERT_HF_TO_GGUF")):  # No package installs it.
         print("llama.cpp's converter is left out: set CONVERT_HF_TO_GGUF to the path of its convert_hf_to_gguf.py.")
         return {}
-    command = [sys.executable, script, source, "--outfile", out / "model.gguf", "--outtype"]
-    return {f"llama.cpp's converter, {kind}": [*command, kind] for kind in ("f16", "q8_0")}
+    return {"llama.cpp's converter": [sys.executable, script, source, "--outfile", out / "m.gguf", "--outtype", "f16"]}
 
 
 def _quantize(source: Path, folder: Path) -> None:

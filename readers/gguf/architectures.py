@@ -13,10 +13,12 @@ from ...canonical.parts.short_conv import ShortConv
 from ...families.naming import Naming
 from ...families.naming.recurrent import with_tiled_value_heads
 from ...families.naming.steps import InterleaveHeads, InterleaveRope
-from . import gemma4, rules
+from . import gemma4, mixers, positions, rules
 from .file import Rule
 from .names import NAMES
-from .rules import LocalLayers, experts, narrow_experts, optional, present, rope, routing, shared_expert
+from .positions import LocalLayers, rope
+from .routing import dense_layers_first, experts, narrow_experts, routing, shared_expert
+from .rules import optional, present
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ OPTIONAL_BIASES = (present("attention.out_bias", "attn_output.bias"), present("m
 CLAMP = optional("attention.qkv_clip", "attention.clamp_kqv")
 LOGIT_SCALE = optional("head.scale", "logit_scale")
 GRANITE = (rules.granite_scales_and_rope, experts, shared_expert, *OPTIONAL_BIASES)
-NEMOTRON_H = (rules.mamba, rules.one_op_in_each_layer, *OPTIONAL_BIASES)
+NEMOTRON_H = (mixers.mamba, mixers.one_op_in_each_layer, *OPTIONAL_BIASES)
 
 QK_NORM = {"attention.qk_norm": True}
 ACROSS_HEADS = QK_NORM | {"attention.qk_norm_span": "all"}
@@ -59,7 +61,7 @@ _GPT2 = Architecture("gpt2", (), GPT | {"embedding.learned_positions": True})
 _GATED_QUERIES = POST_ATTENTION.having({}, InterleaveHeads("attn.q"))
 _QWEN35 = Architecture(
     "qwen3_5_text",
-    (rope, rules.delta_net),
+    (rope, mixers.delta_net),
     QK_NORM | {"attention.gated": True},
     replace(_GATED_QUERIES, adapt=with_tiled_value_heads),
 )
@@ -73,9 +75,9 @@ _NEMOTRON_H = Architecture("nemotron_h", NEMOTRON_H, RELU2, NAMES.having({"mlp_n
 
 ARCHITECTURES = {
     "llama": Architecture("llama", (rope, experts, *OPTIONAL_BIASES), names=ADJACENT),
-    "mistral3": Architecture("ministral3", (rules.rope_and_temperature, experts, *OPTIONAL_BIASES), names=ADJACENT),
+    "mistral3": Architecture("ministral3", (positions.rope_and_temperature, experts, *OPTIONAL_BIASES), names=ADJACENT),
     "arcee": Architecture("arcee", fixed=RELU2, names=ADJACENT),
-    "smollm3": Architecture("smollm3", (rules.rope_but_in_every_fourth,), names=ADJACENT),
+    "smollm3": Architecture("smollm3", (positions.rope_but_in_every_fourth,), names=ADJACENT),
     "llama4": Architecture(
         "llama4_text",
         (narrow_experts, rules.llama4),
@@ -102,7 +104,7 @@ ARCHITECTURES = {
     "gemma3": Architecture(
         "gemma3_text",
         (
-            LocalLayers(6, rules.local_rope_of_its_own),
+            LocalLayers(6, positions.local_rope_of_its_own),
             rules.gemma_scales(62),
             optional("head.soft_cap", "final_logit_softcapping"),
         ),
@@ -126,14 +128,14 @@ ARCHITECTURES = {
     ),
     "bloom": Architecture("bloom", (), GPT | {"attention.alibi": True, "embedding.norm": True}),
     "mpt": Architecture(
-        "mpt", (rules.optional_alibi, CLAMP, present("norm.bias", "attn_norm.bias"), *OPTIONAL_BIASES), PLAIN_GPT
+        "mpt", (positions.optional_alibi, CLAMP, present("norm.bias", "attn_norm.bias"), *OPTIONAL_BIASES), PLAIN_GPT
     ),
     "phi2": Architecture("phi", fixed=GPT | PARALLEL | {"head.bias": True}),
     "phi3": Architecture("phi3", names=NAMES.having(GATE_IN_UP)),
     "nemotron": Architecture("nemotron", (rope, *OPTIONAL_BIASES), LAYER_NORM | RELU2),
     "command-r": Architecture("cohere", (rope, LOGIT_SCALE, rules.cohere_qk_norms), NO_NORM_BIAS | PARALLEL, ADJACENT),
     "cohere2": Architecture(
-        "cohere2", (LocalLayers(4, rules.local_rope_only), LOGIT_SCALE), NO_NORM_BIAS | PARALLEL, ADJACENT
+        "cohere2", (LocalLayers(4, positions.local_rope_only), LOGIT_SCALE), NO_NORM_BIAS | PARALLEL, ADJACENT
     ),
     "stablelm": Architecture(
         "stablelm",
@@ -142,15 +144,15 @@ ARCHITECTURES = {
     ),
     "dbrx": Architecture("dbrx", (rope, experts, CLAMP), NO_NORM_BIAS, NAMES.having({"mlp_norm": "attn_output_norm"})),
     "olmo": Architecture("olmo", (rope, CLAMP), NO_NORM_BIAS | {"norm.gain": False}, ADJACENT),
-    "olmo2": Architecture("olmo2", (LocalLayers(4, rules.local_rope_unscaled),), NORMS_AFTER | ACROSS_HEADS),
+    "olmo2": Architecture("olmo2", (LocalLayers(4, positions.local_rope_unscaled),), NORMS_AFTER | ACROSS_HEADS),
     "olmoe": Architecture("olmoe", (rope, experts), UNNORMALIZED | ACROSS_HEADS),
-    "exaone4": Architecture("exaone4", (rules.exaone4_positions,), NORMS_AFTER | QK_NORM),
+    "exaone4": Architecture("exaone4", (positions.exaone4_positions,), NORMS_AFTER | QK_NORM),
     "chatglm": Architecture("glm", names=ADJACENT.having(GATE_IN_UP)),
     "glm4": Architecture("glm4", fixed={"wiring.output_norms": True}, names=ADJACENT.having(GATE_IN_UP)),
     "glm4moe": Architecture(
         "glm4_moe",
         (
-            *(rope, narrow_experts, routing, rules.dense_layers_first(Attention)),
+            *(rope, narrow_experts, routing, dense_layers_first(Attention)),
             present("attention.qk_norm", "attn_q_norm.weight"),
         ),
         SIGMOID,
@@ -158,7 +160,7 @@ ARCHITECTURES = {
     ),
     "deepseek2": Architecture(
         "deepseek_v3",
-        (rules.latent_attention, narrow_experts, routing, rules.dense_layers_first(LatentAttention)),
+        (mixers.latent_attention, narrow_experts, routing, dense_layers_first(LatentAttention)),
         names=ADJACENT,
     ),
     "gpt-oss": Architecture(
@@ -172,7 +174,7 @@ ARCHITECTURES = {
     "granite": Architecture("granite", GRANITE, names=ADJACENT),
     "granitemoe": Architecture("granitemoe", GRANITE, names=ADJACENT),
     "granitehybrid": Architecture(
-        "granitemoehybrid", (*GRANITE, rules.mamba, rules.attention_or(Mamba2)), names=ADJACENT
+        "granitemoehybrid", (*GRANITE, mixers.mamba, mixers.attention_or(Mamba2)), names=ADJACENT
     ),
     "nemotron_h": _NEMOTRON_H,
     "nemotron_h_moe": replace(
@@ -180,7 +182,7 @@ ARCHITECTURES = {
     ),
     "lfm2": Architecture(
         "lfm2",
-        (rope, rules.short_conv, rules.attention_or(ShortConv)),
+        (rope, mixers.short_conv, mixers.attention_or(ShortConv)),
         QK_NORM,
         NAMES.having({"final_norm": "token_embd_norm"}),
     ),

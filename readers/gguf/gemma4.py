@@ -18,7 +18,7 @@ from ...families.naming import Naming
 from ...families.rules import Draft
 from .file import ModelFile
 from .rope import read_rope
-from .rules import narrow_experts
+from .routing import narrow_experts
 
 _AS_GOOD_AS_STILL = 1e20
 

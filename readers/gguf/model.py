@@ -25,7 +25,8 @@ from .architectures import ARCHITECTURES
 from .file import ModelFile
 from .names import names_in, with_whole_expansions
 from .original import as_made
-from .rules import rope_pattern, sizes
+from .positions import rope_pattern
+from .rules import sizes
 from .text import with_text
 
 _HARMLESS = re.compile(

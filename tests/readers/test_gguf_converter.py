@@ -31,15 +31,15 @@ SCRIPT = os.environ.get("CONVERT_HF_TO_GGUF")
 SEPARATOR = "\n__ggml_vocab_test__\n"
 pytestmark = pytest.mark.skipif(not SCRIPT, reason="CONVERT_HF_TO_GGUF does not name llama.cpp's converter")
 
-NOT_CONVERTED = {"gptj", "ministral", "mpt", "stablelm-12b"}
-"""The converter fails on these as transformers saves them."""
+NOT_CONVERTED = {"gptj", "gpt-neox", "gpt-neox-sequential", "nemotron-h", "ministral", "mpt", "stablelm-12b"}
+"""The converter fails on these as transformers 5 saves them, or writes keys that contradict its tensors."""
 USUAL_YARN = {"rope_scaling": ORIGINAL | {"rope_type": "yarn", "factor": 8.0, "mscale": 1.0, "mscale_all_dim": 1.0}}
 FULL_VOCABULARY = {"vocab_size": 323}
 CHANGES = {
-    "phi": {"intermediate_size": 4 * HIDDEN},
+    "phi": {"intermediate_size": 4 * HIDDEN, "rope_theta": 1e4},
+    "granite4": {"intermediate_size": 112},
     **{case: {"n_inner": None} for case in ("gpt2", "gpt-bigcode")},
     **{case: {"rope_theta": 1e4} for case in ("gemma", "gemma2", "glm", "stablelm", "falcon-7b", "falcon-11b")},
-    **{case: {"rotary_emb_base": 1e4} for case in ("gpt-neox", "gpt-neox-sequential")},
     "falcon-40b": {"bias": False, "rope_theta": 1e4},
     "gemma3": FULL_VOCABULARY | {"num_hidden_layers": 6, "layer_types": None},
     "gemma4": FULL_VOCABULARY | {"vocab_size_per_layer_input": 323},
@@ -47,7 +47,7 @@ CHANGES = {
     "deepseek-v2-lite": USUAL_YARN,
     "deepseek-v3": USUAL_YARN,
     "cohere2": {"num_hidden_layers": 4, "layer_types": None},
-    **{case: {"mamba_head_dim": 64, "ssm_state_size": 8} for case in ("nemotron-h", "nemotron-h-experts")},
+    "nemotron-h-experts": {"mamba_head_dim": 64, "ssm_state_size": 8},
 }
 """What the converter takes for granted, and would otherwise get wrong without a word."""
 OLDER_KEYS = {
@@ -56,7 +56,6 @@ OLDER_KEYS = {
     "cohere2": {"rotary_pct": 1.0},
     "granite4": {"layer_types": ["attention"] * 3},
     "granite4-hybrid": {"layer_types": ["mamba", "attention", "mamba"]},
-    **{case: {"rotary_pct": 0.5} for case in ("gpt-neox", "gpt-neox-sequential")},
     **{case: {"scoring_func": "sigmoid"} for case in ("deepseek-v3", "deepseek-v3-plain-queries")},
 }
 """Published configs have these, and the converter needs them."""

@@ -1,0 +1,52 @@
+"""Experts, their router, and the layers that have them."""
+
+from __future__ import annotations
+
+from ...canonical.parts.base import Op
+from ...canonical.parts.experts import Experts
+from ...canonical.parts.mlp import Mlp
+from ...common.errors import UnsupportedError
+from ...common.fields import boolean, count, integer
+from ...families.rules import Draft
+from .file import ModelFile, Rule
+
+
+def experts(file: ModelFile, draft: Draft) -> None:
+    """They are as wide as the MLP would be."""
+    if total := file.keys.get("expert_count", integer, 0):
+        draft["experts.count"], draft["experts.active"] = total, file.by_layer("expert_used_count")
+        if (groups := file.keys.get("expert_group_count", integer, 1)) > 1:
+            draft["experts.router.groups"] = groups
+            draft["experts.router.active_groups"] = file.keys.get("expert_group_used_count", count)
+
+
+def narrow_experts(file: ModelFile, draft: Draft) -> None:
+    experts(file, draft)
+    usual = file.largest("feed_forward_length", 0) // max(1, file.largest("expert_used_count"))
+    draft["experts.expert.width"] = file.largest("expert_feed_forward_length", usual)
+
+
+def shared_expert(file: ModelFile, draft: Draft) -> None:
+    if file.has("ffn_up_shexp.weight"):
+        usual = file.largest("feed_forward_length", 0)
+        draft["experts.shared.width"] = file.keys.get("expert_shared_feed_forward_length", count, usual)
+
+
+def routing(file: ModelFile, draft: Draft) -> None:
+    scores = {0: draft.get("experts.router.score"), 1: "softmax", 2: "sigmoid"}
+    if (function := file.keys.get("expert_gating_func", integer, 0)) not in scores:
+        raise UnsupportedError(f"{file.origin} has the unknown expert_gating_func {function}.")
+    draft["experts.router.score"] = scores[function]
+    draft["experts.router.renormalize"] = file.keys.get("expert_weights_norm", boolean, False)
+    draft["experts.router.scale"] = file.switch("expert_weights_scale")
+    draft["experts.router.selection_bias"] = file.has("exp_probs_b.bias")
+
+
+def dense_layers_first(mixer: type[Op]) -> Rule:
+    def rule(file: ModelFile, draft: Draft) -> None:
+        dense = file.keys.get("leading_dense_block_count", integer, 0)
+        draft["ops"] = lambda layer: (mixer, Mlp if layer < dense else Experts)
+        if shared := file.keys.get("expert_shared_count", integer):
+            draft["experts.shared.width"] = shared * draft["experts.expert.width"]
+
+    return rule
