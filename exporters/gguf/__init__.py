@@ -16,7 +16,6 @@ from ...tensors import dtypes
 from ...tensors.blocks import Q4_0, Q8_0
 from ...tensors.compose import from_array
 from ..base import Exporter, Options, option
-from ..schemes import parse_scheme
 from .architecture import JUDGED_BY_RULES
 from .catalogue import ARCHITECTURES
 from .fit import fit
@@ -29,13 +28,15 @@ _REWRITTEN = ("norm-offset", "gelu-erf")
 
 
 def _block_type(value: object) -> str:
-    name = str(value).lower()
-    if name not in BLOCKS and re.fullmatch(r"[it]?q\d_\w+", name, re.ASCII):
+    name = str(value).lower().replace("-", "_")
+    if name in BLOCKS:
+        return name
+    if re.fullmatch(r"[it]?q\d_\w+", name, re.ASCII):
         raise UnsupportedError(
             f"weightcast writes q8_0 and q4_0, and llama.cpp makes {name.upper()} from a 16-bit file. Export without "
             f"--quant, and then run: llama-quantize model.gguf model-{name.upper()}.gguf {name.upper()}"
         )
-    return parse_scheme(name, BLOCKS)
+    raise ValueError(f"one of {', '.join(BLOCKS)}")
 
 
 @dataclass(frozen=True)
