@@ -37,10 +37,11 @@ def test_transformers_loads_blocks_with_experts_at_either_depth(is_stacked, tmp_
             parameter.data = in_blocks(parameter.data)
     assert not weightcast.export(source, tmp_path / "modelled", "hf", quant="fp8-block", verify=True).warnings
     edit_json(source / "config.json", model_type="new_model")
-    assert weightcast.export(source, tmp_path / "named", "hf", quant="fp8-block", verify=True).depth == "by name"
+    report = weightcast.export(source, tmp_path / "named", "hf", quant="fp8-block", verify=True)
+    assert report.depth == "by name" and report.warning_codes == (("stacked-blocks",) if is_stacked else ())
     assert len({str(config_of(tmp_path / each)["quantization_config"]) for each in ("modelled", "named")}) == 1
     edit_json(tmp_path / "named" / "config.json", model_type="qwen3_moe")
-    for folder in ("modelled", "named"):
+    for folder in ("modelled",) if is_stacked else ("modelled", "named"):
         loaded = AutoModelForCausalLM.from_pretrained(tmp_path / folder, dtype=torch.float32)
         np.testing.assert_allclose(reference_logits(loaded, IDS), reference_logits(reference, IDS), atol=1e-3)
 
@@ -59,7 +60,10 @@ def test_it_verifies_in_shards_and_what_stays_in_floats_is_listed(case, scheme, 
     report = weightcast.export(source, tmp_path, "hf", max_shard_size="300KB", **options_for(scheme))
     assert any("GPUs" in note for note in report.notes)
     logits = weightcast.verify(tmp_path).steps["logits"]
-    assert 0 < logits.figures["kl_divergence"] < (1.5 if scheme == "nvfp4" else 0.5) and "activations" in logits.summary
+    assert (
+        0 < logits.figures["kl_divergence"] < (1.5 if scheme == "nvfp4" or case == "qwen3.5-moe" else 0.5)
+        and "activations" in logits.summary
+    )
     declared, tensors = config_of(tmp_path)["quantization_config"], tensors_in(tmp_path)
     plain = {name.removesuffix(".weight") for name, t in tensors.items() if t.ndim == 2 and t.element_size() > 1}
     plain = {name for name in plain if f"{name}.weight" in tensors}

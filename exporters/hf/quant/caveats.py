@@ -36,6 +36,13 @@ def warnings(
             "them may fail to load them, and transformers without an FP8 GPU takes their blocks to be equal, which "
             "fails or gives wrong values. --quant-exclude leaves them in floats, and --quant fp8-static has no blocks.",
         )
+    if stacked := [each.name for each in linears if len(each.weight.shape) == 3]:
+        yield Coded(
+            "stacked-blocks",
+            f"These experts are quantised as stacks, the only names known for them: {listing(stacked, 2)}. Without an "
+            "FP8 GPU, transformers drops a stack's scales and computes nonsense. "
+            "--quant-exclude '*.experts' avoids that.",
+        )
     stacks = (name for name, tensor in floats.items() if len(tensor.shape) == 3 and _holds_experts(name, contents))
     if left := [name for name in stacks if not any(matches(name, pattern) for pattern in options.quant_exclude)]:
         yield Coded(

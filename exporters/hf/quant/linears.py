@@ -57,7 +57,7 @@ def find_linears(
     linears = []
     for name, tensor in tensors.items():
         slot = slots.get(name) if slots else None
-        if tensor.dtype not in WIDE_FLOATS or not (_has_linear_role(slot) if slots else _has_linear_name(name)):
+        if tensor.dtype not in WIDE_FLOATS or not (_has_linear_role(name, slot) if slots else _has_linear_name(name)):
             continue
         if slot and slot.is_transposed and slot.specs[0].expert is None:
             raise UnsupportedError(
@@ -69,10 +69,12 @@ def find_linears(
     return linears
 
 
-def _has_linear_role(slot: Slot | None) -> bool:
+def _has_linear_role(name: str, slot: Slot | None) -> bool:
     """The few rows that steer a recurrence are not worth a block, and consumers expect them in floats."""
-    spec = slot.specs[0] if slot else None
-    return bool(spec and spec.is_layer_matrix and not (spec.role == "linear" and slot and slot.shape[0] < _BLOCK))
+    if slot is None or not slot.specs[0].is_layer_matrix:
+        return False
+    is_fused = fused_name(name) != name.removesuffix(".weight")
+    return is_fused or slot.specs[0].role != "linear" or slot.shape[0] >= _BLOCK
 
 
 def _has_linear_name(name: str) -> bool:

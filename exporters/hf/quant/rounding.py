@@ -26,7 +26,8 @@ def quantize(contents: Contents, model: Model, scheme: str, options: QuantOption
     linears, along = without_excluded(
         find_linears(contents.tensors, contents.slots, contents.config), options.quant_exclude
     )
-    if scheme != "fp8-block" and not _has_names_for_experts(contents):
+    unstacks = _has_names_for_experts(contents)
+    if scheme != "fp8-block" and not unstacks:
         linears = [each for each in linears if len(each.weight.shape) == 2]
     if not linears:
         raise UnsupportedError(f"--quant {scheme} finds no linear layer to quantise in this model. Leave --quant out.")
@@ -34,54 +35,45 @@ def quantize(contents: Contents, model: Model, scheme: str, options: QuantOption
         contents.notes.append(f"These stay in floats too, as consumers fuse them with excluded ones: {listing(along)}.")
     weights = {each.name for each in linears}
     floats = {name: tensor for name, tensor in contents.tensors.items() if name not in weights}
-    contents.warnings += caveats.warnings(scheme, linears, floats, contents, options)
+    matrices = {each.name: list(unstacked(each)) if unstacks else [each] for each in linears}
+    written = [matrix for each in matrices.values() for matrix in each]
+    contents.warnings += caveats.warnings(scheme, written, floats, contents, options)
     contents.notes += [gpu_note(scheme, "hf"), *caveats.notes(scheme, contents.config)]
 
-    rounded = dict(_in_blocks(linears) if scheme == "fp8-block" else _in_fused_sets(linears, model, scheme))
-    replace_weights(contents, {name: dict(_stored(each)) for name, each in rounded.items()})
+    rounded = dict(_in_blocks(written) if scheme == "fp8-block" else _in_fused_sets(written, model, scheme))
+    replace_weights(contents, {name: _stored(each, rounded) for name, each in matrices.items()})
     if options.kv_cache and contents.slots:
         contents.tensors |= kv_cache_tensors(contents.slots, kv_scales(model))
-    _, example = next(iter(rounded.values()))[0]
-    layouts.declare(contents, example, left_in_floats(floats), bool(options.kv_cache))
+    layouts.declare(contents, rounded[written[0].name], left_in_floats(floats), bool(options.kv_cache))
 
 
 def _has_names_for_experts(contents: Contents) -> bool:
-    """Whether the model is also known with a module for each expert's matrix, as ModelOpt's layout has it."""
+    """Whether the model is also known with a module for each expert's matrix, which is what consumers load."""
     namings = family_for(Fields(contents.config, "The config")).namings if contents.slots else ()
     return any("{expert}" in name for naming in namings for name in naming.modules.values())
 
 
-Rounded = list[tuple[str, Parts]]
-"""What stands for one tensor of the unquantised folder, by the names of the weights."""
+def _stored(matrices: Sequence[Linear], rounded: Mapping[str, Parts]) -> dict[str, Tensor]:
+    return {name: part for each in matrices for name, part in layouts.stored(each.name, rounded[each.name]).items()}
 
 
-def _stored(rounded: Rounded) -> Iterator[tuple[str, Tensor]]:
-    for name, parts in rounded:
-        yield from layouts.stored(name, parts).items()
-
-
-def _in_blocks(linears: Sequence[Linear]) -> Iterator[tuple[str, Rounded]]:
+def _in_blocks(linears: Sequence[Linear]) -> Iterator[tuple[str, Parts]]:
     for name, weight, _ in linears:
         if len(weight.shape) == 2:
-            yield name, [(name, to_fp8_blocks(weight))]
+            yield name, to_fp8_blocks(weight)
             continue
         experts = [to_fp8_blocks(weight[index]) for index in range(weight.shape[0])]
         codes, scales = stack([each.codes for each in experts]), stack([each.scales for each in experts])
-        yield name, [(name, replace(experts[0], codes=codes, scales=scales))]
+        yield name, replace(experts[0], codes=codes, scales=scales)
 
 
-def _in_fused_sets(linears: Sequence[Linear], model: Model, scheme: str) -> Iterator[tuple[str, Rounded]]:
-    matrices = {linear.name: list(unstacked(linear)) for linear in linears}
+def _in_fused_sets(linears: Sequence[Linear], model: Model, scheme: str) -> Iterator[tuple[str, Parts]]:
     sets = defaultdict(list)
-    for matrix in (matrix for each in matrices.values() for matrix in each):
-        sets[fused_name(matrix.name)].append(matrix)
-    rounded: dict[str, Parts] = {}
+    for linear in linears:
+        sets[fused_name(linear.name)].append(linear)
     for fused in sets.values():
-        inputs = [spec.name for matrix in fused for spec in matrix.specs]
-        found = round_fused(scheme, {matrix.name: matrix.weight for matrix in fused}, inputs, model)
-        rounded.update(found)
-    for name, each in matrices.items():
-        yield name, [(matrix.name, rounded[matrix.name]) for matrix in each]
+        inputs = [spec.name for linear in fused for spec in linear.specs]
+        yield from round_fused(scheme, {linear.name: linear.weight for linear in fused}, inputs, model).items()
 
 
 def replace_weights(contents: Contents, stored: Mapping[str, Mapping[str, Tensor]]) -> None:
