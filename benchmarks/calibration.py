@@ -13,7 +13,7 @@ from .harness import Bench, summary, timed, warm
 from .models import llama
 from .quantize import PROSE, calibration_flags
 
-TOKENS = int(os.environ.get("WEIGHTCAST_BENCH_CALIBRATION_TOKENS", "1024"))
+TOKENS = int(os.environ.get("WEIGHTCAST_BENCH_CALIBRATION_TOKENS", "512"))
 """Few, so that both sides take about a minute on two cores. A real calibration has many more."""
 MODELOPT_PYTHON = Path(__file__).parents[1] / ".venv-modelopt" / "bin" / "python"
 _MODELOPT = """

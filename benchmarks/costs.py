@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 import weightcast
 from weightcast.engines.forward import NumpySession
@@ -36,21 +38,22 @@ EXPORTS = (
 
 def run(bench: Bench) -> None:
     os.environ["XDG_CACHE_HOME"] = str(bench.folder / "cache")
-    for name in (SMOLLM2, GRANITE):
-        costs(bench, name)
+    with ThreadPoolExecutor(os.cpu_count()) as pool, threadpool_limits(1, "blas"):
+        for name in (SMOLLM2, GRANITE):
+            costs(bench, name, pool)
 
 
-def costs(bench: Bench, name: str) -> None:
+def costs(bench: Bench, name: str, pool: Executor) -> None:
     """The figures of `verify --verify-text`, but with the source run once for all the exports."""
     source = weightcast.load(name)
     tokens = source.require_tokenizer(name).encode(PROSE.read_text())
     ids = np.array(tokens[: SEQUENCES * LENGTH]).reshape(SEQUENCES, LENGTH)
-    truths = [_log_probabilities(NumpySession(source, keep_bytes=0), row) for row in ids]
+    truths = [_log_probabilities(NumpySession(source, 0, pool), row) for row in ids]
     for target, options in EXPORTS:
         bench.clear()
         out = bench.out / ("model" if target in ("hf", "trtllm") else f"model.{target}")
         weightcast.export(source, out, target, **options)
-        session, divergence, agreement = RoundedSession(weightcast.load(out), None), 0.0, 0.0
+        session, divergence, agreement = RoundedSession(weightcast.load(out), pool), 0.0, 0.0
         for row, truth in zip(ids, truths, strict=True):
             ours = _log_probabilities(session, row)
             divergence += float(np.einsum("ij,ij->i", np.exp(truth), truth - ours).mean()) / SEQUENCES

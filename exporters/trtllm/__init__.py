@@ -54,7 +54,7 @@ def _check(model: Model, options: TrtllmOptions) -> Iterator[str]:
         yield from plugin_faults(config)
     yield from choices.quantization.caveats(bool(model.quantization.ranges or model.quantization.kv_scales))
     if kept.keeps(model, options):
-        yield from kept.caveats(choices.adapt(model).tensors, units_of(config))
+        yield from kept.caveats(choices.adapt(model).tensors, units_of(config), choices.quantization)
 
 
 def _epsilon_caveats(config: Config) -> Iterator[Coded]:

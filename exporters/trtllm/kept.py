@@ -131,7 +131,7 @@ def _rounded_again(matrix: Tensor) -> Parts | None:
     return replace(round_like(form, matrix, peak_of([matrix])), input_scales=tuple(inputs[-1:]))
 
 
-def caveats(tensors: Mapping[str, Tensor], units: Sequence[Unit]) -> Iterator[str]:
+def caveats(tensors: Mapping[str, Tensor], units: Sequence[Unit], kept: Quantization) -> Iterator[str]:
     """What is not kept bit for bit after all."""
     matrices = {spec.name for unit in units for spec in unit.specs}
     quantised = [name for name, tensor in tensors.items() if any(quantized_under([tensor]))]
@@ -143,3 +143,9 @@ def caveats(tensors: Mapping[str, Tensor], units: Sequence[Unit]) -> Iterator[st
         )
     if others := [name for name in quantised if name not in matrices]:
         yield Coded("dequantised", f"TensorRT-LLM holds {listing(others, 3)} in floats, so that is multiplied out.")
+    if kept.scheme == "fp8" and any(each.parts.input_scales for each in quantized_under(tensors.values())):
+        yield Coded(
+            "run-time-scales-left-out",
+            "Fused matrices differ in scale, so each row keeps its own and activations are scaled at run time. "
+            "To have one scale, as B200 and B300 need, round anew with --quant fp8-static.",
+        )

@@ -72,9 +72,9 @@ def test_fused_matrices_still_share_a_scale_after_an_adapter(scheme, target, tmp
     adapter_for(tmp_path / "lora", {QUERY: (256, 256)})
     report = weightcast.export(base, out, target, lora=tmp_path / "lora", quant="keep", verify=True)
     assert "requantised" in report.warning_codes
-    if target == "hf":
-        kind = "weight_scale_2" if scheme == "nvfp4" else "weight_scale"
-        old, new = ({tensors_in(f)[f"{QUERY[:-6]}{p}_proj.{kind}"].item() for p in "qkv"} for f in (base, out))
+    if (target, scheme) == ("hf", "nvfp4"):
+        names = [f"model.layers.0.self_attn.{part}_proj.weight_scale_2" for part in "qkv"]
+        old, new = ({tensors_in(folder)[name].item() for name in names} for folder in (base, out))
         assert len(new) == 1 and new != old
 
 

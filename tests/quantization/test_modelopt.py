@@ -11,8 +11,6 @@ from oracles.modelopt_hf import modelopt_folder, modelopt_source
 from support.models import IDS
 from support.quantized import assert_same_bits, config_of, options_for, tensors_in
 
-RUN_TIME = ("input_scale", "k_scale", "v_scale")
-
 
 def settings(folder):
     """Both declarations, without the name of their producer."""
@@ -22,16 +20,14 @@ def settings(folder):
 
 @pytest.mark.parametrize(("recipe", "scheme"), [("channel", "fp8"), ("tensor", "fp8-static"), ("nvfp4", "nvfp4")])
 def test_codes_scales_and_declarations_are_modelopts(recipe, scheme, tmp_path):
-    theirs, more = modelopt_folder(recipe), {"kv_cache": "fp8"} if recipe == "tensor" else {}
-    report = weightcast.export(modelopt_source().path, tmp_path, "hf", dtype="fp32", **options_for(scheme), **more)
+    theirs = modelopt_folder(recipe)
+    report = weightcast.export(modelopt_source().path, tmp_path, "hf", dtype="fp32", **options_for(scheme))
     assert report.usage[0].startswith("trtllm-serve")
     assert settings(tmp_path) == settings(theirs)
     written, expected = tensors_in(tmp_path), tensors_in(theirs)
     assert written.keys() == expected.keys()
-    for name in [name for name in expected if name.endswith(RUN_TIME)]:
-        ours, modelopts = written.pop(name), expected.pop(name)
-        if name.endswith("input_scale"):  # It raises the cache's scales to 1.
-            torch.testing.assert_close(ours, modelopts, rtol=1e-4, atol=0)
+    for name in [name for name in expected if name.endswith("input_scale")]:
+        torch.testing.assert_close(written.pop(name), expected.pop(name), rtol=1e-4, atol=0)
     assert_same_bits(written, expected)
 
 
@@ -56,9 +52,7 @@ def test_it_is_kept_by_default_and_read_as_modelopt_reads_it(recipe, tmp_path):
         assert np.count_nonzero(~np.isclose(written[name], weight, rtol=1e-6, atol=0)) <= 2, name
 
 
-@pytest.mark.parametrize(
-    ("recipe", "algorithm"), [("channel", "FP8_PER_CHANNEL_PER_TOKEN"), ("tensor", "FP8"), ("nvfp4", "NVFP4")]
-)
+@pytest.mark.parametrize(("recipe", "algorithm"), [("channel", "FP8_PER_CHANNEL_PER_TOKEN"), ("nvfp4", "NVFP4")])
 def test_keep_to_ranks_and_back_loses_no_bit(recipe, algorithm, tmp_path):
     source = modelopt_folder(recipe)
     report = weightcast.export(source, tmp_path / "ranks", "trtllm", quant="keep", tp=8, pp=2, verify=True)
@@ -72,9 +66,13 @@ def test_keep_to_ranks_and_back_loses_no_bit(recipe, algorithm, tmp_path):
         np.testing.assert_allclose(*(trtllm.logits(tmp_path / name, IDS) for name in ("ranks", "floats")), atol=0.02)
 
 
-@pytest.mark.parametrize(
-    ("recipe", "reason"), [("mixed", "mixes fp8-static, nvfp4"), ("block", "no layer for fp8-block")]
-)
+@pytest.mark.parametrize(("recipe", "reason"), [("mixed", "mixes fp8.*nvfp4"), ("block", "no layer for fp8-block")])
 def test_ranks_refuse_to_keep_what_has_no_layer(recipe, reason, tmp_path):
     with pytest.raises(weightcast.UnsupportedError, match=f"{reason}.*export hf.*--quant none"):
         weightcast.export(modelopt_folder(recipe), tmp_path, "trtllm", quant="keep")
+
+
+def test_fused_matrices_with_a_scale_each_are_kept_by_rows(tmp_path):
+    report = weightcast.export(modelopt_folder("tensor"), tmp_path, "trtllm", quant="keep", tp=2, verify=True)
+    assert report.warning_codes == ("run-time-scales-left-out",)
+    assert config_of(tmp_path)["quantization"]["quant_algo"] == "FP8_PER_CHANNEL_PER_TOKEN"

@@ -60,10 +60,9 @@ def test_it_verifies_in_shards_and_what_stays_in_floats_is_listed(case, scheme, 
     report = weightcast.export(source, tmp_path, "hf", max_shard_size="300KB", **options_for(scheme))
     assert any("GPUs" in note for note in report.notes)
     logits = weightcast.verify(tmp_path).steps["logits"]
-    assert (
-        0 < logits.figures["kl_divergence"] < (1.5 if scheme == "nvfp4" or case == "qwen3.5-moe" else 0.5)
-        and "activations" in logits.summary
-    )
+    is_coarse = scheme == "nvfp4" or case == "qwen3.5-moe"  # Random recurrences and routers magnify any change.
+    assert 0 < logits.figures["kl_divergence"] < (1.5 if is_coarse else 0.5)
+    assert "activations" in logits.summary
     declared, tensors = config_of(tmp_path)["quantization_config"], tensors_in(tmp_path)
     plain = {name.removesuffix(".weight") for name, t in tensors.items() if t.ndim == 2 and t.element_size() > 1}
     plain = {name for name in plain if f"{name}.weight" in tensors}

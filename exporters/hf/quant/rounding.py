@@ -68,9 +68,10 @@ def _in_blocks(linears: Sequence[Linear]) -> Iterator[tuple[str, Parts]]:
 
 
 def _in_fused_sets(linears: Sequence[Linear], model: Model, scheme: str) -> Iterator[tuple[str, Parts]]:
+    """Consumers demand one scale for fused matrices in NVFP4. In FP8 each has its own, as ModelOpt writes it."""
     sets = defaultdict(list)
     for linear in linears:
-        sets[fused_name(linear.name)].append(linear)
+        sets[fused_name(linear.name) if scheme == "nvfp4" else linear.name].append(linear)
     for fused in sets.values():
         inputs = [spec.name for linear in fused for spec in linear.specs]
         yield from round_fused(scheme, {linear.name: linear.weight for linear in fused}, inputs, model).items()
