@@ -18,7 +18,7 @@ from .harness import Bench
 
 AREAS = ("export", "by_name", "layouts", "lora", "quantize", "onnx", "verify", "pipelines")
 AREAS += ("engine", "engine_experts", "engine_depth")
-AREAS += ("trtllm", "trainers", "gguf", "limits", "scale", "accuracy", "costs", "calibration")
+AREAS += ("trtllm", "trainers", "gguf", "provenance", "limits", "scale", "accuracy", "costs", "calibration")
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument("areas", nargs="*", metavar="AREA", help=f"any of {', '.join(AREAS)}; default: all")
