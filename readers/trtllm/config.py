@@ -144,7 +144,7 @@ def _read_split(fields: Fields, embedding_axes: tuple[int, ...]) -> Split:
         raise InputError(f"{fields.origin}: embedding_sharding_dim must be 0 or 1, not {axis}.")
     if embedding_axes and axis not in embedding_axes:
         axis = embedding_axes[0]
-    parallel = embedding_axes or fields.get("use_parallel_embedding", boolean, False)
+    parallel = bool(embedding_axes) or fields.get("use_parallel_embedding", boolean, False)
     return Split(tp, pp, moe_tp, moe_ep, axis if parallel else None)
 
 
