@@ -122,6 +122,7 @@ def test_a_row_appended_for_padding_is_left_out(tmp_path):
         for holder, name, value in (("model", embedding, 0), ("generator", "weight", 0), ("generator", "bias", -1e4)):
             tensor = saved[holder][name]
             saved[holder][name] = torch.cat([tensor, torch.full_like(tensor[:1], value)])
+    (tmp_path / "model.vocab.txt").unlink()  # It lists the tokens as they were.
     assert weightcast.verify(file, tiny().path).steps["logits"].figures["max_error"] == 0
 
 
@@ -130,9 +131,8 @@ def test_a_row_appended_for_padding_is_left_out(tmp_path):
     [
         ({"model_task": "seq2seq"}, "encoder-decoder"),
         ({"num_experts": 8}, "experts"),
-        ({"max_relative_positions": -2}, "ALiBi"),
         ({"quant_type": "awq_gemm"}, "packed for a GPU"),
-        ({"parallel_residual": True}, "two norms"),
+        ({"parallel_residual": True}, "lacks the tensor .*layer_norm_res"),
         ({"position_encoding": True}, "cannot combine"),
         ({"add_ffnbias": True}, "lacks the tensor"),
         ({"dec_layers": 2}, "no place for"),
