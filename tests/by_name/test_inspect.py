@@ -62,6 +62,7 @@ def test_active_parameters_of_a_modelled_mixture():
     [
         ("hf", {"quant": "fp8"}, "float8_e4m3fn", {}),
         ("trtllm", {"quant": "fp8", "tp": 2}, "float8_e4m3fn", {"tp": 2, "pp": 1}),
+        ("trtllm", {"quant": "int4-group", "pp": 3}, "int4", {"tp": 1, "pp": 3}),
     ],
 )
 def test_a_quantised_source_has_its_true_size_dtype_scheme_and_split(target, options, dtype, split, tmp_path):
