@@ -1,4 +1,4 @@
-"""Megatron-Core's two forms. The YAML of NeMo 2 and Megatron Bridge is written here, after their source."""
+"""Megatron-Core's two forms, for scripts/test-trainers. NeMo's and Bridge's YAML is written here, by their source."""
 
 import json
 import shutil

@@ -18,7 +18,7 @@ import pytest
 from ..tools import ROOT
 
 LIBRARIES = ROOT / ".tools" / "trainers"
-LIGHT = ("fsdp", "zero", "mcore")
+LIGHT = ("fsdp", "zero")
 """The others are left to scripts/test-trainers."""
 
 
