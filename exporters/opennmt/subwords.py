@@ -21,7 +21,7 @@ class Subwords:
     spelling: Spelling | None
     files: Mapping[str, bytes]
     options: Mapping[str, object]
-    warnings: list[str]
+    warnings: list[Coded]
 
 
 def subwords(tokenizer: Tokenizer, stem: str) -> Subwords:

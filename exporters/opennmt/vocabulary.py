@@ -24,7 +24,7 @@ class Vocabulary:
     """Unique, and without spaces: OpenNMT-py drops a duplicate and passes tokens around as one string."""
     start: str
     """What goes before every prompt. Empty for nothing."""
-    warnings: list[str]
+    warnings: list[Coded]
     notes: list[str]
 
 

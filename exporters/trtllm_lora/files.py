@@ -11,12 +11,13 @@ from ...runtime_formats.plan import OutputFile, Segment
 from ...runtime_formats.safetensors import safetensors_file
 from ...runtime_formats.text import json_bytes
 from ...tensors.compose import zeros
+from ...tensors.tensor import Tensor
 from .adapter import Entry
 from .modules import MODULE_IDS
 
 
 def peft_files(entries: Sequence[Entry], rank: int) -> list[OutputFile]:
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for layer, module, factors in entries:
         for expert, (b, a) in enumerate(factors):
             stem = f"base_model.model.model.layers.{layer}.{module.peft.format(expert)}"

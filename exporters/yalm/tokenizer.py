@@ -20,7 +20,7 @@ from .tokenizer_support import unimplemented_steps
 class PackedTokenizer(NamedTuple):
     tensors: dict[str, Tensor]
     metadata: dict[str, str]
-    warnings: list[str]
+    warnings: list[Coded]
 
 
 def pack_tokenizer(model: Model) -> PackedTokenizer:
