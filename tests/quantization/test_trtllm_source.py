@@ -13,7 +13,7 @@ PHI3 = SIZES | {"hidden_size": 512}
 
 
 def source_of(case):
-    return tiny(case, dtype="bfloat16", **(PHI3 if case == "phi3" else SIZES)).path
+    return tiny(case, dtype="bfloat16", **(PHI3 if case == "phi3" else SIZES) | {"num_hidden_layers": 3}).path
 
 
 @pytest.mark.parametrize(
@@ -49,4 +49,9 @@ def test_the_pytorch_backend_loads_every_folder(case, tp, scheme, tmp_path):
     options = options_for(scheme) | ({"kv_cache": "fp8"} if scheme == "fp8-static" else {})
     report = weightcast.export(source, tmp_path, "hf", **options)
     assert not report.warnings
+    if (scheme, tp) == ("fp8-block", 4):
+        assert any("above the 2 kv heads" in note for note in report.notes)
+        with pytest.raises(trtllm_source.RejectedError):
+            trtllm_source.load_in_pytorch_backend(tmp_path, tp)
+        return
     assert trtllm_source.load_in_pytorch_backend(tmp_path, tp).endswith("ForCausalLM")

@@ -61,8 +61,8 @@ def _holds_experts(name: str, contents: Contents) -> bool:
 
 
 def notes(scheme: str, config: Mapping[str, Any]) -> Iterator[str]:
-    if scheme == "fp8" and (heads := (config.get("text_config") or config).get("num_key_value_heads")):
+    if scheme in ("fp8", "fp8-block") and (heads := (config.get("text_config") or config).get("num_key_value_heads")):
         yield (
-            f"TensorRT-LLM 1.3 does not load a scale for each row at a tp above the {heads} kv heads. "
+            f"TensorRT-LLM 1.3 does not load {scheme} at a tp above the {heads} kv heads. "
             "For that, use --quant fp8-static."
         )

@@ -185,3 +185,8 @@ def _lora(fields, x, request_types, *inputs):
             x @ matrix(a, rank, x.shape[-1]).mT @ matrix(b, size, rank).mT if applies else x.new_zeros(len(x), size)
         )
     return outputs
+
+
+def padded_block_scales(scales):
+    """NVFP4's scales, flat and in whole tiles of 128 x 4. The real operation also reorders them for its kernel."""
+    return torch.nn.functional.pad(scales, (0, -scales.shape[-1] % 4, 0, -scales.shape[-2] % 128)).flatten()
