@@ -91,7 +91,6 @@ def test_expert_groups(case, tmp_path):
     [
         *((case, {}, {"tp": 2, "parallel_embedding": "hidden"}) for case in ("llama-tied", "gemma", "gpt2", "bloom")),
         ("llama", {"num_hidden_layers": 7}, {"pp": 4}),
-        ("llama-dynamic", {"max_position_embeddings": 16}, {}),
         ("llama", {"rope_scaling": ORIGINAL | {"rope_type": "yarn", "factor": 8.0, "attention_factor": 1.4}}, {}),
         ("gemma3", {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}, {"tp": 2, "pp": 3}),
         ("gemma3", {"rope_scaling": LLAMA3}, {}),
@@ -107,6 +106,14 @@ def test_expert_groups(case, tmp_path):
 )
 def test_unusual_configs(case, config, options, tmp_path):
     assert_exact(model_of(case, **config), tmp_path, **options)
+
+
+def test_dynamic_rope_beyond_its_table(tmp_path):
+    """The printed line stops at the table's 16 positions, so the engine is given more."""
+    model = tiny("llama-dynamic", max_position_embeddings=16)
+    (line,) = weightcast.export(model.path, tmp_path / "ckpt", "trtllm").usage
+    engine = trtllm_source.build(line + " --max_seq_len 64")
+    np.testing.assert_allclose(trtllm_source.logits(engine, IDS), model.logits(), atol=2e-4)
 
 
 def assert_near(logits, expected, share):
