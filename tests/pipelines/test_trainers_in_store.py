@@ -13,17 +13,17 @@ def test_a_run_is_read_from_the_store_and_resumed(store, proxy, large, large_in_
     weightcast.export(large, tmp_path / "local", "trtllm", tp=2)
     run, written, write = run_in_store(large, tmp_path / "run", store, key), [], Piece.write
 
-    def fails_at_the_second(piece, sink):
-        written.append(piece.offset)
-        if len(written) == 2:
+    def fails_after_the_first(piece, sink):
+        if piece.offset:
             raise StorageError("The network is down.")
         return write(piece, sink)
 
-    monkeypatch.setattr(Piece, "write", fails_at_the_second)
+    monkeypatch.setattr(Piece, "write", fails_after_the_first)
     arguments = {"config": large_in_store, "tp": 2, "threads": 1}
     with pytest.raises(StorageError):
         weightcast.export(run, tmp_path / "out", "trtllm", **arguments)
+    monkeypatch.setattr(Piece, "write", lambda piece, sink: written.append(piece.offset) or write(piece, sink))
     report = weightcast.export(run, tmp_path / "out", "trtllm", **arguments)
     assert payload(files_of(tmp_path / "out")) == payload(files_of(tmp_path / "local"))
     assert any(f"{run}/step-7" in warning for warning in report.warnings)
-    assert written[2] == written[1]
+    assert written[0] > 0  # The first piece of the ranks was kept.
