@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 from ...canonical.config import Config
 from ...canonical.features import FEATURES, features_of
@@ -69,7 +69,7 @@ class Architecture:
         """So a feature that the model has anywhere, it has throughout, and one value of a key is right for all."""
         attentions = {self._shared_fields(each) for each in config.find_all(Attention)}
         require(len(attentions) < 2, "has the same attention in all layers")
-        own_norms = dict.fromkeys({"qk_norm", "v_norm"}.intersection(self.by_layer))
+        own_norms: dict[str, Any] = dict.fromkeys({"qk_norm", "v_norm"}.intersection(self.by_layer))
         norms = set(config.map_attention(lambda each: replace(each, **own_norms)).find_all(Norm))
         require(len(norms) == 1, "has one kind of norm, with one epsilon")
         require(only(map(Wiring.of, set(config.layers)), "places for norms"), "has no such places for norms")

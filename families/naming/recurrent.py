@@ -34,12 +34,12 @@ class NegativeExponential(Step):
 
 
 def _negative_exponential(values: Array) -> Array:
-    return -np.exp(values.astype(F64))
+    return np.asarray(-np.exp(values.astype(F64)))
 
 
 def _logarithm_of_negative(values: Array) -> Array:
     with np.errstate(all="ignore"):
-        return np.log(-values.astype(F64))
+        return np.asarray(np.log(-values.astype(F64)))
 
 
 @dataclass(frozen=True)

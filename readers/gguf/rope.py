@@ -73,7 +73,8 @@ def _scaling_of_tables(file: ModelFile, rope: Rope) -> RopeScaling | None:
     divisors, short, long = tables
     context = file.keys.get("context_length", count)
     if divisors is not None:
-        return _llama3(divisors.astype(F64), rope) or LongRopeScaling(*[_decimals(divisors)] * 2, context, 1.0)
+        factors = _decimals(divisors)
+        return _llama3(divisors.astype(F64), rope) or LongRopeScaling(factors, factors, context, 1.0)
     if short is None and long is None:
         return None
     if short is None or long is None:

@@ -7,10 +7,11 @@ import math
 from typing import Any
 
 from ...canonical.config import Config
-from ...canonical.parts.attention import Alibi, Attention
+from ...canonical.parts.attention import Attention
 from ...canonical.parts.embedding import Embedding, LmHead
 from ...canonical.parts.mlp import Activation, Mlp
 from ...canonical.parts.norm import Norm, layer_norm
+from ...canonical.parts.positions import Alibi
 from ...canonical.parts.rope import Rope
 from ...canonical.parts.wiring import Placement, Wiring
 from ...common import limits

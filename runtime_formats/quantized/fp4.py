@@ -25,9 +25,10 @@ def _nvfp4(raw: Stored, global_name: str, inputs: tuple[Tensor, ...]) -> Module:
     """ModelOpt multiplies by its global scale, and compressed-tensors divides."""
     module, is_modelopt = global_name.rpartition(".")[0], global_name.endswith("_2")
     codes_name, scales_name = f"{module}.{'weight' if is_modelopt else 'weight_packed'}", f"{module}.weight_scale"
-    codes = unpack_fields(take(raw, codes_name, [U8]), 4)
+    packed = take(raw, codes_name, [U8])
+    codes = unpack_fields(packed, 4)
     if codes.columns % 16:
-        raise misfit(codes.parents[0], "NVFP4's groups of 16 values")
+        raise misfit(packed, "NVFP4's groups of 16 values")
     scales = take(raw, scales_name, [E4M3], (codes.rows, codes.columns // 16)).reshape(codes.rows, codes.columns // 16)
     stored_global = take(raw, global_name, FLOATS, ())
 

@@ -11,13 +11,13 @@ PAGE = Path(__file__).parents[2] / "docs" / "support.md"
 INTRODUCTION = """\
 # What each target takes
 
-**`export hf` takes any Hugging Face model**, whatever its `model_type`: it casts, reshards, merges adapters and verifies
-[by name](by-name.md), and keeps every key, file and quantised byte. Its folders are for transformers, vLLM and
-TensorRT-LLM 1.3. The other targets need a modelled family.
+**`export hf` takes any Hugging Face model**, whatever its `model_type`: it casts, reshards, merges adapters and
+verifies [by name](by-name.md), and keeps every key, file and quantised byte. Its folders are for transformers, vLLM
+and TensorRT-LLM 1.3. The other targets need a modelled family.
 
-The tables have the exporters' own verdicts on a tiny model of each kind, with default options. `weightcast inspect` gives
-them for yours, with advice, and the numbers in the reasons will be your model's. Only the warning that a tiny model's
-heads are too small for TensorRT-LLM's kernels is left out.
+The tables have the exporters' own verdicts on a tiny model of each kind, with default options. `weightcast inspect`
+gives them for yours, with advice, and the numbers in the reasons will be your model's. Only the warning that a tiny
+model's heads are too small for TensorRT-LLM's kernels is left out.
 
 - **exact**: the same logits, to the rounding of the dtype.
 - **caveat**: the target forces a small or bounded difference. The export warns, and the manifest keeps the warning.

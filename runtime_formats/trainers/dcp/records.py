@@ -139,7 +139,8 @@ class MetadataUnpickler(Unpickler):
 
     def _run_of(self, name: str) -> list[tuple[bytes, ...]]:
         """Step over all that matches from the reference to the class on, and return the groups of each match."""
-        position, run = self._stream.tell() - len(self._references[name] + op.EMPTY_TUPLE), []
+        run: list[tuple[bytes, ...]] = []
+        position = self._stream.tell() - len(self._references[name] + op.EMPTY_TUPLE)
         match_at, room = self._patterns[name].match, self._unreferenced() // _MEMO_ENTRIES
         while len(run) < room and (match := match_at(self._data, position)):
             run.append(match.groups())
