@@ -60,6 +60,7 @@ def _replace_compiled_parts(package):
     package.logger.warning = package.logger.error = lambda *words: LOG.append(" ".join(map(str, words)))
     plugins.EXPERT_ACTIVATIONS.update({number: name for name, number in activation_str_to_int_map.items()})
     torch.ops.trtllm.symmetric_quantize_last_axis_of_batched_matrix = plugins.quantize_columns
+    torch.cuda.synchronize = lambda *device: None
     torch.ops.trtllm.block_scale_interleave = plugins.padded_block_scales
     # This pass only moves the bias of qkv into the attention plugin.
     sys.modules["tensorrt_llm.builder"].optimize = lambda network: None
