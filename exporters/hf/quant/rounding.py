@@ -89,13 +89,7 @@ def kv_cache_tensors(slots: Mapping[str, Slot], scales: Mapping[int, tuple[Tenso
     tensors = {}
     for name, slot in slots.items():
         for spec in slot.specs:
-            if (
-                spec.role == "key"
-                and spec.is_layer_matrix
-                and spec.layer is not None
-                and spec.layer is not None
-                and spec.layer in scales
-            ):
+            if spec.role == "key" and spec.is_layer_matrix and spec.layer is not None and spec.layer in scales:
                 attention = name.rsplit(".", 2)[0]
                 for part, scale in zip("kv", scales[spec.layer], strict=True):
                     tensors[f"{attention}.{part}_proj.{part}_scale"] = scale.reshape()
