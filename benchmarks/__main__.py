@@ -17,7 +17,7 @@ import weightcast
 from .harness import Bench
 
 AREAS = ("export", "by_name", "layouts", "lora", "quantize", "onnx", "verify", "pipelines")
-AREAS += ("engine", "engine_experts", "engine_depth")
+AREAS += ("engine", "engine_experts", "engine_depth", "plan")
 AREAS += ("trtllm", "trainers", "gguf", "provenance", "limits", "scale", "accuracy", "costs", "calibration")
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)

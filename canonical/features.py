@@ -23,7 +23,7 @@ def features_of(config: Config) -> list[str]:
         for what in _uncovered(part):
             raise UnsupportedError(
                 f"No feature covers this model's {what}, so no target can tell whether it expresses it. "
-                "Declare one in the part's FEATURES: see docs/adding-a-family.md."
+                "Declare one in the part's FEATURES: see docs/internals/adding-a-family.md."
             )
         found |= {feature.name for feature in part.FEATURES if feature.is_in(part)}
     return [name for name in FEATURES if name in found]

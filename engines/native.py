@@ -40,7 +40,7 @@ class NativeSession:
 
     @property
     def cache_bytes(self) -> int:
-        """What it has allocated so far for keys, values and recurrent states. docs/engine.md has the rule."""
+        """What it has allocated so far for keys, values and recurrent states. docs/reference/engine.md has the rule."""
         return int(self._call("cache_bytes", self._handle))
 
     def feed(self, ids: Sequence[int], all_logits: bool = False) -> Floats:

@@ -1,4 +1,4 @@
-"""Matrices in 4 bits, laid out for integer dot products. docs/yalm.md specifies the bytes.
+"""Matrices in 4 bits, laid out for integer dot products. docs/reference/yalm.md specifies the bytes.
 
 A weight is `scale * (code - zero)`. Each row has a grid (a scale and a zero, 16 bits together) for every 32 columns.
 A *block* holds the codes and grids of 16 rows by 32 columns, and a *tile* is the blocks of those 16 rows.

@@ -1,4 +1,4 @@
-"""GGUF, for llama.cpp and the programs built on it. docs/gguf.md has the details."""
+"""GGUF, for llama.cpp and the programs built on it. docs/reference/gguf.md has the details."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One .yalm file, in the upstream or the extended profile. docs/yalm.md is the specification."""
+"""One .yalm file, in the upstream or the extended profile. docs/reference/yalm.md is the specification."""
 
 from __future__ import annotations
 

@@ -99,7 +99,7 @@ def family_for(config: Fields) -> Family:
         raise InputError(f"{config.origin} gives no model_type. Name one with --set model_type=NAME. Known: {known}.")
     raise UnsupportedError(
         f"{config.origin} describes a model of the family {model_type or classes[0]!r}, which weightcast does not "
-        f"know. Known: {known}. To add one, see docs/adding-a-family.md."
+        f"know. Known: {known}. To add one, see docs/internals/adding-a-family.md."
     )
 
 

@@ -1,4 +1,4 @@
-"""`.yalm` files: upstream's, and the extended profile of docs/yalm.md."""
+"""`.yalm` files: upstream's, and the extended profile of docs/reference/yalm.md."""
 
 from __future__ import annotations
 

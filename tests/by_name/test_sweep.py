@@ -64,7 +64,8 @@ def test_resharding_keeps_every_byte_and_key(source, tmp_path):
     before, after = tensors_in(folder), tensors_in(tmp_path / "out")
     assert len(list((tmp_path / "out").glob("*.safetensors"))) > 1
     assert before.keys() == after.keys()
-    positions = [name for name in before if "opt" in str(source[1]) and "embed_positions" in name]  # see docs/hf.md
+    # docs/reference/hf.md says why OPT's positions differ.
+    positions = [name for name in before if "opt" in str(source[1]) and "embed_positions" in name]
     assert all(torch.equal(before[name], after[name]) for name in before if name not in positions)
     keys, written = (json.loads((each / "config.json").read_text()) for each in (folder, tmp_path / "out"))
     assert {key for key, value in keys.items() if value is not None} <= written.keys()

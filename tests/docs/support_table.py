@@ -1,4 +1,4 @@
-"""Writes docs/support.md from the exporters' own verdicts. From `tests`: `python -m docs.support_table`."""
+"""Writes docs/reference/support.md from the exporters' own verdicts. From `tests`: `python -m docs.support_table`."""
 
 import re
 from pathlib import Path
@@ -7,7 +7,7 @@ import weightcast
 from support.models import FAMILIES, MORE_CASES, VARIANTS, tiny
 from weightcast.canonical.parts.base import FEATURES
 
-PAGE = Path(__file__).parents[2] / "docs" / "support.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/support.md"
 INTRODUCTION = """\
 # What each target takes
 

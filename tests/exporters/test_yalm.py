@@ -23,7 +23,7 @@ from weightcast.canonical.parts.rope import LinearScaling
 from weightcast.engines.forward import NumpySession
 from weightcast.exporters.yalm.version1 import FEATURES
 
-SPECIFICATION = (Path(__file__).parents[2] / "docs/yalm.md").read_text(encoding="utf-8")
+SPECIFICATION = (Path(__file__).parents[2] / "docs/reference/yalm.md").read_text(encoding="utf-8")
 
 
 @pytest.fixture

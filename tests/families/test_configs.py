@@ -153,7 +153,7 @@ def test_no_value_of_any_key_gets_past_our_own_errors(family):
 
 
 def test_another_package_adds_the_family_that_the_manual_declares(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs" / "adding-a-family.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/internals/adding-a-family.md").read_text(encoding="utf-8")
     (tmp_path / "arcee_family.py").write_text(page.split("```python\n")[1].split("```")[0])
     (info := tmp_path / "arcee_family-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: arcee-family\nVersion: 1\n")

@@ -25,4 +25,4 @@ def test_the_example_gives_the_token_that_transformers_does(tmp_path):
 
 def test_the_manual_shows_this_example():
     example = (Path(__file__).with_name("examples") / "engine.cpp").read_text()
-    assert example in (ROOT / "docs" / "engine.md").read_text(encoding="utf-8")
+    assert example in (ROOT / "docs/reference/engine.md").read_text(encoding="utf-8")

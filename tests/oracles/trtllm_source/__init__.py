@@ -23,7 +23,7 @@ def needs_source():
     """The mark of every test that uses this oracle."""
     import pytest
 
-    reason = "TENSORRT_LLM_SOURCE does not name TensorRT-LLM's source tree. See docs/trtllm.md."
+    reason = "TENSORRT_LLM_SOURCE does not name TensorRT-LLM's source tree. See docs/reference/trtllm.md."
     return pytest.mark.skipif(not os.environ.get("TENSORRT_LLM_SOURCE"), reason=reason)
 
 

@@ -5,7 +5,7 @@
 
 namespace weightcast {
 
-// Rotary positions. docs/yalm.md gives the rule of each kind of scaling.
+// Rotary positions. docs/reference/yalm.md gives the rule of each kind of scaling.
 struct Rope {
   enum class Scaling { kNone, kLinear, kDynamic, kLlama3, kYarn, kLongRope };
 
