@@ -1,7 +1,8 @@
 """What the benchmarks of the C++ engine share: the same weights for it and for llama.cpp, and one way to time both.
 
 The peer is llama.cpp compiled for this machine. Name its llama-bench in WEIGHTCAST_BENCH_LLAMA_BENCH:
-docs/reference/engine.md says how it is built. A packaged build is never used, as it is slower and would flatter the engine.
+docs/reference/engine.md says how it is built. A packaged build is never used, as it is slower and would flatter
+the engine.
 """
 
 from __future__ import annotations
