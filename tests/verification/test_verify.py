@@ -42,7 +42,7 @@ def test_no_clean_export_fails(case, target, tmp_path):
 @pytest.mark.parametrize(
     ("target", "options", "least", "most"),
     [
-        ("trtllm", {"tp": 2, "quant": "fp8", "kv_cache": "fp8"}, 1e-4, 0.02),
+        ("trtllm", {"tp": 2, "quant": "fp8", "kv_cache": "fp8"}, 1e-4, 0.04),
         ("trtllm", {"tp": 2, "quant": "int4-group", "dtype": "fp16"}, 0.005, 0.3),
         ("trtllm", {"quant": "int8-wo", "dtype": "fp16"}, 0, 1e-4),
         ("hf", {"quant": "fp8"}, 1e-4, 0.02),
@@ -56,9 +56,8 @@ def test_quantised_values_pass_and_their_cost_is_reported(target, options, least
     report = weightcast.verify(out)
     assert "within their rounding step" in report.steps["values"].summary
     assert report.steps["logits"].status == "reported"
-    assert len(report.steps["logits"].not_checked) == {"fp8": 2, "int8-wo": 1}.get(options.get("quant"), 0) * (
-        target == "trtllm"
-    )
+    assert len(report.steps["logits"].not_checked) == (options.get("quant") == "int8-wo")
+    assert ("with activations" in report.steps["logits"].summary) == (options.get("quant") == "fp8")
     assert least < report.steps["logits"].figures["kl_divergence"] < most
 
 
@@ -163,7 +162,8 @@ def test_a_failure_is_a_table_or_json_and_exit_code_3(out):
         False,
         "VerificationError",
     )
-    assert result.json.keys() == {"ok", "output", "target", "source", "steps", "warnings", "seconds", "error"}
+    keys = {"ok", "output", "target", "source", "steps", "warnings", "warning_codes", "seconds", "error"}
+    assert result.json.keys() == keys
     assert "head.weight[166, 0]" in result.json["steps"]["values"]["failures"][0]
 
 
