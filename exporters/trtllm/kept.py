@@ -100,9 +100,11 @@ def _scheme(parts: Parts) -> str:
 
 def fused_parts(matrices: Sequence[Tensor]) -> Parts | None:
     """Those of the matrices joined by rows, or None if they are floats. Changed values are rounded again."""
-    joined = concat(matrices)
-    if not any(isinstance(each, OnGrid) for each in ancestry([joined])):
+    if not any(isinstance(each, OnGrid) for each in ancestry(matrices)):
         return None
+    if len({matrix.columns for matrix in matrices}) > 1:
+        raise refusal("it has no quantised layer for latent attention")
+    joined = concat(matrices)
     parts = _joined(matrices) if is_view_of_quantized(joined) else _rounded_again(joined)
     if not (parts := parts and simplified(parts)):
         raise refusal(f"{joined.label} does not have the one scheme and scale that its fused layer takes")
