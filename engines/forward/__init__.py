@@ -23,6 +23,7 @@ from .weights import Weights
 
 KEEP_BYTES = 768 << 20
 """A model of up to this size in fp32 stays in memory between tokens."""
+_STRIP = 64
 _TOKENS_AT_ONCE = 512
 
 
@@ -90,4 +91,12 @@ class NumpySession:
         if config.head.bias:
             logits += weights.whole("head.bias")
         logits *= config.head.scale
-        return np.ascontiguousarray(soft_cap(logits, config.head.soft_cap))
+        return _by_rows(soft_cap(logits, config.head.soft_cap))
+
+
+def _by_rows(logits: Array) -> Array:
+    """A copy in C order. In strips that fit the cache, it is many times faster for a large vocabulary."""
+    copy = np.empty(logits.shape, logits.dtype)
+    for start in range(0, logits.shape[1], _STRIP):
+        copy[:, start : start + _STRIP] = logits[:, start : start + _STRIP]
+    return copy
