@@ -38,7 +38,7 @@ def _faults(name: str, stored: Tensor, expected: Tensor, has_adapter: bool, has_
     if not (is_view_of_quantized(stored) and is_view_of_quantized(expected)):
         return
     ours, theirs = parts_of(stored), parts_of(expected)
-    if has_adapter and ours and (ours.global_scales or ours.scheme == "fp8-static"):
+    if has_adapter and any(parts and (parts.global_scales or parts.scheme == "fp8-static") for parts in (ours, theirs)):
         return  # It may share its scale with a matrix that the adapter changed.
     for row, _, _ in differing_blocks(stored, expected):
         yield f"{stored.label} was to be kept, but {name} differs from the source's codes and scales, after row {row}."

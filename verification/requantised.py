@@ -19,10 +19,16 @@ def comparable(export: Export, source: Model) -> tuple[Checkpoint | None, Model]
     if ours is None or theirs is None or not (is_quantized(ours.tensors) or is_quantized(theirs.tensors)):
         return ours, source
     manifest = read_manifest(export.location)
-    is_copy = manifest.job.options.get("quant") == "keep" if manifest else ours.tensors.keys() == theirs.tensors.keys()
+    is_copy = manifest.job.options.get("quant") == "keep" if manifest else _look_alike(ours, theirs)
     if is_copy and is_quantized(theirs.tensors):
         return ours, source
     return _as_floats(ours, export.model), replace(source, checkpoint=_as_floats(theirs, source))
+
+
+def _look_alike(ours: Checkpoint, theirs: Checkpoint) -> bool:
+    declared = ours.config.get("quantization_config")
+    is_same_scheme = declared is not None and declared == theirs.config.get("quantization_config")
+    return is_same_scheme or ours.tensors.keys() == theirs.tensors.keys()
 
 
 def _as_floats(checkpoint: Checkpoint, model: Model) -> Checkpoint:
