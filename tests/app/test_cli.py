@@ -103,9 +103,9 @@ def test_a_model_is_found_however_it_is_given(tmp_path, arrange):
 
 
 def test_several_models_below_a_folder_are_listed(tmp_path):
-    for name in ("step-1", "step-2"):
+    for name in ("base", "tuned"):
         (tmp_path / name).symlink_to(tiny().path)
-    assert "several models: step-1, step-2" in run("inspect", tmp_path).err
+    assert "several models: base, tuned" in run("inspect", tmp_path).err
 
 
 def test_a_name_cannot_steer_the_terminal(tmp_path):

@@ -210,9 +210,9 @@ def test_a_rate_limit_is_waited_out_though_an_older_commit_is_cached(hub, small,
 def test_falling_back_to_the_cache_is_a_warning(hub):
     export()
     hub.fault = lambda request: "busy"
-    assert weightcast.export(REPO, "again", "trtllm").warning_codes == ("hub-fallback",)
+    assert weightcast.export(REPO, "again", "onnx").warning_codes == ("hub-fallback",)
     assert "--allow hub-fallback" in run("export", "trtllm", REPO, "strict", "--strict").err
-    assert not weightcast.export(f"{REPO}@{hub.branches['main']}", "pinned", "trtllm").warnings
+    assert not weightcast.export(f"{REPO}@{hub.branches['main']}", "pinned", "onnx").warnings
 
 
 def test_an_uncached_file_is_not_an_absent_one(hub, small, tmp_path, monkeypatch):
@@ -225,7 +225,7 @@ def test_an_uncached_file_is_not_an_absent_one(hub, small, tmp_path, monkeypatch
     assert refused.code == 2 and "chat_template.jinja is not in the Hugging Face cache" in refused.err
     for listings in ("weightcast", "trees"):  # As another program leaves the cache.
         shutil.rmtree(folder / listings, ignore_errors=True)
-    report = weightcast.export(REPO, "again", "trtllm")
+    report = weightcast.export(REPO, "again", "onnx")
     assert report.warning_codes == ("hub-partial-cache",) and "chat_template.jinja" in report.warnings[0]
 
 

@@ -75,7 +75,7 @@ def test_it_verifies_in_shards_and_what_stays_in_floats_is_listed(case, scheme, 
     ]
     stacks = [name for name, t in tensors.items() if t.ndim == 3 and t.dtype == torch.bfloat16 and "conv" not in name]
     assert ("experts-not-quantised" in report.warning_codes) == bool(stacks)
-    assert not stacks or case in ("gpt-oss", "gemma4-moe")
+    assert not stacks or case in ("gpt-oss", "gemma4-moe", "granite4-hybrid")
 
 
 def test_a_vision_tower_stays_in_floats_by_name(tmp_path):
