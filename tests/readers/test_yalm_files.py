@@ -62,7 +62,7 @@ def test_a_list_of_stop_ids_is_read_and_reported(upstream):
 @pytest.mark.parametrize(
     ("key", "old", "new", "message"),
     [
-        ("ext_version", "1", "2", "version 2"),
+        ("ext_version", "1", "3", "version 3"),
         ("ext_features", "rope-scaling", "alibi", "needs alibi"),
         ("ext_features", "rope-scaling", "qk-norm", "disagree"),
         ("ext_config", '"qk_norm"', '"qk_nrom"', "lacks the key qk_norm"),
@@ -71,7 +71,8 @@ def test_a_list_of_stop_ids_is_read_and_reported(upstream):
         ("ext_config", "5000.0", "null", "theta"),
         ("ext_config", "{", "[", "not valid JSON"),
         ("dtype", "fp16", "fp32", "is fp16, but must be fp32"),
-        ("dtype", "fp16", "int4", "unknown dtype"),
+        ("dtype", "fp16", "int3", "unknown dtype"),
+        ("dtype", "fp16", "int4", "which version 1 of the extended profile lacks"),
         ("eos_token_id", "2", "5", "contradicts"),
     ],
     ids=json.dumps,

@@ -7,6 +7,7 @@ import resource
 import struct
 import zipfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 from weightcast.common import limits
@@ -30,6 +31,9 @@ class Oversized(NamedTuple):
         """Write the file into `folder`. A tokenizer is given to `model`, and anything else is a source."""
         folder.mkdir()
         (folder / "config.json").write_text(json.dumps(CONFIG))
+        if self.file == "config.json":
+            for weights in Path(model).glob("*.safetensors*"):
+                (folder / weights.name).symlink_to(weights)
         contents, path = self.contents(), folder / self.file
         if isinstance(contents, bytes):
             path.write_bytes(contents)
