@@ -1,5 +1,6 @@
-// A model as a tree of parts, as docs/reference/yalm.md defines them. Each part has its settings first, which a reader of the
-// metadata fills in, and then its tensors, which `bind` does. A limit, cap or count of 0 means that there is none.
+// A model as a tree of parts, as docs/reference/yalm.md defines them. Each part has its settings first, which a reader
+// of the metadata fills in, and then its tensors, which `bind` does. A limit, cap or count of 0 means that there is
+// none.
 #pragma once
 
 #include <variant>
