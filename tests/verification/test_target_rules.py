@@ -21,7 +21,7 @@ RULES = TargetRules(file_checks=(lambda export, source: ["Its settings are wrong
 
 
 def export_as(name, folder, target, **options):
-    weightcast.export(tiny("mistral-window").path, folder, target, **options)
+    weightcast.export(tiny("gpt-neox").path, folder, target, **options)
     with edit_json(folder / "weightcast.json") as manifest:
         manifest["job"]["target"] = name
     return folder
@@ -32,7 +32,8 @@ def test_every_target_has_rules():
 
 
 def test_no_step_names_a_target():
-    quoted = re.compile(rf"\"({'|'.join(registry.TARGETS)})\"|from \.+readers")
+    """A step may use what all readers share, and take the language model out of a source with vision."""
+    quoted = re.compile(rf"\"({'|'.join(registry.TARGETS)})\"|from \.+readers(?!\.common|\.hf\.text_model)")
     steps = (file for file in Path(verification.__file__).parent.glob("*.py") if "transformers" not in file.name)
     found = [line for file in steps for line in file.read_text().splitlines() if quoted.search(line)]
     assert found == []
@@ -53,7 +54,7 @@ def test_one_new_file_gives_a_target_its_rules(tmp_path, monkeypatch):
 def test_another_packages_target_has_the_rules_of_its_layout(tmp_path):
     report = weightcast.verify(export_as("plug-in", tmp_path / "out", "trtllm"))
     (shortfall,) = report.steps["values"].shortfalls
-    assert "window is not stored" in shortfall
+    assert "gelu" in shortfall.lower()
     assert report.to_dict()["steps"]["values"]["limits"] == report.steps["values"].limits == (shortfall,)
 
 

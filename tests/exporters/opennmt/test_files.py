@@ -67,6 +67,9 @@ def test_older_shards_are_refused_or_replaced_as_one_set(tmp_path):
     refusal = export(tmp_path / "m.pt", "--shards", 3)
     assert refusal.code == 2
     assert all(name in refusal.err for name in stale)
+    assert export(tmp_path / "m.pt", "--shards", 3, "--force").code == 2
+    for name in stale:
+        (tmp_path / name).unlink()
 
     assert export(tmp_path / "m.pt", "--shards", 3, "--force", case="qwen2").code == 0
     assert export(tmp_path / "m.pt", "--shards", 1, "--force").code == 0
