@@ -49,5 +49,6 @@ def test_the_wheel_holds_the_package_and_nothing_else(clone):
 def test_the_sdist_holds_the_native_sources_and_no_leftovers(clone):
     with tarfile.open(build(clone, "sdist")) as sdist:
         names = {name.partition("/")[2] for name in sdist.getnames()}
-    assert {"setup.py", "__init__.py", "py.typed", "tensors/native/cast.c", "engines/cpp/src/engine.h"} <= names
+    native = {"tensors/native/cast.c", "engines/cpp/include/weightcast/engine.h"}
+    assert {"setup.py", "__init__.py", "py.typed", *native} <= names
     assert not [name for name in names if name.startswith(NOT_SHIPPED)]
