@@ -19,7 +19,7 @@ EVERY_CASE = sorted({*CAUSAL.items(), *WRAPPERS.items()})
 ALWAYS = ("deepseek_v3", "gpt_oss", "llava", "mamba2")
 MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 """peft refuses their out_proj."""
-BYPASSED = ("jamba", "longcat_flash")
+BYPASSED = ("falcon_mamba", "jamba", "longcat_flash", "mamba")
 """Their code takes a linear layer's weight without calling the layer, so only a merge gives its adapter effect."""
 
 
