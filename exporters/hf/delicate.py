@@ -12,7 +12,7 @@ from typing import Any
 from ...tensors.dtypes import F16, DType
 
 _IN_ANY_MODEL = (
-    *(r"e_score_correction(_bias)?", "expert_bias", r"(gate|router)\.bias"),  # A router's selection bias
+    *(r"e_score_correction(_bias)?", "expert_bias", "balancing_biases", r"(gate|router)\.bias"),  # A router's bias
     *("A_log", "dt_bias", r"dt_proj\.bias", "D", "time_decay", "time_first", "recurrent_param"),  # A state's decay
     *(r"\w*scale(s|_inv|_2|_ub)?$", r"_?amax$", "inv_freq", "freqs"),
     r"\w*(_min|_max|mask|masked_bias)$",  # Bounds, which may be infinite
