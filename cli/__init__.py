@@ -16,7 +16,7 @@ import click
 
 from ..common.errors import StorageError, WeightcastError
 from ..version import __version__
-from .common import print_json, say
+from .printing import error_json, print_json, say
 from .repeats import refuse_lost_values
 from .streams import drop_unwritable, prepare_streams
 
@@ -101,6 +101,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         kind, message = "Interrupted", "Interrupted." + (" The same command resumes." if resumable else "")
     if "--json" in arguments:
         with suppress(StorageError):  # The first failure says more.
-            print_json({"error": {"type": kind, "message": message, "exit_code": code}}, ok=False)
+            print_json(error_json(kind, message, code), ok=False)
     say(f"error: {message}")
     return code

@@ -7,8 +7,9 @@ from typing import Any
 import click
 
 from ..app.recipes import checked_steps
-from .common import dry_run_flag, json_flag, max_memory_flag, print_json, quiet_flag, ray_flag, threads_flag
 from .export import print_report
+from .flags import dry_run_flag, json_flag, max_memory_flag, quiet_flag, ray_flag, threads_flag
+from .printing import print_json
 from .progress import progress_display
 
 EXAMPLE = """\b

@@ -29,7 +29,8 @@ from ..readers.trtllm.model import read_as_stored
 from ..runtime_formats.manifest import read_manifest
 from ..runtime_formats.text import read_fields
 from ..storage.local import LocalLocation
-from .common import human_bytes, json_flag, print_json, say, show, warn
+from .flags import json_flag
+from .printing import human_bytes, print_json, say, show, warn
 
 EXAMPLES = """\b
 Examples:
@@ -67,12 +68,11 @@ def command(
     model = _read(folder)
     _check_length(model.config, max_seq_len)
     defaults = builder_settings(model.config.context, max_seq_len, max_batch_size) | {"--workers": workers or 1}
-    ranks = read_fields(folder / "config.json").section("mapping").get("world_size", count, 1)
+    fields = read_fields(folder / "config.json")
+    ranks = fields.section("mapping").get("world_size", count, 1)
     if lora and any(word.startswith(("--lora", "--max_lora")) for word in passed):
         raise InputError("--lora sets the builder's LoRA flags. Leave them out after `--`.")
-    passed += tuple(
-        lora_flags([LocalLocation(each) for each in lora], model.config, read_fields(folder / "config.json"))
-    )
+    passed += tuple(lora_flags([LocalLocation(each) for each in lora], model.config, fields))
     build = Build(checkpoint, engine, ranks, defaults, passed, _companions(folder, model), model.family or "llama")
     for flag, value in (("--max_seq_len", max_seq_len), ("--max_batch_size", max_batch_size), ("--workers", workers)):
         if value and build.passes(flag):

@@ -16,8 +16,8 @@ from ..app.loading import load
 from ..common.coded import Coded
 from ..common.errors import InputError
 from ..tensors.dtypes import BF16
-from .common import show, warn
 from .export import print_report
+from .printing import show, warn
 from .progress import progress_display
 
 EXAMPLES = """\b

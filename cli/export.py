@@ -10,25 +10,21 @@ import click
 from ..app import registry
 from ..app.exporting import ExportReport, export
 from ..exporters.base import Exporter
-from .common import (
+from .flags import (
     drop_flag,
     dry_run_flag,
-    human_bytes,
     json_flag,
     label_flag,
     max_kl_flag,
     max_memory_flag,
-    print_json,
     quiet_flag,
     ray_flag,
-    say,
-    show,
     source_flags,
     strict_flags,
     threads_flag,
     verify_text_flag,
-    warn,
 )
+from .printing import human_bytes, print_json, say, show, warn
 from .progress import progress_display
 
 _METAVARS = {"size": "SIZE", "calibrate": "FILE"}

@@ -7,7 +7,8 @@ from typing import Any
 import click
 
 from ..app.inspection import Inspection, inspect
-from .common import human_bytes, json_flag, print_json, show, source_flags, warn
+from .flags import json_flag, source_flags
+from .printing import human_bytes, print_json, show, warn
 
 
 @click.command("inspect", epilog="\b\nExample:\n  weightcast inspect HuggingFaceTB/SmolLM2-135M-Instruct")

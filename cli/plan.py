@@ -8,7 +8,8 @@ import click
 
 from ..app.deployment.planner import plan
 from ..app.deployment.report import Deployment, DeploymentPlan
-from .common import human_bytes, json_flag, print_json, show, source_flags, warn
+from .flags import json_flag, source_flags
+from .printing import human_bytes, print_json, show, warn
 
 EXAMPLES = """\b
 Examples:

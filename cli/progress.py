@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any
 
-from .common import human_bytes, say
+from .printing import human_bytes, say
 
 SECONDS_BETWEEN_LINES = 5.0
 

@@ -17,7 +17,8 @@ from ..generation.chat import Chat
 from ..generation.generate import Completion, Runner
 from ..generation.runners import open_runner
 from ..generation.sampling import Sampler
-from .common import json_flag, plain, print_json, say, show, tokenizer_flag, warn
+from .flags import json_flag, tokenizer_flag
+from .printing import plain, print_json, say, show, warn
 from .streams import write_message, write_result
 
 EXAMPLES = """\b

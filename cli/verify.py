@@ -8,18 +8,8 @@ import click
 
 from ..app.verifying import verify
 from ..verification.report import FailedVerificationError, VerificationReport
-from .common import (
-    drop_flag,
-    json_flag,
-    max_kl_flag,
-    print_json,
-    say,
-    show,
-    source_flags,
-    strict_flags,
-    verify_text_flag,
-    warn,
-)
+from .flags import drop_flag, json_flag, max_kl_flag, source_flags, strict_flags, verify_text_flag
+from .printing import error_json, print_json, say, show, warn
 
 EXAMPLES = """\b
 Examples:
@@ -55,8 +45,8 @@ def command(out: str, as_json: bool, **arguments: Any) -> int:
         report, failure = error.report, error
     warn(report.warnings)
     if as_json:
-        problem = failure and {"type": "VerificationError", "message": str(failure), "exit_code": failure.exit_code}
-        print_json(report.to_dict() | ({"error": problem} if problem else {}), ok=report.ok)
+        problem = error_json("VerificationError", str(failure), failure.exit_code) if failure else {}
+        print_json(report.to_dict() | problem, ok=report.ok)
     else:
         _print(report)
     if failure:

@@ -9,6 +9,7 @@ import weightcast
 from support.cli import run
 from support.exports import edit_safetensors, foreign_copy
 from support.models import CONTEXT, CORPUS, tiny
+from weightcast.cli.printing import plain
 from weightcast.generation import chat, runners
 from weightcast.generation.runners import open_runner
 from weightcast.generation.sampling import Sampler
@@ -58,8 +59,6 @@ def test_without_the_extension_numpy_runs_the_file(model, monkeypatch):
 
 
 def test_text_goes_to_stdout_and_the_rate_to_stderr(model, monkeypatch):
-    from weightcast.cli.common import plain
-
     monkeypatch.setattr("sys.stdin", io.StringIO(PROMPT))
     result = run("run", model, "--max-tokens", 30)
     assert result.out == plain(run("run", model, "--prompt", PROMPT, "--max-tokens", 30, "--json").json["text"]) + "\n"

@@ -1,51 +1,15 @@
-"""The flags and the printing that commands share."""
+"""The flags that commands share."""
 
 from __future__ import annotations
 
 import json
-import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
 import click
 
-from ..common.coded import code_of
-from .streams import write_message, write_result
-
 F = TypeVar("F", bound=Callable[..., Any])
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def plain(text: str) -> str:
-    """Spell out control characters, so that a name from a checkpoint cannot steer the terminal."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
-
-
-def show(text: str = "") -> None:
-    """Print a result."""
-    write_result(plain(text) + "\n")
-
-
-def say(message: str) -> None:
-    """Print a message, as one line on stderr."""
-    write_message(plain(message).replace("\n", "\\n") + "\n")
-
-
-def warn(warnings: Iterable[str]) -> None:
-    for warning in warnings:
-        say(f"warning: {warning} [{code_of(warning)}]")
-
-
-def print_json(result: Mapping[str, Any], ok: bool = True) -> None:
-    if "warnings" in result:
-        result = {"warning_codes": [code_of(warning) for warning in result["warnings"]], **result}
-    write_result(json.dumps({"ok": ok, **result}, indent=2) + "\n")
-
-
-def human_bytes(size: float) -> str:
-    unit, scale = next((pair for pair in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)) if size >= pair[1]), ("kB", 1e3))
-    return f"{size / scale:.1f} {unit}"
 
 
 def _pairs(context: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
@@ -68,27 +32,30 @@ def _overrides(context: click.Context, parameter: click.Parameter, pairs: tuple[
 
 
 def strict_flags(command: F) -> F:
-    command = click.option("--allow", metavar="CODE", multiple=True, help="Let --strict accept this warning.")(command)
-    return click.option("--strict", is_flag=True, help="Fail for any warning, and for anything left unchecked.")(
-        command
-    )
+    strict = click.option("--strict", is_flag=True, help="Fail for any warning, and for anything left unchecked.")
+    allow = click.option("--allow", metavar="CODE", multiple=True, help="Let --strict accept this warning.")
+    return strict(allow(command))
 
 
 def source_flags(command: F) -> F:
     """--tokenizer, --config, --lora and --set, as the parameters of `load`."""
-    command = click.option(
+    config = click.option(
+        "--config",
+        metavar="PATH",
+        help="For what a trainer saved: the config.json, folder or hub id of the model that it began with.",
+    )
+    lora = click.option(
+        "--lora", metavar="PATH", multiple=True, help="Merge this PEFT adapter. Several are merged in the order given."
+    )
+    overrides = click.option(
         "--set",
         "overrides",
         metavar="KEY=VALUE",
         multiple=True,
         callback=_overrides,
         help="Supply or override a config value, by its key in a Hugging Face config.json.",
-    )(command)
-    merge = "Merge this PEFT adapter. Several are merged in the order given."
-    command = click.option("--lora", metavar="PATH", multiple=True, help=merge)(command)
-    describe = "For what a trainer saved: the config.json, folder or hub id of the model that it began with."
-    command = click.option("--config", metavar="PATH", help=describe)(command)
-    return tokenizer_flag(command)
+    )
+    return tokenizer_flag(config(lora(overrides(command))))
 
 
 max_kl_flag = click.option(
