@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import codecs
-import io
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import click
 
@@ -17,9 +15,10 @@ from ..generation.chat import Chat
 from ..generation.generate import Completion, Runner
 from ..generation.runners import open_runner
 from ..generation.sampling import Sampler
+from ..runtime_formats.text import read_in_parts
 from .flags import json_flag, tokenizer_flag
 from .printing import plain, print_json, say, show, warn
-from .streams import write_message, write_result
+from .streams import input_lines, write_message, write_result
 
 EXAMPLES = """\b
 Examples:
@@ -81,14 +80,15 @@ def command(
     elif chat:
         result = _converse(Chat(runner, system), prompt, sampler, max_tokens, as_json)
     else:
-        ids = runner.encode(_checked(_standard_input().read() if prompt is None else prompt), True)
+        ids = runner.encode(_checked("".join(input_lines()) if prompt is None else prompt), True)
         result = _finish(runner.complete(ids, sampler, max_tokens, _discard if as_json else _stream), as_json)
     if as_json:
         print_json({"engine": runner.engine, **result, "warnings": list(runner.warnings)})
 
 
 def _score(runner: Runner, file: Path, as_json: bool) -> dict[str, Any]:
-    score = runner.score(runner.encode(_checked(_text_of(file.read_bytes()), str(file)), True))
+    text = "".join(read_in_parts(str(file), "--perplexity"))
+    score = runner.score(runner.encode(text, True))
     if not as_json:
         show(f"perplexity: {score.perplexity:.4f}")
         windows = f" in {score.windows} windows" if score.windows > 1 else ""
@@ -107,45 +107,24 @@ def _converse(chat: Chat, prompt: str | None, sampler: Sampler, max_tokens: int,
 
 
 def _typed_lines() -> Iterator[str]:
-    interactive, lines = sys.stdin.isatty(), _standard_input()
+    interactive = sys.stdin.isatty()
     if interactive:
         say("Type a message. Ctrl-D ends the chat.")
-    while True:
-        if interactive:
-            write_message("> ")
-        if not (line := lines.readline()):
-            return
+        write_message("> ")
+    for line in input_lines():
         if line.strip():
             yield line.rstrip("\r\n")
+        if interactive:
+            write_message("> ")
 
 
-def _standard_input() -> TextIO:
-    """A terminal types in its own encoding. What is piped in is read as a file is, whatever the locale."""
-    stream = sys.stdin
-    if not isinstance(stream, io.TextIOWrapper):
-        return stream
-    if stream.isatty() or not isinstance(stream.buffer, io.BufferedReader):
-        stream.reconfigure(errors="surrogateescape")
-    else:
-        stream.reconfigure(encoding=_encoding_of(stream.buffer.peek(4)), errors="surrogateescape", newline=None)
-    return stream
-
-
-def _text_of(data: bytes) -> str:
-    return io.TextIOWrapper(io.BytesIO(data), _encoding_of(data), "surrogateescape").read()
-
-
-def _encoding_of(start: bytes) -> str:
-    """A byte-order mark tells."""
-    return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-
-
-def _checked(text: str, name: str = "The prompt") -> str:
+def _checked(prompt: str) -> str:
+    """Python hands on the bytes of an argument that it cannot decode as lone surrogates."""
     try:
-        text.encode()
+        prompt.encode()
     except UnicodeEncodeError as error:
-        raise InputError(f"{name} is not UTF-8 at character {error.start:,}. Convert it first.") from None
-    return text
+        raise InputError(f"The prompt is not UTF-8 at character {error.start:,}. Convert it first.") from None
+    return prompt
 
 
 def _stream(text: str) -> None:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import io
+import json
 import os
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import TextIO
 
 import click
 
-from ..common.errors import StorageError
+from ..common.errors import InputError, StorageError
 
 
 def prepare_streams() -> None:
@@ -20,6 +22,17 @@ def prepare_streams() -> None:
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115  (it lasts as long as the process)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def input_lines() -> Iterator[str]:
+    """A terminal types in its own encoding. What is piped in is read as a file is, whatever the locale."""
+    stream = sys.stdin
+    if isinstance(stream, io.TextIOWrapper) and isinstance(stream.buffer, io.BufferedReader) and not stream.isatty():
+        stream.reconfigure(encoding=json.detect_encoding(stream.buffer.peek(4)), newline=None)
+    try:
+        yield from iter(stream.readline, "")
+    except UnicodeDecodeError:
+        raise InputError("The standard input is not UTF-8 text. Convert it first.") from None
 
 
 def write_result(text: str) -> None:

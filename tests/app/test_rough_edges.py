@@ -130,6 +130,16 @@ def test_run_reads_and_writes_text_in_any_locale():
     assert result.stdout == said.encode("cp1252", "backslashreplace") and b"\\u" in result.stdout
 
 
+@pytest.mark.parametrize("data", [b"caf\xe9", "fox".encode("utf-16")[:-1]], ids=["latin-1", "cut utf-16"])
+def test_run_refuses_bytes_that_are_no_text(data, monkeypatch):
+    Path("text").write_bytes(data)
+    for flags in ([], ["--chat"], ["--perplexity", "text"]):
+        with open("text") as stdin:
+            monkeypatch.setattr(sys, "stdin", stdin)
+            result = run("run", "source", *flags)
+        assert result.code == 2 and "is not UTF-8 text" in result.err
+
+
 @linux
 @pytest.mark.parametrize(("target", "name"), [("onnx", ""), ("yalm", "/m.yalm"), ("opennmt", "/m.pt"), ("hf", "")])
 def test_a_path_that_is_not_utf8(target, name):
