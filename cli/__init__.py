@@ -21,9 +21,9 @@ from .repeats import refuse_lost_values
 from .streams import drop_unwritable, prepare_streams
 
 COMMANDS = {
-    "export": "Write a model for TensorRT-LLM, OpenNMT-py, yalm, ONNX or Hugging Face.",
+    "export": "Write a model as Hugging Face, TensorRT-LLM, GGUF, yalm, ONNX or OpenNMT-py files.",
     "inspect": "Show what a checkpoint is, and which targets can take it.",
-    "plan": "List the ways to serve a model on some GPUs, and recommend one.",
+    "plan": "List the ways to serve a model with TensorRT-LLM on some GPUs, and recommend one.",
     "verify": "Prove an export against its source.",
     "run": "Generate text from an export or a source.",
     "build": "Build a TensorRT-LLM engine from an export.",

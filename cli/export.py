@@ -27,6 +27,7 @@ from .flags import (
 from .printing import human_bytes, print_json, say, show, warn
 from .progress import progress_display
 
+_PLACES = "SOURCE is a folder, a file, a Hugging Face id (org/name[@revision]) or URL, or s3://BUCKET/KEY."
 _METAVARS = {"size": "SIZE", "calibrate": "FILE"}
 """By the last word of a flag."""
 
@@ -47,7 +48,7 @@ def command() -> None:
 def _command_for(exporter: Exporter[Any]) -> click.Command:
     @click.command(
         exporter.name,
-        help=f"{exporter.summary}\n\nSOURCE is a folder, a file, a Hugging Face id (org/name[@revision]) or a URL.",
+        help=f"{exporter.summary}\n\n{_PLACES}",
         short_help=exporter.summary,
         epilog="\n  ".join(["\b\nExamples:", *exporter.examples]) if exporter.examples else None,
         params=[_flag(field) for field in dataclasses.fields(exporter.options)],

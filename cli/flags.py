@@ -68,12 +68,20 @@ drop_flag = click.option(
     "--drop", metavar="FEATURE", multiple=True, help="Leave out a feature that the target lacks, such as rope-scaling."
 )
 dry_run_flag = click.option("--dry-run", is_flag=True, help="Check and list what would be written, reading no weights.")
-threads_flag = click.option("--threads", type=int, metavar="N", help="Default: by the cores and memory available.")
-max_memory_flag = click.option("--max-memory", metavar="SIZE", help="Hold no more than this, such as 512MB.")
+threads_flag = click.option(
+    "--threads", type=int, metavar="N", help="How many threads work at once. Default: by the cores and memory."
+)
+max_memory_flag = click.option(
+    "--max-memory",
+    metavar="SIZE",
+    help="Write within this much memory, such as 512MB. It does not bound verifying or calibrating.",
+)
 label_flag = click.option(
     "--label", metavar="KEY=VALUE", multiple=True, callback=_pairs, help="Record a fact of your own in the manifest."
 )
-ray_flag = click.option("--ray", metavar="ADDRESS", help="Run on this Ray cluster.")
+ray_flag = click.option(
+    "--ray", metavar="ADDRESS", help="Write on this running Ray cluster: auto, HOST:PORT or ray://HOST:PORT."
+)
 tokenizer_flag = click.option("--tokenizer", metavar="PATH", help="Use this tokenizer file or folder.")
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
 quiet_flag = click.option("--quiet", "-q", is_flag=True, help="Print only warnings and errors.")

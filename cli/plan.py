@@ -26,7 +26,7 @@ _ROW = "{:<2}{:<9}{:>3}{:>4}  {:<14}{:>12}{:>14}{:>14}  {}"
 @source_flags
 @json_flag
 def command(source: str, gpus: str, as_json: bool, **arguments: Any) -> None:
-    """List the ways to serve a model on some GPUs, and recommend one. No weights are read."""
+    """List the ways to serve a model with TensorRT-LLM on some GPUs, and recommend one. No weights are read."""
     found = plan(source, gpus, **arguments)
     warn(found.warnings)
     if as_json:

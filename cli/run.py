@@ -43,7 +43,7 @@ Examples:
 @click.option("--top-p", type=float, metavar="P", help="Sample among the likeliest tokens that hold this probability.")
 @click.option("--seed", type=click.IntRange(0), metavar="N", help="Make sampling repeatable.")
 @tokenizer_flag
-@click.option("--threads", type=click.IntRange(1, 1024), metavar="N", help="Default: every available processor.")
+@click.option("--threads", type=click.IntRange(1, 1024), metavar="N", help="Default: one for each processor.")
 @json_flag
 def command(
     model: str,

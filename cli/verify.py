@@ -37,7 +37,7 @@ Examples:
 def command(out: str, as_json: bool, **arguments: Any) -> int:
     """Prove an export: its checksums, structure, values, logits and tokens. Exits 3 if any is wrong.
 
-    The manifest's --lora, --set, --drop and --tokenizer are applied again, unless they are given here.
+    The manifest's --lora, --config, --set, --drop and --tokenizer are applied again, unless they are given here.
     """
     try:
         report, failure = verify(out, **arguments), None

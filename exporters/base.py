@@ -32,7 +32,7 @@ class Options:
         None, "Of a model with vision or audio: all of it (hf only), or its language model.", choices=("all", "text")
     )
     include: tuple[str, ...] = option(
-        (), "Copy the source's files that match this pattern into the output folder.", kind=list_of(text)
+        (), "Copy the source's files that match this pattern. Only for an output that is a folder.", kind=list_of(text)
     )
 
     def dtype_for(self, model: Model) -> DType:
