@@ -34,8 +34,8 @@ def open_runner(source: str, tokenizer: str | None = None, threads: int | None =
                 "The C++ engine was not built, so numpy runs this, slowly. Reinstall with a C++20 compiler.",
             )
         )
-    text = model.require_tokenizer("weightcast run")
-    return _with_tokenizer("numpy", NumpySession(model), text, model.generation.stop_ids, warnings)
+    found = model.require_tokenizer("weightcast run")
+    return _with_tokenizer("numpy", NumpySession(model), found, model.generation.stop_ids, warnings)
 
 
 def _native(path: Path, given: str | None, threads: int | None) -> Runner:
@@ -47,7 +47,8 @@ def _native(path: Path, given: str | None, threads: int | None) -> Runner:
 
         return load(path, tokenizer=given).tokenizer
 
-    if (given or (session.tokenizer_caveat and _has_tokenizer_json(path))) and (exact := tokenizer()):
+    needs_library = given or (session.tokenizer_caveat and _has_tokenizer_json(path))
+    if needs_library and (exact := tokenizer()):
         return _with_tokenizer("native", session, exact, session.stop_ids)
     caveat = Coded(
         "longest-match",

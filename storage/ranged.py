@@ -21,7 +21,7 @@ CHUNK_BYTES = 256 << 10
 
 
 class Interrupted(Exception):
-    """A failure that may pass. Its message holds no URL, since a URL may be signed."""
+    """A failure that another attempt may not meet. Its message holds no URL, since a URL may be signed."""
 
     def __init__(self, cause: str, wait: float = 0) -> None:
         super().__init__(cause)

@@ -95,9 +95,6 @@ def _no_such_path(path: str) -> InputError:
     folder, name = os.path.split(path.rstrip("/\\"))
     if close := difflib.get_close_matches(name, LocalLocation(folder).names(), n=1):
         return InputError(f"{path} does not exist. Did you mean {os.path.join(folder, close[0])}?")
-    hub = (
-        f" For the Hugging Face model of that name, write hf://{path}."
-        if "/" in path and _HUB_ID.fullmatch(path)
-        else ""
-    )
-    return InputError(f"{path} does not exist.{'' if path.endswith(_FILE_ENDINGS) else hub}")
+    if "/" in path and _HUB_ID.fullmatch(path) and not path.endswith(_FILE_ENDINGS):
+        return InputError(f"{path} does not exist. For the Hugging Face model of that name, write hf://{path}.")
+    return InputError(f"{path} does not exist.")

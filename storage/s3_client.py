@@ -22,10 +22,10 @@ R = TypeVar("R")
 CONNECTIONS = 64
 MISSING = ("NoSuchKey", "404")
 DENIED = ("AccessDenied", "403")
-_BAD_KEYS = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken")
 UNSUPPORTED = ("NotImplemented", "501", "InvalidRequest", "InvalidArgument", "MethodNotAllowed")
 """How stores say that they lack a request or a header."""
-_PASSING = (
+_BAD_KEYS = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken")
+_TRANSIENT = (
     "SlowDown",
     "RequestTimeout",
     "InternalError",
@@ -33,7 +33,7 @@ _PASSING = (
     "OperationAborted",
     "ConditionalRequestConflict",
 )
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 _creating = threading.Lock()
 
 
@@ -80,7 +80,7 @@ class Link:
 
 class _Failure(NamedTuple):
     code: str
-    may_pass: bool
+    is_transient: bool
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ class Bucket:
                 return reply
             if reply.code in tolerate:
                 return None
-            if not (reply.may_pass and attempts.retry(most=self._most_attempts(reply))):
+            if not (reply.is_transient and attempts.retry(most=self._most_attempts(reply))):
                 raise _explain(reply.code, operation, self.url(arguments.get("Key") or arguments.get("Prefix", "")))
 
     def _most_attempts(self, failure: _Failure) -> int | None:
@@ -137,7 +137,7 @@ class Bucket:
         except exceptions.ClientError as error:
             code = error.response["Error"].get("Code") or type(error).__name__
             status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-            reply = _Failure(code, code in _PASSING or status in _PASSING_STATUSES)
+            reply = _Failure(code, code in _TRANSIENT or status in _TRANSIENT_STATUSES)
         except exceptions.BotoCoreError as error:
             network = exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError
             return _Failure(type(error).__name__, isinstance(error, network))

@@ -23,11 +23,12 @@ from .weights import Weights
 
 def rounded_at_run_time(model: Model) -> list[str]:
     """What a GPU rounds when it runs this model, in words."""
-    kinds = {_kind(each.parts) for each in quantized_under(model.tensors.values())}
+    kinds = {_input_scheme(each.parts) for each in quantized_under(model.tensors.values())}
     return [*(["activations"] if kinds - {None} else []), *(["the kv cache"] if model.quantization.kv_scales else [])]
 
 
-def _kind(parts: Parts) -> str | None:
+def _input_scheme(parts: Parts) -> str | None:
+    """How a kernel rounds the activations that meet this weight, if it does."""
     is_weight_only = parts.weight_only or (parts.scheme == "nvfp4" and not parts.input_scales)
     return None if is_weight_only else SCHEMES[parts.scheme].activations
 
@@ -55,7 +56,7 @@ class _RoundingWeights(Weights):
 
 
 def _rounded(x: Array, parts: Parts) -> Array:
-    kind, tokens = _kind(parts), from_array(np.ascontiguousarray(x, F32))
+    kind, tokens = _input_scheme(parts), from_array(np.ascontiguousarray(x, F32))
     if kind is None:
         return x
     scale = max((scale.numpy(F32).item() for scale in parts.input_scales), default=None)

@@ -63,7 +63,8 @@ class S3Destination(Destination):
             self._workspace.acquire()
             self._published = self._workspace.lease.notes.get("job") == job
             self.close(keep=True)
-            self._published = self.bucket.link.giving_up = False
+            self._published = False
+            self.bucket.link.giving_up = False
 
     def _replaced(self) -> list[str]:
         """The files that must go: an earlier export, or what an interrupted publishing left."""

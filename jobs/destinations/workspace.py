@@ -33,7 +33,7 @@ class Workspace:
             self.path.mkdir(parents=True, exist_ok=True)
             with suppress(FileNotFoundError):  # The job before may be removing the folder right now.
                 self._take_lock()
-        if self._moves.exists():
+        if self.is_unsettled:
             self._settle()
 
     def _take_lock(self) -> None:
@@ -51,7 +51,7 @@ class Workspace:
         """Unlock, and remove the folder unless it is to be kept or holds the only copy of an earlier output."""
         if self._descriptor is None:
             return
-        remove = not keep and not self._moves.exists()
+        remove = not keep and not self.is_unsettled
         if remove:
             self._clear()
             with suppress(OSError):
