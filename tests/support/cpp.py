@@ -3,7 +3,7 @@
 import fcntl
 import subprocess
 
-from support.tools import ROOT
+from .tools import ROOT
 
 SOURCES = ROOT / "engines/cpp"
 

@@ -1,17 +1,15 @@
 """Exports of tiny models without their manifests, and ways to edit them that use none of weightcast's code."""
 
 import argparse
-import atexit
 import functools
 import json
 import shutil
-import tempfile
 from contextlib import contextmanager
-from pathlib import Path
 
 import weightcast
 
 from .models import tiny
+from .tools import lasting_folder
 
 NAMES = {"yalm": "model.yalm", "opennmt": "model.pt"}
 TILED = {"vocab_size": 384, "hidden_size": 256, "num_attention_heads": 8, "head_dim": 64, "intermediate_size": 512}
@@ -30,8 +28,7 @@ def foreign_copy(folder, case, target, **options):
 
 @functools.cache
 def _exported(case, target, options):
-    folder = Path(tempfile.mkdtemp(prefix="weightcast-export-"))
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    folder = lasting_folder()
     weightcast.export(source_of(case).path, folder / NAMES.get(target, "model"), target, **json.loads(options))
     for manifest in folder.rglob("*weightcast.json"):
         manifest.unlink()

@@ -1,12 +1,9 @@
 """Tiny transformers models with every weight, norm and bias random, saved as Hugging Face folders."""
 
-import atexit
 import functools
 import importlib
 import json
 import pkgutil
-import shutil
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,6 +26,7 @@ from .sizes import (  # noqa: F401
     VOCAB,
     WIDTH,
 )
+from .tools import lasting_folder
 
 FAMILIES = {
     "llama": ("llama", LLAMA),
@@ -120,7 +118,7 @@ def _tiny(case, dtype, seed, changes):
     for name, buffer in module.named_buffers():
         if name in stored and buffer.ndim == 1 and buffer.is_floating_point():  # The others are causal masks.
             buffer += torch.randn(buffer.shape, generator=generator) * 0.2
-    path = Path(tempfile.mkdtemp(dir=_root())) / case
+    path = lasting_folder() / case
     module.save_pretrained(path)
     for parameter in module.parameters():  # module.float() would also touch the rope tables
         parameter.data = parameter.data.float()
@@ -156,10 +154,3 @@ def _tokenizer_json():
     )
     tokenizer.train_from_iterator([CORPUS], trainer)
     return tokenizer.to_str()
-
-
-@functools.cache
-def _root():
-    root = tempfile.mkdtemp(prefix="weightcast-tiny-")
-    atexit.register(shutil.rmtree, root, ignore_errors=True)
-    return root

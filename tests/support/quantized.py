@@ -3,13 +3,12 @@
 import functools
 import json
 import os
-import tempfile
-from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
 
-from .models import CORPUS, _root
+from .models import CORPUS
+from .tools import lasting_folder
 
 BLOCKS = {"hidden_size": 256, "num_attention_heads": 8, "num_key_value_heads": 4, "num_hidden_layers": 2}
 BLOCKS |= {"head_dim": 32, "intermediate_size": 512}
@@ -20,7 +19,7 @@ TEXT = " ".join([CORPUS, CORPUS.upper(), CORPUS[::-1], CORPUS.title()])
 @functools.cache
 def calibration_file():
     """Also keeps what calibration saves out of the user's own cache."""
-    folder = Path(tempfile.mkdtemp(dir=_root()))
+    folder = lasting_folder()
     os.environ["XDG_CACHE_HOME"] = str(folder)
     (folder / "text.txt").write_text(TEXT, encoding="utf-8")
     return folder / "text.txt"

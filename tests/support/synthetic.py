@@ -1,9 +1,7 @@
 """Small random canonical models, for features that no family has and for sizes that fit no vector."""
 
 import functools
-import tempfile
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
@@ -21,6 +19,7 @@ from weightcast.storage.resolve import locate
 from weightcast.tensors.compose import from_array
 
 from .models import VOCAB, write_tokenizer
+from .tools import lasting_folder
 
 ATTENTION = Attention(6, 2, 10, rope.Rope(500.0, 10))
 PRE, POST = Wiring(Norm()), Wiring(Norm(), "post")
@@ -77,7 +76,7 @@ def random_model(config=PLAIN, **parts):
         noise = random.standard_normal(shape, np.float32)
         is_gain = name.endswith("weight") and not config.first(Norm).offset
         tensors[name] = from_array(noise / shape[1] ** 0.5 if len(shape) > 1 else noise * 0.2 + is_gain, name)
-    return Model(config, tensors, "memory", **{"tokenizer": _tokenizer()[0], "generation": Generation(1, (2,))} | parts)
+    return Model(config, tensors, "memory", **{"tokenizer": _tokenizer(), "generation": Generation(1, (2,))} | parts)
 
 
 def model_for(tokenizer_file):
@@ -88,6 +87,6 @@ def model_for(tokenizer_file):
 
 @functools.cache
 def _tokenizer():
-    folder = tempfile.TemporaryDirectory(prefix="weightcast-tokenizer-")  # Removed when the cache lets go of it.
-    write_tokenizer(Path(folder.name))
-    return find_tokenizer(locate(folder.name)), folder
+    folder = lasting_folder()
+    write_tokenizer(folder)
+    return find_tokenizer(locate(folder))

@@ -1,7 +1,9 @@
-"""The programs that scripts/install-tools installs, and ports for those that are servers."""
+"""What tests take from the machine: the programs of scripts/install-tools, free ports and temporary folders."""
 
+import atexit
 import shutil
 import socket
+import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -14,6 +16,13 @@ def tool(name):
     if not found:
         raise RuntimeError(f"{name} is missing. Run scripts/install-tools.")
     return found
+
+
+def lasting_folder():
+    """An empty folder for what tests share. It is removed when the process ends."""
+    folder = tempfile.mkdtemp(prefix="weightcast-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
 
 
 def free_ports(count):

@@ -4,18 +4,16 @@ Each module here has a `write(out)` that saves every form of one trainer, and ru
 forms, `out/base/CASE` is the Hugging Face folder of each model that they were made from.
 """
 
-import atexit
 import functools
 import os
 import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import pytest
 
-from ..tools import ROOT
+from ..tools import ROOT, lasting_folder
 
 LIBRARIES = ROOT / ".tools" / "trainers"
 LIGHT = ("fsdp", "zero")
@@ -42,6 +40,4 @@ def _root():
     """WEIGHTCAST_TRAINER_FIXTURES names a folder in which to keep the checkpoints between runs."""
     if kept := os.environ.get("WEIGHTCAST_TRAINER_FIXTURES"):
         return Path(kept)
-    root = tempfile.mkdtemp(prefix="weightcast-trainers-")
-    atexit.register(shutil.rmtree, root, ignore_errors=True)
-    return Path(root)
+    return lasting_folder()
