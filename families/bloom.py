@@ -6,14 +6,7 @@ from dataclasses import replace
 
 from . import gpt_neox
 from .base.family import Family
-from .rules import (
-    ALL_BIASES,
-    LAYER_NORM_AND_NO_GATE,
-    Requires,
-    WholeHeads,
-    epsilon,
-    sizes,
-)
+from .rules import ALL_BIASES, LAYER_NORM_AND_NO_GATE, Requires, WholeHeads, epsilon, sizes
 
 NAMES = replace(
     gpt_neox.fused_layer("self_attention").having(

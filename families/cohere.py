@@ -4,21 +4,8 @@ from __future__ import annotations
 
 from . import llama
 from .base.family import Family
-from .naming.steps import (
-    InterleaveRope,
-    RowForEachHead,
-)
-from .rules import (
-    Activation,
-    Key,
-    Rotary,
-    Rule,
-    Switch,
-    Window,
-    all_but_every,
-    epsilon,
-    positive,
-)
+from .naming.steps import InterleaveRope, RowForEachHead
+from .rules import Activation, Key, Rotary, Rule, Switch, Window, all_but_every, epsilon, positive
 from .rules.rope_by_layer import RopeInWindowsOnly
 
 RULES: tuple[Rule, ...] = (

@@ -15,20 +15,8 @@ from ..common.fields import Fields
 from . import mpt
 from .base.family import Family
 from .naming import QKV
-from .naming.steps import (
-    FlattenExperts,
-    Transpose,
-)
-from .rules import (
-    Activation,
-    Draft,
-    Key,
-    Requires,
-    Rotary,
-    Section,
-    WholeHeads,
-    positive,
-)
+from .naming.steps import FlattenExperts, Transpose
+from .rules import Activation, Draft, Key, Requires, Rotary, Section, WholeHeads, positive
 from .rules.rope import rope_sections
 from .rules.stated import is_stated
 

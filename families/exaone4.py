@@ -5,10 +5,7 @@ from __future__ import annotations
 from ..common.fields import Fields
 from . import llama, olmo2
 from .base.family import Family
-from .rules import (
-    Window,
-    all_but_every,
-)
+from .rules import Window, all_but_every
 from .rules.rope_by_layer import RopeInWindowsOnly
 
 

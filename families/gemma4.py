@@ -19,17 +19,7 @@ from . import gemma, llama
 from .base.family import Family
 from .base.wrapper import WITHIN, Wrapper
 from .naming import Naming
-from .rules import (
-    FULL,
-    SLIDING,
-    Activation,
-    Draft,
-    Key,
-    OnlyWith,
-    Requires,
-    layer_types,
-    positive,
-)
+from .rules import FULL, SLIDING, Activation, Draft, Key, OnlyWith, Requires, layer_types, positive
 from .rules.rope_scaling import SHARE
 
 ROPES = {

@@ -6,18 +6,8 @@ from dataclasses import replace
 
 from . import deepseek, llama
 from .base.family import Family
-from .naming.steps import (
-    InterleaveRope,
-)
-from .rules import (
-    Activation,
-    DenseLayersFirst,
-    Rotary,
-    Rule,
-    SharedExperts,
-    flag,
-    grouped_sigmoid_routing,
-)
+from .naming.steps import InterleaveRope
+from .rules import Activation, DenseLayersFirst, Rotary, Rule, SharedExperts, flag, grouped_sigmoid_routing
 from .rules.rope_scaling import SHARE
 
 RULES: tuple[Rule, ...] = (

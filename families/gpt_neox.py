@@ -12,9 +12,7 @@ from ..common.fields import Fields, number
 from . import llama
 from .base.family import Family
 from .naming import QKV, Naming
-from .naming.steps import (
-    InterleaveHeads,
-)
+from .naming.steps import InterleaveHeads
 from .rules import (
     ALL_BIASES,
     LAYER_NORM_AND_NO_GATE,

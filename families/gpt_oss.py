@@ -4,19 +4,8 @@ from __future__ import annotations
 
 from . import llama
 from .base.family import Family
-from .naming.steps import (
-    InterleaveGate,
-    Transpose,
-)
-from .rules import (
-    ExpertLayers,
-    Key,
-    Requires,
-    Rotary,
-    Window,
-    all_but_every,
-    positive,
-)
+from .naming.steps import InterleaveGate, Transpose
+from .rules import ExpertLayers, Key, Requires, Rotary, Window, all_but_every, positive
 from .rules.rope import scaled_by_default
 from .rules.rope_scaling import ORIGINAL
 

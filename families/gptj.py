@@ -11,14 +11,8 @@ from ..canonical.parts.rope import Rope
 from ..common.fields import Fields, count
 from . import gpt
 from .base.family import Family
-from .naming.steps import (
-    InterleaveRope,
-)
-from .rules import (
-    LAYER_NORM_AND_NO_GATE,
-    Draft,
-    WholeHeads,
-)
+from .naming.steps import InterleaveRope
+from .rules import LAYER_NORM_AND_NO_GATE, Draft, WholeHeads
 
 
 class RotaryWidth:

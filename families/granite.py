@@ -16,23 +16,8 @@ from ..common.fields import Fields, count, integer, text
 from . import llama
 from .base.family import Family
 from .naming import Naming
-from .naming.steps import (
-    DepthwiseConv,
-)
-from .rules import (
-    FULL,
-    LINEAR,
-    SILU,
-    Activation,
-    Draft,
-    ExpertLayers,
-    Key,
-    OnlyWith,
-    Rule,
-    flag,
-    layer_types,
-    positive,
-)
+from .naming.steps import DepthwiseConv
+from .rules import FULL, LINEAR, SILU, Activation, Draft, ExpertLayers, Key, OnlyWith, Rule, flag, layer_types, positive
 from .rules.mamba import TimeStepLimit, mamba_modules
 
 

@@ -12,20 +12,8 @@ from ..common.arithmetic import ceil_div
 from ..common.fields import Fields, boolean, count, integer, list_of
 from . import llama
 from .base.family import Family
-from .naming.steps import (
-    DepthwiseConv,
-)
-from .rules import (
-    FULL,
-    Draft,
-    Key,
-    OnlyWith,
-    Rotary,
-    epsilon,
-    flag,
-    layer_types,
-    positive,
-)
+from .naming.steps import DepthwiseConv
+from .rules import FULL, Draft, Key, OnlyWith, Rotary, epsilon, flag, layer_types, positive
 
 CONV = "conv"
 

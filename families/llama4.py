@@ -15,18 +15,8 @@ from . import llama
 from .base.family import Family
 from .base.wrapper import BESIDE, Wrapper
 from .naming import Naming
-from .naming.steps import (
-    InterleaveRope,
-    Transpose,
-)
-from .rules import (
-    FULL,
-    Activation,
-    Draft,
-    ExpertLayers,
-    Rotary,
-    layer_types,
-)
+from .naming.steps import InterleaveRope, Transpose
+from .rules import FULL, Activation, Draft, ExpertLayers, Rotary, layer_types
 from .rules.rope_by_layer import RopeLayers, has_rope
 
 CHUNKED = "chunked_attention"

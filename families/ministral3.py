@@ -10,12 +10,7 @@ from ..canonical.parts.positions import QueryTemperature
 from ..common.fields import Fields, count, number
 from . import llama, mistral
 from .base.family import Family
-from .rules import (
-    Activation,
-    Draft,
-    Rotary,
-    Window,
-)
+from .rules import Activation, Draft, Rotary, Window
 from .rules.rope import rope_sections, scaled_by_default, scaling_section, with_scaling_keys
 from .rules.rope_scaling import ORIGINAL
 

@@ -11,18 +11,7 @@ from ..common.coded import Coded
 from ..common.fields import Fields
 from .base.family import Family
 from .naming import QKV, Naming
-from .rules import (
-    LAYER_NORM_AND_NO_GATE,
-    Draft,
-    Key,
-    Requires,
-    Rule,
-    Section,
-    WholeHeads,
-    epsilon,
-    positive,
-    sizes,
-)
+from .rules import LAYER_NORM_AND_NO_GATE, Draft, Key, Requires, Rule, Section, WholeHeads, epsilon, positive, sizes
 
 
 class MaxBias:

@@ -4,13 +4,7 @@ from __future__ import annotations
 
 from . import llama
 from .base.family import Family
-from .rules import (
-    LAYER_NORM_AND_NO_GATE,
-    Activation,
-    Rotary,
-    epsilon,
-    flag,
-)
+from .rules import LAYER_NORM_AND_NO_GATE, Activation, Rotary, epsilon, flag
 from .rules.rope_scaling import SHARE
 
 NEMOTRON = Family(

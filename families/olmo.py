@@ -4,14 +4,7 @@ from __future__ import annotations
 
 from . import llama
 from .base.family import Family
-from .rules import (
-    Activation,
-    ExpertLayers,
-    Key,
-    Rotary,
-    flag,
-    positive,
-)
+from .rules import Activation, ExpertLayers, Key, Rotary, flag, positive
 
 DEFAULTS = llama.DEFAULTS | {"vocab_size": 50304}
 

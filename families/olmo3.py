@@ -10,13 +10,7 @@ from ..common.coded import Coded
 from ..common.fields import Fields, number
 from . import llama, olmo2
 from .base.family import Family
-from .rules import (
-    SLIDING,
-    Activation,
-    Draft,
-    Window,
-    all_but_every,
-)
+from .rules import SLIDING, Activation, Draft, Window, all_but_every
 from .rules.rope_by_layer import TwoRopes
 
 THETA = 5e5

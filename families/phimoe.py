@@ -13,17 +13,7 @@ from ..common.errors import UnsupportedError
 from ..common.fields import Fields, number
 from . import llama, mistral
 from .base.family import Family
-from .rules import (
-    Activation,
-    Draft,
-    ExpertLayers,
-    Key,
-    Requires,
-    Rotary,
-    Window,
-    flag,
-    positive,
-)
+from .rules import Activation, Draft, ExpertLayers, Key, Requires, Rotary, Window, flag, positive
 from .rules.rope import rope_sections, scaling_section, with_scaling_keys
 from .rules.rope_scaling import ORIGINAL
 

@@ -15,10 +15,7 @@ from . import llama, qwen
 from .base.family import Family
 from .base.wrapper import WITHIN, Wrapper
 from .naming import Naming
-from .naming.steps import (
-    DepthwiseConv,
-    InterleaveHeads,
-)
+from .naming.steps import DepthwiseConv, InterleaveHeads
 from .rules import (
     FULL,
     LINEAR,

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from . import llama
 from .base.family import Family
-from .rules import (
-    Window,
-    flag,
-)
+from .rules import Window, flag
 from .rules.rope_by_layer import RopeLayers, has_rope
 
 SMOLLM3 = Family(

@@ -4,12 +4,7 @@ from __future__ import annotations
 
 from . import gpt_neox, llama
 from .base.family import Family
-from .rules import (
-    Key,
-    Rotary,
-    Switch,
-    flag,
-)
+from .rules import Key, Rotary, Switch, flag
 from .rules.rope_scaling import SHARE
 
 HEAD_NORMS = {"attention.qk_norm": True, "attention.qk_norm_span": "each-head", "attention.qk_norm.bias": False}

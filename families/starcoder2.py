@@ -4,15 +4,7 @@ from __future__ import annotations
 
 from . import llama
 from .base.family import Family
-from .rules import (
-    ALL_BIASES,
-    LAYER_NORM_AND_NO_GATE,
-    Activation,
-    Rotary,
-    Window,
-    epsilon,
-    flag,
-)
+from .rules import ALL_BIASES, LAYER_NORM_AND_NO_GATE, Activation, Rotary, Window, epsilon, flag
 
 STARCODER2 = Family(
     "starcoder2",

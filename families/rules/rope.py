@@ -8,11 +8,7 @@ from typing import Any
 
 from ...canonical.config import Config
 from ...canonical.parts.attention import Attention
-from ...canonical.parts.rope import (
-    LongRopeScaling,
-    Rope,
-    rotary_share,
-)
+from ...canonical.parts.rope import LongRopeScaling, Rope, rotary_share
 from ...common.errors import InputError, UnsupportedError, listing
 from ...common.fields import Fields, number, text
 from .draft import Draft
