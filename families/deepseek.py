@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -15,6 +16,7 @@ from ..common.errors import UnsupportedError
 from ..common.fields import Fields, count, number, text
 from . import llama
 from .base.family import Family
+from .naming import Naming
 from .naming.steps import InterleaveRope
 from .rules import (
     Activation,
@@ -94,6 +96,11 @@ class GreedyRouting:
         return {"topk_method": method, "n_group": router.groups, "topk_group": router.active_groups}
 
 
+def without_drafting_layer(naming: Naming, config: Config) -> Naming:
+    """Multi-token prediction is stored as a layer after the last. Any further one means a wrong count of layers."""
+    return replace(naming, left_out=re.escape(naming.base + naming.layer.format(len(config.layers))))
+
+
 DECODER: tuple[Rule, ...] = (
     *sizes("hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings", group="latent"),
     OneKeyForEachHead(),
@@ -124,9 +131,6 @@ NAMES = [names.having(MODULES, InterleaveRope()) for names in EXPERT_NAMES]
 LATENT_DEFAULTS = llama.DEFAULTS | {"kv_lora_rank": 512, "q_lora_rank": 1536}
 LATENT_DEFAULTS |= {"qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
 FIXED = {"mixer": LatentAttention, "latent.norm.eps": 1e-6}  # whatever rms_norm_eps says
-MULTI_TOKEN_PREDICTION = r"model\.layers\.61\."
-"""The published models have a layer after their last, which only drafts tokens."""
-
 DEEPSEEK_V2 = Family(
     "deepseek_v2",
     "DeepseekV2ForCausalLM",
@@ -162,7 +166,7 @@ DEEPSEEK_V3 = Family(
     | {"n_group": 8, "topk_group": 4, "routed_scaling_factor": 2.5, "norm_topk_prob": True}
     | {"first_k_dense_replace": 3},
     (*DECODER, Requires("rope_interleave", True), grouped_sigmoid_routing(SharedExperts()), DenseLayersFirst()),
-    [replace(names, left_out=MULTI_TOKEN_PREDICTION) for names in NAMES],
+    [replace(names, adapt=without_drafting_layer) for names in NAMES],
     FIXED,
     ships_code=True,
     harmless=["num_mtp_layers"],

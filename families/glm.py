@@ -22,8 +22,6 @@ NAMES = llama.NAMES.having(
     llama.FUSED_MLP | {"attn_out_norm": "post_self_attn_layernorm", "mlp_out_norm": "post_mlp_layernorm"},
     InterleaveRope(),
 )
-MULTI_TOKEN_PREDICTION = r"model\.layers\.(46|92)\."
-"""The published models have a layer after their last, which only drafts tokens."""
 
 GLM = Family(
     "glm",
@@ -46,7 +44,7 @@ GLM4_MOE = Family(
     | {"n_group": 1, "topk_group": 1, "routed_scaling_factor": 1.0, "norm_topk_prob": True}
     | {"first_k_dense_replace": 1, "rms_norm_eps": 1e-5},
     (*RULES, *flag("use_qk_norm", "attention.qk_norm"), grouped_sigmoid_routing(SharedExperts()), DenseLayersFirst()),
-    [replace(names, left_out=MULTI_TOKEN_PREDICTION) for names in deepseek.EXPERT_NAMES],
+    [replace(names, adapt=deepseek.without_drafting_layer) for names in deepseek.EXPERT_NAMES],
     harmless=["num_mtp_layers"],
     synonyms={"num_local_experts": "n_routed_experts"},
 )

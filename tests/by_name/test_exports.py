@@ -168,7 +168,7 @@ def test_a_known_family_with_something_unmodelled_is_kept_as_it_is(change, tmp_p
 
 def test_a_modelled_family_loses_neither_its_further_heads_nor_its_keys(tmp_path):
     source = copied(tmp_path, "deepseek-v3")
-    name = "model.layers.61.eh_proj.weight"
+    name = f"model.layers.{config_of(source)['num_hidden_layers']}.eh_proj.weight"
     edit_tensors(source / WEIGHTS, lambda tensors: tensors | {name: torch.randn(32, 64)})
     edit_json(source / "config.json", num_nextn_predict_layers=1, ep_size=1)
     report = weightcast.export(source, tmp_path / "out", "hf", verify=True)

@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import weightcast
-from support.folders import GONE, assert_computes, copied, edit_json
+from support.folders import GONE, assert_computes, copied, edit_json, edit_tensors
 from support.models import CONTEXT, HEADS, IDS, ORIGINAL, reference_logits, tiny
 from weightcast.families.base.lookup import built_in_families
 
@@ -145,3 +145,17 @@ def test_falcon_as_its_own_code_saved_it(tmp_path):
     early = {"model_type": "RefinedWeb", "architectures": ["RWForCausalLM"], "n_head": HEADS, "n_head_kv": 4}
     edit_json(source / "config.json", **dict.fromkeys(gone, GONE), **early)
     assert_computes(source, tiny("falcon-40b").logits())
+
+
+@pytest.mark.parametrize("case", ["deepseek-v3", "glm4-moe"])
+def test_the_layer_after_the_last_only_drafts_tokens(case, tmp_path):
+    source, layers = copied(tmp_path, case), tiny(case).module.config.num_hidden_layers
+    last, drafting = f"model.layers.{layers - 1}.", f"model.layers.{layers}."
+
+    def with_one_more_layer(tensors):
+        return tensors | {name.replace(last, drafting): each for name, each in tensors.items()}
+
+    edit_tensors(source / "model.safetensors", with_one_more_layer)
+    (warning,) = assert_computes(source, tiny(case).logits()).warnings
+    assert warning.code == "text-model-only" and drafting in warning
+    refusal(source, "has no place for", num_hidden_layers=layers - 1)
