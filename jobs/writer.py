@@ -8,7 +8,8 @@ from dataclasses import replace
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from ..common.errors import AccessError, DiskFullError, InputError, VerificationError
-from ..runtime_formats.manifest import FileRecord, Manifest, file_crc32
+from ..runtime_formats.checksums import file_crc32
+from ..runtime_formats.manifest import FileRecord, Manifest
 from ..runtime_formats.plan import Late, OutputFile, Plan, size_of
 from ..storage.location import Location
 from .destinations.base import Destination, Patch

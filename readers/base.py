@@ -11,7 +11,7 @@ from typing import Any
 from ..canonical.model import Model
 from ..common.errors import InputError, suggestion
 from ..common.fields import Fields
-from ..families.rules.rope import make_way
+from ..families.rules.rope_override import make_way
 from ..storage.location import Location
 
 Overrides = Mapping[str, Any]

@@ -19,8 +19,8 @@ from ..tensors.compose import concat
 from ..tensors.tensor import Tensor
 from .base import Overrides, Reader
 from .common.assemble import as_one_rank, assemble, best_naming
-from .common.config_keys import config_from_keys
-from .common.sharded import count_numbered, guess, require_files
+from .common.config_keys import config_from_keys, guess
+from .common.numbered_files import count_numbered, require_files
 from .tokenizers import find_tokenizer
 
 SHAPES = "params_shapes.json"

@@ -17,8 +17,8 @@ from ..storage.location import Location
 from ..tensors.tensor import Tensor
 from .base import Overrides, Reader
 from .common.assemble import as_one_rank, assemble, best_naming
-from .common.config_keys import config_from_keys
-from .common.sharded import count_numbered, guess, require_files
+from .common.config_keys import config_from_keys, guess
+from .common.numbered_files import count_numbered, require_files
 from .hf.weights import read_weights
 from .meta import read_ranks
 from .meta.names import NAMES, shares_head

@@ -2,21 +2,15 @@
 
 from __future__ import annotations
 
-import hashlib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
-
-from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from ..common.coded import UNCODED, Coded, code_of
 from ..common.errors import InputError
 from ..common.fields import Fields, count, integer, list_of, text
 from ..storage.location import Location
-from ..tensors.dtypes import U8
-from ..tensors.scratch import scratch
-from ..tensors.stored import ByteSource
 from .schema import Key, ListOf, Schema, mapping
 from .text import json_bytes, read_fields
 
@@ -147,35 +141,3 @@ def parse_manifest(fields: Fields) -> Manifest:
     manifest = MANIFEST_V1.read(fields)
     codes = itertools.chain(manifest.warning_codes, itertools.repeat(UNCODED))
     return replace(manifest, warnings=tuple(map(Coded, codes, manifest.warnings)))
-
-
-def file_crc32(checksums: Iterable[int], sizes: Iterable[int]) -> str:
-    """That of a `FileRecord`, from those of the file's consecutive parts."""
-    whole = 0
-    for checksum, size in zip(checksums, sizes, strict=True):
-        whole = crc32_combine(whole, checksum, size)
-    return f"{whole:08x}"
-
-
-def crc32_of(source: ByteSource, offset: int = 0, size: int | None = None) -> int:
-    """The checksum of a file, or of a range of it."""
-    checksum = 0
-    for block in _blocks(source, offset, source.size if size is None else offset + size):
-        checksum = crc32(block, checksum)
-    return checksum
-
-
-def sha256_of(source: ByteSource) -> str:
-    digest = hashlib.sha256()
-    for block in _blocks(source, 0, source.size):
-        digest.update(block)
-    return digest.hexdigest()
-
-
-def _blocks(source: ByteSource, start: int, end: int) -> Iterator[memoryview]:
-    """Each is valid until the next."""
-    with scratch((source.block_bytes,), U8) as buffer:
-        for at in range(start, end, len(buffer)):
-            block = buffer[: end - at].data
-            source.read_into(block, at)
-            yield block

@@ -5,7 +5,8 @@ from __future__ import annotations
 from concurrent.futures import Executor
 
 from ..common.errors import listing
-from ..runtime_formats.manifest import FileRecord, Manifest, crc32_of, file_crc32, manifest_name, sha256_of
+from ..runtime_formats.checksums import crc32_of, file_crc32, sha256_of
+from ..runtime_formats.manifest import FileRecord, Manifest, manifest_name
 from ..storage.location import Location
 from .report import Step, counted, judged
 

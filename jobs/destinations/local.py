@@ -10,7 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...common.errors import DiskFullError
-from ...runtime_formats.manifest import crc32_of, manifest_name
+from ...runtime_formats.checksums import crc32_of
+from ...runtime_formats.manifest import manifest_name
 from ...runtime_formats.plan import Plan
 from ...storage import disk
 from ...storage.local import LocalFile, LocalLocation, close_files

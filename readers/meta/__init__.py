@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -18,8 +17,8 @@ from ...storage.location import Location
 from ...tensors.tensor import Tensor
 from ..base import Overrides, Reader
 from ..common.assemble import assemble, best_naming
-from ..common.config_keys import config_from_keys
-from ..common.sharded import MOST_FILES, count_numbered, guess, matrix, require_files
+from ..common.config_keys import config_from_keys, guess, matrix
+from ..common.numbered_files import MOST_FILES, count_numbered, require_files
 from ..common.tensor_parallel import Slices, slices_by_name
 from ..tokenizers import find_tokenizer
 from ..tokenizers.ranks import LLAMA3_RANKS, LLAMA3_SPECIALS
@@ -66,14 +65,14 @@ def read(source: Location, overrides: Overrides) -> Model:
 def read_ranks(folder: Location, query_rows: int) -> dict[str, list[Tensor]]:
     """The slices of each tensor. The rows of q that one rank holds tell how many ranks there must be."""
 
-    def files(total: int) -> Iterator[Location]:
+    def files(total: int) -> list[Location]:
         return require_files(folder, (f"consolidated.{index:02}.pth" for index in range(total)))
 
     ranks = {str(file): read_state_dict(file) for file in files(count_numbered(folder, _RANK_FILE) or 1)}
     name, first = next(iter(ranks.items()))
     total, rest = divmod(query_rows, matrix(first, NAMES.name_of("attn.q", layer=0), name).rows)
     if len(ranks) < total < MOST_FILES and not rest:
-        files(total)
+        files(total)  # This names those that are missing.
     return slices_by_name(ranks)
 
 

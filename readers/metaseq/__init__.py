@@ -15,8 +15,7 @@ from ...storage.location import Location
 from ...tensors.tensor import Tensor
 from ..base import Overrides, Reader
 from ..common.assemble import assemble, best_naming
-from ..common.config_keys import config_from_keys
-from ..common.sharded import guess, matrix
+from ..common.config_keys import config_from_keys, guess, matrix
 from ..common.tensor_parallel import slices_by_name
 from ..tokenizers import find_tokenizer
 from .files import Checkpoint, FileSet, find_files, is_checkpoint_file

@@ -10,7 +10,7 @@ from ...common.errors import InputError, listing
 from ...runtime_formats.torch.reader import Record, read_torch, state_dict
 from ...storage.location import Location
 from ...tensors.tensor import Tensor
-from ..common.sharded import MOST_FILES, require_files
+from ..common.numbered_files import MOST_FILES, require_files
 
 _FILE = re.compile(r"(?P<stem>.+?)(-model_part-(?P<part>\d{1,3}))?(-shard(?P<shard>\d{1,4}))?\.pt")
 _UNNUMBERED = re.compile(r"reshard.*|restored|.*consolidated")

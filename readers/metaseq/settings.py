@@ -10,7 +10,7 @@ from ...common.errors import InputError, UnsupportedError
 from ...common.fields import Fields, boolean, count, text
 from ...families import family_for
 from ..base import Overrides
-from ..common.sharded import guess, matrix
+from ..common.config_keys import guess, matrix
 from ..common.tensor_parallel import Slices
 from .files import Checkpoint, FileSet
 from .flat import flat_lengths
