@@ -10,6 +10,7 @@ from typing import Any
 
 from ..canonical.model import Model
 from ..common.errors import InputError
+from ..readers.hf.text_model import text_model_of
 from ..runtime_formats.manifest import Job
 from ..storage.location import Location
 from ..storage.resolve import locate
@@ -23,7 +24,7 @@ from .planning import drop_features, feature_names, parse_options, plan_export
 from .provenance import job_of
 from .strictness import Strictness
 
-_READERS = Readers(layout_of, load)
+_READERS = Readers(layout_of, load, text_model_of)
 
 
 def verify(

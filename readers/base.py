@@ -17,6 +17,8 @@ from ..storage.location import Location
 Overrides = Mapping[str, Any]
 """From `--set`: keys of a Hugging Face config.json, dotted where they are nested, whatever the layout."""
 
+KEEP_BOTH = "To keep both, use --set tie_word_embeddings=false."
+
 
 @dataclass(frozen=True)
 class Reader:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from concurrent.futures import Executor
 
 from ..canonical.model import Model
-from ..readers.common.checks import differing_blocks
+from ..runtime_formats.checks import differing_blocks
 from ..runtime_formats.manifest import Manifest
 from ..tensors.dtypes import F32
 from ..tensors.quantized_views import is_view_of_quantized, parts_of, quantized_under

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from ..canonical.model import Model
 from ..common.errors import InputError
 from ..jobs.threads import MOST_THREADS, usable_cores
-from ..readers.hf.text_model import text_model_of
 from ..runtime_formats.manifest import Manifest, read_manifest
 from ..runtime_formats.quantized import without_losses
 from ..storage.location import Location
@@ -36,6 +35,7 @@ class Readers(NamedTuple):
 
     layout_of: Callable[[Location], str | None]
     load: Callable[[Location], Model]
+    text_model_of: Callable[[Model], Model]
 
 
 class Verification:
@@ -94,7 +94,7 @@ class Verification:
         steps["structure"], export = check_structure(self._location, target, rules, source, self._readers.load, pool)
         self._warnings = without_losses(export.model.warnings) if export else ()
         if export and source and is_text_model_of(export, source):
-            source = text_model_of(source)
+            source = self._readers.text_model_of(source)
             reference = reference and reference._replace(model=source)
         if export and source and not (export.model.is_modelled and source.is_modelled):
             steps |= check_by_name(export, source, reference, pool)

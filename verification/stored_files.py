@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..canonical.checkpoint import Checkpoint
 from ..canonical.model import Model
 from ..common.errors import InputError
-from ..readers.common.checks import AGAIN
+from ..runtime_formats.checks import AGAIN
 from ..runtime_formats.safetensors import read_safetensors
 from ..runtime_formats.text import as_utf8
 from ..storage.location import Location

@@ -13,7 +13,7 @@ import numpy as np
 from ..canonical.checkpoint import WIDE_FLOATS, Checkpoint
 from ..canonical.model import Model
 from ..common.errors import listing
-from ..readers.common.checks import differing_blocks
+from ..runtime_formats.checks import differing_blocks
 from ..tensors.tensor import Tensor
 from .tensor_values import Comparison, compare_tensors
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from ..canonical.model import Model
 from ..canonical.tokenizer import Tokenizer
 from ..common.errors import InputError, UnsupportedError, listing
-from ..readers.common.checks import AGAIN
+from ..runtime_formats.checks import AGAIN
 from ..runtime_formats.manifest import read_manifest
 from .export import Export
 from .report import Step, first_difference, judged

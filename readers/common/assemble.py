@@ -12,9 +12,10 @@ from ...canonical.model import Model
 from ...common.coded import Coded
 from ...common.errors import InputError, listing
 from ...families.naming import Naming, Slot
+from ...runtime_formats.checks import Same
 from ...tensors.compose import concat
 from ...tensors.tensor import Tensor
-from .checks import KEEP_BOTH, Same
+from ..base import KEEP_BOTH
 from .tensor_parallel import Joiner, Slices
 from .wrapped_names import no_part_warnings
 

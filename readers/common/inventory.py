@@ -6,9 +6,9 @@ from collections.abc import Collection, Mapping
 
 from ...canonical.parts.tensor_spec import Shape
 from ...common.errors import InputError, listing
+from ...runtime_formats.checks import AGAIN
 from ...tensors.dtypes import DType, name_of
 from ...tensors.tensor import Tensor
-from .checks import AGAIN
 
 
 class Inventory:

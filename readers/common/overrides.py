@@ -9,8 +9,8 @@ from ...canonical.parts.attention import Attention
 from ...common.coded import Coded
 from ...common.fields import Fields
 from ...families import family_expressing, family_for
-from ..base import Overrides, overridden
-from .checks import KEEP_BOTH, Same
+from ...runtime_formats.checks import Same
+from ..base import KEEP_BOTH, Overrides, overridden
 
 LOST = {
     "sliding_window": "The checkpoint stores no sliding window. If the model has one, add --set sliding_window=N.",

@@ -13,10 +13,10 @@ from ...canonical.parts.tensor_spec import TensorSpec
 from ...common.coded import Coded
 from ...common.errors import InputError
 from ...families.naming import Slot
+from ...runtime_formats.checks import Same, differing_blocks
 from ...tensors.compose import concat, split
 from ...tensors.dtypes import F64
 from ...tensors.tensor import Tensor
-from .checks import Same, differing_blocks
 
 Slices = Mapping[str, Sequence[Tensor]]
 """By the checkpoint's name for a tensor, what each rank holds of it. Without tensor parallelism there is one rank."""

@@ -10,10 +10,10 @@ from ...canonical.model import Model
 from ...canonical.quantization import Quantization
 from ...families import Family
 from ...families.naming import Slot
+from ...runtime_formats.checks import Zero
 from ...runtime_formats.quantized import Decoded
 from ...tensors.tensor import Tensor
 from ..common.assemble import best_naming
-from ..common.checks import Zero
 from .tensors import assemble_hf
 
 _SPARE_BIAS = "is not zero, but the config has no place for it. Correct the config with --set KEY=VALUE."

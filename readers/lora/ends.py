@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ...common.errors import InputError
+from ...runtime_formats.checks import differing_blocks
 from ...tensors.tensor import Tensor
-from ..common.checks import differing_blocks
 from .adapter import Adapter, Change
 from .by_name import apply_changes
 from .places import Parameters

@@ -12,11 +12,11 @@ from typing import Any
 from ...common.coded import Coded
 from ...common.errors import InputError
 from ...common.fields import Fields, list_of, text
+from ...runtime_formats.checks import AGAIN
 from ...runtime_formats.safetensors import read_safetensors
 from ...runtime_formats.torch.reader import Record, read_torch
 from ...storage.location import Location
 from ...tensors.tensor import Tensor
-from ..common.checks import AGAIN
 
 _OLD_NAMES = {
     r"(layer_norm\w*)\.a_2$": r"\1.weight",

@@ -9,11 +9,11 @@ from ...canonical.config import Config
 from ...canonical.model import Check, Generation, Model
 from ...canonical.rewrite import fold_embedding_scale
 from ...common.coded import Coded
+from ...runtime_formats.checks import Same, Zero, is_zero
 from ...storage.location import Location
 from ...tensors.dtypes import BF16, F16, F32
 from ...tensors.tensor import Tensor
 from ..base import Overrides
-from ..common.checks import Same, Zero, is_zero
 from ..common.inventory import Inventory
 from ..common.overrides import apply_overrides
 from .files import Saved, read_saved

@@ -17,7 +17,7 @@ from ...canonical.parts.wiring import Placement, Wiring
 from ...common import limits
 from ...common.errors import InputError, UnsupportedError, suggestion
 from ...common.fields import Fields, boolean, count, integer, number, text
-from ..common.checks import AGAIN
+from ...runtime_formats.checks import AGAIN
 
 TABLE_ROWS = 5000
 """The rows of every position table."""

@@ -13,10 +13,11 @@ from ...common.errors import InputError, UnsupportedError, listing
 from ...common.fields import Fields
 from ...families import Family, family_for
 from ...families.naming import Slot
+from ...runtime_formats.checks import Same
 from ...storage.location import Location
 from ...tensors.tensor import Tensor
+from ..base import KEEP_BOTH
 from ..common.assemble import best_naming, name_holding
-from ..common.checks import KEEP_BOTH, Same
 from . import frozen, litgpt, megatron, torchtitan, torchtune
 from .dialect import Dialect
 from .saved import Saved

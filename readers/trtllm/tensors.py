@@ -13,11 +13,11 @@ from ...canonical.parts.layer import Layer
 from ...canonical.parts.mlp import Mlp
 from ...common.arithmetic import ceil_div
 from ...common.errors import InputError
+from ...runtime_formats.checks import AGAIN, Same, Zero
 from ...storage.location import Location
 from ...tensors.compose import concat, split
 from ...tensors.measured import peak_of
 from ...tensors.tensor import Tensor
-from ..common.checks import AGAIN, Same, Zero
 from .config import Checkpoint
 from .rank import Rank
 

@@ -16,8 +16,8 @@ from ...canonical.parts.wiring import Wiring
 from ...common import limits
 from ...common.errors import InputError, UnsupportedError, listing
 from ...common.fields import Fields, count, integer, list_of, number, text
+from ...runtime_formats.checks import AGAIN
 from ...runtime_formats.text import parse_json
-from ..common.checks import AGAIN
 from . import version1, version2
 
 _ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "gelu": "gelu-tanh"}

@@ -5,10 +5,10 @@ from __future__ import annotations
 from ...canonical.model import Model
 from ...common.errors import InputError, suggestion
 from ...common.fields import Fields, text
+from ...runtime_formats.checks import AGAIN
 from ...runtime_formats.safetensors import read_safetensors
 from ...storage.location import Location
 from ..base import Overrides
-from ..common.checks import AGAIN
 from ..common.inventory import Inventory
 from ..common.overrides import apply_overrides
 from .config import extended_version, read_extended_config, read_upstream_config

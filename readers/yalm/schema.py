@@ -11,7 +11,7 @@ from typing import Any
 
 from ...common.errors import InputError, suggestion
 from ...common.fields import Fields
-from ..common.checks import AGAIN
+from ...runtime_formats.checks import AGAIN
 
 
 @dataclass(frozen=True)

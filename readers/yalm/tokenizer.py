@@ -13,12 +13,12 @@ from ...common import limits
 from ...common.coded import Coded
 from ...common.errors import InputError
 from ...common.fields import Fields, boolean, integer, list_of, text
+from ...runtime_formats.checks import AGAIN
 from ...runtime_formats.safetensors import read_safetensors
 from ...runtime_formats.text import parse_json
 from ...storage.location import Location
 from ...tensors.dtypes import U8
 from ...tensors.tensor import Tensor
-from ..common.checks import AGAIN
 from ..common.inventory import Inventory
 from .config import embedded_json
 

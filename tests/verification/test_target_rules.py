@@ -32,8 +32,7 @@ def test_every_target_has_rules():
 
 
 def test_no_step_names_a_target():
-    """A step may use what all readers share, and take the language model out of a source with vision."""
-    quoted = re.compile(rf"\"({'|'.join(registry.TARGETS)})\"|from \.+readers(?!\.common|\.hf\.text_model)")
+    quoted = re.compile(rf"\"({'|'.join(registry.TARGETS)})\"|from \.+readers")
     steps = (file for file in Path(verification.__file__).parent.glob("*.py") if "transformers" not in file.name)
     found = [line for file in steps for line in file.read_text().splitlines() if quoted.search(line)]
     assert found == []

@@ -15,8 +15,8 @@ from ...canonical.parts.norm import Norm
 from ...common.errors import InputError, listing
 from ...common.fields import Fields, boolean, integer, list_of, text
 from ...families import family_for
-from ...readers.common.checks import AGAIN, differing_blocks
 from ...readers.hf.generation import generation_file
+from ...runtime_formats.checks import AGAIN, differing_blocks
 from ...runtime_formats.manifest import read_manifest
 from ...tensors.dtypes import E4M3, E5M2
 from ..export import Export

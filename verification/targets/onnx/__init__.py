@@ -7,9 +7,9 @@ from ....canonical.model import Model
 from ....common.errors import InputError
 from ....engines.onnx_session import OnnxSession
 from ....families import family_for
-from ....readers.common.checks import AGAIN
 from ....readers.common.generation import read_generation
 from ....readers.tokenizers import find_tokenizer
+from ....runtime_formats.checks import AGAIN
 from ....runtime_formats.onnx import GRAPH_FILE, read_onnx
 from ....runtime_formats.text import read_fields
 from ....storage.location import Location

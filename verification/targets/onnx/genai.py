@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ....canonical.model import Model
 from ....common.fields import Fields, integer
-from ....readers.common.checks import AGAIN
+from ....runtime_formats.checks import AGAIN
 from ....runtime_formats.onnx import GRAPH_FILE
 from ....runtime_formats.text import read_fields
 from ....storage.location import Location

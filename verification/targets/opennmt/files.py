@@ -9,9 +9,9 @@ import yaml
 from ....canonical.model import Model
 from ....common.errors import InputError
 from ....common.fields import Fields, list_of, text
-from ....readers.common.checks import AGAIN
 from ....readers.opennmt.files import read_saved
 from ....readers.opennmt.tokenizer import subword_model
+from ....runtime_formats.checks import AGAIN
 from ....runtime_formats.text import decode
 from ....storage.location import Location
 from ...export import Export

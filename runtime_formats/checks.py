@@ -1,4 +1,4 @@
-"""Checks of what a reader assumed about values. They run before an export writes, since loading reads no weights."""
+"""Checks of what files hold only as a copy or as padding. A reader defers them, since loading reads no weights."""
 
 from __future__ import annotations
 
@@ -7,13 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...common.errors import InputError
-from ...tensors import kernels
-from ...tensors.dtypes import F64, Array
-from ...tensors.tensor import Tensor
+from ..common.errors import InputError
+from ..tensors import kernels
+from ..tensors.dtypes import F64, Array
+from ..tensors.tensor import Tensor
 
 AGAIN = "Export the model again."
-KEEP_BOTH = "To keep both, use --set tie_word_embeddings=false."
 
 
 @dataclass(frozen=True)
