@@ -51,8 +51,7 @@ class Key:
         checked_path(self.path)
 
     def read(self, fields: Fields, draft: Draft) -> None:
-        optional = self.optional or self.kind is boolean
-        default = [self.null] if optional else []
+        default = [self.null] if self.optional or self.kind is boolean else []
         draft[self.path] = fields.get(self.name, self.kind, *default)
         if self.path == "layers":
             limits.within(f"{fields.origin}: {self.name}", draft["layers"], limits.LAYERS)

@@ -95,10 +95,8 @@ class RopeLayers:
 
 
 def has_rope(fields: Fields, layer: int) -> bool:
-    interval, listed = (
-        fields.get("no_rope_layer_interval", count, 4),
-        fields.get("no_rope_layers", list_of(boolean), ()),
-    )
+    interval = fields.get("no_rope_layer_interval", count, 4)
+    listed = fields.get("no_rope_layers", list_of(boolean), ())
     if listed and layer >= len(listed):
         raise InputError(f"{fields.origin}: no_rope_layers ends before the last layer. Correct it with --set.")
     return listed[layer] if listed else (layer + 1) % interval != 0

@@ -32,6 +32,7 @@ def attention(file: ModelFile, draft: Draft) -> None:
         keys.get("rope.freq_base_swa", number, 1e4), keys.get("rope.dimension_count_swa", count, full_rope.dims)
     )
     own = file.layers - keys.get("attention.shared_kv_layers", integer, 0)
+    # A full layer shares the keys of the last layer that has its own, and a local layer those of the one before.
     sources = [None if layer < own else own - 1 - bool(is_local(layer)) for layer in range(file.layers)]
     keeps_v = [
         f"blk.{layer if source is None else source}.attn_v.weight" in file.tensors

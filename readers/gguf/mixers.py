@@ -25,9 +25,8 @@ def latent_attention(file: ModelFile, draft: Draft) -> None:
     head_dim = keys.get("attention.key_length_mla", count, None) or draft.head_dim
     found = read_rope(file, draft.head_dim)
     draft["latent.heads"], draft["latent.plain_dim"] = draft["attention.heads"], head_dim - found.dims
-    draft["latent.value_dim"] = keys.get("attention.value_length_mla", count, None) or keys.get(
-        "attention.value_length", count
-    )
+    value_dim = keys.get("attention.value_length_mla", count, None)
+    draft["latent.value_dim"] = value_dim or keys.get("attention.value_length", count)
     draft["latent.kv_rank"] = keys.get("attention.kv_lora_rank", count)
     draft["latent.q_rank"] = keys.get("attention.q_lora_rank", integer, 0) or None
     multiplier = keys.get("rope.scaling.yarn_log_multiplier", number, 0)
@@ -58,10 +57,10 @@ def delta_net(file: ModelFile, draft: Draft) -> None:
     draft["delta.key_dim"] = keys.get("ssm.state_size", count)
     draft["delta.value_dim"] = keys.get("ssm.inner_size", count) // heads
     draft["delta.conv_width"] = keys.get("ssm.conv_kernel", count)
-    period, mlp = keys.get("full_attention_interval", count, 4), Experts if draft.get("experts.count") else Mlp
+    period = keys.get("full_attention_interval", count, 4)
     is_listed = "attention.recurrent_layers" in keys
     recurs = file.by_layer("attention.recurrent_layers") if is_listed else lambda layer: (layer + 1) % period
-    draft["ops"] = lambda layer: (DeltaNet if recurs(layer) else Attention, mlp)
+    draft["mixer"] = lambda layer: DeltaNet if recurs(layer) else Attention
 
 
 def short_conv(file: ModelFile, draft: Draft) -> None:
@@ -74,8 +73,8 @@ def attention_or(other: type[Mamba2 | ShortConv]) -> Rule:
     """A layer without kv heads has the other mixer."""
 
     def rule(file: ModelFile, draft: Draft) -> None:
-        kv_heads, mlp = draft["attention.kv_heads"], Experts if draft.get("experts.count") else Mlp
-        draft["ops"] = lambda layer: (Attention if kv_heads(layer) else other, mlp)
+        kv_heads = draft["attention.kv_heads"]
+        draft["mixer"] = lambda layer: Attention if kv_heads(layer) else other
 
     return rule
 

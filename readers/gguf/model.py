@@ -86,9 +86,8 @@ def _in_slot_shapes(file: ModelFile, config: Config, slots: Mapping[str, Slot]) 
 
 def _unread_keys(file: ModelFile) -> Iterator[str]:
     keys = file.keys
-    if unread := [
-        keys.prefix + key for key in keys.values if keys.prefix + key not in keys.asked and not _HARMLESS.fullmatch(key)
-    ]:
+    telling = (keys.prefix + key for key in keys.values if not _HARMLESS.fullmatch(key))
+    if unread := [key for key in telling if key not in keys.asked]:
         yield Coded("gguf-keys-unread", f"{file.origin} has keys that weightcast passes by: {listing(unread)}.")
 
 

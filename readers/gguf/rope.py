@@ -36,9 +36,8 @@ def read_rope(file: ModelFile, head_dim: int, has_betas: bool = False) -> Rope:
     if by_keys and by_tables:
         raise UnsupportedError(f"{file.origin} scales rope both by its keys and by a table, which no family does.")
     rope = replace(rope, scaling=by_keys or by_tables)
-    if not math.isclose(magnitude := _magnitude(file), 1) and not isinstance(
-        rope.scaling, YarnScaling | LongRopeScaling
-    ):
+    magnitude = _magnitude(file)
+    if not math.isclose(magnitude, 1) and not isinstance(rope.scaling, YarnScaling | LongRopeScaling):
         raise UnsupportedError(f"{file.origin} multiplies plain rope by {magnitude:g}, which no family does.")
     return rope
 

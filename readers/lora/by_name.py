@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 from ...common.errors import InputError, UnsupportedError, listing
+from ...tensors.lowrank import Replacement
 from ...tensors.tensor import Tensor
 from .adapter import Adapter, Change
 from .places import Parameters, Place
 from .settings import MERGE_WITH_PEFT
 from .stacked import merged_stack
-from .update import expect_shape, replacing
+from .update import expect_shape
 
 _ORDER = ("weight", "gate_up_proj", "gate_proj", "up_proj", "down_proj", "w1", "v1", "w2")
 """That in which transformers' modules declare their parameters, and so in which peft wraps them."""
@@ -62,7 +63,7 @@ def _replace_saved(parameters: Parameters, change: Change, where: str) -> list[s
         name = f"{change.module}.{kind}"
         if place := parameters.find(name, saved.shape[0] if saved.shape else None):
             expect_shape(saved, place.read().shape)
-            place.write(replacing(place.read(), saved))
+            place.write(Replacement(place.read(), saved))
         elif kind == "bias" and parameters.stored_name(f"{change.module}.weight"):
             raise InputError(
                 f"The adapter {where} has a bias for {change.module}, and the base has none. Use its base."
@@ -82,7 +83,7 @@ def _update(parameters: Parameters, place: Place, change: Change, is_transposed:
     if len(weight.shape) < 2:
         raise InputError(f"{weight.label} is no matrix, but the adapter has LoRA for it. Use the adapter's own base.")
     is_transposed = is_transposed and not low_rank.embedding and len(weight.shape) == 2
-    place.write(low_rank.merged(weight.T).T if is_transposed else low_rank.merged(weight))
+    place.write(low_rank.merged(weight, is_transposed))
     if low_rank.bias:
         bias = parameters.find(f"{change.module}.bias", change.rows)
         if bias is None:
@@ -121,8 +122,7 @@ def _merged_parameter(weight: Tensor, change: Change, name: str, parameters: Par
     if change.tensors.keys() != {"a", "b"} or len(weight.shape) not in (2, 3):
         raise InputError(f"The adapter's tensors for {name} are incomplete, or do not fit it. Save the adapter again.")
     a, b = change.tensors["a"], change.tensors["b"]
-    stacked = weight if len(weight.shape) == 3 else weight.reshape(1, *weight.shape)
-    experts, height, width = stacked.shape
+    experts, height, width = (1, *weight.shape)[-3:]
     scale = change.settings.scale(name, a.rows // experts)
     if height != width or len(weight.shape) == 2:
         transposed = len(weight.shape) == 3 and (a.columns, b.rows) == (height, width)
@@ -133,4 +133,4 @@ def _merged_parameter(weight: Tensor, change: Change, name: str, parameters: Par
             f"The experts of {name} are square, and releases of peft differ in which of their sides is the input. "
             "Merge the adapter with the release that trained it, by merge_and_unload(), and export the result."
         )
-    return merged_stack(stacked, a, b, scale, transposed).reshape(*weight.shape)
+    return merged_stack(weight, a, b, scale, transposed)

@@ -14,6 +14,7 @@ from ...common.errors import UnsupportedError
 from ...common.fields import Fields
 from ...runtime_formats.quantized import decode, is_quantized, undeclared
 from ...runtime_formats.quantized.declaration import SIDE_FILES
+from ...storage.location import Location
 from ..hf.model import read_again
 from .adapter import Adapter
 from .by_name import UnknownModulesError
@@ -46,7 +47,7 @@ def merge_checkpoint(model: Model, checkpoint: Checkpoint, adapter: Adapter) -> 
     return replace(merged, warnings=(*merged.warnings, *losses), quantization=quantization)
 
 
-def _dequantised(checkpoint: Checkpoint, folder: Any) -> tuple[Checkpoint, list[str]]:
+def _dequantised(checkpoint: Checkpoint, folder: Location | None) -> tuple[Checkpoint, list[str]]:
     found = decode(checkpoint.tensors, Fields(checkpoint.config, "The config"), folder, checkpoint.where)
     files = (*checkpoint.weight_files, *SIDE_FILES)
     plain = replace(checkpoint, config=undeclared(checkpoint.config), tensors=found.floats, weight_files=files)

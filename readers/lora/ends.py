@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from ...common.errors import InputError
 from ...runtime_formats.checks import differing_blocks
+from ...tensors.lowrank import Replacement
 from ...tensors.tensor import Tensor
 from .adapter import Adapter, Change
 from .by_name import apply_changes
 from .places import Parameters
-from .update import ADDED_TOKENS, expect_shape, replacing
+from .update import ADDED_TOKENS, expect_shape
 
 
 class Ends(NamedTuple):
@@ -50,7 +51,7 @@ def _with_shared_part_applied(parameters: Parameters, ends: Ends, sides: dict[st
     table = tensors[ends.embedding]
     if saved:
         expect_shape(saved[0], (saved[0].rows, table.columns))
-        table = replacing(table, saved[0])
+        table = Replacement(table, saved[0])
     trained = [change for change in changes if "rows" in change.tensors]
     shares_rows = (
         sides.get(ends.embedding) in trained
@@ -73,7 +74,7 @@ def _resize(parameters: Parameters, stored: str, change: Change) -> None:
         name = stored.removesuffix("weight") + kind
         if kind in ("weight", "bias") and (old := parameters.tensors.get(name)):
             expect_shape(saved, (saved.rows, *old.shape[1:]))
-            parameters.tensors[name] = replacing(old, saved)
+            parameters.tensors[name] = Replacement(old, saved)
 
 
 def _sizes(parameters: Parameters, ends: Ends) -> dict[str, int]:

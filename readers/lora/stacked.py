@@ -14,6 +14,8 @@ from .update import LowRank, expect_shape
 
 def merged_stack(weights: Tensor, a: Tensor, b: Tensor, scale: float, transposed: bool) -> Tensor:
     """A is [experts * rank, in], expert after expert. B is [out, rank * experts], and its experts take turns."""
+    if len(weights.shape) == 2:
+        return merged_stack(weights.reshape(1, *weights.shape), a, b, scale, transposed).reshape(*weights.shape)
     experts = weights.shape[0]
     rank = a.rows // experts
     expect_shape(a, (experts * rank, a.columns))
@@ -21,7 +23,7 @@ def merged_stack(weights: Tensor, a: Tensor, b: Tensor, scale: float, transposed
     merged = []
     for expert in range(experts):
         update = LowRank(a[expert * rank : (expert + 1) * rank], _ExpertColumns(b, expert, experts), scale)
-        merged.append(update.merged(weights[expert].T).T if transposed else update.merged(weights[expert]))
+        merged.append(update.merged(weights[expert], transposed))
     return stack(merged)
 
 

@@ -30,8 +30,10 @@ class LowRank:
     """DoRA's length for each output."""
     bias: Tensor | None = None
 
-    def merged(self, weight: Tensor) -> Tensor:
-        """The new value of an [out, in] matrix, or of an embedding."""
+    def merged(self, weight: Tensor, transposed: bool = False) -> Tensor:
+        """The new value of an embedding, or of a matrix that is [out, in] unless it is `transposed`."""
+        if transposed:
+            return self.merged(weight.T).T
         if len(weight.shape) > 2:  # A convolution is a matrix of its kernels.
             flat = replace(self, a=_flattened(self.a), b=_flattened(self.b))
             return flat.merged(_flattened(weight)).reshape(*weight.shape)
@@ -57,11 +59,6 @@ def _flattened(tensor: Tensor) -> Tensor:
     return tensor.reshape(tensor.shape[0], tensor.size // tensor.shape[0])
 
 
-def replacing(old: Tensor, new: Tensor) -> Tensor:
-    """The values of `new`, which an export writes in the dtype of `old`: adapters are often kept in fp32."""
-    return Replacement(old, new)
-
-
 def with_rows(table: Tensor, ids: Sequence[int], rows: Tensor) -> Tensor:
     """`table` with the rows of some token ids replaced. Ids that continue it lengthen it."""
     expect_shape(rows, (len(ids), table.columns))
@@ -74,7 +71,7 @@ def with_rows(table: Tensor, ids: Sequence[int], rows: Tensor) -> Tensor:
             )
         runs += [table[end:token], rows[index : index + 1]]
         end = token + 1
-    return replacing(table, concat([run for run in (*runs, table[end:]) if run.rows]))
+    return Replacement(table, concat([run for run in (*runs, table[end:]) if run.rows]))
 
 
 def expect_shape(tensor: Tensor, shape: Shape) -> None:

@@ -5,14 +5,17 @@ from __future__ import annotations
 from typing import Any
 
 from ...common.errors import UnsupportedError
+from ...tensors.lowrank import Replacement
 from ...tensors.tensor import Tensor
 from ..lora.settings import MERGE_WITH_PEFT
 from ..lora.stacked import merged_stack
-from ..lora.update import LowRank, replacing, with_rows
+from ..lora.update import LowRank, with_rows
 from .tensors import GATHER, Holder
 
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "module")
 """Where torch.compile, activation checkpointing and DDP keep the real module."""
+
+_PLAIN_LAYERS = ("Linear", "Embedding", "Conv1d", "Conv2d", "Conv3d")
 
 
 def unwrapped(module: Any) -> Any:
@@ -45,7 +48,7 @@ class Walk:
             if not copies:
                 return self.tensors(module.original_module, prefix)
             saved = self.tensors(copies[0], prefix).items()  # Marked as the adapter's, and still one tensor if tied.
-            return {name: self._tables.setdefault((each, each), replacing(each, each)) for name, each in saved}
+            return {name: self._tables.setdefault((each, each), Replacement(each, each)) for name, each in saved}
         if "base_layer" in children:
             return self._adapted(module, prefix)
         buffers = {
@@ -67,7 +70,7 @@ class Walk:
                 tensors[name] = self._with_stacked(layer, adapter, tensors[name], name)
             elif update := self._low_rank(layer, adapter, prefix):
                 transposed = type(layer.get_base_layer()).__name__ == "Conv1D"
-                tensors[weight] = update.merged(tensors[weight].T).T if transposed else update.merged(tensors[weight])
+                tensors[weight] = update.merged(tensors[weight], transposed)
                 if update.bias and bias not in tensors:
                     raise UnsupportedError(
                         f"lora_bias gives {prefix[:-1]} a bias that its config does not have. "
@@ -89,15 +92,12 @@ class Walk:
             return weights
         a = self.hold(f"{name}.lora_A", layer.lora_A[adapter].weight)
         b = self.hold(f"{name}.lora_B", layer.lora_B[adapter].weight)
-        stacked = weights if len(weights.shape) == 3 else weights.reshape(1, *weights.shape)
         transposed = len(weights.shape) == 3 and not getattr(layer, "_did_swap_in_out_features", False)
-        return merged_stack(stacked, a, b, float(layer.scaling[adapter]), transposed).reshape(*weights.shape)
+        return merged_stack(weights, a, b, float(layer.scaling[adapter]), transposed)
 
     def _low_rank(self, layer: Any, adapter: str, prefix: str) -> LowRank | None:
         variant = getattr(layer, "lora_variant", {}).get(adapter)
-        plain = type(layer).__name__ in ("Linear", "Embedding", "Conv1d", "Conv2d", "Conv3d") and hasattr(
-            layer, "lora_A"
-        )
+        plain = type(layer).__name__ in _PLAIN_LAYERS and hasattr(layer, "lora_A")
         dora = plain and adapter in (layer.lora_magnitude_vector or ())
         known = variant is None or type(variant).__name__.startswith(("Dora", "MiCA", "Velora"))
         if not plain or not known or (dora and len(_active(layer)) > 1):

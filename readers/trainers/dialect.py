@@ -18,7 +18,8 @@ from ...families import Family, Naming
 from ...families.naming.steps import InterleaveRope
 from ...tensors.tensor import Tensor
 from ..common.assemble import Expected, assemble, best_naming, name_holding
-from .saved import Saved, Settings
+from .saved import Saved
+from .settings import Settings
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,8 @@ class Dialect:
     """Whether it trains the head apart from the embedding, whatever the model did before."""
     doubts: Callable[[Family, Config], Iterable[str]] = lambda family, config: ()
 
-    def names(self, saved: Saved) -> bool:
-        return any(map(re.compile(self.marker).search, saved.slices))
+    def is_among(self, names: Iterable[str]) -> bool:
+        return any(map(re.compile(self.marker).search, names))
 
     def read(self, saved: Saved, family: Family, config: Config, where: str) -> Model:
         settings = saved.settings or Settings(where, None)

@@ -32,7 +32,7 @@ def open_container(container: Container) -> Saved:
 def _dcp(container: Container) -> Saved:
     checkpoint = dcp.Checkpoint(container.place)
     tensors = _unwrapped(checkpoint.weights(), container)
-    if megatron.is_megatron(tensors):
+    if megatron.DIALECT.is_among(tensors):
         return megatron.from_dcp(tensors, checkpoint, container)
     return _saved("dcp", tensors, container)
 

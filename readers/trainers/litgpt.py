@@ -13,8 +13,7 @@ from ...families.naming.steps import InterleaveHeads
 from ...families.rules import Draft
 from ...storage.location import Location
 from .dialect import Dialect
-from .saved import Settings
-from .settings import find_yaml, refuse_unless
+from .settings import Settings, find_yaml, refuse_unless
 
 _MLP = {"gate": "fc_1", "up": "fc_2", "down": "proj"}
 NAMES = Naming(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ...canonical.checkpoint import Checkpoint
@@ -13,7 +13,6 @@ from ...common.errors import InputError
 from ...common.fields import Fields
 from ...storage.location import Location
 from ...tensors.dtypes import F32, DType
-from ...tensors.tensor import Tensor
 from ..base import Overrides
 from ..common.assemble import as_one_rank
 from ..hf import READER as HF
@@ -39,7 +38,7 @@ def read_run(
     assert container
     given = None if config is None else given_config(config)
     saved, folders, where = open_container(container), list(homes(container)), str(source)
-    base, adapter = adapters.split(_tensors(saved))
+    base, adapter = adapters.split(saved.first_slices)
     stated = {key: value for key, value in overrides.items() if adapter and key in adapters.SETTABLE}
     overrides = {key: value for key, value in overrides.items() if key not in stated}
     if not adapter:
@@ -58,14 +57,10 @@ def read_run_adapter(source: Location) -> Adapter:
     """For --lora: the adapter alone, without the base that the run may have saved around it."""
     container = find_container(source)
     assert container
-    _, adapter = adapters.split(_tensors(open_container(container)))
+    _, adapter = adapters.split(open_container(container).first_slices)
     if not adapter:
         raise InputError(f"--lora {source} is a checkpoint without a LoRA. Give it as the source instead.")
     return adapters.as_adapter(adapter, list(homes(container)), {}, str(source))
-
-
-def _tensors(saved: Saved) -> Mapping[str, Tensor]:
-    return {name: slices[0] for name, slices in saved.slices.items()}
 
 
 def _read_whole(
@@ -110,10 +105,9 @@ def _warned(model: Model, warnings: Sequence[str]) -> Model:
 
 def _with_tokenizer(model: Model, config: Location | Fields | None, folders: Sequence[Location]) -> Model:
     """That of --config comes before the run's own."""
-    is_models_file = isinstance(config, Location) and config.name == NAME
-    given = model.tokenizer or (
-        find_tokenizer(config.parent) if isinstance(config, Location) and is_models_file else None
-    )
+    given = model.tokenizer
+    if not given and isinstance(config, Location) and config.name == NAME:
+        given = find_tokenizer(config.parent)
     if config is None and given:
         return model
     own = next(filter(None, map(find_tokenizer, folders)), None)

@@ -1,16 +1,34 @@
-"""What the trainers that store settings of their own share."""
+"""What a trainer says of its model, in its own arguments or YAML."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
+from ...canonical.config import Config
 from ...common.errors import InputError, UnsupportedError
 from ...common.fields import Fields
 from ...runtime_formats.text import decode
 from ...storage.location import Location
+from ...tensors.dtypes import DType
 
 _YAML_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Settings:
+    origin: str
+    config: Config | None
+    doubt: str = ""
+    """Why there is no config, as the rest of a sentence about `origin`."""
+    dtype: DType | None = None
+    adjacent_pairs: bool = False
+    """Rope turns neighbouring rows together."""
+    norms_less_one: bool | None = None
+    """Whether gains are stored less 1. None if they are stored as the config's family stores them."""
+    most_padding: int | None = None
+    """How many rows padding can have added to the vocabulary, if that is known."""
 
 
 def find_yaml(folders: Iterable[Location], name: str) -> Fields | None:

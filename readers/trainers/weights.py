@@ -27,7 +27,7 @@ _DIALECTS = (megatron.DIALECT, torchtitan.DIALECT, torchtune.DIALECT, litgpt.DIA
 
 def dialect_of(saved: Saved) -> Dialect | None:
     """None for Hugging Face's own names."""
-    return next((dialect for dialect in _DIALECTS if dialect.names(saved)), None)
+    return next((dialect for dialect in _DIALECTS if dialect.is_among(saved.slices)), None)
 
 
 def _refuse_short(stored: Mapping[str, Tensor], whole: Mapping[str, Slot | Tensor], where: str) -> None:
@@ -53,7 +53,7 @@ class Weights:
 
     def tensors(self, fields: Fields) -> dict[str, Tensor]:
         dialect = dialect_of(self.saved)
-        stored = {name: slices[0] for name, slices in self.saved.slices.items()}
+        stored = self.saved.first_slices
         try:
             family = family_for(fields)
             config = family.read_config(fields)

@@ -146,10 +146,8 @@ def _router(moe: Fields) -> Router:
         return Router("sparse-mixer", renormalize=False, mixer_epsilon=moe.get("sparse_mixer_epsilon", number, 0.01))
     if mode not in (3, 4):
         raise InputError(f"{moe.origin}: moe.normalization_mode must be from 0 to 4, not {mode}.")
-    groups, scale = (
-        moe.get("device_limited_n_group", count),
-        moe.get("device_limited_routed_scaling_factor", number, 1.0),
-    )
+    groups = moe.get("device_limited_n_group", count)
+    scale = moe.get("device_limited_routed_scaling_factor", number, 1.0)
     return Router(
         renormalize=mode == 4,
         groups=groups,

@@ -84,9 +84,8 @@ def falcon(fields: Fields) -> Graph:
         attention = replace(attention, alibi=Alibi(scaled=True))
     else:
         attention = with_rope(fields, attention, scalings="none")
-    is_new, is_parallel = (
-        fields.get(key, boolean, False) for key in ("new_decoder_architecture", "parallel_attention")
-    )
+    is_new = fields.get("new_decoder_architecture", boolean, False)
+    is_parallel = fields.get("parallel_attention", boolean, False)
     has_two_norms = fields.get("num_ln_in_parallel_attn", count, 2) == 2 and is_new
     placement: Placement = "parallel-own-norms" if has_two_norms else "parallel" if is_new or is_parallel else "pre"
     wiring = Wiring(graph.partly_fixed_layer_norm(fields), placement)

@@ -24,13 +24,6 @@ class Choice:
     names: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Tagged:
-    """An object whose key "kind" says which other keys it has."""
-
-    kinds: Mapping[str, Mapping[str, Any]]
-
-
 class Built:
     """An object whose keys are the arguments of `make`."""
 
@@ -54,15 +47,12 @@ def parse(schema: Any, value: Any, origin: str, path: str) -> Any:
             if value not in schema.names:
                 raise InputError(f"{origin}: {path} cannot be {value!r:.60}. {suggestion(str(value), schema.names)}")
             return value
-        case Tagged():
-            choice = Choice(tuple(schema.kinds))
-            kind = parse(choice, Fields(value, origin, f"{path}.").raw("kind"), origin, f"{path}.kind")
-            return parse({"kind": choice, **schema.kinds[kind]}, value, origin, path)
         case Built():
             return schema.make(**parse(schema.keys, value, origin, path))
         case OneOf():
-            keys = parse(Tagged({kind: built.keys for kind, built in schema.kinds.items()}), value, origin, path)
-            return schema.kinds[keys.pop("kind")].make(**keys)
+            keys = dict(Fields(value, origin, f"{path}.").values)
+            kind = parse(Choice(tuple(schema.kinds)), keys.pop("kind", None), origin, f"{path}.kind")
+            return parse(schema.kinds[kind], keys, origin, path)
         case [item_schema]:
             if not isinstance(value, list):
                 raise InputError(f"{origin}: {path} must be a list. {AGAIN}")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from ...canonical.config import Config
@@ -15,7 +15,7 @@ from ...canonical.parts.mlp import Mlp
 from ...canonical.parts.norm import Norm
 from ...canonical.parts.wiring import Wiring
 from ...common.fields import boolean, integer, number
-from .schema import Choice, Nullable, Tagged, parse
+from .schema import Built, Choice, Nullable, OneOf, parse
 
 FEATURES = frozenset(
     """rope-scaling partial-rotary no-rope learned-positions head-size qkv-bias output-bias qk-norm attention-scale
@@ -24,27 +24,24 @@ FEATURES = frozenset(
     projected-embedding head-bias logit-soft-cap mixed-layers""".split()  # noqa: SIM905
 )
 _STRETCH = {"factor": number, "original_context": integer}
-_SCALING = Tagged(
+_SCALING = OneOf(
     {
-        "linear": {"factor": number},
-        "dynamic": _STRETCH,
-        "llama3": _STRETCH | {"low_freq_factor": number, "high_freq_factor": number},
-        "yarn": _STRETCH | {"magnitude": number, "beta_fast": number, "beta_slow": number, "truncate": boolean},
-        "longrope": {"short": [number], "long": [number], "original_context": integer, "magnitude": number},
+        "linear": Built(rope.LinearScaling, factor=number),
+        "dynamic": Built(rope.DynamicScaling, **_STRETCH),
+        "llama3": Built(rope.Llama3Scaling, **_STRETCH, low_freq_factor=number, high_freq_factor=number),
+        "yarn": Built(
+            rope.YarnScaling, **_STRETCH, magnitude=number, beta_fast=number, beta_slow=number, truncate=boolean
+        ),
+        "longrope": Built(
+            rope.LongRopeScaling, short=[number], long=[number], original_context=integer, magnitude=number
+        ),
     }
 )
-_SCALING_PARTS: Mapping[str, Callable[..., rope.RopeScaling]] = {
-    "linear": rope.LinearScaling,
-    "dynamic": rope.DynamicScaling,
-    "llama3": rope.Llama3Scaling,
-    "yarn": rope.YarnScaling,
-    "longrope": rope.LongRopeScaling,
-}
 _ATTENTION = {
     "heads": integer,
     "kv_heads": integer,
     "head_dim": integer,
-    "rope": Nullable({"theta": number, "dims": integer, "scaling": Nullable(_SCALING)}),
+    "rope": Nullable(Built(rope.Rope, theta=number, dims=integer, scaling=Nullable(_SCALING))),
     "qkv_bias": boolean,
     "out_bias": boolean,
     "qk_norm": boolean,
@@ -101,16 +98,9 @@ def read_ext_config(value: Any, origin: str) -> Config:
 
 def _layer(stored: Mapping[str, Any], wiring: Wiring) -> Layer:
     attention, mlp, experts = stored["attention"], stored["mlp"], stored["mlp"]["experts"]
-    parts = {"rope": _rope(attention["rope"]), "qk_norm": wiring.norm if attention["qk_norm"] else None}
+    parts = {"qk_norm": wiring.norm if attention["qk_norm"] else None}
     dense = Mlp(mlp["width"], mlp["activation"], mlp["gated"], mlp["bias"])
     mixture = experts and Experts(
         dense, experts["count"], experts["active"], Router(renormalize=experts["renormalize"])
     )
     return wiring.layer(Attention(**attention | parts), mixture or dense)
-
-
-def _rope(stored: Mapping[str, Any] | None) -> rope.Rope | None:
-    if stored is None:
-        return None
-    scaling = stored["scaling"] and _SCALING_PARTS[stored["scaling"].pop("kind")](**stored["scaling"])
-    return rope.Rope(stored["theta"], stored["dims"], scaling)

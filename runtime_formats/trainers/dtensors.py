@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from ...common.arithmetic import ceil_div
 from ...common.errors import InputError, UnsupportedError, listing
 from ...storage.location import Location
 from ...tensors.tensor import Tensor
@@ -15,7 +16,7 @@ from .boxes import NOT_ONE_SAVE, Shape, as_shape, from_parts
 from .files import matching, ranks, reading, require_ranks
 
 _FILE = re.compile(
-    r"(?P<stem>model_world_size_(?P<count>\d+)_rank_|pytorch_model_fsdp_0_rank)(?P<rank>\d+)(\.pt|\.bin)"
+    r"(?P<stem>model_world_size_(?P<count>\d+)_rank_|pytorch_model_fsdp_0_rank)(?P<rank>\d+)(?P<suffix>\.pt|\.bin)"
 )
 _SAVE_AS_DCP = "Save the model with torch.distributed.checkpoint, or as a full state dict."
 
@@ -36,7 +37,8 @@ def rank_files(folder: Location, at_least: int = 0) -> list[Location]:
             f"{folder} has the files of two saves: {listing(f'{stem}*' for stem in sorted(stems))}. Keep only one's."
         )
     count = max(at_least, *(int(match["count"] or int(match["rank"]) + 1) for match in found))
-    return require_ranks(folder, (f"{found[0]['stem']}{rank}{found[0][4]}" for rank in ranks(count, folder)))
+    stem, suffix = found[0].group("stem", "suffix")
+    return require_ranks(folder, (f"{stem}{rank}{suffix}" for rank in ranks(count, folder)))
 
 
 def read_ranks(folder: Location) -> dict[str, Tensor]:
@@ -93,7 +95,7 @@ def _joined(shards: Sequence[_Shard], label: str) -> Tensor:
     for shard in shards:
         corner, shape = [0] * len(shard.whole_shape), list(shard.whole_shape)
         for (axis, place), count in zip(shard.cuts, counts, strict=True):
-            each = -(-shape[axis] // count)
+            each = ceil_div(shape[axis], count)
             start = min(place * each, shape[axis])
             corner[axis] += start
             shape[axis] = min(each, shape[axis] - start)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,11 +16,7 @@ from .names import DIALECT, unstacked
 from .ranks import RankFolders
 from .settings import arguments, from_arguments, from_yaml
 
-__all__ = ["DIALECT", "RankFolders", "from_dcp", "from_rank_folders", "is_megatron"]
-
-
-def is_megatron(tensors: Mapping[str, Tensor]) -> bool:
-    return any(re.search(DIALECT.marker, name) for name in tensors)
+__all__ = ["DIALECT", "RankFolders", "from_dcp", "from_rank_folders"]
 
 
 def from_dcp(tensors: Mapping[str, Tensor], checkpoint: Checkpoint, container: Container) -> Saved:

@@ -14,8 +14,7 @@ from ....families.rules import Draft
 from ....runtime_formats.torch.reader import Record
 from ....storage.location import Location
 from ....tensors.dtypes import BF16, F16, DType
-from ..saved import Settings
-from ..settings import find_yaml, refuse_unless
+from ..settings import Settings, find_yaml, refuse_unless
 
 _NEUTRAL = {
     **dict.fromkeys(("multi_latent_attention", "qk_l2_norm", "attention_output_gate", "is_hybrid_model"), False),
@@ -45,14 +44,11 @@ def arguments(state: Any, origin: object) -> Fields | None:
 def from_arguments(args: Fields) -> Settings:
     """Megatron-LM turns its arguments into the fields that the others store, and so does this."""
     is_gated = args.get("swiglu", boolean, False)
+    ungated = "squared_relu" if args.get("squared_relu", boolean, False) else "gelu"
     values = {
         **args.values,
         "gated_linear_unit": is_gated,
-        "activation_func": "silu"
-        if is_gated
-        else "squared_relu"
-        if args.get("squared_relu", boolean, False)
-        else "gelu",
+        "activation_func": "silu" if is_gated else ungated,
         "bias_activation_fusion": args.raw("bias_gelu_fusion"),
         "layernorm_epsilon": _first(args, "layernorm_epsilon", "norm_epsilon"),
         "layernorm_zero_centered_gamma": args.raw("layernorm_zero_centered_gamma") or args.raw("apply_layernorm_1p"),
@@ -166,9 +162,8 @@ def _scaling(fields: Fields) -> RopeScaling | None:
 
 def _most_padding(fields: Fields) -> int:
     rows, tokens = fields.get("padded_vocab_size", count, None), fields.get("vocab_size", count, None)
-    multiple = fields.get("make_vocab_size_divisible_by", count, 128) * fields.get(
-        "tensor_model_parallel_size", count, 1
-    )
+    ranks = fields.get("tensor_model_parallel_size", count, 1)
+    multiple = fields.get("make_vocab_size_divisible_by", count, 128) * ranks
     return rows - tokens if rows and tokens else multiple - 1
 
 

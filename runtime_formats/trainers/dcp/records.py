@@ -64,8 +64,9 @@ class MetadataUnpickler(Unpickler):
     def __init__(self, data: bytes, name: str, wanted: Callable[[str], bool]) -> None:
         super().__init__(io.BytesIO(data), name)
         self._most_bytes, self._most_steps = limits.DCP_METADATA_BYTES, limits.DCP_METADATA_STEPS
-        own = {op.MEMOIZE: "_memoize", op.EMPTY_TUPLE: "_start_object", op.BUILD: "_build"}
-        self._actions = self._actions | {code: getattr(type(self), method) for code, method in own.items()}
+        cls = type(self)
+        own = {op.MEMOIZE: cls._memoize, op.EMPTY_TUPLE: cls._start_object, op.BUILD: cls._build}
+        self._actions = {**self._actions, **own}
         self._data, self._wanted = data, functools.cache(wanted)
         self._referenced, self._memo_size = _referenced(data), 0
         self._references: dict[str, bytes] = {}

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ....common.arithmetic import ceil_div
 from ....common.errors import InputError
 from ....storage.location import Location
 from ....tensors.compose import concat
@@ -40,7 +41,7 @@ def of_stage_3(groups: Groups, states: Sequence[Mapping[str, Any]], folder: Loca
     tensors, start = {}, 0
     for name, shape in (parameter for group in groups for parameter in group.items()):
         tensors[name] = from_shares(name, as_shape(shape), flats, start, folder)
-        start += _share(tensors[name].size, len(flats))
+        start += ceil_div(tensors[name].size, len(flats))
     for flat in flats:
         if flat.size != start:
             raise _wrong_count(folder, flat.size, start)
@@ -50,7 +51,7 @@ def of_stage_3(groups: Groups, states: Sequence[Mapping[str, Any]], folder: Loca
 def from_shares(name: str, shape: Shape, flats: Sequence[Tensor], start: int, folder: Location) -> Tensor:
     """The parameter whose values each rank has from `start` on. The cuts fall inside rows, and the end is padding."""
     size = math.prod(shape)
-    share = _share(size, len(flats))
+    share = ceil_div(size, len(flats))
     boxes = [Box((first,), (min(share, size - first),)) for first in range(0, size, max(1, share))]
     shares, label = _Shares(flats, start, share), f"Tensor {name} in {folder}"
     if any(flat.size < start + share for flat in flats):
@@ -66,10 +67,6 @@ class _Shares:
 
     def __call__(self, rank: int) -> Tensor:
         return self.flats[rank][self.start : self.start + self.length]
-
-
-def _share(size: int, ranks: int) -> int:
-    return -(-size // ranks)
 
 
 def _labelled(tensor: Tensor, name: str, folder: Location) -> Tensor:
