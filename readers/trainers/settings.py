@@ -7,13 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...canonical.config import Config
-from ...common.errors import InputError, UnsupportedError
+from ...common.errors import UnsupportedError
 from ...common.fields import Fields
-from ...runtime_formats.text import decode
+from ...runtime_formats.yaml_file import read_yaml
 from ...storage.location import Location
 from ...tensors.dtypes import DType
-
-_YAML_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -34,15 +32,7 @@ class Settings:
 def find_yaml(folders: Iterable[Location], name: str) -> Fields | None:
     """The first file of that name."""
     file = next((folder / name for folder in folders if name in folder.names()), None)
-    if file is None:
-        return None
-    import yaml
-
-    try:
-        return Fields(yaml.safe_load(decode(file.read_bytes(_YAML_BYTES), str(file))), str(file))
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        cause = " ".join(str(error).split())[:200]
-        raise InputError(f"{file} is not plain YAML ({cause}). Repair it, or remove it and give --config.") from None
+    return read_yaml(file, "Repair it, or remove it and give --config.") if file else None
 
 
 def refuse_unless(fields: Fields, neutral: Mapping[str, Any], trainer: str) -> None:

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-import yaml
-
 from ....canonical.model import Model
-from ....common.errors import InputError
-from ....common.fields import Fields, list_of, text
+from ....common.fields import list_of, text
 from ....readers.opennmt.files import read_saved
 from ....readers.opennmt.tokenizer import subword_model
 from ....runtime_formats.checks import AGAIN
 from ....runtime_formats.text import decode
+from ....runtime_formats.yaml_file import read_yaml
 from ....storage.location import Location
 from ...export import Export
 from ...report import first_difference
@@ -38,10 +36,7 @@ def inference_config_faults(export: Export, source: Model | None) -> Iterator[st
     checkpoint, file = export.location, _beside(export.location, ".yaml")
     if not file.is_file():
         return
-    try:
-        options = Fields(yaml.safe_load(decode(file.read_bytes(), str(file))), str(file))
-    except yaml.YAMLError as error:
-        raise InputError(f"{file} is not valid YAML: {' '.join(str(error).split())}. {AGAIN}") from None
+    options = read_yaml(file, AGAIN)
 
     def named(key: str) -> list[str]:
         return [path.removeprefix("./") for path in options.get(key, list_of(text), ())]
