@@ -33,6 +33,11 @@ def given_config(config: Location | Fields) -> Described:
     """--config. A file stands for itself alone: whatever lies beside it need not be a model's."""
     if isinstance(config, Fields):
         return Described(config)
+    if config.name.endswith((".yaml", ".yml", ".toml")):
+        raise InputError(
+            f"--config {config} looks like a trainer's own settings. Give the {NAME}, the folder or the hub id of the "
+            "Hugging Face model that the run began with."
+        )
     if config.is_file():
         return Described(read_fields(config))
     if NAME not in config.names():

@@ -11,9 +11,10 @@ from ...common.fields import Fields, boolean, count, integer, list_of, number, t
 from ...families.naming import QKV, Naming
 from ...families.naming.steps import InterleaveHeads
 from ...families.rules import Draft
+from ...families.rules.stated import with_defaults
 from ...storage.location import Location
 from .dialect import Dialect
-from .settings import Settings, find_yaml, refuse_unless
+from .settings import Settings, find_yaml, layer_count, refuse_unless
 
 _MLP = {"gate": "fc_1", "up": "fc_2", "down": "proj"}
 NAMES = Naming(
@@ -51,6 +52,8 @@ _NEUTRAL = {
     "norm_qk_type": "default",
     "routed_scaling_factor": 1,
 }
+_GPT_NEOX_DEFAULTS = {"parallel_residual": True, "bias": True, "norm_class_name": "LayerNorm"}
+"""What LitGPT takes for these keys if a file leaves them out."""
 
 
 def weight_file(place: Location) -> Location:
@@ -66,12 +69,13 @@ def weight_file(place: Location) -> Location:
 def find_settings(folders: Iterable[Location]) -> Settings | None:
     if (fields := find_yaml(folders, "model_config.yaml")) is None or "n_embd" not in fields:
         return None
+    fields = with_defaults(fields, _GPT_NEOX_DEFAULTS)
     is_sparse = fields.get("mlp_class_name", text) == "LLaMAMoE"
     refuse_unless(fields, _NEUTRAL | ({} if is_sparse else {"mlp_class_name": "LLaMAMLP"}), "LitGPT")
     rows = fields.get("padded_vocab_size", count)
     draft = Draft(
         {
-            "layers": fields.get("n_layer", count),
+            "layers": layer_count(fields, "n_layer"),
             "hidden_size": fields.get("n_embd", count),
             "context": fields.get("block_size", count),
             "embedding.vocab_size": rows,
@@ -87,13 +91,20 @@ def find_settings(folders: Iterable[Location]) -> Settings | None:
     dims = int(fields.get("rotary_percentage", number) * draft.head_dim)
     draft["attention.rope"] = Rope(fields.get("rope_base", number), dims, _scaling(fields))
     if window := fields.get("sliding_window_size", count, None):
-        sliding = fields.get("sliding_window_indices", list_of(integer), ())
-        draft["attention.window"] = lambda layer: None if sliding[layer : layer + 1] == (0,) else window
+        draft["attention.window"] = lambda layer: window if _has_window(fields, layer) else None
     if is_sparse:
         draft["experts.count"] = fields.get("n_expert", count)
         draft["experts.active"] = fields.get("n_expert_per_token", count)
         draft["experts.expert.width"] = fields.get("moe_intermediate_size", count, None)
     return Settings(fields.origin, draft.config(), most_padding=rows - fields.get("vocab_size", count, rows))
+
+
+def _has_window(fields: Fields, layer: int) -> bool:
+    """Earlier releases place the windows by a word, or by the period that it stands for."""
+    if fields.raw("sliding_window_layer_placing") in ("interleaved", 2):
+        return layer % 2 == 0
+    listed = fields.get("sliding_window_indices", list_of(integer), ())
+    return layer >= len(listed) or bool(listed[layer])
 
 
 def _scaling(fields: Fields) -> RopeScaling | None:

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...canonical.config import Config
+from ...common import limits
 from ...common.errors import UnsupportedError
-from ...common.fields import Fields
+from ...common.fields import Fields, count
 from ...runtime_formats.yaml_file import read_yaml
 from ...storage.location import Location
 from ...tensors.dtypes import DType
@@ -33,6 +34,11 @@ def find_yaml(folders: Iterable[Location], name: str) -> Fields | None:
     """The first file of that name."""
     file = next((folder / name for folder in folders if name in folder.names()), None)
     return read_yaml(file, "Repair it, or remove it and give --config.") if file else None
+
+
+def layer_count(fields: Fields, key: str) -> int:
+    limits.within(f"{fields.origin}: {key}", layers := fields.get(key, count), limits.LAYERS)
+    return layers
 
 
 def refuse_unless(fields: Fields, neutral: Mapping[str, Any], trainer: str) -> None:

@@ -45,7 +45,8 @@ def _pointed_to(run: Location, pointer: str) -> Location:
     """DeepSpeed writes a folder's name. Megatron and verl write a number, and spell their folders differently."""
     file = run / pointer
     tag = decode(file.read_bytes(_POINTER_BYTES), str(file)).strip()
-    numbered = [name for name, number in _steps(run) if pointer == MEGATRON_POINTER and str(number) == tag]
+    is_number = pointer == MEGATRON_POINTER and tag.isdecimal()
+    numbered = [name for name, number in _steps(run) if is_number and number == int(tag)]
     step = run / (numbered[0] if numbered else tag)
     if not tag or not step.is_dir():
         raise InputError(f"{file} names the step {tag!r}, which is not in {run}. Give the folder of a step.")

@@ -14,7 +14,7 @@ from ....families.rules import Draft
 from ....runtime_formats.torch.reader import Record
 from ....storage.location import Location
 from ....tensors.dtypes import BF16, F16, DType
-from ..settings import Settings, find_yaml, refuse_unless
+from ..settings import Settings, find_yaml, layer_count, refuse_unless
 
 _NEUTRAL = {
     **dict.fromkeys(("multi_latent_attention", "qk_l2_norm", "attention_output_gate", "is_hybrid_model"), False),
@@ -23,7 +23,9 @@ _NEUTRAL = {
     **dict.fromkeys(("no_rope_freq", "window_attn_skip_freq", "experimental_attention_variant"), None),
     **dict.fromkeys(("activation_func_clamp_value", "hybrid_override_pattern", "mtp_num_layers"), None),
     **dict.fromkeys(("moe_mlp_glu_interleave_size", "moe_shared_expert_intermediate_size", "moe_latent_size"), None),
-    **dict.fromkeys(("moe_router_num_groups", "moe_router_topk_limited_devices"), None),
+    **dict.fromkeys(("moe_router_num_groups", "moe_router_topk_limited_devices", "attn_logit_softcapping"), None),
+    **dict.fromkeys(("activation_func_tanh_clamp_scale", "activation_func_tanh_clamp_scale_linear"), None),
+    "moe_shortcut_connection": False,
     "moe_router_score_function": "softmax",
     "softmax_type": "vanilla",
 }
@@ -75,6 +77,8 @@ def _settings(fields: Fields, is_plain: bool) -> Settings:
     refuse_unless(fields, _NEUTRAL, "Megatron")
     if fields.raw("position_embedding_type") != "learned_absolute":
         refuse_unless(fields, {"position_embedding_type": "rope"}, "Megatron")
+    if fields.raw("normalization") != "LayerNorm":
+        refuse_unless(fields, {"normalization": "RMSNorm"}, "Megatron")
     if fields.raw("moe_router_load_balancing_type") == "sinkhorn":  # It also changes the routing of inference.
         refuse_unless(fields, {"moe_router_load_balancing_type": None}, "Megatron")
     try:
@@ -97,7 +101,7 @@ def _config(fields: Fields) -> Config:
     window = fields.get("window_size", list_of(integer), (-1,))
     draft = Draft(
         {
-            "layers": fields.get("num_layers", count),
+            "layers": layer_count(fields, "num_layers"),
             "hidden_size": fields.get("hidden_size", count),
             "context": fields.get("seq_length", count),
             "embedding.vocab_size": fields.get("vocab_size", count, None) or fields.get("padded_vocab_size", count),
