@@ -4,6 +4,9 @@ from unittest import mock
 import pytest
 from hypothesis import HealthCheck, settings
 
+from support.tools import lasting_folder
+
+os.environ.setdefault("WEIGHTCAST_TEST_RUN", str(lasting_folder()))  # xdist's workers inherit the first.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"

@@ -1,12 +1,7 @@
 """Hugging Face folders quantised by NVIDIA's ModelOpt. This file also runs as a script in ModelOpt's virtualenv."""
 
-import atexit
-import functools
-import shutil
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
 RECIPES = {
     "tensor": ["FP8_DEFAULT_CFG", "FP8_KV_CFG"],
@@ -26,21 +21,19 @@ def modelopt_source():
 
 def modelopt_folder(recipe):
     """Shared by all tests. Its simulated.safetensors holds the weights that ModelOpt computed with."""
-    return _export_all() / recipe
+    from support.tools import made_once
+
+    return made_once("modelopt-hf", _export_all) / recipe
 
 
-@functools.cache
-def _export_all():
+def _export_all(root):
     from oracles.trtllm_modelopt import PYTHON
     from support.quantized import TEXT
 
-    root = Path(tempfile.mkdtemp(prefix="weightcast-modelopt-"))
-    atexit.register(shutil.rmtree, root, ignore_errors=True)
     done = subprocess.run(
         [PYTHON, "-I", __file__, modelopt_source().path, TEXT], text=True, capture_output=True, cwd=root
     )
     assert done.returncode == 0, done.stderr[-4000:]
-    return root
 
 
 def _export(source, recipe, text):

@@ -3,13 +3,9 @@
 ModelOpt needs transformers 4, so it has a virtualenv of its own. There this file runs as a script, once for all jobs.
 """
 
-import atexit
-import functools
 import json
-import shutil
 import subprocess
 import sys
-import tempfile
 from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
@@ -68,18 +64,16 @@ JOBS = {
 
 def modelopt_export(name):
     """The folder that ModelOpt wrote for one of `JOBS`, in fp16. It is shared: copy it before changing it."""
-    return _export_all() / name
+    from support.tools import made_once
+
+    return made_once("trtllm-modelopt", _export_all) / name
 
 
-@functools.cache
-def _export_all():
-    root = Path(tempfile.mkdtemp(prefix="weightcast-modelopt-"))
-    atexit.register(shutil.rmtree, root, ignore_errors=True)
+def _export_all(root):
     work = [(str(job.source().path), str(root / name), job) for name, job in JOBS.items()]
     # -I keeps this folder, whose files are named like packages, off the script's path.
     done = subprocess.run([PYTHON, "-I", __file__], input=json.dumps(work), text=True, capture_output=True, cwd=root)
     assert done.returncode == 0, done.stderr[-4000:]
-    return root
 
 
 def _export(source, out, job):

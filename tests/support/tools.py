@@ -1,6 +1,7 @@
 """What tests take from the machine: the programs of scripts/install-tools, free ports and temporary folders."""
 
 import atexit
+import os
 import shutil
 import socket
 import tempfile
@@ -23,6 +24,21 @@ def lasting_folder():
     folder = tempfile.mkdtemp(prefix="weightcast-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return Path(folder)
+
+
+def made_once(name, make):
+    """A folder that `make(folder)` has filled, once for all the processes of a test run."""
+    import fcntl  # Windows lacks it, and runs the tests that need no oracle.
+
+    root = Path(os.environ["WEIGHTCAST_TEST_RUN"])
+    folder, done = root / name, root / f"{name}.done"
+    with open(root / f"{name}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not done.exists():
+            folder.mkdir(exist_ok=True)
+            make(folder)
+            done.touch()
+    return folder
 
 
 def free_ports(count):
