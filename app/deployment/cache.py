@@ -16,6 +16,7 @@ from ...canonical.parts.short_conv import ShortConv
 from ...common.arithmetic import ceil_div
 from ...common.errors import UnsupportedError
 from ...common.fields import Fields, count, integer, list_of, text
+from .sizes import language_model_keys
 
 _CACHE_BYTES, _STATE_BYTES = 2, 4
 
@@ -40,7 +41,7 @@ def layer_caches(model: Model, tp: int) -> list[LayerCache]:
     """One for each layer. For a model that is known by name only, it is an estimate from the usual keys."""
     if model.is_modelled:
         return [_of_layer(layer, model.config.hidden_size, tp) for layer in model.config.layers]
-    return _from_keys(text_settings(model), tp)
+    return _from_keys(language_model_keys(model), tp)
 
 
 def _of_layer(layer: Layer, hidden_size: int, tp: int) -> LayerCache:
@@ -58,30 +59,14 @@ def _of_op(op: Op, hidden_size: int, tp: int) -> LayerCache:
             return LayerCache()
         case LatentAttention():  # Every GPU keeps the whole latent.
             return LayerCache((op.kv_rank + op.rope.dims) * _CACHE_BYTES)
-        case Mamba2():
-            return _recurrent(op.width * op.state_size + (op.conv_width - 1) * op.conv_channels, tp)
-        case DeltaNet():
-            convolved = 2 * op.key_width + op.value_width
-            return _recurrent(op.value_width * op.key_dim + (op.conv_width - 1) * convolved, tp)
-        case ShortConv():
-            return _recurrent((op.conv_width - 1) * hidden_size, tp)
+        case Mamba2() | DeltaNet() | ShortConv():
+            return LayerCache(fixed=ceil_div(op.state_values(hidden_size), tp) * _STATE_BYTES)
     raise UnsupportedError(f"weightcast cannot count the cache of {type(op).__name__} layers.")
 
 
 def _keys_and_values(kv_heads: int, head_dim: int, window: int | None, tp: int) -> LayerCache:
     """With fewer kv heads than GPUs, each GPU keeps a copy of one."""
     return LayerCache(2 * ceil_div(kv_heads, tp) * head_dim * _CACHE_BYTES, window)
-
-
-def _recurrent(values: int, tp: int) -> LayerCache:
-    return LayerCache(fixed=ceil_div(values, tp) * _STATE_BYTES)
-
-
-def text_settings(model: Model) -> Fields:
-    """The keys of the language model, in the config of a model that is known by name only."""
-    whole = Fields(model.checkpoint.config if model.checkpoint else {}, "The model's config")
-    inner = (whole.section(key) for key in ("text_config", "llm_config", "language_config"))
-    return next((section for section in inner if section.values), whole)
 
 
 def _from_keys(keys: Fields, tp: int) -> list[LayerCache]:

@@ -10,11 +10,17 @@ from ...canonical.parts.experts import Experts
 from ...canonical.parts.latent_attention import LatentAttention
 from ...canonical.parts.mlp import Mlp
 from ...common.errors import UnsupportedError
-from ...common.fields import count, integer
-from .cache import text_settings
+from ...common.fields import Fields, count, integer
 
 RUNTIME_BYTES = 1_500_000_000
 """An estimate of what CUDA, NCCL and the runtime take on each GPU."""
+
+
+def language_model_keys(model: Model) -> Fields:
+    """From the config of a model that is known by name only."""
+    whole = Fields(model.checkpoint.config if model.checkpoint else {}, "The model's config")
+    inner = (whole.section(key) for key in ("text_config", "llm_config", "language_config"))
+    return next((section for section in inner if section.values), whole)
 
 
 @dataclass(frozen=True)
@@ -62,7 +68,7 @@ class Sizes:
 
     @classmethod
     def _by_name(cls, model: Model) -> Sizes:
-        keys = text_settings(model)
+        keys = language_model_keys(model)
         hidden, heads = keys.get("hidden_size", count), keys.get("num_attention_heads", count)
         in_experts = keys.get("moe_intermediate_size", integer, 0) * keys.get("num_experts_per_tok", integer, 0)
         return cls(

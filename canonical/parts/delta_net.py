@@ -47,13 +47,22 @@ class DeltaNet(Op):
     def value_width(self) -> int:
         return self.value_heads * self.value_dim
 
+    @property
+    def conv_channels(self) -> int:
+        """Those of q, k and v."""
+        return 2 * self.key_width + self.value_width
+
+    def state_values(self, hidden_size: int) -> int:
+        """What a sequence in progress keeps: the heads' states, and the convolution's earlier inputs."""
+        return self.value_width * self.key_dim + (self.conv_width - 1) * self.conv_channels
+
     def tensors(self, name: str, hidden_size: int) -> Iterator[TensorSpec]:
         widths = {"q": self.key_width, "k": self.key_width, "v": self.value_width, "gate": self.value_width}
         for module, rows in (widths | {"beta": self.value_heads, "step": self.value_heads}).items():
             yield tensor(f"{name}.{module}", "weight", (rows, hidden_size), "linear", heads=self.key_heads)
         yield tensor(f"{name}.step", "bias", (self.value_heads,), "other", keeps_precision=True)
         yield tensor(f"{name}.decay", "weight", (self.value_heads,), "other", keeps_precision=True)
-        yield tensor(f"{name}.conv", "weight", (2 * self.key_width + self.value_width, self.conv_width), "other")
+        yield tensor(f"{name}.conv", "weight", (self.conv_channels, self.conv_width), "other")
         yield from self.norm.tensors(f"{name}.gated_norm", self.value_dim)
         yield tensor(f"{name}.out", "weight", (hidden_size, self.value_width), "linear", is_output=True)
 

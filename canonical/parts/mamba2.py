@@ -52,6 +52,10 @@ class Mamba2(Op):
         """Those of x, B and C."""
         return self.width + 2 * self.groups * self.state_size
 
+    def state_values(self, hidden_size: int) -> int:
+        """What a sequence in progress keeps: the heads' states, and the convolution's earlier inputs."""
+        return self.width * self.state_size + (self.conv_width - 1) * self.conv_channels
+
     def tensors(self, name: str, hidden_size: int) -> Iterator[TensorSpec]:
         projected = self.width + self.conv_channels + self.heads
         yield from weight_and_bias(f"{name}.in", (projected, hidden_size), self.bias, "linear")

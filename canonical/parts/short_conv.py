@@ -24,6 +24,10 @@ class ShortConv(Op):
     FREE_FIELDS = ("bias",)
     FEATURES = (Feature("short-conv", "gated short convolutions"),)
 
+    def state_values(self, hidden_size: int) -> int:
+        """What a sequence in progress keeps: the convolution's earlier inputs."""
+        return (self.conv_width - 1) * hidden_size
+
     def tensors(self, name: str, hidden_size: int) -> Iterator[TensorSpec]:
         yield from weight_and_bias(f"{name}.in", (3 * hidden_size, hidden_size), self.bias, "linear")
         yield from weight_and_bias(f"{name}.conv", (hidden_size, self.conv_width), self.bias, "other")
