@@ -83,7 +83,8 @@ def test_by_name_a_scheme_is_kept_undone_and_given_an_adapter(tmp_path):
     edit_json(source / "config.json", model_type="new_model", architectures=["NewForCausalLM"])
     base = made("compressed-int4")[1]
     deltas = adapter_for(tmp_path / "lora", {DOWN: (192, 320)})
-    assert weightcast.export(source, tmp_path / "kept", "hf", verify=True).depth == "by name"
+    report = weightcast.export(source, tmp_path / "kept", "hf", verify=True)
+    assert report.depth == "by name" and "a folder in int4-group" in report.notes[-1]
     assert_same_bits(tensors_in(tmp_path / "kept"), tensors_in(source))
     report = weightcast.export(source, tmp_path / "merged", "hf", lora=tmp_path / "lora", verify=True)
     assert "requantised" in report.warning_codes and tensors_in(tmp_path / "merged").keys() == tensors_in(source).keys()
@@ -95,6 +96,16 @@ def test_by_name_a_scheme_is_kept_undone_and_given_an_adapter(tmp_path):
     assert "quantization_config" not in config_of(tmp_path / "plain")
     written = tensors_in(tmp_path / "floats")[f"{DOWN}.weight"]
     np.testing.assert_allclose(written, base[f"{DOWN}.weight"] + deltas[f"{DOWN}.weight"], atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["compressed-int8-packed", "compressed-rows", "compressed-nvfp4", "gptq", "bnb-nf4"])
+def test_the_note_on_gpus_is_the_same_by_name(name, tmp_path):
+    source = shutil.copytree(made(name)[0], tmp_path / "source")
+    edit_json(source / "config.json", model_type="new_model", architectures=["NewForCausalLM"])
+    modelled, by_name = (
+        weightcast.export(each, tmp_path / "out", "hf", quant="keep", dry_run=True) for each in (made(name)[0], source)
+    )
+    assert "GPU" in modelled.notes[-1] and by_name.notes[-1] == modelled.notes[-1]
 
 
 def test_a_scheme_that_cannot_be_read_is_still_kept(tmp_path):

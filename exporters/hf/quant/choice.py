@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
 
 from ....canonical.checkpoint import Checkpoint
 from ....canonical.model import Model
+from ....common.errors import InputError
 from ....common.fields import Fields
 from ....runtime_formats.quantized import Decoded, decode, is_quantized, undeclared
 from ....runtime_formats.quantized.declaration import SIDE_FILES
@@ -37,6 +39,15 @@ def keeps(model: Model, options: Options) -> bool:
 
 def decoded(model: Model, checkpoint: Checkpoint) -> Decoded:
     return decode(checkpoint.tensors, Fields(checkpoint.config, "The config"), model.folder, checkpoint.where)
+
+
+def schemes_of(model: Model) -> set[str]:
+    """Those that the model's weights are stored in. A scheme that weightcast cannot unpack is left out."""
+    schemes = {each.parts.scheme for each in quantized_under(model.tensors.values())}
+    if not schemes and (checkpoint := quantized_checkpoint(model)):  # By name, the tensors are still packed.
+        with suppress(InputError):
+            return {module.scheme for module in decoded(model, checkpoint).modules.values()}
+    return schemes
 
 
 def with_floats(model: Model, checkpoint: Checkpoint) -> Model:

@@ -22,7 +22,7 @@ from ....tensors.tensor import Tensor
 from ...schemes import gpu_note
 from ..contents import Contents
 from . import layouts
-from .choice import decoded, quantized_checkpoint
+from .choice import decoded, quantized_checkpoint, schemes_of
 from .linears import find_linears, fused_name, left_in_floats
 from .rounding import kv_cache_tensors, replace_weights
 
@@ -36,28 +36,7 @@ def keep(contents: Contents, model: Model, is_as_stored: bool) -> None:
         _from_parts(contents, model)
     elif not is_as_stored or base is not model.checkpoint:
         _in_form_of(base, contents, model)
-    schemes = {each.parts.scheme for each in quantized_under(model.tensors.values())} or _declared_schemes(contents)
-    contents.notes += [gpu_note(scheme, "hf") for scheme in sorted(schemes)]
-
-
-def _declared_schemes(contents: Contents) -> set[str]:
-    """By name the tensors are copied unread, so the config must tell."""
-    text = json.dumps([contents.config.get("quantization_config"), contents.config.get("text_config")]).lower()
-    side_file = contents.files.get("hf_quant_config.json")
-    text += side_file.decode(errors="replace").lower() if isinstance(side_file, bytes) else ""
-    signs = {
-        "nvfp4": "nvfp4",
-        "mxfp4": "mxfp4",
-        "fp8-block": '"weight_block_size": [',
-        "fp8-static": '"quant_algo": "fp8"',
-        "fp8": "fp8_per_channel_per_token",
-        "gptq": '"gptq"',
-        "awq": '"awq"',
-        "int4-group": '"pack-quantized"',
-        "bnb-4bit": '"load_in_4bit": true',
-        "bnb-int8": '"load_in_8bit": true',
-    }
-    return {scheme for scheme, sign in signs.items() if sign in text}
+    contents.notes += [gpu_note(scheme, "hf") for scheme in sorted(schemes_of(model))]
 
 
 def _in_form_of(base: Checkpoint, contents: Contents, model: Model) -> None:
