@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ..canonical.model import Model
+from ..runtime_formats.manifest import Manifest
 from ..storage.location import Location
 
 
@@ -17,3 +18,9 @@ class Export:
     """What the consumer will round, beyond the stored values. Each is reported as not checked."""
     why_values_differ: str | None = None
     """Set if the values differ from the source's by design, so that they cannot be compared."""
+    manifest: Manifest | None = None
+
+    @property
+    def is_recorded_as_kept(self) -> bool:
+        """Whether its manifest says that the source's codes and scales were to be copied."""
+        return self.manifest is not None and self.manifest.job.options.get("quant") == "keep"

@@ -21,9 +21,6 @@ class Gate:
     text: str | None = None
     """The path of a text file, to score in place of the built-in prompt."""
 
-    def __bool__(self) -> bool:
-        return self.max_kl is not None or self.text is not None
-
     def scored(self, step: Step, source: Model, export: Model, start: Callable[[Model], Session]) -> Step:
         """The logits step, with the figures of the user's text in place of the prompt's."""
         if self.text is None or not step.figures:

@@ -7,19 +7,19 @@ from concurrent.futures import Executor
 
 from ..canonical.model import Model
 from ..runtime_formats.checks import differing_blocks
-from ..runtime_formats.manifest import Manifest
 from ..tensors.dtypes import F32
 from ..tensors.quantized_views import is_view_of_quantized, parts_of, quantized_under
 from ..tensors.tensor import Tensor
+from .export import Export
 
 _WRITTEN_BY_ROUNDING = {"fp8", "fp8-block", "fp8-static", "nvfp4", "int4-group", "int8"}
 
 
-def is_kept(export: Model, manifest: Manifest | None) -> bool:
+def is_kept(export: Export) -> bool:
     """Without a manifest, only a scheme that no export rounds to tells."""
-    if manifest:
-        return manifest.job.options.get("quant") == "keep"
-    found = (each.parts for each in quantized_under(export.tensors.values()))
+    if export.manifest:
+        return export.is_recorded_as_kept
+    found = (each.parts for each in quantized_under(export.model.tensors.values()))
     return any(parts.scheme not in _WRITTEN_BY_ROUNDING or parts.zeros for parts in found)
 
 

@@ -19,7 +19,6 @@ from .by_name import check_by_name, is_text_model_of
 from .checksums import check_checksums
 from .export import Export
 from .gate import Gate
-from .kept_values import is_kept
 from .logits import check_logits
 from .report import STEPS, FailedVerificationError, Step, VerificationReport, judged
 from .rules import TargetRules
@@ -91,7 +90,9 @@ class Verification:
                     adapted, None, expect(source, adapted, rules), reference, self._gate, pool
                 )
             return
-        steps["structure"], export = check_structure(self._location, target, rules, source, self._readers.load, pool)
+        steps["structure"], export = check_structure(
+            self._location, self._manifest, target, rules, source, self._readers.load, pool
+        )
         self._warnings = without_losses(export.model.warnings) if export else ()
         if export and source and is_text_model_of(export, source):
             source = self._readers.text_model_of(source)
@@ -100,7 +101,7 @@ class Verification:
             steps |= check_by_name(export, source, reference, pool)
         elif export and source:
             expectation = expect(source, export, rules)
-            steps["values"] = check_values(export, rules, expectation, is_kept(export.model, self._manifest), pool)
+            steps["values"] = check_values(export, rules, expectation, pool)
             steps["logits"] = check_logits(export, rules.runtime, expectation, reference, self._gate, pool)
             steps["tokens"] = check_tokens(export, source, rules.check_tokens)
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from ..canonical.model import Model
 from ..common.errors import InputError
+from ..runtime_formats.manifest import Manifest
 from ..storage.location import Location
 from ..tensors.tensor import Tensor
 from .export import Export
@@ -17,6 +18,7 @@ from .rules import TargetRules
 
 def check_structure(
     location: Location,
+    manifest: Manifest | None,
     target: str,
     rules: TargetRules,
     source: Model | None,
@@ -34,7 +36,7 @@ def check_structure(
             list(pool.map(_read_through, model.tensors.values()))
     except InputError as error:
         return judged("", [str(error)]), None
-    export = replace(export, model=replace(model, warnings=(*model.warnings, *warnings)))
+    export = replace(export, model=replace(model, warnings=(*model.warnings, *warnings)), manifest=manifest)
     summary = f"{counted(len(model.tensors), 'tensor')} by the rules of {target}"
     return judged(summary, _file_faults(export, rules, source)), export
 

@@ -10,7 +10,7 @@ from ..canonical.rewrite import untie
 from .config_differences import differences
 from .export import Export
 from .folds import apply_folds, folded_names
-from .kept_values import kept_faults
+from .kept_values import is_kept, kept_faults
 from .report import Step, counted, judged
 from .rules import TargetRules
 from .shortfalls import apply_shortfalls
@@ -37,8 +37,8 @@ def expect(source: Model, export: Export, rules: TargetRules) -> Expectation:
     return Expectation(source, reachable, shortfalls, expected, folded_names(expected, reachable))
 
 
-def check_values(export: Export, rules: TargetRules, expectation: Expectation, is_kept: bool, pool: Executor) -> Step:
-    stored, expected = export.model, expectation.expected
+def check_values(export: Export, rules: TargetRules, expectation: Expectation, pool: Executor) -> Step:
+    stored, expected, kept = export.model, expectation.expected, is_kept(export)
     if not expected.config.head.tied:
         stored = untie(stored)
     config = rules.complete_config(stored.config, expected.config) if rules.complete_config else stored.config
@@ -46,14 +46,14 @@ def check_values(export: Export, rules: TargetRules, expectation: Expectation, i
     summary, not_checked = "the config matches", []
     if stored.config.shapes() != expected.config.shapes():
         not_checked.append("The values, as the two configs imply different tensors.")
-    elif export.why_values_differ and not is_kept:
+    elif export.why_values_differ and not kept:
         if not faults:
             return Step("not checked", f"the config matches, but {export.why_values_differ}")
     else:
         compared = compare_tensors(stored, expected, expectation.folded, pool)
         faults += [each.fault for each in compared if each.fault]
-        faults += kept_faults(stored, expected, pool) if is_kept else []
+        faults += kept_faults(stored, expected, pool) if kept else []
         how = "within their rounding step" if any(each.changed for each in compared) else "exactly"
-        how += ", and the kept codes and scales exactly" if is_kept else ""
+        how += ", and the kept codes and scales exactly" if kept else ""
         summary = f"the config matches, and {counted(stored.parameters, 'value')} {how}"
     return judged(summary, faults, shortfalls=expectation.shortfalls, not_checked=tuple(not_checked))

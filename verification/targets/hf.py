@@ -17,7 +17,6 @@ from ...common.fields import Fields, boolean, integer, list_of, text
 from ...families import family_for
 from ...readers.hf.generation import generation_file
 from ...runtime_formats.checks import AGAIN, differing_blocks
-from ...runtime_formats.manifest import read_manifest
 from ...tensors.dtypes import E4M3, E5M2
 from ..export import Export
 from ..folds import USUAL_FOLDS
@@ -124,7 +123,7 @@ def _beyond_the_language_model(export: Export, source: Model | None) -> Iterator
     theirs = source.as_stored
     if not (ours and ours.reading and theirs and theirs.reading) or ours.is_wrapper != theirs.is_wrapper:
         return
-    manifest = read_manifest(export.location)
+    manifest = export.manifest
     keeps_all = manifest is None or "modalities" in manifest.job.options  # The first release kept the model alone.
     if not keeps_all or (theirs.reading.is_respelled and not theirs.is_wrapper):
         return
