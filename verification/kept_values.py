@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from concurrent.futures import Executor
 
 from ..canonical.model import Model
+from ..canonical.parts.tensor_spec import TensorSpec
+from ..exporters.schemes import matrix_scales
 from ..runtime_formats.checks import differing_blocks
 from ..tensors.dtypes import F32
 from ..tensors.quantized_views import is_view_of_quantized, parts_of, quantized_under
@@ -24,22 +26,29 @@ def is_kept(export: Export) -> bool:
 
 
 def kept_faults(stored: Model, expected: Model, pool: Executor) -> list[str]:
-    specs = {spec.name: spec for spec in stored.config.tensors()}
+    """A matrix that an adapter or a fold changed is rounded again, and so are those that shared a scale with it."""
+    specs = list(stored.config.tensors())
+    changed = (spec for spec in specs if not is_view_of_quantized(expected[spec.name]))
+    chosen_anew = {key for spec in changed for key in _scale_keys(spec, expected)}
 
-    def fault(name: str) -> str | None:
-        faults = _faults(name, stored[name], expected[name], bool(expected.origin.lora), specs[name].expert is None)
-        return next(faults, None)
+    def fault(spec: TensorSpec) -> str | None:
+        if chosen_anew and not chosen_anew.isdisjoint(_scale_keys(spec, expected)):
+            return None
+        return next(_faults(spec.name, stored[spec.name], expected[spec.name], spec.expert is None), None)
 
-    return list(filter(None, pool.map(fault, stored.tensors)))
+    return list(filter(None, pool.map(fault, specs)))
 
 
-def _faults(name: str, stored: Tensor, expected: Tensor, has_adapter: bool, has_own_input: bool) -> Iterator[str]:
+def _scale_keys(spec: TensorSpec, model: Model) -> set[tuple[int | None, int | None, bytes]]:
+    """Matrices share a scale only within a layer and an expert."""
+    return {(spec.layer, spec.expert, scale) for scale in matrix_scales(model[spec.name])}
+
+
+def _faults(name: str, stored: Tensor, expected: Tensor, has_own_input: bool) -> Iterator[str]:
     """Experts may share the scale of their input."""
     if not (is_view_of_quantized(stored) and is_view_of_quantized(expected)):
         return
     ours, theirs = parts_of(stored), parts_of(expected)
-    if has_adapter and any(parts and (parts.global_scales or parts.scheme == "fp8-static") for parts in (ours, theirs)):
-        return  # It may share its scale with a matrix that the adapter changed.
     for row, _, _ in differing_blocks(stored, expected):
         yield f"{stored.label} was to be kept, but {name} differs from the source's codes and scales, after row {row}."
     if ours and theirs and ours.scheme == theirs.scheme and has_own_input:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ...canonical.model import Model
+from ...common.arithmetic import ceil_div
 from ...common.coded import Coded
 from ...common.errors import UnsupportedError, listing
 from ...runtime_formats.quantized import without_losses
@@ -17,6 +18,7 @@ from ...tensors.quantized_views import is_view_of_quantized, parts_of, quantized
 from ...tensors.reading import ancestry
 from ...tensors.regrid import round_like
 from ...tensors.tensor import Tensor
+from ..schemes import matrix_scales
 from .options import TrtllmOptions
 from .quantization import GROUP_SIZES, Quantization
 from .units import Unit, units_of
@@ -62,12 +64,14 @@ def kept_quantizations(model: Model, kv_cache: str | None) -> list[Quantization]
     kv_cache = kv_cache or ("fp8" if model.quantization.kv_scales else None)
     found, floats, coded = list[Parts](), list[str](), set[str]()
     for unit in units_of(model.config):
-        for specs in unit.by_expert():
-            if fused := fused_parts([model[spec.name] for spec in specs]):
-                found.append(fused)
-                coded.update(unit.builder_names)
-            else:
-                floats += unit.builder_names
+        fused = [fused_parts([model[spec.name] for spec in specs]) for specs in unit.by_expert()]
+        if len({(parts is None, bool(parts and parts.input_factors)) for parts in fused}) > 1:
+            raise refusal(f"the experts of layer {unit.layer} must be alike in their scheme and their inputs' factors")
+        if fused[0]:
+            found += filter(None, fused)
+            coded.update(unit.builder_names)
+        else:
+            floats += unit.builder_names
     if not found:
         return [Quantization(model.quantization.by_builder, kv_cache)]
     if partly := coded.intersection(floats):
@@ -104,19 +108,27 @@ def fused_parts(matrices: Sequence[Tensor]) -> Parts | None:
         return None
     if len({matrix.columns for matrix in matrices}) > 1:
         raise refusal("it has no quantised layer for latent attention")
-    joined = concat(matrices)
-    parts = _joined(matrices) if is_view_of_quantized(joined) else _rounded_again(joined)
-    if not (parts := parts and simplified(parts)):
-        raise refusal(f"{joined.label} does not have the one scheme and scale that its fused layer takes")
+    pieces = [parts_of(each) if is_view_of_quantized(each) else _rounded_again(each) for each in _pieces(matrices)]
+    if not (parts := _joined(pieces)):
+        raise refusal(f"{concat(matrices).label} does not have the one scheme and scale that its fused layer takes")
     return parts
 
 
-def _joined(matrices: Sequence[Tensor]) -> Parts | None:
+def _pieces(matrices: Sequence[Tensor]) -> Sequence[Tensor]:
+    """What is kept or rounded again as a whole. An unchanged matrix is rounded only for a scale that it shares."""
+    is_changed = [not is_view_of_quantized(matrix) for matrix in matrices]
+    if all(is_changed) or (any(is_changed) and frozenset.intersection(*map(matrix_scales, matrices))):
+        return [concat(matrices)]
+    return matrices
+
+
+def _joined(pieces: Sequence[Parts | None]) -> Parts | None:
     """Each is first refused or simplified alone: a GPTQ matrix has an order of its own, even if it is plain."""
-    found = [simple for matrix in matrices if (parts := parts_of(matrix)) and (simple := simplified(parts))]
+    found = [simple for parts in pieces if parts and (simple := simplified(parts))]
     for parts in found:
         _scheme(parts)
-    return parts_of(concat([Quantized(parts) for parts in found])) if len(found) == len(matrices) else None
+    joined = parts_of(concat([Quantized(parts) for parts in found])) if len(found) == len(pieces) else None
+    return joined and simplified(joined)
 
 
 def _rounded_again(matrix: Tensor) -> Parts | None:
@@ -126,7 +138,7 @@ def _rounded_again(matrix: Tensor) -> Parts | None:
     like = sources[0]
     rows = matrix.rows if like.scheme == "fp8-static" else 1
     group = matrix.columns if like.scheme in ("fp8", "fp8-static") else like.group
-    grid = zeros((matrix.rows // rows, -(-matrix.columns // group)), F32)
+    grid = zeros((matrix.rows // rows, ceil_div(matrix.columns, group)), F32)
     form = replace(like, scales=grid, group=group, block_rows=rows, input_factors=())
     form = replace(form, codes=zeros(matrix.shape, like.codes.dtype), zeros=like.zeros and grid)
     inputs = sorted((scale for each in sources for scale in each.input_scales), key=lambda each: each.numpy(F32).item())

@@ -78,6 +78,61 @@ def test_fused_matrices_still_share_a_scale_after_an_adapter(scheme, target, tmp
         assert len(new) == 1 and new != old
 
 
+def fused_source(scheme, folder):
+    model = tiny(dtype="bfloat16", **RANKS)
+    if scheme in ("gptq", "awq"):
+        getattr(quantizers, scheme)(model.path, folder, group_size=64)
+    else:
+        weightcast.export(model.path, folder, "hf", **options_for(scheme))
+    return folder
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "fp8-static", "gptq", "awq"])
+def test_ranks_keep_k_and_v_beside_a_changed_q_if_they_share_no_scale(scheme, tmp_path):
+    source, lora = fused_source(scheme, tmp_path / "source"), tmp_path / "lora"
+    adapter_for(lora, {QUERY: (512, 256)})
+    weightcast.export(source, tmp_path / "base", "trtllm", quant="keep")
+    weightcast.export(source, tmp_path / "tuned", "trtllm", quant="keep", lora=lora, verify=True)
+    base, tuned = (weightcast.load(tmp_path / name).tensors for name in ("base", "tuned"))
+    changed = [name for name in base if not np.array_equal(base[name].numpy(), tuned[name].numpy())]
+    assert changed == ["layers.0.attn.q.weight"]
+
+
+@pytest.mark.parametrize(
+    ("scheme", "scale"),
+    [
+        ("fp8-static", "model.layers.0.self_attn.k_proj.weight_scale"),
+        ("nvfp4", "model.layers.1.self_attn.k_proj.weight_scale_2"),
+        ("nvfp4", f"{DOWN}.weight_scale_2"),
+    ],
+)
+def test_an_adapter_excuses_only_the_matrices_that_shared_a_scale_with_it(scheme, scale, tmp_path):
+    source, lora, out = fused_source(scheme, tmp_path / "source"), tmp_path / "lora", tmp_path / "out"
+    adapter_for(lora, {QUERY: (512, 256)})
+    weightcast.export(source, out, "hf", quant="keep", lora=lora, verify=True)
+    edit_tensors(out / "model.safetensors", lambda tensors: tensors[scale].mul_(1 + 2**-20))
+    with pytest.raises(weightcast.VerificationError) as failure:
+        weightcast.verify(out)
+    assert "was to be kept" in str(failure.value.report.steps["values"])
+
+
+def test_ranks_with_one_scale_for_q_k_and_v_still_have_one_after_an_adapter(tmp_path):
+    weightcast.export(tiny(dtype="bfloat16", **RANKS).path, tmp_path / "base", "trtllm", **options_for("fp8-static"))
+    adapter_for(tmp_path / "lora", {QUERY: (512, 256)})
+    weightcast.export(tmp_path / "base", tmp_path / "out", "trtllm", lora=tmp_path / "lora", verify=True)
+    assert config_of(tmp_path / "out")["quantization"]["quant_algo"] == "FP8"
+
+
+def test_experts_that_share_awqs_factors_are_not_changed_one_by_one(tmp_path):
+    base, lora = tmp_path / "base", tmp_path / "lora"
+    weightcast.export(tiny("mixtral", dtype="bfloat16", **RANKS).path, base, "trtllm", quant="int4-group")
+    factors = "transformer.layers.0.mlp.proj.prequant_scaling_factor"
+    edit_tensors(base / "rank0.safetensors", lambda tensors: tensors[factors].mul_(2))
+    adapter_for(lora, {"model.layers.0.block_sparse_moe.experts.0.w2": (256, 512)})
+    with pytest.raises(weightcast.UnsupportedError, match=r"factors.*--quant none"):
+        weightcast.export(base, tmp_path / "out", "trtllm", lora=lora)
+
+
 def test_by_name_a_scheme_is_kept_undone_and_given_an_adapter(tmp_path):
     source = shutil.copytree(made("compressed-int4")[0], tmp_path / "source")
     edit_json(source / "config.json", model_type="new_model", architectures=["NewForCausalLM"])
