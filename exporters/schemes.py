@@ -54,7 +54,7 @@ def _parse_kv_cache(value: Any) -> str:
 
 
 def _path(value: Any) -> str:
-    return os.path.abspath(value if isinstance(value, os.PathLike) else text(value))
+    return os.path.abspath(os.path.expanduser(value if isinstance(value, os.PathLike) else text(value)))
 
 
 @dataclass(frozen=True)

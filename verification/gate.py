@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from ..canonical.model import Model
 from ..common.errors import InputError
 from ..engines.session import Session
-from ..runtime_formats.text import read_in_parts
+from ..readers.user_text import UserText
 from .report import Step
 from .text_scoring import score_text
 
@@ -18,17 +18,18 @@ from .text_scoring import score_text
 @dataclass(frozen=True)
 class Gate:
     max_kl: float | None = None
-    text: str | None = None
-    """The path of a text file, to score in place of the built-in prompt."""
+    text: UserText | None = None
+    """To score in place of the built-in prompt."""
 
     def scored(self, step: Step, source: Model, export: Model, start: Callable[[Model], Session]) -> Step:
         """The logits step, with the figures of the user's text in place of the prompt's."""
         if self.text is None or not step.figures:
             return step
-        tokenizer = source.require_tokenizer("--verify-text")
+        tokenizer = source.require_tokenizer(self.text.flag)
         score = score_text(self.text, tokenizer, source.config.vocab_size, start(source), start(export))
         before, after = score.perplexities
-        summary = f"{score.distance}, perplexity {before:.5g} to {after:.5g} ({score.tokens:,} tokens of {self.text})"
+        scored = f"{score.tokens:,} tokens of {self.text.path}"
+        summary = f"{score.distance}, perplexity {before:.5g} to {after:.5g} ({scored})"
         perplexities = {"perplexity_before": before, "perplexity_after": after, "tokens": score.tokens}
         figures = score.distance._asdict() | perplexities
         return replace(step, summary=step.summary if step.failures else summary, figures=figures)
@@ -50,11 +51,11 @@ class Gate:
         return replace(step, status="failed", failures=(fault,))
 
 
-def checked_gate(max_kl: float | None, text: str | os.PathLike[str] | None) -> Gate:
+def checked_gate(max_kl: float | None, path: str | os.PathLike[str] | None) -> Gate:
     """Refuses a bad bound or file at once, before an export is written for nothing."""
     if max_kl is not None and not 0 <= max_kl < math.inf:
         raise InputError(f"--max-kl must be a number of 0 or more, such as 0.01, not {max_kl}.")
-    path = None if text is None else os.path.expanduser(text)
-    if path is not None and not any(part.strip() for part in read_in_parts(path, "--verify-text")):
-        raise InputError(f"--verify-text {path} is empty. Give it a few sentences or more.")
-    return Gate(max_kl, path)
+    text = None if path is None else UserText(os.path.expanduser(path), "--verify-text")
+    if text and text.is_empty():
+        raise InputError(f"{text} is empty. Give it a few sentences or more.")
+    return Gate(max_kl, text)

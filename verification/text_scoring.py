@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,12 +10,10 @@ import numpy as np
 from ..canonical.tokenizer import Tokenizer
 from ..common.errors import InputError
 from ..engines.session import Session
-from ..runtime_formats.text import read_in_parts
+from ..readers.user_text import UserText
 from ..tensors.dtypes import Array
 from .distance import Distance, distance, log_softmax
 
-SEQUENCE_TOKENS = 512
-"""The text is cut into sequences of this length, each scored on its own."""
 _LOGITS_AT_ONCE = 8 << 20
 
 
@@ -55,9 +51,9 @@ def _loss(logits: Array, next_ids: list[int]) -> float:
     return -sum(float(log_softmax(row)[id]) for row, id in zip(logits, next_ids, strict=True))
 
 
-def score_text(path: str, tokenizer: Tokenizer, vocab_size: int, source: Session, export: Session) -> TextScore:
+def score_text(text: UserText, tokenizer: Tokenizer, vocab_size: int, source: Session, export: Session) -> TextScore:
     score, step = TextScore(), max(1, _LOGITS_AT_ONCE // vocab_size)
-    for ids in _sequences(path, tokenizer, min(SEQUENCE_TOKENS, source.context, export.context)):
+    for ids in text.sequences(tokenizer, min(source.context, export.context)):
         source.reset()
         export.reset()
         for start in range(0, len(ids) - 1, step):
@@ -66,12 +62,5 @@ def score_text(path: str, tokenizer: Tokenizer, vocab_size: int, source: Session
             logits = export.feed(fed, all_logits=True)
             score.add(np.nan_to_num(logits, nan=-1e30), source.feed(fed, all_logits=True), next_ids)
     if not score.tokens:
-        raise InputError(f"--verify-text {path} holds too little text to score. Give it a few sentences or more.")
+        raise InputError(f"{text} holds too little text to score. Give it a few sentences or more.")
     return score
-
-
-def _sequences(path: str, tokenizer: Tokenizer, length: int) -> Iterator[list[int]]:
-    first = [tokenizer.bos_id] if tokenizer.adds_bos and tokenizer.bos_id is not None else []
-    ids = (id for part in read_in_parts(path, "--verify-text") for id in tokenizer.encode(part, add_bos=False))
-    while sequence := list(itertools.islice(ids, length - len(first))):
-        yield first + sequence

@@ -87,6 +87,19 @@ def test_json_lines_with_text_and_messages_up_to_a_limit(encoding, tmp_path):
     assert recorded["sha256"] == hashlib.sha256(file.read_bytes()).hexdigest()
 
 
+def test_half_an_emoji_in_a_text_or_a_chat_counts_as_a_question_mark(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    counts = []
+    for end in ("\ud83d", "?"):
+        records = [{"text": f"fox {end}"}, {"messages": [{"role": "user", "content": f"fox {end}"}]}]
+        (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
+        report = weightcast.export(
+            tiny().path, tmp_path / "o", "hf", quant="nvfp4", calibrate="~/a.jsonl", dry_run=True
+        )
+        counts.append(report.options["calibration"]["tokens"])
+    assert counts[0] == counts[1]
+
+
 def test_an_expert_that_no_token_chose_has_a_scale(tmp_path):
     options = {"quant": "nvfp4", "calibrate": calibration_file(), "calibrate_tokens": 1}
     weightcast.export(tiny("mixtral").path, tmp_path / "out", "hf", **options)

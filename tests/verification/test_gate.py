@@ -1,4 +1,6 @@
+import json
 import math
+import os
 
 import pytest
 import torch
@@ -58,12 +60,28 @@ def test_the_perplexities_are_those_of_transformers(encoding, newline, tmp_path,
     assert figures["perplexity_after"] != pytest.approx(figures["perplexity_before"], rel=2e-5)
 
 
+def test_json_lines_are_scored_by_their_texts(tmp_path):
+    (tmp_path / "text.jsonl").write_text(json.dumps({"id": 1, "text": TEXT}) + "\n")
+    weightcast.export(tiny().path, tmp_path / "out", "hf")
+    figures = weightcast.verify(tmp_path / "out", verify_text=tmp_path / "text.jsonl").steps["logits"].figures
+    assert figures["perplexity_before"] == pytest.approx(perplexity_in_transformers(tiny().module), rel=2e-5)
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+@pytest.mark.parametrize("flags", [["--verify-text"], ["--quant", "nvfp4", "--calibrate"]])
+def test_a_pipe_is_refused_as_it_cannot_be_read_twice(flags, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    result = run("export", "hf", tiny().path, tmp_path / "out", *flags, tmp_path / "pipe")
+    assert result.code == 2 and "Give a file" in result.err
+
+
 @pytest.mark.parametrize(
     ("data", "flags", "message"),
     [
         (None, [], "cannot be read"),
         (b" \n", [], "is empty"),
         (b"caf\xe9 au lait", [], "not UTF-8"),
+        (b'{"text": "a"}\n{"prompt": "b"}', [], "Line 2"),
         (b"ab", ["--max-kl", "nan"], "0 or more"),
     ],
 )
