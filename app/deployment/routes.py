@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 from ...canonical.model import Model
 from ...canonical.quantization import Ranges
@@ -15,6 +14,7 @@ from ...common.errors import InputError, UnsupportedError
 from ...exporters.base import Exporter
 from ...exporters.hf.pytorch_backend import LISTED
 from ...exporters.trtllm.mapping import Mapping, divisors
+from ...exporters.trtllm.quantization import BY_BUILDER
 from ...exporters.trtllm.serving import plugin_faults
 from ...tensors.dtypes import F32
 from ...tensors.schemes import SCHEMES, Scheme
@@ -23,7 +23,7 @@ from ..planning import parse_options
 from ..weight_summary import summarize
 from .gpus import Gpus
 from .sizes import Sizes
-from .weights import stage_bytes, tensor_bytes
+from .weights import folder_of, stage_bytes
 
 RouteName = Literal["pytorch", "engine"]
 TARGETS: dict[RouteName, str] = {"pytorch": "hf", "engine": "trtllm"}
@@ -37,7 +37,7 @@ class Route:
     flags: dict[str, Any]
     """The options of the export."""
     schemes: tuple[Scheme, ...]
-    """Those that the weights are served in. None means 16 bits."""
+    """Those that the weights are served in. It is empty for 16 bits."""
     file_bytes: int
     """The weights in the fullest rank's file, or in all files of a Hugging Face folder."""
     stage_bytes: list[int]
@@ -104,7 +104,7 @@ class Routes:
         for fault in plugin_faults(model.config):
             raise UnsupportedError(fault)
         stored = on_gpu = stage_bytes(model, exporter, options)
-        if rounded_later := next((scheme for scheme in schemes if scheme.name.endswith("-wo")), None):
+        if rounded_later := next((scheme for scheme in schemes if scheme.name in BY_BUILDER), None):
             stages = Mapping(tp=1, pp=pp).stages(len(model.config.layers))
             saved = (self._sizes.matrix_parameters(stage) * (16 - rounded_later.bits) / 8 / tp for stage in stages)
             on_gpu = [int(size - less) for size, less in zip(stored, saved, strict=True)]
@@ -130,11 +130,11 @@ class Routes:
         options = parse_options(exporter, flags)
         model = exporter.prepare(self._model, options)
         caveats = tuple(exporter.judge(model, options))
-        files = exporter.plan(model, options, "folder").files
-        classes = json.loads(cast(bytes, files[0].segments[0])).get("architectures") or ["this model's class"]
+        total, classes = folder_of(model, exporter, options)
         if LISTED.isdisjoint(classes):
-            raise UnsupportedError(f"TensorRT-LLM's PyTorch backend does not list {classes[0]}.")
-        return sum(map(tensor_bytes, files)), caveats
+            name = classes[0] if classes else "this model's class"
+            raise UnsupportedError(f"TensorRT-LLM's PyTorch backend does not list {name}.")
+        return total, caveats
 
 
 def _refuse_without_kernels(route: RouteName, schemes: tuple[Scheme, ...], gpus: Gpus) -> None:

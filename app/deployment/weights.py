@@ -1,9 +1,14 @@
-"""How many bytes of weights an export holds, from the plan that the export itself would follow."""
+"""How many bytes of weights an export holds, from the plan that the export itself would follow.
+
+Where many layers are alike, two plans of few layers give the same sums as one of all, far sooner.
+"""
 
 from __future__ import annotations
 
+import itertools
+import json
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 from ...canonical.model import Model
 from ...canonical.parts.base import distinct
@@ -12,32 +17,64 @@ from ...exporters.trtllm.mapping import Mapping
 from ...runtime_formats.plan import OutputFile
 from ...tensors.tensor import Tensor
 
+_FEW_LAYERS = 3
 
-def tensor_bytes(file: OutputFile) -> int:
+
+class Folder(NamedTuple):
+    weight_bytes: int
+    classes: list[str]
+    """The `architectures` of its config."""
+
+
+def folder_of(model: Model, exporter: Exporter[Any], options: Any) -> Folder:
+    """A Hugging Face folder. Kept codes are planned whole: their scales belong to no layer that is known here."""
+    layers = model.config.layers if model.is_modelled and options.quant != "keep" else ()
+    alike = len(list(itertools.takewhile(lambda layer: layer == layers[-1], reversed(layers))))
+    if alike <= _FEW_LAYERS:
+        return _planned_folder(model, exporter, options)
+    before = len(layers) - alike
+    one, two = (_planned_folder(_first_layers(model, before + each), exporter, options) for each in (1, 2))
+    return Folder(_extended(one.weight_bytes, two.weight_bytes, alike), two.classes)
+
+
+def stage_bytes(model: Model, exporter: Exporter[Any], options: Any) -> list[int]:
+    """For each pipeline stage of a TensorRT-LLM checkpoint, the weights of its fullest rank."""
+    config, stages = model.config, options.pp
+    forms = {tuple(spec.shape for spec in layer.tensors(config.hidden_size)) for layer in distinct(config.layers[1:])}
+    if len(forms) > 1 or len(config.layers) <= _FEW_LAYERS * stages:
+        return _planned_stages(model, exporter, options)
+    one, two = (_planned_stages(_first_layers(model, each * stages), exporter, options) for each in (1, 2))
+    layers = map(len, Mapping(tp=1, pp=stages).stages(len(config.layers)))
+    return list(map(_extended, one, two, layers))
+
+
+def _extended(with_one: int, with_two: int, layers: int) -> int:
+    return with_one + (layers - 1) * (with_two - with_one)
+
+
+def _planned_folder(model: Model, exporter: Exporter[Any], options: Any) -> Folder:
+    files = exporter.plan(model, options, "folder").files
+    config = json.loads(cast(bytes, files[0].segments[0]))
+    return Folder(sum(map(_tensor_bytes, files)), config.get("architectures") or [])
+
+
+def _planned_stages(model: Model, exporter: Exporter[Any], options: Any) -> list[int]:
+    ranks = list(filter(None, map(_tensor_bytes, exporter.plan(model, options, "checkpoint").files)))
+    return [max(ranks[first : first + options.tp]) for first in range(0, len(ranks), options.tp)]
+
+
+def _tensor_bytes(file: OutputFile) -> int:
     """The size of a safetensors file without its header."""
     is_weights = file.name.endswith(".safetensors")
     return sum(segment.nbytes for segment in file.segments if isinstance(segment, Tensor)) if is_weights else 0
 
 
-def stage_bytes(model: Model, exporter: Exporter[Any], options: Any) -> list[int]:
-    """For each pipeline stage of a TensorRT-LLM checkpoint, the weights of its fullest rank.
-
-    Where all layers after the first are alike, two plans of few layers give the same sums as one of all, far sooner.
-    """
-    config, stages = model.config, options.pp
-    forms = {tuple(spec.shape for spec in layer.tensors(config.hidden_size)) for layer in distinct(config.layers[1:])}
-    if len(forms) > 1 or len(config.layers) <= 3 * stages:
-        return _planned(model, exporter, options)
-    one, two = (_planned(_first_layers(model, each * stages), exporter, options) for each in (1, 2))
-    layers = map(len, Mapping(tp=1, pp=stages).stages(len(config.layers)))
-    return [first + (count - 1) * (second - first) for first, second, count in zip(one, two, layers, strict=True)]
-
-
-def _planned(model: Model, exporter: Exporter[Any], options: Any) -> list[int]:
-    ranks = list(filter(None, map(tensor_bytes, exporter.plan(model, options, "checkpoint").files)))
-    return [max(ranks[first : first + options.tp]) for first in range(0, len(ranks), options.tp)]
-
-
 def _first_layers(model: Model, count: int) -> Model:
+    """Its checkpoint is cut too, so that a folder still keeps the form of its source."""
     config = replace(model.config, layers=model.config.layers[:count])
-    return replace(model, config=config, tensors={name: model[name] for name in config.shapes()})
+    tensors, checkpoint = {name: model[name] for name in config.shapes()}, model.as_stored
+    if checkpoint and (reading := checkpoint.reading):
+        later = {name for name, slot in reading.slots.items() if (slot.specs[0].layer or 0) >= count}
+        stored = {name: tensor for name, tensor in checkpoint.tensors.items() if name not in later}
+        checkpoint = replace(checkpoint, tensors=stored, reading=replace(reading, config=config, tensors=tensors))
+    return replace(model, config=config, tensors=tensors, checkpoint=checkpoint)

@@ -34,6 +34,20 @@ def test_the_printed_exports_have_the_promised_sizes(case, gpus, tmp_path, monke
             assert built["usage"] == [each.commands[2]]
 
 
+@pytest.mark.parametrize("is_quantised", [False, True])
+def test_a_folder_with_a_dense_layer_before_its_experts_has_the_promised_size(is_quantised, tmp_path):
+    source = tiny("deepseek-v3", dtype="bfloat16", num_hidden_layers=7).path
+    if is_quantised:
+        source = weightcast.export(source, tmp_path / "source", "hf", quant="fp8-block").output
+    deployments = weightcast.plan(source, "H100", **TOKENS).deployments
+    folders = [each for each in deployments if each.route == "pytorch" and "--calibrate" not in each.commands[0]]
+    assert {each.scheme for each in folders} >= {"16 bits", "fp8"}
+    for each in folders:
+        _, *flags = shlex.split(each.commands[0])[4:]
+        assert run("export", "hf", source, tmp_path / "out", *flags, "--force").code == 0
+        assert each.file_bytes == sum(weight_bytes(tmp_path / "out"))
+
+
 def only(plan, route="pytorch", tp=1):
     return next(each for each in plan.deployments if (each.route, each.tp, each.scheme) == (route, tp, "16 bits"))
 
