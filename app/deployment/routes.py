@@ -55,7 +55,9 @@ class Routes:
 
     def __init__(self, model: Model, sizes: Sizes) -> None:
         # Sizes depend neither on the tokenizer nor on what calibration measures.
-        self._model = replace(model, tokenizer=None, quantization=replace(model.quantization, ranges=Ranges()))
+        # The dtype is stated, since a plan of a few layers might find another.
+        quantization = replace(model.quantization, ranges=Ranges())
+        self._model = replace(model, tokenizer=None, quantization=quantization, source_dtype=model.dtype)
         self._sizes = sizes
         stored = summarize(model).quantization
         self._own_schemes = tuple(
