@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
 from ..canonical.model import Model
@@ -55,7 +54,7 @@ class Measuring:
         """Find every number that the plan waits for, and return notes. A `progress` may have a `calibrating` method."""
         notes, threads = [], threads or usable_cores()
         if calibration := self._calibration:
-            inputs = dataclasses.asdict(replace(job, target="", options={}))
+            inputs = asdict(replace(job, target="", options={}))
             identity = None if self.model.origin.in_memory else json.dumps(inputs)
             calibration.run(identity, threads, getattr(progress, "calibrating", None))
             if done := calibration.resumed_after:

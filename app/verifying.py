@@ -19,9 +19,10 @@ from ..verification.report import FailedVerificationError, VerificationReport
 from ..verification.run import Readers, Verification
 from ..verification.transformers_reference import transformers_reference
 from . import registry
+from .calibrating import Measuring
 from .loading import Adapters, PathLike, as_model, layout_of, load
 from .planning import drop_features, feature_names, parse_options, plan_export
-from .provenance import job_of
+from .provenance import flags_of, job_of
 from .strictness import Strictness
 
 _READERS = Readers(layout_of, load, text_model_of)
@@ -89,14 +90,16 @@ def _inputs_have_changed(job: Job) -> bool:
     with suppress(InputError):
         exporter = registry.exporter(job.target)
         model = drop_features(_load_source(None, job, None, None, None, None), job.drop)
-        plan_export(model, exporter, parse_options(exporter, job.options), f"model{exporter.suffix or ''}")
+        flags = {name: job.options.get(name) for name in flags_of(exporter.options())}
+        options = parse_options(exporter, flags)
+        plan_export(Measuring(model, options).model, exporter, options, f"model{exporter.suffix or ''}")
         now = job_of(model.origin, job.target, job.options, job.drop)
         return _identities(now) != _identities(job)
     return False
 
 
 def _identities(job: Job) -> list[str | None]:
-    return [each.identity for each in (job.source, job.lora, job.tokenizer) if each]
+    return [each.identity for each in (job.source, job.lora, *job.more_loras, job.tokenizer, job.config) if each]
 
 
 def _blaming_the_source(report: VerificationReport) -> VerificationReport:

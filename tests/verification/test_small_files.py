@@ -6,9 +6,11 @@ import shutil
 import pytest
 
 import weightcast
+from support.adapters import adapted
 from support.exports import foreign_copy, source_of
 from support.folders import copied
 from support.models import tiny
+from support.quantized import options_for
 
 
 def in_json(name, change):
@@ -80,6 +82,26 @@ def test_files_that_the_manifest_does_not_list_are_mentioned(target, name, stray
     (tmp_path / stray).touch()
     (remark,) = weightcast.verify(tmp_path / name, checksums_only=True).steps["checksums"].not_checked
     assert stray.rpartition("/")[2] in remark
+
+
+def test_a_changed_source_is_named_after_calibration_too(tmp_path):
+    source = copied(tmp_path)
+    weightcast.export(source, tmp_path / "out", "hf", **options_for("fp8-static"))
+    with pytest.raises(weightcast.VerificationError, match="eps"):
+        weightcast.verify(tmp_path / "out", overrides={"rms_norm_eps": 0.5})
+    shutil.copy(tiny(seed=1).path / "model.safetensors", source)
+    with pytest.raises(weightcast.VerificationError, match="has changed since"):
+        weightcast.verify(tmp_path / "out")
+
+
+def test_a_second_adapter_that_has_changed_is_named(tmp_path):
+    adapters = [tmp_path / "first", tmp_path / "second"]
+    for folder in adapters:
+        adapted("llama").save_pretrained(folder)
+    weightcast.export(tiny().path, tmp_path / "out", "hf", lora=adapters)
+    adapted("llama", lora_alpha=3).save_pretrained(adapters[1])
+    with pytest.raises(weightcast.VerificationError, match="has changed since"):
+        weightcast.verify(tmp_path / "out")
 
 
 @pytest.mark.parametrize(("target", "name"), [("trtllm", "out"), ("yalm", "m.yalm"), ("hf", "out")])
