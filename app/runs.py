@@ -28,8 +28,10 @@ def step_of(location: Location, layout_of: Callable[[Location], str | None]) -> 
 
 def located_config(config: Any) -> Location | Fields | None:
     """A hub model is streamed, since usually only its small files are needed."""
-    if config is None or isinstance(config, str | os.PathLike):
-        return None if config is None else locate(config, stream=True)
+    if config is None:
+        return None
+    if isinstance(config, str | os.PathLike):
+        return locate(config, stream=True)
     return Fields(config.to_dict() if hasattr(config, "to_dict") else config, "The given config")
 
 

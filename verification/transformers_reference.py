@@ -31,10 +31,8 @@ def transformers_reference(source: Model) -> Reference:
     origin = source.origin
     if source.layout != "hf" or origin.source is None:
         raise InputError(_NEEDS)
-    base, adapters = (
-        _loading_arguments(origin.source),
-        [_loading_arguments(lora) for lora in origin.loras],
-    )
+    base_name, base_place = _loading_arguments(origin.source)
+    adapters = [_loading_arguments(lora) for lora in origin.loras]
     torch, transformers = import_extra("torch", "torch"), import_extra("transformers", "torch")
     if adapters and not importlib.util.find_spec("peft"):
         raise InputError("--reference transformers needs peft to apply the adapter: run pip install peft.")
@@ -68,7 +66,7 @@ def transformers_reference(source: Model) -> Reference:
 
     return Reference(
         source,
-        lambda prompt: run(base[0], lambda: load(base[0], {**base[1], **origin.overrides}, adapters), prompt),
+        lambda prompt: run(base_name, lambda: load(base_name, {**base_place, **origin.overrides}, adapters), prompt),
         lambda folder, prompt: run(folder, lambda: load(folder, {}), prompt),
     )
 

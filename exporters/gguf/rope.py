@@ -36,9 +36,8 @@ def state_rope(rope: Rope, takes: Scalings, context: int, statement: Statement) 
         _state_yarn(rope, scaling, takes, statement)
     elif isinstance(scaling, Llama3Scaling) or _is_one_table(scaling):
         require(takes.divisors, "has no table of rope frequencies, which this model's scaling needs")
-        statement.tables["rope_freqs.weight"] = (replace(rope, scaling=None).frequencies() / rope.frequencies()).astype(
-            F32
-        )
+        divisors = replace(rope, scaling=None).frequencies() / rope.frequencies()
+        statement.tables["rope_freqs.weight"] = divisors.astype(F32)
     elif isinstance(scaling, LongRopeScaling):
         require(takes.longrope, "has no longrope scaling")
         _state_longrope(scaling, context, statement)

@@ -29,11 +29,9 @@ def usable_context(config: Config) -> int:
 def switch_length(rope: Rope, context: int) -> int | None:
     """The longest sequence that LongRoPE turns by its short factors, if the context allows a longer one."""
     scaling = rope.scaling
-    return (
-        scaling.original_context
-        if isinstance(scaling, LongRopeScaling) and scaling.original_context < context
-        else None
-    )
+    if isinstance(scaling, LongRopeScaling) and scaling.original_context < context:
+        return scaling.original_context
+    return None
 
 
 class _Table(Tensor):

@@ -63,10 +63,11 @@ class Quantization:
             return
         attention, experts, tp = config.layers[0].attention, config.layers[0].experts, mapping.tp
         tile = {"int4-group": self.group, "nvfp4": 16}.get(self.scheme or "", _TILE)
-        is_tiled, kv_heads = self.scheme != "nvfp4", max(attention.kv_heads, tp)
+        is_tiled = self.scheme != "nvfp4"
+        qkv_rows = (attention.heads + 2 * max(attention.kv_heads, tp)) * attention.head_dim
         for what, size, ranks in (
             ("the hidden size", config.hidden_size, tp if is_tiled else 1),
-            ("the rows of attention.qkv", (attention.heads + 2 * kv_heads) * attention.head_dim * is_tiled, tp),
+            ("the rows of attention.qkv", qkv_rows if is_tiled else 0, tp),
             ("the columns of attention.dense", attention.heads * attention.head_dim, tp),
             ("the width of mlp.fc and mlp.proj", config.layers[0].mlp.width, mapping.moe_tp),
             ("the width of the shared expert", experts.shared.width if experts and experts.shared else 0, tp),

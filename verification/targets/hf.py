@@ -34,8 +34,9 @@ def _config(export: Export) -> Fields:
 def _is_inherited(export: Export, source: Model | None, key: str) -> bool:
     """A folder that keeps its source's form keeps its oddities too."""
     theirs = source.as_stored if source else None
-    is_kept = theirs is not None and not (theirs.reading and theirs.reading.is_respelled)
-    return is_kept and theirs is not None and theirs.config.get(key) == _config(export).values.get(key)
+    if theirs is None or (theirs.reading and theirs.reading.is_respelled):
+        return False
+    return theirs.config.get(key) == _config(export).values.get(key)
 
 
 def _undeclared_fp8(export: Export, source: Model | None) -> Iterator[str]:

@@ -60,8 +60,8 @@ def _read(folder: Location) -> list[_Update]:
     config = read_fields(folder / "adapter_config.json")
     alpha, power = config.get("lora_alpha", number), 0.5 if config.get("use_rslora", boolean, False) else 1
     tensors, updates = dict(read_safetensors(folder / "adapter_model.safetensors").tensors), []
-    for key in [key for key in tensors if _KEY.fullmatch(key)]:
-        layer, expert, module = _KEY.fullmatch(key).groups()  # type: ignore[union-attr]
+    for match in filter(None, map(_KEY.fullmatch, list(tensors))):
+        key, (layer, expert, module) = match[0], match.groups()
         known, partner = _PLAIN if expert is None else _OF_EXPERTS, key.replace("lora_A", "lora_B")
         if module in known and partner in tensors:
             a, b, (module_id, matrices) = tensors.pop(key), tensors.pop(partner), known[module]

@@ -10,9 +10,8 @@ from ....common.errors import listing
 from ....tensors.tensor import Tensor
 from ...schemes import QuantOptions
 from ..contents import Contents
-from .linears import Linear, matches, unit_of
+from .linears import BLOCK, Linear, matches, unit_of
 
-_BLOCK = 128
 _INSTEAD = "--quant fp8-block and --quant fp8-static load."
 
 
@@ -32,7 +31,7 @@ def warnings(
     if scheme == "fp8-block" and (ragged := [each.module for each in linears if _is_ragged(each.weight)]):
         yield Coded(
             "partial-blocks",
-            f"These matrices end in part of a block of {_BLOCK}: {listing(ragged, 3)}. A consumer that fuses or splits "
+            f"These matrices end in part of a block of {BLOCK}: {listing(ragged, 3)}. A consumer that fuses or splits "
             "them may fail to load them, and transformers without an FP8 GPU takes their blocks to be equal, which "
             "fails or gives wrong values. --quant-exclude leaves them in floats, and --quant fp8-static has no blocks.",
         )
@@ -52,7 +51,7 @@ def warnings(
 
 
 def _is_ragged(weight: Tensor) -> bool:
-    return any(size > _BLOCK and size % _BLOCK for size in weight.shape[-2:])
+    return any(size > BLOCK and size % BLOCK for size in weight.shape[-2:])
 
 
 def _holds_experts(name: str, contents: Contents) -> bool:

@@ -52,17 +52,14 @@ def _scalar(scale: Tensor) -> Tensor:
 
 def _compressed_integers(name: str, parts: Parts) -> dict[str, Tensor]:
     fields = parts.codes if parts.zeros else shifted(parts.codes, 2 ** (parts.bits - 1), U8)
-    zeros = (
-        {f"{name}_zero_point": pack_fields(Recoded(parts.zeros, U8, _whole).T, parts.bits, I32).T}
-        if parts.zeros
-        else {}
-    )
-    return {
+    tensors = {
         f"{name}_packed": pack_fields(fields, parts.bits, I32),
         f"{name}_scale": parts.scales,
         f"{name}_shape": from_array(np.array(parts.codes.shape, np.int64)),
-        **zeros,
     }
+    if parts.zeros:
+        tensors[f"{name}_zero_point"] = pack_fields(Recoded(parts.zeros, U8, _whole).T, parts.bits, I32).T
+    return tensors
 
 
 def _whole(zero_points: Array) -> Array:

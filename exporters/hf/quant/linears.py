@@ -28,7 +28,8 @@ _STAYS_IN_FLOATS = re.compile(
     r"|norm|head\b|classifier|conv|attention_bias|(^|[._])(vision|visual|audio|speech|image|vit|projector|merger)"
 )
 """By name: tables, heads, routers, the few rows that steer a recurrence, and the towers of other modalities."""
-_BLOCK = 128
+BLOCK = 128
+"""The side of a block in fp8-block."""
 
 
 class Linear(NamedTuple):
@@ -74,7 +75,7 @@ def _has_linear_role(name: str, slot: Slot | None) -> bool:
     if slot is None or not slot.specs[0].is_layer_matrix:
         return False
     is_fused = fused_name(name) != name.removesuffix(".weight")
-    return is_fused or slot.specs[0].role != "linear" or slot.shape[0] >= _BLOCK
+    return is_fused or slot.specs[0].role != "linear" or slot.shape[0] >= BLOCK
 
 
 def _has_linear_name(name: str) -> bool:
@@ -84,10 +85,8 @@ def _has_linear_name(name: str) -> bool:
 def _is_usual_stack(name: str, tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> bool:
     """Whether it is one of a pair [experts, out, in] under the names of transformers 5. Only those have a layout."""
     parent, _, last = name.rpartition(".")
-    up, down = (
-        tensors.get(f"{parent}.gate_up_proj") or tensors.get(f"{parent}.up_proj"),
-        tensors.get(f"{parent}.down_proj"),
-    )
+    up = tensors.get(f"{parent}.gate_up_proj") or tensors.get(f"{parent}.up_proj")
+    down = tensors.get(f"{parent}.down_proj")
     if not (parent.endswith(".experts") and last.endswith("_proj") and up and down):
         return False
     hidden = (config.get("text_config") or config).get("hidden_size")
