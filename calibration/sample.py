@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from ..canonical.model import Model
 from ..common.errors import InputError
-from ..readers.user_text import UserText
-from ..runtime_formats.manifest import sha256_of
+from ..engines.user_text import UserText
+from ..runtime_formats.checksums import sha256_of
 from ..storage.local import LocalLocation
 
 

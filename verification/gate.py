@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from ..canonical.model import Model
 from ..common.errors import InputError
 from ..engines.session import Session
-from ..readers.user_text import UserText
+from ..engines.user_text import UserText
 from .report import Step
 from .text_scoring import score_text
 

@@ -10,7 +10,7 @@ import numpy as np
 from ..canonical.tokenizer import Tokenizer
 from ..common.errors import InputError
 from ..engines.session import Session
-from ..readers.user_text import UserText
+from ..engines.user_text import UserText
 from ..tensors.dtypes import Array
 from .distance import Distance, distance, log_softmax
 
