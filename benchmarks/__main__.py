@@ -16,13 +16,18 @@ import weightcast
 
 from .harness import Bench
 
-AREAS = ("export", "by_name", "layouts", "lora", "quantize", "onnx", "verify", "pipelines")
-AREAS += ("engine", "engine_experts", "engine_depth", "plan")
-AREAS += ("trtllm", "trainers", "gguf", "provenance", "limits", "scale", "accuracy", "costs", "calibration")
+QUICK_AREAS = ("export", "tmpfs", "vocabulary", "mixtures", "threads")
+AREAS = (
+    *QUICK_AREAS,
+    *("by_name", "layouts", "trainers", "trtllm", "gguf", "onnx", "lora", "quantize", "calibration"),
+    *("scale", "limits", "verify", "digests", "plan", "pipelines"),
+    *("engine", "engine_experts", "engine_depth", "accuracy", "costs"),
+)
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument("areas", nargs="*", metavar="AREA", help=f"any of {', '.join(AREAS)}; default: all")
-parser.add_argument("--runs", type=int, default=5, help="runs of each command (default: 5)")
+parser.add_argument("--quick", action="store_true", help=f"the main rows of {', '.join(QUICK_AREAS)}, in five minutes")
+parser.add_argument("--runs", type=int, help="runs of each command (default: 3, or 1 with --quick)")
 parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures to this file")
 parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the figures of `export` into this SVG or PNG file")
 parser.add_argument(
@@ -40,9 +45,9 @@ for module in pkgutil.iter_modules(weightcast.__path__):
     if module.ispkg:
         compileall.compile_dir(Path(weightcast.__path__[0], module.name), quiet=1)
 
-bench = Bench(arguments.folder.resolve(), arguments.runs)
+bench = Bench(arguments.folder.resolve(), arguments.runs or (1 if arguments.quick else 3), quick=arguments.quick)
 try:
-    for area in arguments.areas or AREAS:
+    for area in arguments.areas or (QUICK_AREAS if arguments.quick else AREAS):
         print(f"\n{area}", flush=True)
         bench.clear()
         importlib.import_module(f".{area}", __package__).run(bench)

@@ -3,35 +3,26 @@
 from __future__ import annotations
 
 import json
-import os
 from pathlib import Path
 
 from .harness import Bench
-from .models import LLAMA_1B, Shapes, cached, copy_tokenizer, llama, llama_shapes, write_safetensors
+from .models import LLAMA_1B, UNKNOWN, Shapes, by_name, cached, copy_tokenizer, llama, llama_shapes, write_safetensors
 
 TARGET = "1.1x, 256 MB"
-UNKNOWN = {"model_type": "unknown", "architectures": ["UnknownForCausalLM"]}
 MIXTURE = LLAMA_1B | UNKNOWN | {"hidden_size": 1024, "num_hidden_layers": 24, "num_experts": 256}
 EXPERT_WIDTH = 64
 
 
 def run(bench: Bench) -> None:
-    modelled = llama(bench.folder)
-    by_name = cached(bench.folder / "unknown-1.17b", lambda path: _relabel(modelled, path))
+    modelled, unknown = llama(bench.folder), by_name(bench.folder)
     commands = {
         "modelled, to fp16": bench.command("hf", modelled, "--dtype", "fp16"),
-        "by name, to fp16": bench.command("hf", by_name, "--dtype", "fp16"),
-        "by name, resharded": bench.command("hf", by_name, "--max-shard-size", "500MB"),
+        "by name, to fp16": bench.command("hf", unknown, "--dtype", "fp16"),
+        "by name, resharded": bench.command("hf", unknown, "--max-shard-size", "500MB"),
     }
     bench.against_cp(modelled, commands, target=TARGET)
     mixture = cached(bench.folder / "unknown-mixture", _write_mixture)
     bench.export("by name, 18,432 small expert matrices", "hf", mixture, "--dtype", "fp16", target=TARGET)
-
-
-def _relabel(source: Path, path: Path) -> None:
-    (path / "config.json").write_text(json.dumps(LLAMA_1B | UNKNOWN))
-    os.link(source / "model.safetensors", path / "model.safetensors")
-    copy_tokenizer(path)
 
 
 def _write_mixture(path: Path) -> None:

@@ -79,8 +79,10 @@ def evict(path: Path) -> None:
 class Bench:
     folder: Path
     """Holds the models, which are kept between runs."""
-    runs: int = 5
+    runs: int
     results: list[dict[str, Any]] = field(default_factory=list)
+    quick: bool = False
+    """Whether to leave out other converters, and the rows that only show how a figure grows."""
 
     @property
     def out(self) -> Path:
@@ -91,10 +93,12 @@ class Bench:
         shutil.rmtree(self.out, ignore_errors=True)
         self.out.mkdir(parents=True)
 
+    def output(self, kind: str) -> Path:
+        return self.out / ("model" + {"opennmt": ".pt", "yalm": ".yalm", "gguf": ".gguf"}.get(kind, ""))
+
     def command(self, kind: str, source: Path | str, *flags: object) -> Command:
         """`weightcast export KIND`, into `self.out`."""
-        out = self.out / ("model" + {"opennmt": ".pt", "yalm": ".yalm", "gguf": ".gguf"}.get(kind, ""))
-        return [WEIGHTCAST, "export", kind, source, out, *flags]
+        return [WEIGHTCAST, "export", kind, source, self.output(kind), *flags]
 
     def against_cp(
         self, source: Path, commands: Mapping[str, Command], *, target: str = "", cold: bool = False

@@ -36,6 +36,8 @@ LLAMA_1B: dict[str, Any] = {
     "eos_token_id": 2,
 }
 """The 1.17B model."""
+UNKNOWN: dict[str, Any] = {"model_type": "unknown", "architectures": ["UnknownForCausalLM"]}
+"""With these keys a model is known by name only."""
 
 
 def cached(path: Path, build: Callable[[Path], None]) -> Path:
@@ -58,6 +60,17 @@ def llama(folder: Path, name: str = "llama-1.17b", **changes: Any) -> Path:
         copy_tokenizer(path)
 
     return cached(folder / name, build)
+
+
+def by_name(folder: Path) -> Path:
+    """The very weights of the 1.17B model, under an unknown model type."""
+
+    def build(path: Path) -> None:
+        (path / "config.json").write_text(json.dumps(LLAMA_1B | UNKNOWN))
+        os.link(llama(folder) / "model.safetensors", path / "model.safetensors")
+        copy_tokenizer(path)
+
+    return cached(folder / "unknown-1.17b", build)
 
 
 def copy_tokenizer(path: Path) -> None:

@@ -1,4 +1,4 @@
-"""What --sha256 adds to an export, against `sha256sum` of the output; and whether --max-memory holds."""
+"""What --sha256 adds to an export, against `sha256sum` of the output."""
 
 from __future__ import annotations
 
@@ -6,9 +6,6 @@ from pathlib import Path
 
 from .harness import Bench, files_in, timed, warm
 from .models import llama
-
-BOUNDS = {"hf": (), "trtllm": ("--tp", 4, "--dtype", "fp16"), "yalm": ("--quant", "int8")}
-MAX_MEGABYTES = 200
 
 
 def run(bench: Bench) -> None:
@@ -19,10 +16,6 @@ def run(bench: Bench) -> None:
         baseline = timed(["sha256sum", *files_in(bench.out)]).seconds
         figures = {"plain_seconds": plain, "seconds": hashed, "sha256sum_seconds": baseline}
         bench.report(f"{target} --sha256", "1x sha256sum", times_sha256sum=(hashed - plain) / baseline, **figures)
-    for target, options in BOUNDS.items():
-        bench.clear()
-        bounded = timed(bench.command(target, source, *options, "--threads", 64, "--max-memory", f"{MAX_MEGABYTES}MB"))
-        bench.report(f"{target} --threads 64 --max-memory", f"{MAX_MEGABYTES} MB", megabytes=bounded.megabytes)
 
 
 def _seconds(bench: Bench, target: str, source: Path, *flags: str) -> float:
