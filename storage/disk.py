@@ -8,8 +8,9 @@ import functools
 import os
 import stat
 import sys
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -53,14 +54,27 @@ def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
 
 
 def allocate(path: Path, size: int) -> None:
-    """Create a file of `size` bytes. Reserved blocks let direct writes run side by side."""
+    """Create a file of `size` bytes. Reserved blocks let direct writes run side by side.
+
+    In memory, reserving is most of the work of writing, and would keep all but one core waiting.
+    """
     with opened(path, os.O_WRONLY | os.O_CREAT) as descriptor:
-        if sys.platform == "linux" and sys.maxsize > 2**32 and size:
+        if sys.platform == "linux" and sys.maxsize > 2**32 and size and not _lies_in_memory(descriptor):
             # Not os.posix_fallocate: where the volume lacks the call, glibc imitates it by writing to every block.
             libc = ctypes.CDLL(None, use_errno=True)
             if libc.fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size)) and ctypes.get_errno() in _FULL:
                 raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         os.ftruncate(descriptor, size)
+
+
+def _lies_in_memory(descriptor: int) -> bool:
+    """Only files on Linux's tmpfs have seals."""
+    if sys.platform == "linux":
+        import fcntl
+
+        with suppress(OSError):
+            return fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) >= 0
+    return False
 
 
 def sync(descriptor: int) -> None:
@@ -142,7 +156,7 @@ class FolderSink:
             return 0
         try:
             with opened(path, os.O_WRONLY | getattr(os, "O_DIRECT", 0)) as descriptor:
-                write_at(descriptor, data, offset)
+                _write_in_turn(descriptor, path, data, offset)
         except OSError as error:
             if error.errno not in (errno.EINVAL, errno.ENOTSUP):
                 raise
@@ -153,8 +167,19 @@ class FolderSink:
     @staticmethod
     def _write_buffered(path: Path, offset: int, data: memoryview) -> None:
         with opened(path, os.O_WRONLY) as descriptor:
-            write_at(descriptor, data, offset)
+            _write_in_turn(descriptor, path, data, offset)
             if len(data) >= PAGE:
                 os.fsync(descriptor)
                 if hasattr(os, "posix_fadvise"):
                     os.posix_fadvise(descriptor, offset, len(data), os.POSIX_FADV_DONTNEED)
+
+
+def _write_in_turn(descriptor: int, path: Path, data: memoryview, offset: int) -> None:
+    """tmpfs takes one write to a file at a time. A thread that waited for that in the kernel would spin, not sleep."""
+    with _turn_at(path) if _lies_in_memory(descriptor) else nullcontext():
+        write_at(descriptor, data, offset)
+
+
+@functools.lru_cache(64)
+def _turn_at(path: Path) -> threading.Lock:
+    return threading.Lock()
