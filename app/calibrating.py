@@ -11,7 +11,8 @@ from ..canonical.quantization import Ranges
 from ..common.coded import Coded
 from ..exporters.base import Options
 from ..exporters.schemes import QuantOptions
-from ..jobs.threads import MOST_THREADS, usable_cores
+from ..jobs.container import usable_cores
+from ..jobs.threads import MOST_THREADS
 from ..runtime_formats.manifest import Job
 from ..runtime_formats.plan import Plan
 from ..storage.stopping import worker_pool

@@ -112,7 +112,7 @@ def export(
         skip_unchanged: Do nothing if the output's manifest shows the same inputs and options. With `verify`, that
             output is verified, and written again if it fails.
         threads: Default: by the cores and memory that this process may use.
-        max_memory: The most that this process may hold while it writes, in bytes or as "512MB".
+        max_memory: The most that this process may hold while it plans and writes, in bytes or as "512MB".
         ray: The address of a Ray cluster to do the work.
         progress: Called with the bytes written and the bytes in all. Its method `calibrating`, if it has one, is
             called with the layers measured and the layers in all.
@@ -138,6 +138,7 @@ def export(
     manifest = manifest.warned([*warnings, *measuring.warnings, *suffix_warnings(destination.name, exporter)])
     strictness.refuse(manifest.warnings)
     notes = [*plan.notes, *([NO_KERNELS] if kernels.PATHS == ("numpy",) else [])]
+    notes += resources.notes(verifies=verify, calibrates="calibration" in measuring.chosen)
     approve = _verifier(model, target, max_kl, verify_text, strictness) if verify else None
 
     if not dry_run:

@@ -21,7 +21,7 @@ import numpy as np
 
 import weightcast
 from weightcast.engines.native import NativeSession, available_kernels
-from weightcast.jobs.threads import usable_cores
+from weightcast.jobs.container import usable_cores
 
 from .harness import Bench
 from .models import cached

@@ -34,15 +34,25 @@ def threads_within(limit: int, pieces: Collection[Piece], network: bool) -> int:
     return (limit - _held(network)) // thread_bytes(pieces, network)
 
 
-def require_room(limit: int, pieces: Collection[Piece], network: bool) -> None:
-    if threads_within(limit, pieces, network) < 1:
-        least = math.ceil((_held(network) + thread_bytes(pieces, network)) / 1e7) * 10 + 10  # Runs differ a little.
+def require_room(limit: int, pieces: Collection[Piece], network: bool, planning_peak: int) -> None:
+    needed = max(planning_peak, _held(network) + thread_bytes(pieces, network))
+    if needed > limit:
+        least = math.ceil(needed / 1e7) * 10 + 10  # Runs differ a little.
         raise InputError(f"This export does not fit into --max-memory {limit / 1e6:,.0f}MB. Give it {least}MB or more.")
 
 
+def peak_resident() -> int:
+    """The most that this process has ever held."""
+    return _status("VmHWM")
+
+
 def _held(network: bool) -> int:
-    reserve = NETWORK_RESERVE if network else RESERVE
-    with suppress(OSError):
+    return (_status("VmRSS") or USUAL_RESIDENT) + (NETWORK_RESERVE if network else RESERVE)
+
+
+def _status(key: str) -> int:
+    """In bytes, or 0 where the system does not say."""
+    with suppress(OSError, KeyError):
         status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-        return int(status["VmRSS"].split()[0]) * 1024 + reserve
-    return USUAL_RESIDENT + reserve
+        return int(status[key].split()[0]) * 1024
+    return 0

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import itertools
-import math
-import os
 from collections.abc import Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from pathlib import Path
 
 from ..storage.stopping import worker_pool
+from .container import memory_limit, usable_cores
 from .memory import threads_within
 from .pieces import Piece, Receipt, Schedule, Sink
 
-CGROUP = Path("/sys/fs/cgroup")
 MOST_THREADS = 8
 """Enough to fill a fast disk. More would only add memory."""
 BUFFER_BUDGET = 128 << 20
@@ -48,25 +45,3 @@ def default_threads(piece_bytes: int, network: bool = False) -> int:
     wanted, budget = (MOST_THREADS, NETWORK_BUDGET) if network else (usable_cores() + 2, BUFFER_BUDGET)
     budget = min(budget, limit // 4) if limit else budget
     return max(1, min(wanted, MOST_THREADS, budget // max(1, piece_bytes)))
-
-
-def memory_limit() -> int | None:
-    """That of this process's container."""
-    numbers = _cgroup_numbers("memory.max") or _cgroup_numbers("memory/memory.limit_in_bytes")
-    return numbers[0] if numbers else None
-
-
-def usable_cores() -> int:
-    """The cores that this process may use: its affinity, cut to its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quota = _cgroup_numbers("cpu.max") or _cgroup_numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
-    return min(cores, math.ceil(quota[0] / quota[1])) if len(quota) == 2 else cores
-
-
-def _cgroup_numbers(*names: str) -> list[int]:
-    """The numbers in these control files; none if one is missing or says "no limit"."""
-    try:
-        numbers = [int(word) for name in names for word in (CGROUP / name).read_text().split()]
-    except (OSError, ValueError):
-        return []
-    return numbers if all(number > 0 for number in numbers) else []

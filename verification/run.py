@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from ..canonical.model import Model
 from ..common.errors import InputError
-from ..jobs.threads import MOST_THREADS, usable_cores
+from ..jobs.container import usable_cores
+from ..jobs.threads import MOST_THREADS
 from ..runtime_formats.manifest import Manifest, read_manifest
 from ..runtime_formats.quantized import without_losses
 from ..storage.location import Location

@@ -14,10 +14,10 @@ import pytest
 import weightcast
 from support.cli import run
 from support.sources import files_of, plain_llama
-from weightcast.app import registry
+from weightcast.app import registry, resources
 from weightcast.app.recipe_file import shared_keys
 from weightcast.cli import apply as apply_command
-from weightcast.jobs import memory, pieces, threads
+from weightcast.jobs import container, memory, pieces, threads
 
 MISNAMED = "export", "yalm", "source", "m.gguf"
 
@@ -151,7 +151,7 @@ def test_recipes_take_every_option_of_export():
 @pytest.mark.parametrize("bound", ["flag", "container"])
 def test_threads_are_as_many_as_fit(bound, monkeypatch, tmp_path):
     monkeypatch.setattr(memory, "_held", lambda network: 100 << 20)
-    monkeypatch.setattr(threads, "CGROUP", tmp_path)
+    monkeypatch.setattr(container, "CGROUP", tmp_path)
     if bound == "container":
         Path("memory.max").write_text(str(120 << 20))
     counts, pool = [], threads.worker_pool
@@ -166,3 +166,17 @@ def test_too_little_memory_is_refused_with_the_least_that_would_do():
     least = re.search(r"Give it (\d+MB)", refused.err)[1]
     assert run("export", "hf", "source", "out", "--max-memory", least, "--threads", 64).code == 0
     assert "must be a size" in run("apply", recipe(), "--max-memory", "lots").err
+
+
+def test_the_peak_of_planning_counts_but_an_earlier_one_does_not(monkeypatch):
+    monkeypatch.setattr(memory, "_held", lambda network: 100 << 20)
+    monkeypatch.setattr(resources, "peak_resident", iter([150_000_000, 300_000_000]).__next__)
+    with pytest.raises(weightcast.InputError, match="Give it 310MB"):
+        weightcast.export("source", "out", "hf", max_memory="200MB")
+    monkeypatch.setattr(resources, "peak_resident", lambda: 900_000_000)
+    assert weightcast.export("source", "out", "hf", max_memory="200MB").status == "written"
+
+
+def test_what_the_bound_leaves_out_is_said():
+    report = weightcast.export("source", "out", "hf", max_memory="100GB", verify=True)
+    assert any("does not bound --verify" in note for note in report.notes)

@@ -7,7 +7,7 @@ import pytest
 import safetensors.numpy
 
 from support.bytes import stored
-from weightcast.jobs import pieces, threads
+from weightcast.jobs import container, pieces, threads
 from weightcast.jobs.destinations.local import LocalDestination
 from weightcast.jobs.writer import write
 from weightcast.runtime_formats.manifest import Input, Job, Manifest
@@ -76,12 +76,16 @@ def test_lockstep_files_may_differ_in_size(tmp_path):
         ({"cpu.max": "150000 100000"}, 4),
         ({"cpu/cpu.cfs_quota_us": "100000", "cpu/cpu.cfs_period_us": "100000"}, 3),
         ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000", "memory.max": str(64 << 20)}, 2),
+        ({"memberships": "0::/job/step", "job/step/memory.max": "max", "job/memory.max": str(96 << 20)}, 3),
+        ({"memberships": "0::/job", "job/cpu.max": "100000 100000", "other/memory.max": "1"}, 3),
+        ({"memberships": "4:memory:/job\n1:cpu,cpuacct:/", "memory/job/memory.limit_in_bytes": str(64 << 20)}, 2),
     ],
 )
 def test_default_threads_follow_the_container(tmp_path, monkeypatch, files, expected):
     for name, text in files.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).parent.mkdir(exist_ok=True, parents=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(threads, "CGROUP", tmp_path)
-    monkeypatch.setattr(threads.os, "sched_getaffinity", lambda pid: range(64), raising=False)
+    monkeypatch.setattr(container, "CGROUP", tmp_path)
+    monkeypatch.setattr(container, "MEMBERSHIPS", tmp_path / "memberships")
+    monkeypatch.setattr(container.os, "sched_getaffinity", lambda pid: range(64), raising=False)
     assert threads.default_threads(8 << 20) == expected
