@@ -36,6 +36,12 @@ class Gate:
 
     def judged(self, step: Step) -> Step:
         """The logits step, failed if it does not show that the export is within the bound."""
+        if self.text is not None and "perplexity_after" not in step.figures and not step.failures:
+            unscored = f"{self.text}, as weightcast could not run both models itself."
+            step = replace(step, not_checked=(*step.not_checked, unscored))
+            if self.max_kl is not None:
+                fault = f"--max-kl was to be measured on {unscored}"
+                return replace(step, status="failed", failures=(fault,))
         if self.max_kl is None or step.failures:
             return step
         divergence = step.figures.get("kl_divergence")

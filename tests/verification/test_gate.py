@@ -30,6 +30,15 @@ def test_a_bound_that_cannot_be_measured_fails(tmp_path):
         weightcast.verify(tmp_path / "out", max_kl=1)
 
 
+def test_a_text_that_cannot_be_scored_is_named(tmp_path):
+    (text := tmp_path / "sample.txt").write_text("A few words.")
+    weightcast.export(tiny().path, tmp_path / "out", "hf", overrides={"model_type": "unknown"})
+    [remark] = weightcast.verify(tmp_path / "out", verify_text=text).steps["logits"].not_checked
+    assert str(text) in remark
+    with pytest.raises(weightcast.VerificationError, match="--max-kl was to be measured on"):
+        weightcast.verify(tmp_path / "out", verify_text=text, max_kl=1)
+
+
 def test_a_recipe_holds_an_output_that_is_up_to_date_to_a_new_bound(tmp_path):
     (tmp_path / "text").write_text(TEXT, encoding="utf-8")
     recipe = f'source = "{tiny().path}"\n[[export]]\ntarget = "yalm"\nout = "m.yalm"\ndtype = "fp8"\n'
