@@ -59,10 +59,8 @@ class Routes:
         quantization = replace(model.quantization, ranges=Ranges())
         self._model = replace(model, tokenizer=None, quantization=quantization, source_dtype=model.dtype)
         self._sizes = sizes
-        stored = summarize(model).quantization
-        self._own_schemes = tuple(
-            SCHEMES.get(name) or Scheme(name, "", 8) for name in (stored or "").split(", ") if name
-        )
+        stored, _, _remark = (summarize(model).quantization or "").partition(" (")
+        self._own_schemes = tuple(SCHEMES.get(name) or Scheme(name, "", 8) for name in stored.split(", ") if name)
         self._folders: dict[str | None, tuple[int, tuple[str, ...]] | InputError] = {}
         self.refusals: dict[RouteName, str] = {}
 
