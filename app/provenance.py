@@ -76,5 +76,5 @@ def _is_same_job(stored: Job, job: Job, options: Options) -> bool:
 
 def resume_key(manifest: Manifest, plan: Plan, sha256: bool) -> str:
     """Covers the job and the release; and the layout, so that a receipt is never matched to other bytes."""
-    layout = [(file.name, file.offsets) for file in plan.files]
+    layout = [(file.name, list(file.offsets)) for file in plan.files]
     return hashlib.sha256(manifest.to_bytes() + json.dumps([layout, sha256]).encode()).hexdigest()

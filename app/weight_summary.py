@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from ..canonical.checkpoint import WIDE_FLOATS, Checkpoint, original_dtype
+from ..canonical.checkpoint import Checkpoint, original_dtype
 from ..canonical.model import Model
 from ..canonical.parts.experts import Experts
 from ..common.errors import InputError
@@ -32,6 +33,9 @@ _PARTS = {
 }
 """Names are all that a model known by name has, and these only group its sizes for the eye. The first match counts."""
 _PART = re.compile("|".join(f"(?=.*?(?:{pattern}))(?P<_{i}>)" for i, pattern in enumerate(_PARTS.values())))
+_ALL_DIGITS_ALIKE = bytes.maketrans(b"0123456789", b"1111111111")
+"""So that a mixture's many names are matched as a few."""
+_EXPERTS = re.compile(_PARTS["experts"])
 _SIDE_VALUES = re.compile(r"scale|zero|g_idx|absmax|quant_(map|state)|weight_shape|\.biases$")
 EXPERT_COUNT_KEYS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
 _ACTIVE = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
@@ -74,11 +78,11 @@ def stated_count(config: Mapping[str, Any], *keys: str) -> int:
     return next((section[key] for section in sections for key in keys if type(section.get(key)) is int), 0)
 
 
-def _weights(model: Model, checkpoint: Checkpoint | None) -> tuple[dict[str, Tensor], str | None]:
+def _weights(model: Model, checkpoint: Checkpoint | None) -> tuple[Mapping[str, Tensor], str | None]:
     """One tensor for each weight, without scales; and the name of a scheme that cannot be unpacked."""
     if checkpoint is None or (checkpoint.reading and not checkpoint.reading.left_out):
-        return dict(model.tensors), None
-    distinct = {name: tensor for tensor, name in {tensor: name for name, tensor in checkpoint.tensors.items()}.items()}
+        return model.tensors, None
+    distinct = _without_aliases(checkpoint.tensors)
     if not is_quantized(distinct):
         return distinct, None
     with suppress(InputError):
@@ -87,6 +91,14 @@ def _weights(model: Model, checkpoint: Checkpoint | None) -> tuple[dict[str, Ten
     method = stated.get("quant_algo") or stated.get("quant_method") if isinstance(stated, Mapping) else None
     codes = {name: tensor for name, tensor in distinct.items() if not _SIDE_VALUES.search(name)}
     return codes, f"{method or 'unknown'} (not unpacked: each stored value counts as one parameter)"
+
+
+def _without_aliases(tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    """A tensor with several names, such as a tied head in a torch file, keeps the first."""
+    if len(set(tensors.values())) == len(tensors):
+        return tensors
+    first_names = {tensor: name for name, tensor in reversed(list(tensors.items()))}
+    return {name: tensor for name, tensor in tensors.items() if first_names[tensor] == name}
 
 
 def _by_builder(model: Model) -> str | None:
@@ -113,14 +125,17 @@ def _dtype_name(origin: Readable) -> str:
 
 
 def _part_of(name: str) -> str:
-    match = _PART.match(name)
+    return _part_of_pattern(name.encode(errors="replace").translate(_ALL_DIGITS_ALIKE))
+
+
+@functools.lru_cache(4096)
+def _part_of_pattern(name: bytes) -> str:
+    match = _PART.match(name.decode())
     return list(_PARTS)[int(str(match.lastgroup)[1:])] if match else "other"
 
 
 def _bytes(tensor: Tensor) -> int:
-    return (
-        tensor.size * (original_dtype(tensor, tensor.dtype) if tensor.dtype in WIDE_FLOATS else tensor.dtype).itemsize
-    )
+    return tensor.size * original_dtype(tensor, tensor.dtype).itemsize if tensor.parents else tensor.nbytes
 
 
 def _parts_of_files(checkpoint: Checkpoint) -> Counter[str]:
@@ -128,7 +143,7 @@ def _parts_of_files(checkpoint: Checkpoint) -> Counter[str]:
     further = range(layers := stated_count(checkpoint.config, "num_hidden_layers"), layers + _mtp_layers(checkpoint))
     prefixes = tuple(f"model.layers.{index}." for index in further)
     parts: Counter[str] = Counter()
-    for tensor, name in {tensor: name for name, tensor in reversed(list(checkpoint.tensors.items()))}.items():
+    for name, tensor in _without_aliases(checkpoint.tensors).items():
         parts["multi-token prediction" if name.startswith(prefixes) else _part_of(name)] += _bytes(tensor)
     return parts
 
@@ -164,4 +179,4 @@ def _idle_parameters(model: Model, weights: Mapping[str, Tensor]) -> int:
 
 
 def _expert_sizes(weights: Mapping[str, Tensor]) -> Iterator[int]:
-    return (tensor.size for name, tensor in weights.items() if re.search(_PARTS["experts"], name))
+    return (tensor.size for name, tensor in weights.items() if _EXPERTS.search(name))

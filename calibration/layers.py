@@ -99,10 +99,10 @@ class _MeasuringWeights(Weights):
         self._keeps = sum(math.prod(spec.shape) for spec in specs) * F32.itemsize <= KEEP_BYTES
         self._peaks, self._reading = peaks, threading.Lock()
 
-    def product(self, name: str, x: Array) -> Array:
+    def product(self, name: str, x: Array, by_tokens: bool = False) -> Array:
         check_stop()
         self._peaks.note(name, x)
-        return x @ self.whole(name).T if self._keeps else super().product(name, x)
+        return x @ self.whole(name).T if self._keeps else super().product(name, x, by_tokens)
 
     def whole(self, name: str) -> Array:
         with self._reading:

@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".index.json")
 _PART_CONFIGS = ("text_config", "vision_config", "audio_config", "llm_config", "language_config", "thinker_config")
-WIDE_FLOATS = (F16, BF16, F32, F64)
+_SCALES = re.compile("scale|absmax|SCB")
+WIDE_FLOATS = frozenset({F16, BF16, F32, F64})
 
 
 def original_dtype(tensor: Readable, otherwise: DType) -> DType:
@@ -76,7 +77,7 @@ class Checkpoint:
         sizes: Counter[DType] = Counter({F32: 0})
         for name, tensor in self.tensors.items():
             dtype = original_dtype(tensor, otherwise=U8)
-            if dtype in WIDE_FLOATS and not re.search(r"(scale|absmax|SCB)[^.]*$", name):
+            if dtype in WIDE_FLOATS and (name.endswith(".weight") or not _SCALES.search(name.rpartition(".")[2])):
                 sizes[dtype] += tensor.size
         return sizes.most_common(1)[0][0]
 

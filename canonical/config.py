@@ -15,7 +15,7 @@ from .parts.embedding import Embedding, LmHead
 from .parts.layer import Layer
 from .parts.layer_inputs import LayerInputGate
 from .parts.norm import Norm
-from .parts.tensor_spec import Shape, TensorSpec
+from .parts.tensor_spec import Shape, TensorSpec, layer_prefix
 from .parts.wiring import Wiring
 
 
@@ -105,14 +105,26 @@ class Config(Part):
 
     def tensors(self) -> Iterator[TensorSpec]:
         """Every tensor of such a model, in the order of the forward pass."""
-        yield from self.embedding.tensors(self.hidden_size, self.context, len(self.layers))
-        by_layer = {layer: list(layer.tensors(self.hidden_size)) for layer in set(self.layers)}
-        for index, layer in enumerate(self.layers):
-            for spec in by_layer[layer]:
-                yield TensorSpec(f"layers.{index}.{spec.name}", index, *spec[2:])
-        if self.final_norm:
-            yield from self.final_norm.tensors("final_norm", self.hidden_size)
-        yield from self.head.tensors(self.hidden_size, self.embedding)
+        return (spec.in_layer(layer) for layer, specs in self.tensor_groups for spec in specs)
+
+    @functools.cached_property
+    def tensor_groups(self) -> list[tuple[int | None, list[TensorSpec]]]:
+        """The tensors before the layers, of each layer by its number, and after them. Equal layers share one list.
+
+        Names here lack the `layer_prefix`. This is the quick way through the many tensors of a mixture.
+        """
+        size = self.hidden_size
+        before = list(self.embedding.tensors(size, self.context, len(self.layers)))
+        shared = {id(layer): list(layer.tensors(size)) for layer in distinct(self.layers)}
+        after = list(self.final_norm.tensors("final_norm", size)) if self.final_norm else []
+        after += self.head.tensors(size, self.embedding)
+        return [(None, before), *((index, shared[id(layer)]) for index, layer in enumerate(self.layers)), (None, after)]
+
+    def named_shapes(self) -> Iterator[tuple[str, Shape]]:
+        for layer, specs in self.tensor_groups:
+            prefix = layer_prefix(layer)
+            for spec in specs:
+                yield prefix + spec.name, spec.shape
 
     def shapes(self) -> dict[str, Shape]:
-        return {spec.name: spec.shape for spec in self.tensors()}
+        return dict(self.named_shapes())

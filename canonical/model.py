@@ -5,9 +5,12 @@ A Hugging Face model that no family describes is a `Model` too, known by name on
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, cast
 
 from ..common.errors import InputError, listing
@@ -110,7 +113,19 @@ class Model:
             self._check_tensors()
             object.__setattr__(self, "_checked", (self.config, self.tensors))
 
+    def _has_exactly_its_tensors(self) -> bool:
+        """In one pass, and without a second list of a mixture's names."""
+        count = 0
+        for name, shape in self.config.named_shapes():
+            tensor = self.tensors.get(name)
+            if tensor is None or tensor.shape != shape or tensor.dtype not in FLOATS:
+                return False
+            count += 1
+        return count == len(self.tensors)
+
     def _check_tensors(self) -> None:
+        if self._has_exactly_its_tensors():
+            return
         shapes = self.config.shapes()
         if missing := [name for name in shapes if name not in self.tensors]:
             raise InputError(
@@ -159,9 +174,13 @@ class Model:
             return self.source_dtype
         if self.checkpoint and not self.is_modelled:
             return self.checkpoint.dtype
+        return self._commonest_dtype
+
+    @cached_property
+    def _commonest_dtype(self) -> DType:
         sizes: Counter[DType] = Counter()
-        for tensor in self.tensors.values():
-            sizes[tensor.dtype] += tensor.size
+        for (dtype, shape), count in Counter(map(attrgetter("dtype", "shape"), self.tensors.values())).items():
+            sizes[dtype] += count * math.prod(shape)
         return sizes.most_common(1)[0][0]
 
     def require_tokenizer(self, target: str) -> Tokenizer:

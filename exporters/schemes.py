@@ -12,11 +12,9 @@ from ..canonical.parts.attention import Attention
 from ..common.coded import Coded
 from ..common.errors import InputError, UnsupportedError
 from ..common.fields import count, list_of, text
-from ..tensors.dtypes import F32
 from ..tensors.measured import peak_of
 from ..tensors.quantize import FP8_LIMIT, NVFP4_LIMIT, quantize, scale_for, to_fp8_static, to_nvfp4
 from ..tensors.quantized import Parts
-from ..tensors.quantized_views import quantized_under
 from ..tensors.schemes import SCHEMES, named_generations
 from ..tensors.tensor import Tensor
 from .base import Options, option
@@ -108,17 +106,6 @@ def round_fused(scheme: str, matrices: Mapping[str, Tensor], inputs: Sequence[st
     rounder, limit = (to_nvfp4, NVFP4_LIMIT) if scheme == "nvfp4" else (to_fp8_static, FP8_LIMIT)
     peak, input_scale = peak_of(list(matrices.values())), scale_for(model.quantization.ranges.peak(inputs), limit)
     return {name: replace(rounder(matrix, peak), input_scales=(input_scale,)) for name, matrix in matrices.items()}
-
-
-def matrix_scales(matrix: Tensor) -> frozenset[bytes]:
-    """The values of the scales that cover all rows of the quantised weights under `matrix`. It reads them.
-
-    Fused matrices that have the same must go on having the same, so they are rounded again together.
-    """
-    scales: list[Tensor] = []
-    for parts in (each.parts for each in quantized_under([matrix])):
-        scales += [*parts.global_scales, *parts.input_factors, *([parts.scales] if parts.scales.size == 1 else [])]
-    return frozenset(scale.numpy(F32).tobytes() for scale in scales)
 
 
 def kv_scales(model: Model) -> Mapping[int, tuple[Tensor, Tensor]]:

@@ -12,7 +12,7 @@ from ..tensors.tensor import Tensor, Transposed
 
 def refuse_unused(model: Model, plan: Plan, target: str) -> None:
     """Every tensor of the model must be among those that the plan's bytes come from."""
-    reached = set(ancestry(each for file in plan.files for each in file.segments if isinstance(each, Tensor)))
+    reached = ancestry(each for file in plan.files for each in file.segments if isinstance(each, Tensor))
 
     def is_used(tensor: Tensor) -> bool:
         """Transposing a transposed tensor gives its parent, and so passes it by."""

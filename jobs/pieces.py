@@ -16,7 +16,7 @@ import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from ..common.arithmetic import ceil_div
-from ..runtime_formats.plan import Late, OutputFile, Segment
+from ..runtime_formats.plan import Late, OutputFile, Packed, Segment
 from ..tensors.dtypes import U8, Array
 from ..tensors.reading import Readable, Request, read
 from ..tensors.scratch import PAGE, scratch
@@ -157,8 +157,8 @@ def _placed(fragments: Sequence[Fragment], at: int) -> Iterator[tuple[int, Fragm
 def _lay(fragments: Sequence[Fragment], buffer: Array, start: int) -> Iterator[Request]:
     """Copy the fixed fragments into `buffer` from `start` on, and yield the requests that fill in the tensors."""
     for at, (_, segment, begin, end) in _placed(fragments, start):
-        if isinstance(segment, bytes):
-            buffer[at : at + end - begin] = np.frombuffer(segment, U8)[begin:end]
+        if isinstance(segment, bytes | Packed):
+            buffer[at : at + end - begin] = np.frombuffer(bytes(segment), U8)[begin:end]
         elif isinstance(segment, Late):
             buffer[at : at + end - begin] = 0
         elif end > begin:

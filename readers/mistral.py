@@ -19,6 +19,7 @@ from .base import Overrides, Reader
 from .common.assemble import as_one_rank, assemble, best_naming
 from .common.config_keys import config_from_keys, guess
 from .common.numbered_files import count_numbered, require_files
+from .common.tensor_parallel import Slices
 from .hf.weights import read_weights
 from .meta import read_ranks
 from .meta.names import NAMES, shares_head
@@ -117,7 +118,7 @@ def _with_windows(config: Config, windows: tuple[int | None, ...]) -> Config:
     return replace(config, layers=tuple(layers))
 
 
-def _read_slices(folder: Location, values: dict[str, Any]) -> dict[str, list[Tensor]]:
+def _read_slices(folder: Location, values: dict[str, Any]) -> Slices:
     names = folder.names()
     if entry := next((name for name in _SAFETENSORS if name in names), None):
         return as_one_rank(without_outer_prefix(without_wrappers(read_weights(folder / entry), str(folder))))

@@ -5,6 +5,7 @@ The onnx package is imported only to write or read the graph. onnx-ir would buil
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +19,8 @@ from ..tensors.compose import from_array
 from ..tensors.dtypes import Array, DType
 from ..tensors.stored import Stored
 from ..tensors.tensor import Tensor
-from .plan import OutputFile, Segment
+from .plan import OutputFile, Segment, packed, size_of
+from .protobuf import field_header
 
 OPSET, IR_VERSION = 23, 11
 ALIGNMENT = 64
@@ -41,6 +43,45 @@ class Value(NamedTuple):
     shape: Sequence[int | str]
 
 
+class _Encoder:
+    """A repeated field of a graph, encoded batch by batch. As objects, a mixture's nodes would take a gigabyte."""
+
+    BATCH = 4096
+
+    def __init__(self, name: str) -> None:
+        self.count, self._name = 0, name
+        self._encoded: list[Segment] = []
+        self._start_batch()
+
+    def add(self, **fields: Any) -> None:
+        self._entries.add(**fields)
+        self.count += 1
+        if self.count % self.BATCH == 0:
+            self._encoded = self.encoded()
+            self._start_batch()
+
+    def encoded(self) -> list[Segment]:
+        return [*self._encoded, *packed(self._batch.SerializeToString())]
+
+    def _start_batch(self) -> None:
+        self._batch = _onnx().GraphProto()
+        self._entries = getattr(self._batch, self._name)
+
+
+def _onnx() -> Any:
+    return import_extra("onnx", "onnx")
+
+
+def _attribute(key: str, value: Any) -> Any:
+    return _made_attribute(key, tuple(value) if isinstance(value, list) else value)
+
+
+@functools.lru_cache(256, typed=True)
+def _made_attribute(key: str, value: Any) -> Any:
+    helper = _onnx().helper
+    return helper.make_attribute(key, helper.np_dtype_to_tensor_dtype(value) if key == "to" else value)
+
+
 @dataclass
 class Graph:
     """A graph under construction. Values are known by their names."""
@@ -48,10 +89,10 @@ class Graph:
     inputs: list[Value] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
     declared: list[Value] = field(default_factory=list)
-    nodes: list[Node] = field(default_factory=list)
     constants: dict[str, Array] = field(default_factory=dict)
     weights: dict[str, Tensor] = field(default_factory=dict)
     metadata: dict[str, str] = field(default_factory=dict)
+    nodes: _Encoder = field(default_factory=lambda: _Encoder("node"))
 
     def op(self, kind: str, *inputs: str, name: str = "", **attributes: Any) -> str:
         """Add a node, and return its result."""
@@ -59,9 +100,9 @@ class Graph:
 
     def multi_op(self, kind: str, *inputs: str, names: Sequence[str], **attributes: Any) -> list[str]:
         """Add a node with a result for each of `names`. An empty name is made up, and a None attribute left out."""
-        outputs = [name or f"{kind}_{len(self.nodes)}_{index}" for index, name in enumerate(names)]
-        given = {key: value for key, value in attributes.items() if value is not None}
-        self.nodes.append(Node(kind, inputs, outputs, given))
+        outputs = [name or f"{kind}_{self.nodes.count}_{index}" for index, name in enumerate(names)]
+        given = [_attribute(key, value) for key, value in attributes.items() if value is not None]
+        self.nodes.add(op_type=kind, input=inputs, output=outputs, name=outputs[0], attribute=given)
         return outputs
 
     def constant(self, value: float | Sequence[int], dtype: DType | type = np.int64) -> str:
@@ -76,33 +117,46 @@ class Graph:
 
 
 def onnx_files(graph: Graph) -> list[OutputFile]:
-    """Plan the graph's file and its data file."""
-    onnx = import_extra("onnx", "onnx")
+    """Plan the graph's file and its data file. A protobuf message is its encoded fields end to end."""
+    onnx = _onnx()
     helper, type_code = onnx.helper, onnx.helper.np_dtype_to_tensor_dtype
-    model = onnx.ModelProto(ir_version=IR_VERSION, producer_name="weightcast")
-    model.opset_import.add(domain="", version=OPSET)
-    helper.set_model_props(model, graph.metadata)
-    body = model.graph
-    body.name = "decoder"
-    for held, values in ((body.input, graph.inputs), (body.output, graph.outputs), (body.value_info, graph.declared)):
-        held.extend(helper.make_tensor_value_info(name, type_code(dtype), shape) for name, dtype, shape in values)
-    for kind, inputs, outputs, attributes in graph.nodes:
-        node = body.node.add(op_type=kind, input=inputs, output=outputs, name=outputs[0])
-        for key, value in attributes.items():
-            node.attribute.append(helper.make_attribute(key, type_code(value) if key == "to" else value))
-    body.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in graph.constants.items())
-    segments: list[Segment] = []
-    offset = 0
-    for name, tensor in graph.weights.items():
+    constants = [onnx.numpy_helper.from_array(array, name) for name, array in graph.constants.items()]
+    inputs, outputs, declared = (
+        [helper.make_tensor_value_info(name, type_code(dtype), shape) for name, dtype, shape in values]
+        for values in (graph.inputs, graph.outputs, graph.declared)
+    )
+    initializers, data = _external(graph.weights)
+    body = [
+        *graph.nodes.encoded(),
+        onnx.GraphProto(name="decoder", initializer=constants).SerializeToString(),
+        *initializers.encoded(),
+        onnx.GraphProto(input=inputs, output=outputs, value_info=declared).SerializeToString(),
+    ]
+    before = onnx.ModelProto(ir_version=IR_VERSION, producer_name="weightcast").SerializeToString()
+    after = onnx.ModelProto(opset_import=[{"domain": "", "version": OPSET}])
+    helper.set_model_props(after, graph.metadata)
+    opening = before + field_header(onnx.ModelProto.GRAPH_FIELD_NUMBER, sum(map(size_of, body)))
+    return [OutputFile(GRAPH_FILE, [opening, *body, after.SerializeToString()]), OutputFile(DATA_FILE, data)]
+
+
+def _external(weights: Mapping[str, Tensor]) -> tuple[_Encoder, list[Segment]]:
+    """The weights' entries in the graph, and the contents of the data file."""
+    type_code, external = functools.cache(_onnx().helper.np_dtype_to_tensor_dtype), _onnx().TensorProto.EXTERNAL
+    entries, segments, offset = _Encoder("initializer"), list[Segment](), 0
+    for name, tensor in weights.items():
         if gap := -offset % ALIGNMENT:
             segments.append(bytes(gap))
-        entry = body.initializer.add(name=name, dims=tensor.shape, data_type=type_code(tensor.dtype))
-        entry.data_location = onnx.TensorProto.EXTERNAL
-        for key, value in (("location", DATA_FILE), ("offset", offset + gap), ("length", tensor.nbytes)):
-            entry.external_data.add(key=key, value=str(value))
+        place = {"location": DATA_FILE, "offset": str(offset + gap), "length": str(tensor.nbytes)}
+        entries.add(
+            name=name,
+            dims=tensor.shape,
+            data_type=type_code(tensor.dtype),
+            data_location=external,
+            external_data=[{"key": key, "value": value} for key, value in place.items()],
+        )
         segments.append(tensor)
         offset += gap + tensor.nbytes
-    return [OutputFile(GRAPH_FILE, [model.SerializeToString()]), OutputFile(DATA_FILE, segments)]
+    return entries, segments
 
 
 class Contents(NamedTuple):
@@ -114,7 +168,7 @@ class Contents(NamedTuple):
 
 def read_onnx(folder: Location) -> Contents:
     """The nodes of a folder's graph, and its initializers as lazy tensors."""
-    onnx = import_extra("onnx", "onnx")
+    onnx = _onnx()
     from google.protobuf.message import DecodeError
 
     file, data = folder / GRAPH_FILE, (folder / DATA_FILE).open()

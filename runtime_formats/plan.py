@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from array import array
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+
+from zlib_ng import zlib_ng
 
 from ..tensors.tensor import Tensor
 
@@ -19,7 +22,26 @@ class Late:
     """Given the CRC-32 of each segment of the file, by position. Those of late segments mean nothing."""
 
 
-Segment = bytes | Tensor | Late
+@dataclass(frozen=True)
+class Packed:
+    """Fixed bytes that the plan holds compressed. The headers of a large mixture are 100 MB of repeating text."""
+
+    nbytes: int
+    compressed: bytes
+
+    def __bytes__(self) -> bytes:
+        return zlib_ng.decompress(self.compressed)
+
+
+Segment = bytes | Packed | Tensor | Late
+_WORTH_PACKING, _MOST_PACKED = 1 << 14, 1 << 20
+
+
+def packed(data: bytes) -> list[Segment]:
+    if len(data) < _WORTH_PACKING:
+        return [data]
+    parts = (data[at : at + _MOST_PACKED] for at in range(0, len(data), _MOST_PACKED))
+    return [Packed(len(part), zlib_ng.compress(part, 1)) for part in parts]
 
 
 def size_of(segment: Segment) -> int:
@@ -35,9 +57,9 @@ class OutputFile:
     pipeline stage are, each block of the source is then read once for all of them."""
 
     @cached_property
-    def offsets(self) -> list[int]:
+    def offsets(self) -> Sequence[int]:
         """Where each segment starts, and lastly the file's size."""
-        return [0, *itertools.accumulate(map(size_of, self.segments))]
+        return array("q", itertools.accumulate(map(size_of, self.segments), initial=0))
 
     @property
     def size(self) -> int:
@@ -48,16 +70,16 @@ def small_files(contents: Mapping[str, bytes]) -> list[OutputFile]:
     return [OutputFile(name, [data]) for name, data in contents.items()]
 
 
-def shards_of(tensors: Mapping[str, Tensor], limit: int) -> list[dict[str, Tensor]]:
+def shards_of(tensors: Iterable[tuple[str, Tensor]], limit: int) -> list[dict[str, Tensor]]:
     """The tensors in order, in runs of at most `limit` bytes. A tensor above the limit gets a shard of its own."""
     shards: list[dict[str, Tensor]] = []
     room = 0
-    for name, tensor in tensors.items():
-        if tensor.nbytes > room:
+    for name, tensor in tensors:
+        if (size := tensor.nbytes) > room or not shards:
             shards.append({})
             room = limit
         shards[-1][name] = tensor
-        room -= tensor.nbytes
+        room -= size
     return shards
 
 

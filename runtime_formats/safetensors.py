@@ -5,13 +5,13 @@ The safetensors library needs every tensor in memory to write a file, and a loca
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import ml_dtypes
+import msgspec
 import numpy as np
 
 from ..common import limits
@@ -20,8 +20,8 @@ from ..storage.location import Location, refuse_failed_download
 from ..tensors.dtypes import BF16, E4M3, E5M2, DType
 from ..tensors.stored import ByteSource, Stored
 from ..tensors.tensor import Tensor
-from .plan import OutputFile
-from .text import parse_json
+from .plan import OutputFile, packed
+from .text import ascii_json, parse_member, parse_members
 
 DTYPES: dict[str, DType] = {
     "BF16": BF16,
@@ -35,6 +35,17 @@ DTYPES: dict[str, DType] = {
 }
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 ALIGNMENT = 64
+
+_Size = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+
+
+class _Entry(msgspec.Struct, gc=False):
+    dtype: str
+    shape: Annotated[tuple[_Size, ...], msgspec.Meta(max_length=32)]
+    data_offsets: tuple[_Size, _Size]
+
+
+_parse_entry = msgspec.json.Decoder(_Entry).decode
 
 
 @dataclass(frozen=True)
@@ -51,11 +62,12 @@ def safetensors_file(
     entries: dict[str, Any] = {"__metadata__": dict(metadata)} if metadata else {}
     offset = 0
     for key, tensor in ordered:
-        span = [offset, offset := offset + tensor.nbytes]
-        entries[key] = {"dtype": _CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
-    header = json.dumps(entries, separators=(",", ":")).encode()
+        span = (offset, offset := offset + tensor.nbytes)
+        entries[key] = _Entry(_CODES[tensor.dtype], tensor.shape, span)
+    header = ascii_json(entries)
     header += b" " * (-(8 + len(header)) % ALIGNMENT)
-    return OutputFile(name, [len(header).to_bytes(8, "little") + header, *(tensor for _, tensor in ordered)], lockstep)
+    opening = packed(len(header).to_bytes(8, "little") + header)
+    return OutputFile(name, [*opening, *(tensor for _, tensor in ordered)], lockstep)
 
 
 def read_safetensors(file: Location) -> Contents:
@@ -69,32 +81,44 @@ def read_safetensors(file: Location) -> Contents:
     limits.within(f"The header size of {source.name}", header_size, limits.HEADER_BYTES)
     if 8 + header_size > source.size:
         raise damaged(source.name, f"it has only {source.size:,} bytes", "cut short")
-    entries = parse_json(source.read(8, header_size), f"The header of {source.name}", tensor_level=1)
-    metadata = entries.pop("__metadata__", None) or {}
+    header = f"The header of {source.name}"
+    entries = parse_members(source.read(8, header_size), header)
+    if len(entries) > limits.TENSORS:
+        raise limits.exceeded(f"{header} lists over {limits.TENSORS:,} tensors, the limit")
+    metadata = parse_member(entries.pop("__metadata__", msgspec.Raw(b"null")), header) or {}
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
         raise damaged(source.name, "its metadata is not a map of strings")
-    tensors = {name: _tensor(source, 8 + header_size, name, entry) for name, entry in entries.items()}
-    end = 8 + header_size
-    for tensor in sorted(tensors.values(), key=lambda tensor: (tensor.offset, tensor.nbytes)):
-        if tensor.offset != end:
-            raise damaged(source.name, f"tensor {tensor.name} does not start where the one before it ends")
-        end += tensor.nbytes
-    if end != source.size:
-        raise damaged(source.name, f"{source.size - end:,} bytes follow its last tensor")
-    return Contents(dict(tensors), metadata)
+    tensors: dict[str, Tensor] = {}
+    spans, data_start = [], 8 + header_size
+    for name, text in entries.items():
+        try:
+            entry = _parse_entry(text)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            raise damaged(source.name, f"the entry of tensor {name} is malformed") from None
+        tensors[name] = _tensor(source, data_start, name, entry)
+        spans.append((*entry.data_offsets, name))
+    _check_without_gaps(source, data_start, spans)
+    return Contents(tensors, metadata)
 
 
-def _tensor(source: ByteSource, data_start: int, name: str, entry: Any) -> Stored:
-    match entry:
-        case {"dtype": str(code), "shape": list(shape), "data_offsets": [begin, end]} if len(shape) <= 32 and all(
-            type(value) is int and 0 <= value < 2**63 for value in (*shape, begin, end)
-        ):
-            if code not in DTYPES:
-                raise InputError(
-                    f"Tensor {name} in {source.name} has the dtype {code}, which weightcast cannot read. "
-                    "Export from the unquantised model."
-                )
-            if math.prod(shape) * DTYPES[code].itemsize != end - begin:
-                raise damaged(source.name, f"tensor {name} has {end - begin:,} bytes, which is not {code} {shape}")
-            return Stored(source, data_start + begin, shape, DTYPES[code], name)
-    raise damaged(source.name, f"the entry of tensor {name} is malformed")
+def _tensor(source: ByteSource, data_start: int, name: str, entry: _Entry) -> Stored:
+    dtype, (begin, end) = DTYPES.get(entry.dtype), entry.data_offsets
+    if dtype is None:
+        raise InputError(
+            f"Tensor {name} in {source.name} has the dtype {entry.dtype}, which weightcast cannot read. "
+            "Export from the unquantised model."
+        )
+    if math.prod(entry.shape) * dtype.itemsize != end - begin:
+        cause = f"tensor {name} has {end - begin:,} bytes, which is not {entry.dtype} {list(entry.shape)}"
+        raise damaged(source.name, cause)
+    return Stored(source, data_start + begin, entry.shape, dtype, name)
+
+
+def _check_without_gaps(source: ByteSource, data_start: int, spans: list[tuple[int, int, str]]) -> None:
+    reached = 0
+    for begin, end, name in sorted(spans):
+        if begin != reached:
+            raise damaged(source.name, f"tensor {name} does not start where the one before it ends")
+        reached = end
+    if left := source.size - data_start - reached:
+        raise damaged(source.name, f"{left:,} bytes follow its last tensor")

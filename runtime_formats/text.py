@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
+
+import msgspec
 
 from ..common import limits
 from ..common.errors import InputError
@@ -30,25 +33,48 @@ def as_utf8(data: bytes, name: str) -> bytes:
 
 def parse_json(data: bytes, name: str, tensor_level: int | None = None) -> Any:
     """`tensor_level` is how many lists or objects lie around each entry, in a file that lists tensors."""
-    text = decode(data, name)
-    _check_value_count(text, name)
-    try:
-        value = json.loads(text)
-    except RecursionError:
-        raise _too_deep(name) from None
-    except ValueError as error:
-        cause = f"is not valid JSON ({error})" if data.strip() else "is empty"
-        raise InputError(f"{name} {cause}. Repair it, or download it again.") from None
+    _check_value_count(data, name)
+    with _parsing(data, name):
+        value = json.loads(decode(data, name))
     _check_levels(value, name, tensor_level)
     return value
 
 
-def _check_value_count(text: str, name: str) -> None:
+def parse_members(data: bytes | msgspec.Raw, name: str) -> dict[str, msgspec.Raw]:
+    """The members of a large object in UTF-8, each checked but left as its text. What is no object has none."""
+    if isinstance(data, bytes):
+        _check_value_count(data, name)
+    with _parsing(data, name):
+        with suppress(msgspec.ValidationError):
+            return msgspec.json.decode(data, type=dict[str, msgspec.Raw])
+        msgspec.json.decode(data, type=msgspec.Raw)  # It may be no JSON at all.
+        return {}
+
+
+def parse_member(member: msgspec.Raw, name: str) -> Any:
+    with _parsing(member, name):
+        value = msgspec.json.decode(member)
+    _check_levels(value, name, None)
+    return value
+
+
+@contextmanager
+def _parsing(data: bytes | msgspec.Raw, name: str) -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        raise _too_deep(name) from None
+    except (ValueError, msgspec.DecodeError) as error:
+        cause = f"is not valid JSON ({error})" if bytes(data).strip() else "is empty"
+        raise InputError(f"{name} {cause}. Repair it, or download it again.") from None
+
+
+def _check_value_count(data: bytes, name: str) -> None:
     """Before parsing, which can take 25 bytes of memory for each character.
 
     Every value follows a bracket, a brace or a comma. Those inside strings count too, as real files have few.
     """
-    if len(text) > limits.JSON_VALUES and sum(text.count(mark) for mark in "[{,") > limits.JSON_VALUES:
+    if len(data) > limits.JSON_VALUES and sum(map(data.count, b"[{,")) > limits.JSON_VALUES:
         raise limits.exceeded(f"{name} has over {limits.JSON_VALUES:,} values, the limit")
 
 
@@ -81,6 +107,12 @@ def read_fields(file: Location, tensor_level: int | None = None) -> Fields:
 def json_bytes(value: Any) -> bytes:
     """JSON as we write it for people to read."""
     return (json.dumps(value, indent=2, allow_nan=False) + "\n").encode()
+
+
+def ascii_json(value: Any) -> bytes:
+    """Compact JSON of many tensors' names and whole numbers. Other letters are escaped, which any parser takes."""
+    data = msgspec.json.encode(value)
+    return data if data.isascii() else json.dumps(msgspec.to_builtins(value), separators=(",", ":")).encode()
 
 
 def read_in_parts(path: str, flag: str) -> Iterator[str]:

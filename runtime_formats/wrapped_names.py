@@ -22,6 +22,8 @@ def unwrapped_name(name: str) -> str:
 
 
 def without_wrappers(tensors: Mapping[str, Tensor], where: str) -> dict[str, Tensor]:
+    if not any("module." in name or "_orig_mod." in name for name in tensors):  # Far quicker than the patterns.
+        return dict(tensors)
     own: dict[str, Tensor] = {}
     for name, tensor in tensors.items():
         if own.setdefault(plain := unwrapped_name(name), tensor) is not tensor:

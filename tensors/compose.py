@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
+from array import array
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -42,7 +43,8 @@ class Joined(Tensor):
         dtypes = {part.dtype for part in parts}
         super().__init__(shape, dtypes.pop() if len(dtypes) == 1 else F64 if F64 in dtypes else F32, parts)
         self.parts, self.axis = parts, axis
-        self.starts = [0, *itertools.accumulate(part.columns if axis else part.rows for part in parts)]
+        lengths = [part.columns if axis else part.rows for part in parts]
+        self.starts = array("q", itertools.accumulate(lengths, initial=0))
 
     def route(self, row: int, column: int, out: Array) -> Iterable[Request]:
         begin = column if self.axis else row
@@ -59,7 +61,7 @@ class Joined(Tensor):
 def concat(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
     """Join along the first axis, or matrices along the second. Mixed float dtypes widen, so nothing is rounded."""
     shape = list(parts[0].shape)
-    others = {part.shape[:axis] + part.shape[axis + 1 :] for part in parts}
+    others = {each[:axis] + each[axis + 1 :] for each in {part.shape for part in parts}}
     if len(others) > 1 or not (axis == 0 or (axis == 1 and len(shape) == 2)):
         raise ValueError(f"cannot join {list(parts)} on axis {axis}")
     shape[axis] = sum(part.shape[axis] for part in parts)
@@ -67,7 +69,9 @@ def concat(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
 
 
 def stack(parts: Sequence[Tensor]) -> Tensor:
-    """Join along a new first axis."""
+    """Join along a new first axis. Matrices need no view for that, as a stack of them is their rows end to end."""
+    if len(parts) > 1 and len(parts[0].shape) > 1 and all(part.shape == parts[0].shape for part in parts):
+        return Joined(parts, 0, (len(parts), *parts[0].shape))
     return concat([part.reshape(1, *part.shape) for part in parts])
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -31,6 +32,7 @@ ALIASES = {
 }
 
 
+@functools.cache
 def name_of(dtype: DType) -> str:
     """The spelling of `--dtype` where there is one, else numpy's."""
     return next((name for name, known in BY_NAME.items() if known == dtype), dtype.name)

@@ -19,7 +19,7 @@ E2M1 = from_array(np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2
 """The levels of FP4, by code."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Parts:
     """A weight is (code - zero) * scale * global scale, where a code stands for its level if there are `levels`."""
 
@@ -70,8 +70,8 @@ class Quantized(OnGrid):
     unchecked = True
 
     def __init__(self, parts: Parts) -> None:
-        grids = [parts.scales, *filter(None, [parts.zeros]), *parts.global_scales]
-        super().__init__(parts.codes.shape, F32, [parts.codes, *grids])
+        zeros = (parts.zeros,) if parts.zeros else ()
+        super().__init__(parts.codes.shape, F32, (parts.codes, parts.scales, *zeros, *parts.global_scales))
         self.parts = parts
         self.shares_scales = parts.block_rows > 1 or bool(parts.global_scales) or parts.scheme == "bnb-4bit"
         if parts.levels or parts.bits < 4:

@@ -94,6 +94,17 @@ def quantized_under(tensors: Iterable[Readable]) -> Iterator[Quantized]:
     return (tensor for tensor in ancestry(tensors) if isinstance(tensor, Quantized))
 
 
+def matrix_scales(matrix: Tensor) -> frozenset[bytes]:
+    """The values of the scales that cover all rows of the quantised weights under `matrix`. It reads them.
+
+    Fused matrices that have the same must go on having the same, so they are rounded again together.
+    """
+    scales: list[Tensor] = []
+    for parts in (each.parts for each in quantized_under([matrix])):
+        scales += [*parts.global_scales, *parts.input_factors, *([parts.scales] if parts.scales.size == 1 else [])]
+    return frozenset(scale.numpy(F32).tobytes() for scale in scales)
+
+
 def rounding_step(tensor: Tensor) -> Tensor | None:
     """For each element, the gap between its neighbours on the quantisation grid. Rounding moved it by at most half.
 

@@ -6,8 +6,9 @@ stack of matrices is their rows end to end.
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -33,23 +34,27 @@ class Request(NamedTuple):
 class Readable:
     """A subclass either overrides `route`, to pass a request on, or `produce`, to make the values."""
 
+    parents: Sequence[Readable] = ()
+    """The tensors that its values come from."""
     unchecked = False
     """Whether `produce` returns outside data, in which NaN must be looked for."""
 
     def __init__(self, shape: Sequence[int], dtype: DType, parents: Sequence[Readable] = (), label: str = "") -> None:
-        self.shape = tuple(shape)
+        self.shape, self.rows, self.columns = as_matrix(tuple(shape))
         self.dtype = dtype
         self.parents = parents
-        """The tensors that its values come from."""
-        self.rows = math.prod(self.shape[:-1] if len(self.shape) > 1 else self.shape)
-        self.columns = self.shape[-1] if len(self.shape) > 1 else 1
-        self.label: str = label
-        """Where the values come from, for messages."""
         self.block_bytes: int = 0 if parents else BLOCK_BYTES
         """How much is best read at once."""
         for parent in parents:
-            self.label = self.label or parent.label
-            self.block_bytes = max(self.block_bytes, parent.block_bytes)
+            if parent.block_bytes > self.block_bytes:
+                self.block_bytes = parent.block_bytes
+        if label:
+            self.label = label
+
+    @functools.cached_property
+    def label(self) -> str:
+        """Where the values come from, for messages."""
+        return next(filter(None, (parent.label for parent in self.parents)), "")
 
     def route(self, row: int, column: int, out: Array) -> Iterable[Request] | None:
         """The requests that fill `out`, which may have any dtype and row stride; None to use `produce`."""
@@ -65,7 +70,7 @@ class Readable:
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        return self.rows * self.columns * self.dtype.itemsize
 
     def read_into(self, out: Array, row: int = 0, column: int = 0) -> None:
         read([Request(self, row, column, out)])
@@ -89,15 +94,22 @@ class Readable:
         return f"<{type(self).__name__} {name_of(self.dtype)}{list(self.shape)} {self.label}>"
 
 
-def ancestry(tensors: Iterable[Readable]) -> Iterator[Readable]:
+@functools.lru_cache(1024)
+def as_matrix(shape: tuple[int, ...]) -> tuple[tuple[int, ...], int, int]:
+    """The shape, its rows and its columns. A mixture has few shapes, and its many tensors share these objects."""
+    shape = tuple(map(int, shape))
+    return (shape, math.prod(shape[:-1]), shape[-1]) if len(shape) > 1 else (shape, math.prod(shape), 1)
+
+
+def ancestry(tensors: Iterable[Readable]) -> Collection[Readable]:
     """`tensors`, and all that their values come from. Each comes once."""
-    waiting, seen = list(tensors), set()
+    waiting, seen = list(tensors), {}
     while waiting:
         tensor = waiting.pop()
         if tensor not in seen:
-            seen.add(tensor)
-            waiting.extend(tensor.parents)
-            yield tensor
+            seen[tensor] = True
+            waiting += tensor.parents
+    return seen.keys()
 
 
 def read(requests: Iterable[Request]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ import numpy as np
 
 from ..common.errors import StorageError, damaged
 from .dtypes import U8, Array, DType
-from .reading import BLOCK_BYTES
+from .reading import BLOCK_BYTES, as_matrix
 from .scratch import scratch
 from .tensor import Tensor
 
@@ -59,15 +60,22 @@ class Stored(Tensor):
     def __init__(
         self, source: ByteSource, offset: int, shape: Sequence[int], dtype: DType, name: str, row_stride: int = 0
     ) -> None:
-        super().__init__(shape, dtype, label=f"Tensor {name} in {source.name}")
-        self.source, self.offset, self.name = source, offset, name
-        self.block_bytes = source.block_bytes
+        self.shape, self.rows, self.columns = as_matrix(tuple(shape))
+        self.dtype, self.block_bytes = dtype, source.block_bytes
+        self.source, self.offset, self.name, self._row_stride = source, offset, name, row_stride
         row_bytes = self.columns * dtype.itemsize
-        self.row_stride = row_stride or row_bytes
-        end = offset + (self.rows - 1) * self.row_stride + row_bytes
-        if self.size and end > source.size:
+        end = offset + (self.rows - 1) * (row_stride or row_bytes) + row_bytes
+        if end > source.size and self.size:
             cause = f"it has {source.size:,} bytes, but tensor {name} ends at byte {end:,}"
             raise damaged(source.name, cause, "cut short")
+
+    @functools.cached_property
+    def label(self) -> str:
+        return f"Tensor {self.name} in {self.source.name}"
+
+    @property
+    def row_stride(self) -> int:
+        return self._row_stride or self.columns * self.dtype.itemsize
 
     def __getitem__(self, key: int | slice | tuple[int | slice, slice]) -> Tensor:
         part = super().__getitem__(key)
@@ -78,6 +86,8 @@ class Stored(Tensor):
         return self._view(offset, part.shape, self.row_stride)
 
     def reshape(self, *shape: int) -> Tensor:
+        if shape == self.shape:
+            return self
         if self.row_stride == self.columns * self.dtype.itemsize and math.prod(shape) == self.size:
             return self._view(self.offset, shape)
         return super().reshape(*shape)

@@ -149,7 +149,7 @@ class Taken(Tensor):
 
 class Cast(Tensor):
     def __init__(self, parent: Tensor, dtype: DType) -> None:
-        super().__init__(parent.shape, dtype, [parent])
+        super().__init__(parent.shape, dtype, (parent,))
         self.parent = parent
 
     def route(self, row: int, column: int, out: Array) -> Iterable[Request] | None:

@@ -21,11 +21,16 @@ class Distance(NamedTuple):
 
 def distance(logits: Array, truth: Array) -> Distance:
     agreement = float(np.mean(logits.argmax(axis=1) == truth.argmax(axis=1)))
-    return Distance(float(np.abs(logits - truth).max()), float(divergences(logits, truth).mean()), agreement)
+    return Distance(largest_error(logits, truth), float(divergences(logits, truth).mean()), agreement)
+
+
+def largest_error(logits: Array, truth: Array) -> float:
+    """One row at a time, as a row can have 262,144 entries. It is NaN if any is."""
+    return float(np.max([np.abs(ours - theirs).max() for ours, theirs in zip(logits, truth, strict=True)]))
 
 
 def divergences(logits: Array, truth: Array) -> Array:
-    """The KL divergence at each position. One row at a time, as a row can have 262,144 entries."""
+    """The KL divergence at each position."""
     pairs = zip(map(log_softmax, logits), map(log_softmax, truth), strict=True)
     return np.array([max(0.0, float(np.exp(theirs) @ (theirs - ours))) for ours, theirs in pairs])
 

@@ -7,10 +7,9 @@ from concurrent.futures import Executor
 
 from ..canonical.model import Model
 from ..canonical.parts.tensor_spec import TensorSpec
-from ..exporters.schemes import matrix_scales
 from ..runtime_formats.checks import differing_blocks
 from ..tensors.dtypes import F32
-from ..tensors.quantized_views import is_view_of_quantized, parts_of, quantized_under
+from ..tensors.quantized_views import is_view_of_quantized, matrix_scales, parts_of, quantized_under
 from ..tensors.tensor import Tensor
 from .export import Export
 

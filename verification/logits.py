@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
@@ -16,7 +17,7 @@ from ..common.errors import InputError
 from ..engines.forward import KEEP_BYTES, NumpySession
 from ..engines.forward.rounded import RoundedSession, rounded_at_run_time
 from ..tensors.dtypes import F32, Array
-from .distance import distance, divergences
+from .distance import distance, divergences, largest_error
 from .export import Export
 from .gate import Gate
 from .report import Step, judged
@@ -46,28 +47,30 @@ def check_logits(
         return Step("not checked", "the vocabularies differ in size")
     rounded = rounded_at_run_time(stored)
     trial = _Trial(prompt_for(source, expectation.reachable.config.context), pool, stored if rounded else None)
+    verdicts, not_checked = [], list(export.later_rounding)
+    if expectation.folded:
+        verdicts.append(_folding_fault(expectation, trial))
+    trial.keep_only(source)
     try:
         logits = trial.run(stored)
     except InputError:
         return Step("not checked", "the export cannot run the source's prompt, for the reason that step 3 gives")
-    if not np.isfinite(logits).all():
+    if not math.isfinite(_peak(logits)):
         return judged("", [f"{export.location} gives logits that are not finite."])
     truth = trial.run(source)
-    verdicts, not_checked = [], list(export.later_rounding)
-    if expectation.folded:
-        folded, exact = trial.run(expectation.expected), trial.run(expectation.reachable)
-        verdicts.append(_fault("Folding tensors for this target changes the logits", folded, exact, _SAME_ARITHMETIC))
     if reference:
         ours, theirs = trial.run(reference.model), reference.logits(trial.prompt)
         verdicts.append(_fault("weightcast and transformers disagree on the source", ours, theirs, _OTHER_PROGRAM))
         truth = theirs if reference.model is source else truth
+    cost = distance(logits, truth)
+    del logits, truth
+    trial.keep_only(None)
     if runtime and stored.parameters * F32.itemsize > KEEP_BYTES:
         not_checked.append(
             f"The {runtime.runs} in {runtime.dependency.module}, which would hold the whole model in memory."
         )
     elif runtime:
         verdicts.append(_runtime_fault(export, runtime, trial))
-    cost = distance(logits, truth)
     summary = f"{cost} ({len(trial.prompt.ids)} tokens, up to position {trial.prompt.positions[-1]:,})"
     summary += f", with {' and '.join(rounded)} rounded as on a GPU" if rounded else ""
     step = judged(summary, filter(None, verdicts)) if verdicts else Step("reported", summary)
@@ -96,6 +99,10 @@ class _Trial:
             return RoundedSession(model, self.pool)
         return NumpySession(model, keep_bytes=0, pool=self.pool)
 
+    def keep_only(self, kept: Model | None) -> None:
+        """With a large vocabulary, each model's logits take 64 MB."""
+        self._logits = {model: logits for model, logits in self._logits.items() if model is kept}
+
     def run(self, model: Model) -> Array:
         if model not in self._logits:
             session = self.start(model)
@@ -104,8 +111,18 @@ class _Trial:
         return self._logits[model]
 
 
+def _folding_fault(expectation: Expectation, trial: _Trial) -> str | None:
+    folded, exact = trial.run(expectation.expected), trial.run(expectation.reachable)
+    return _fault("Folding tensors for this target changes the logits", folded, exact, _SAME_ARITHMETIC)
+
+
+def _peak(logits: Array) -> float:
+    """The largest magnitude, found without a copy. It is NaN if any is."""
+    return float(np.maximum(logits.max(), -logits.min()))
+
+
 def _fault(claim: str, logits: Array, truth: Array, share: float) -> str | None:
-    is_close = np.abs(logits - truth).max() <= share * np.abs(truth).max()
+    is_close = largest_error(logits, truth) <= share * _peak(truth)
     return None if is_close else f"{claim}: {distance(logits, truth)}."
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -51,7 +51,7 @@ def judged(summary: str, failures: Iterable[str], **details: Any) -> Step:
     return Step("failed", counted(len(found), "fault"), (*found[:_MOST_FAILURES], *more), **details)
 
 
-def first_difference(ours: Sequence[object], theirs: Sequence[object], whose: str = "the source's") -> str | None:
+def first_difference(ours: Iterable[object], theirs: Iterable[object], whose: str = "the source's") -> str | None:
     for index, (got, wanted) in enumerate(itertools.zip_longest(ours, theirs)):
         if got != wanted:
             return f"{index} is {got!r}, but {whose} is {wanted!r}."

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..canonical.model import Model
+from ..canonical.tokenizer import Tokenizer
 from ..common.errors import InputError
 
 PROSE = (
@@ -36,17 +37,21 @@ def prompt_for(model: Model, context: int) -> Prompt:
     rows, length = model.config.vocab_size, min(TOKENS, context)
     ids: list[int] = []
     with suppress(InputError):  # Step 5 reports a tokenizer that does not work.
-        ids = [id for id in model.tokenizer.encode(PROSE) if id < rows] if model.tokenizer else []
+        ids = [id for id in _prose(model.tokenizer) if id < rows] if model.tokenizer else []
     ids = ids or np.random.default_rng(0).integers(rows, size=length).tolist()
     far = min(FAR_TOKENS, length)
     positions = [*range(length - far), *range(context - far, context)]
     return Prompt(list(itertools.islice(itertools.cycle(ids), length)), positions)
 
 
+def _prose(tokenizer: Tokenizer) -> list[int]:
+    return tokenizer.for_texts([PROSE]).encode(PROSE)
+
+
 def plain_prompt(model: Model) -> Prompt:
     """For a model whose vocabulary and context are not known: a few low ids, from the first position on."""
     ids: list[int] = []
     with suppress(InputError):
-        ids = model.tokenizer.encode(PROSE)[:FAR_TOKENS] if model.tokenizer else []
+        ids = _prose(model.tokenizer)[:FAR_TOKENS] if model.tokenizer else []
     ids = ids or list(range(4, 4 + FAR_TOKENS))
     return Prompt(ids, list(range(len(ids))))

@@ -9,23 +9,27 @@ from ..canonical.model import Model
 from ..canonical.tokenizer import Tokenizer
 from ..common.errors import InputError, UnsupportedError, listing
 from ..runtime_formats.checks import AGAIN
-from ..runtime_formats.manifest import read_manifest
 from .export import Export
 from .report import Step, first_difference, judged
 from .sample import TEXTS
 
 
 def check_tokens(export: Export, source: Model, check: Callable[[Export, Model, Tokenizer], Step]) -> Step:
-    """Runs a target's own `check`."""
+    """Runs a target's own `check`. The source's tokenizer that it is given can encode only `texts_for` it."""
     theirs = source.tokenizer
     if theirs is None:
         return Step("not checked", "the source has no tokenizer; give one with --tokenizer")
+    theirs = theirs.for_texts([*texts_for(theirs), *texts_for(theirs, _rows(source))])
     for text in texts_for(theirs):  # Outside the `try`: the source's own faults are not the export's.
         theirs.encode(text)
     try:
         return check(export, source, theirs)
     except InputError as error:
         return judged("", [str(error)])
+
+
+def _rows(model: Model) -> int | None:
+    return model.config.vocab_size if model.is_modelled else None
 
 
 def compare_tokenizers(
@@ -41,7 +45,7 @@ def compare_tokenizers(
 
 def require_tokenizer(export: Export, source: Model, theirs: Tokenizer) -> Step:
     """`compare_tokenizers`, for a consumer that needs a tokenizer. A manifest may show that there was none."""
-    if export.model.tokenizer is None and read_manifest(export.location) is None:
+    if export.model.tokenizer is None and export.manifest is None:
         return judged("", [f"{export.location} holds no tokenizer, although the source has one. {AGAIN}"])
     return compare_tokenizers(export, source, theirs)
 
@@ -54,10 +58,11 @@ def texts_for(tokenizer: Tokenizer, rows: int | None = None) -> list[str]:
 def _tokenizer_faults(ours: Tokenizer, theirs: Tokenizer, rows: int | None, has_merges: bool) -> Iterator[str]:
     if fault := first_difference(ours.spellings, theirs.spellings[:rows]):
         yield f"{ours.origin}: token {fault}"
-    if has_merges and ours.json() != theirs.json():
+    if has_merges and not _are_one_file(ours, theirs):
         with suppress(UnsupportedError):  # Not every kind of tokenizer has merges.
-            if fault := first_difference(ours.merges(), theirs.merges()):
+            if fault := first_difference(ours.each_merge(), theirs.each_merge()):
                 yield f"{ours.origin}: merge {fault}"
+    ours = ours.for_texts(texts_for(theirs, rows))
     for text in texts_for(theirs, rows):
         if fault := first_difference(ours.encode(text), theirs.encode(text)):
             yield f"{ours.origin}: in the text {text[:30]!r}, the id at place {fault}"
@@ -74,6 +79,11 @@ def _tokenizer_faults(ours: Tokenizer, theirs: Tokenizer, rows: int | None, has_
             yield f"{ours.origin}: the {name} token has the id {ours.roles[role]}, not {theirs.roles[role]}."
     if ours.chat_template != theirs.chat_template:
         yield f"{ours.origin}: the chat template is {'not that of the source' if ours.chat_template else 'missing'}."
+
+
+def _are_one_file(ours: Tokenizer, theirs: Tokenizer) -> bool:
+    file = ours.originals().get("tokenizer.json")
+    return file is not None and file == theirs.originals().get("tokenizer.json")
 
 
 def _stop_faults(export: Export, tokenizer: Tokenizer, source: Model) -> Iterator[str]:

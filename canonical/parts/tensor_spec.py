@@ -73,6 +73,15 @@ class TensorSpec(NamedTuple):
         """Whether it is the matrix of a linear layer in a layer, routers aside: what quantisers round."""
         return self.layer is not None and self.kind == "weight" and self.role in _LINEAR_ROLES
 
+    def in_layer(self, layer: int | None) -> TensorSpec:
+        """For a spec as a layer gives it, whose name does not yet say which layer that is."""
+        return TensorSpec._make((layer_prefix(layer) + self.name, layer, *self[2:]))
+
+
+def layer_prefix(layer: int | None) -> str:
+    """What the canonical names of a layer's tensors start with."""
+    return "" if layer is None else f"layers.{layer}."
+
 
 def tensor(module: str, kind: Literal["weight", "bias"], shape: Shape, role: Role, **details: Any) -> TensorSpec:
     return TensorSpec(f"{module}.{kind}", None, module, kind, shape, role, **details)

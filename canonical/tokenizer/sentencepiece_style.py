@@ -3,16 +3,40 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
+from ...common.coded import Coded
 from .spec import Spec, steps
 
 
-def scores_of_merges(merges: Iterable[tuple[str, str]]) -> dict[str, float]:
-    """Sentencepiece first joins the neighbours that give the piece of highest score."""
+class Scored(NamedTuple):
+    scores: dict[str, float]
+    joins_more: bool
+    """Whether some token can be made of two that no merge joins. A tokenizer that was trained as BPE has such."""
+
+
+def scores_of_merges(merges: Iterable[tuple[str, str]]) -> Scored:
+    """Sentencepiece joins any neighbours that give a piece, and first those that give the one of highest score."""
     scores: dict[str, float] = {}
+    listed = 0
     for left, right in merges:
         scores.setdefault(left + right, -float(len(scores)))
-    return scores
+        listed += 1
+    letters = {letter for token in scores if len(token) == 2 for letter in token}
+    possible = sum(
+        (token[cut:] in scores or token[cut:] in letters) and (token[:cut] in scores or token[:cut] in letters)
+        for token in scores
+        for cut in range(1, len(token))
+    )
+    return Scored(scores, possible > listed)
+
+
+def joining_caveat(consumer: str) -> Coded:
+    return Coded(
+        "merges-approximated",
+        f"{consumer} joins any two neighbours that make a token, and this tokenizer only those that its merges list. "
+        "So it gives other ids for some words.",
+    )
 
 
 def leading_space(spec: Spec) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +21,7 @@ _SEQUENCES = ("normalizers", "pretokenizers", "processors", "decoders")
 
 @dataclass(frozen=True)
 class Outline:
-    """What is worth keeping of a tokenizer.json, whose parsed merges take most of its memory."""
+    """What is worth keeping of a tokenizer.json: all but its merges."""
 
     spellings: list[str | None]
     added: dict[int, bool]
@@ -28,8 +30,6 @@ class Outline:
     spelling: Spelling | None
     first_id: int | None
     """The token that the post-processor puts before every text."""
-    merge_lines: str | None
-    """Kept if the file lists byte-level merges, as that costs far less than a second parse."""
 
 
 def steps(stage: Any) -> Iterator[dict[str, Any]]:
@@ -46,14 +46,12 @@ def steps(stage: Any) -> Iterator[dict[str, Any]]:
 def outline(spec: Spec, origin: str) -> Outline:
     model, spelling = spec["model"], _spelling(spec)
     added = spec.get("added_tokens") or ()
-    listed = spelling == "byte-level" and isinstance(model.get("merges"), list)
     return Outline(
         spellings=_spellings(model["vocab"], {token["id"]: token["content"] for token in added}, origin),
         added={token["id"]: bool(token.get("special")) for token in added},
         pipeline=spec | {"model": {key: value for key, value in model.items() if key not in ("vocab", "merges")}},
         spelling=spelling,
         first_id=_first_id(spec.get("post_processor")),
-        merge_lines=merge_lines(spec, origin) if listed else None,
     )
 
 
@@ -62,7 +60,7 @@ def _spellings(vocab: Any, added: dict[int, str], origin: str) -> list[str | Non
     spellings: list[Any] = list(vocab) if isinstance(vocab, dict) else [piece for piece, _score in vocab]
     "".join([*spellings, *added.values()]).encode()  # Raises unless every token is proper text.
     placed = added
-    if isinstance(vocab, dict) and list(vocab.values()) != list(range(len(vocab))):
+    if isinstance(vocab, dict) and any(map(operator.ne, vocab.values(), itertools.count())):
         spellings, placed = [], dict(zip(vocab.values(), vocab, strict=True)) | added
     if not all(type(id) is int and id >= 0 for id in placed) or not (spellings or placed):
         raise ValueError("it needs tokens, with ids that are whole numbers from 0")
@@ -76,8 +74,8 @@ def _spellings(vocab: Any, added: dict[int, str], origin: str) -> list[str | Non
 
 def merge_lines(spec: Spec, origin: str) -> str:
     """Byte-level merges as in a merges.txt. No token of theirs holds a space or a line break."""
-    merges = list(_merges(spec, origin))
-    text = "\n".join(merges if merges and type(merges[0]) is str else map(" ".join, merges))
+    merges = [merge if type(merge) is str else " ".join(merge) for merge in _merges(spec, origin)]
+    text = "\n".join(merges)
     text.encode()  # Raises for a lone surrogate.
     if text.count(" ") != len(merges):
         raise ValueError("one of its merges is not two tokens")
@@ -85,9 +83,13 @@ def merge_lines(spec: Spec, origin: str) -> str:
 
 
 def merge_pairs(spec: Spec, origin: str) -> Iterator[tuple[str, str]]:
-    for merge in _merges(spec, origin):
-        left, right = merge.split(" ") if type(merge) is str else merge
-        yield str(left), str(right)
+    """They do not keep the rest of `spec` alive."""
+    return map(_pair, _merges(spec, origin))
+
+
+def _pair(merge: Any) -> tuple[str, str]:
+    left, right = merge.split(" ") if type(merge) is str else merge
+    return str(left), str(right)
 
 
 def _merges(spec: Spec, origin: str) -> Iterable[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,10 +11,14 @@ from typing import Any
 
 from ...common.coded import Coded
 from ...common.errors import InputError, UnsupportedError, WeightcastError, listing
-from . import build, compatibility
+from . import build, compatibility, library
+from .narrowing import can_be_narrowed, narrowed
 from .settings import ROLES, Settings
 from .spec import Outline, Spec, merge_lines, merge_pairs, outline
 from .spelling import Spelling, Token, read_added_token, read_token
+
+LARGE_VOCABULARY = 1 << 16
+"""Up to this size, the `tokenizers` library loads one in under 100 MB."""
 
 
 class Tokenizer:
@@ -139,29 +144,42 @@ class Tokenizer:
 
     def tokens(self) -> list[Token | None]:
         """Each id's token. None where an id has none."""
-        spelling = self.spelling
-        tokens = [None if text is None else read_token(text, spelling) for text in self.spellings]
-        for id, special in self._outline.added.items():
-            if (token := tokens[id]) and token.kind != "byte":
-                tokens[id] = read_added_token(token.spelling, special, spelling)
-        return tokens
+        return list(self.each_token())
+
+    def each_token(self) -> Iterator[Token | None]:
+        """`tokens`, one at a time."""
+        spelling, added = self.spelling, self._outline.added
+        for id, text in enumerate(self.spellings):
+            token = None if text is None else read_token(text, spelling)
+            is_added = id in added and token is not None and token.kind != "byte"
+            yield read_added_token(text or "", added[id], spelling) if is_added else token
 
     def merges(self) -> list[tuple[str, str]]:
         """Pairs of spellings, the first to be applied first."""
+        return list(self.each_merge())
+
+    def each_merge(self) -> Iterator[tuple[str, str]]:
+        """`merges`, one at a time."""
         with self._damage():
-            return list(merge_pairs(self._read(), self.origin))
+            yield from merge_pairs(self._read(), self.origin)
 
     def merge_lines(self) -> str:
         """The merges of a byte-level tokenizer, one "left right" to a line."""
         with self._damage():
-            return self._outline.merge_lines or merge_lines(self._read(), self.origin)
+            return merge_lines(self._read(), self.origin)
 
     def spec(self) -> Spec:
         """A fresh parsed tokenizer.json. It is not kept, as Llama 3's takes 100 MB."""
+        spec = self.lazy_spec()
+        if "merges" in spec["model"]:
+            with self._damage():
+                spec["model"]["merges"] = list(spec["model"]["merges"])
+        return spec
+
+    def lazy_spec(self) -> Spec:
+        """As `spec`, but its merges may be an iterable that can be read only once."""
         with self._damage():
             spec = self._read()
-            if "merges" in spec["model"]:
-                spec["model"]["merges"] = list(spec["model"]["merges"])
             if self.adds_bos and self.bos_id is not None and not spec.get("post_processor"):
                 spec["post_processor"] = build.prepending(self.spellings[self.bos_id] or "", self.bos_id)
             elif not self.adds_bos and self._outline.first_id is not None:
@@ -190,17 +208,27 @@ class Tokenizer:
 
     def backend(self) -> Any:
         """A new `tokenizers.Tokenizer`."""
-        import tokenizers
+        return self._backend_of(self.json())
 
-        text = self.json().decode()
-        with self._damage(f"tokenizers {tokenizers.__version__} cannot load it"):
-            backend = tokenizers.Tokenizer.from_str(text)
-        if hasattr(backend, "compile"):
-            backend.truncation = backend.padding = None
-        else:
-            backend.no_truncation()
-            backend.no_padding()
-        return backend
+    def for_texts(self, texts: Sequence[str]) -> Tokenizer:
+        """One that takes little memory, but is right only in encoding these texts and decoding their ids."""
+        if self.size <= LARGE_VOCABULARY or not can_be_narrowed(self.pipeline["model"]):
+            return self
+
+        def spell(spec: Spec) -> Iterator[str]:
+            codec = library.compiled(self._backend_of(self._dump(spec)))
+            ids = (id for text in texts for id in codec.encode(text, add_special_tokens=False).ids)
+            return (self.spellings[id] or "" for id in ids)
+
+        with self._damage():
+            spec = narrowed(self.lazy_spec(), self.origin, spell)
+        lean = copy.copy(self)
+        lean._codec = library.compiled(self._backend_of(self._dump(spec)))
+        return lean
+
+    def _backend_of(self, data: bytes) -> Any:
+        with self._damage(f"tokenizers {library.version()} cannot load it"):
+            return library.load(data)
 
     def encode(self, text: str, add_bos: bool | None = None) -> list[int]:
         """By default BOS comes first if `adds_bos`. A chat template writes its own, so pass False after one."""
@@ -217,9 +245,7 @@ class Tokenizer:
 
     @cached_property
     def _codec(self) -> Any:
-        """From tokenizers 1.0 on, only a compiled tokenizer encodes."""
-        backend = self.backend()
-        return backend.compile() if hasattr(backend, "compile") else backend
+        return library.compiled(self.backend())
 
     @cached_property
     def _settings(self) -> Settings:

@@ -23,7 +23,6 @@ from .weights import Weights
 
 KEEP_BYTES = 768 << 20
 """A model of up to this size in fp32 stays in memory between tokens."""
-_STRIP = 64
 _TOKENS_AT_ONCE = 512
 
 
@@ -87,16 +86,10 @@ class NumpySession:
             x = weights.norm("final_norm", config.final_norm, x)
         if config.embedding.projected_from:
             x = weights.linear("project_out", x)
-        logits = weights.product("embed.weight" if config.head.tied else "head.weight", x)
+        logits = weights.product("embed.weight" if config.head.tied else "head.weight", x, by_tokens=True)
         if config.head.bias:
             logits += weights.whole("head.bias")
         logits *= config.head.scale
-        return _by_rows(soft_cap(logits, config.head.soft_cap))
-
-
-def _by_rows(logits: Array) -> Array:
-    """A copy in C order. In strips that fit the cache, it is many times faster for a large vocabulary."""
-    copy = np.empty(logits.shape, logits.dtype)
-    for start in range(0, logits.shape[1], _STRIP):
-        copy[:, start : start + _STRIP] = logits[:, start : start + _STRIP]
-    return copy
+        for row in logits if config.head.soft_cap else ():  # In place, as a large vocabulary's logits take 64 MB.
+            row[...] = soft_cap(row, config.head.soft_cap)
+        return logits

@@ -49,10 +49,10 @@ class RoundedSession(NumpySession):
 
 
 class _RoundingWeights(Weights):
-    def product(self, name: str, x: Array) -> Array:
+    def product(self, name: str, x: Array, by_tokens: bool = False) -> Array:
         weight = self._model[name]
         parts = parts_of(weight) or next((each.parts for each in quantized_under([weight])), None)
-        return super().product(name, _rounded(x, parts) if parts and np.isfinite(x).all() else x)
+        return super().product(name, _rounded(x, parts) if parts and np.isfinite(x).all() else x, by_tokens)
 
 
 def _rounded(x: Array, parts: Parts) -> Array:

@@ -40,10 +40,13 @@ class Weights:
             x += self.whole(f"{module}.bias")
         return np.asarray(x)
 
-    def product(self, name: str, x: Array) -> Array:
-        """x @ weight.T, computed as its transpose so that each block of the weight fills whole rows."""
+    def product(self, name: str, x: Array, by_tokens: bool = False) -> Array:
+        """x @ weight.T, computed as its transpose so that each block of the weight fills whole rows.
+
+        With `by_tokens`, each token's results lie together in memory instead.
+        """
         weight = self._model[name]
-        columns, result = np.ascontiguousarray(x.T), np.empty((weight.rows, len(x)), F32)
+        columns, result = np.ascontiguousarray(x.T), np.empty((weight.rows, len(x)), F32, "F" if by_tokens else "C")
         step = max(1, _BLOCK_BYTES // (weight.columns * F32.itemsize))
 
         def multiply(row: int) -> None:

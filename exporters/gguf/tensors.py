@@ -26,11 +26,11 @@ class Stored(NamedTuple):
 def stored_tensors(model: Model, names: Naming, dtype: DType, blocks: BlockType | None) -> Stored:
     """Vectors, routers and position tables are fp32, which is all that llama.cpp takes for most of them."""
     stored = Stored({}, [])
-    for slot_name, slot in names.slots(model.config).items():
+    for slot_name, slot, whole in names.slots(model.config).write(model.tensors):
         spec = slot.specs[0]
         is_head = spec.role == "lm_head" or (spec.module == "embed" and model.config.head.tied)
         is_large = spec.is_layer_matrix or (spec.kind == "weight" and spec.role in ("embedding", "lm_head", "linear"))
-        for name, tensor in _shaped(slot_name, slot.write(model.tensors), spec, model.config):
+        for name, tensor in _shaped(slot_name, whole, spec, model.config):
             if not is_large:
                 stored.tensors[name] = tensor.astype(F32)
             elif blocks and tensor.columns % blocks.values == 0:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
 
 from ...canonical.tokenizer import Tokenizer
-from ...canonical.tokenizer.sentencepiece_style import leading_space, scores_of_merges
+from ...canonical.tokenizer.sentencepiece_style import joining_caveat, leading_space, scores_of_merges
 from ...canonical.tokenizer.spec import steps
 from ...canonical.tokenizer.spelling import SPACE
 from ...common.coded import Coded
@@ -87,8 +88,10 @@ def _state_sentencepiece(tokenizer: Tokenizer, texts: list[str], types: Array, s
     pipeline, origin = tokenizer.pipeline, tokenizer.origin
     for finding in _foreign_steps(tokenizer):
         raise unknown_to_llama_cpp(origin, finding)
-    scores = scores_of_merges(tokenizer.merges())
-    for id, token in enumerate(tokenizer.tokens()[: len(texts)]):
+    scores, joins_more = scores_of_merges(tokenizer.each_merge())
+    if joins_more:
+        statement.caveats.append(joining_caveat("llama.cpp"))
+    for id, token in enumerate(itertools.islice(tokenizer.each_token(), len(texts))):
         if token and token.kind == "byte":
             types[id] = Kind.BYTE
         elif token and token.kind == "added" and SPACE in token.spelling:  # llama.cpp prints such a token as it stands.

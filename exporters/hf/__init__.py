@@ -76,7 +76,7 @@ def plan(model: Model, options: HfOptions, name: str) -> Plan:
     return Plan(
         [
             *(OutputFile(path, [data]) for path, data in files.items()),
-            *weight_files(contents.rounded(), options.max_shard_size),
+            *weight_files(contents.take_rounded(), options.max_shard_size),
         ],
         lambda path: [shlex.join([*command, path])],
         warnings=contents.warnings,

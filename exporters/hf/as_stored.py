@@ -30,7 +30,7 @@ def as_stored(model: Model, checkpoint: Checkpoint, asked: DType | None) -> Cont
     tensors = dict(checkpoint.tensors)
     files, warnings = side_files(model.folder, checkpoint) if model.folder else ({}, [])
     notes = [] if model.is_modelled else [f"It is exported by name, not modelled: {_first_sentence(str(model.config))}"]
-    slots = dict(checkpoint.reading.slots) if checkpoint.reading else None
+    slots = checkpoint.reading.slots if checkpoint.reading else None
     return Contents(config, tensors, dtypes, _with_the_users_text(files, model, checkpoint), slots, notes, warnings)
 
 

@@ -16,23 +16,23 @@ from .delicate import delicate_names
 _CODES = re.compile(r"weight|qweight|weight_packed|W_q|trellis")
 
 
-def cast_unless_delicate(model: Model, spec: TensorSpec, dtype: DType) -> Tensor:
+def dtype_of(tensor: Tensor, spec: TensorSpec, asked: DType | None, usual: DType) -> DType:
     """transformers computes with some tensors in fp32 whatever the model's dtype, so those are not rounded."""
-    tensor = model[spec.name]
-    return tensor if spec.keeps_precision and tensor.dtype.itemsize >= dtype.itemsize else tensor.astype(dtype)
+    if asked is None:
+        return original_dtype(tensor, usual)
+    return tensor.dtype if spec.keeps_precision and tensor.dtype.itemsize >= asked.itemsize else asked
 
 
 def dtype_of_slot(model: Model, slot: Slot, asked: DType | None, usual: DType) -> DType:
     """Tensors of several dtypes that are stored as one are fp32, so that none is rounded."""
-    if asked is None:
-        found = {original_dtype(model[spec.name], usual) for spec in slot.specs}
-    else:
-        found = {cast_unless_delicate(model, spec, asked).dtype for spec in slot.specs}
+    found = {dtype_of(model[spec.name], spec, asked, usual) for spec in slot.specs}
     return found.pop() if len(found) == 1 else F32
 
 
 def dtypes_by_name(checkpoint: Checkpoint, asked: DType | None) -> dict[str, DType]:
-    """For each tensor that is plain floats."""
+    """For each tensor that is plain floats, and must be rounded."""
+    if asked is None and not any(tensor.parents for tensor in checkpoint.tensors.values()):
+        return {}
     quantised, usual = _quantised_modules(checkpoint.tensors), checkpoint.dtype
     delicate, dtypes = delicate_names(checkpoint.config, usual if asked is None else asked), {}
     for name, tensor in checkpoint.tensors.items():

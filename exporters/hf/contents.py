@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,12 +20,15 @@ class Contents:
     """What each tensor is rounded to when it is written. One that is not listed keeps its bytes."""
     files: dict[str, bytes | Tensor]
     """All but config.json and the weights."""
-    slots: dict[str, Slot] | None = None
+    slots: Mapping[str, Slot] | None = None
     """What each tensor is, if the model is modelled."""
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     command: list[str] | None = None
     """What takes the folder's path as its last argument, if transformers does not."""
 
-    def rounded(self) -> dict[str, Tensor]:
-        return {name: tensor.astype(self.dtypes.get(name, tensor.dtype)) for name, tensor in self.tensors.items()}
+    def take_rounded(self) -> Iterator[tuple[str, Tensor]]:
+        """Hands the tensors over, and keeps none."""
+        tensors, dtypes, self.tensors, self.dtypes = self.tensors, self.dtypes, {}, {}
+        for name, tensor in tensors.items():
+            yield name, tensor.astype(dtypes[name]) if name in dtypes else tensor

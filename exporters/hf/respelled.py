@@ -16,7 +16,7 @@ from ...families.base.family import UNMODELLED
 from ...runtime_formats.text import json_bytes
 from ...tensors.dtypes import DType
 from ..companions import companion_files, token_ids
-from .casting import dtype_of_slot
+from .casting import dtype_of, dtype_of_slot
 from .contents import Contents
 
 _OF_THE_SOURCE = ("_name_or_path", "auto_map", "quantization_config", "compression_config", "transformers_weights")
@@ -37,14 +37,17 @@ def respelled(model: Model, asked: DType | None, usual: DType) -> Contents:
     notes = []
     if family.model_type != model.family:
         notes.append(f"It is written as {family.architecture}, which computes the same.")
-    return Contents(
-        _config(model, _with_unread_keys(keys, model, family), usual),
-        {name: slot.write(model.tensors) for name, slot in slots.items()},
-        {name: dtype_of_slot(model, slot, asked, usual) for name, slot in slots.items()},
-        dict(companion_files(model)),
-        slots,
-        notes,
-    )
+    tensors, dtypes = {}, {}
+    for name, slot, tensor in slots.write(model.tensors):
+        if slot.is_plain:
+            dtype = dtype_of(tensor, slot.specs[0], asked, usual)
+        else:
+            dtype = dtype_of_slot(model, slots[name], asked, usual)
+        tensors[name] = tensor
+        if dtype != tensor.dtype:
+            dtypes[name] = dtype
+    config = _config(model, _with_unread_keys(keys, model, family), usual)
+    return Contents(config, tensors, dtypes, dict(companion_files(model)), slots, notes)
 
 
 def fit(model: Model) -> tuple[Model, Family, dict[str, Any]]:

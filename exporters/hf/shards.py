@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import json
+from collections.abc import Iterable, Mapping
 
-from ...runtime_formats.plan import OutputFile, shards_of, small_files
+from ...runtime_formats.plan import OutputFile, packed, shards_of
 from ...runtime_formats.safetensors import safetensors_file
-from ...runtime_formats.text import json_bytes
 from ...tensors.tensor import Tensor
 
+_METADATA = {"format": "pt"}
+_NEXT_LINE = ",\n    "
 
-def weight_files(tensors: Mapping[str, Tensor], limit: int) -> list[OutputFile]:
+
+def weight_files(tensors: Iterable[tuple[str, Tensor]], limit: int) -> list[OutputFile]:
     """One file, or shards and their index."""
     shards = shards_of(tensors, limit)
     if len(shards) == 1:
-        return [safetensors_file("model.safetensors", tensors, {"format": "pt"})]
-    files = {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
-    index = {
-        "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
-        "weight_map": {name: file for file, shard in files.items() for name in shard},
-    }
-    return [
-        *small_files({"model.safetensors.index.json": json_bytes(index)}),
-        *(safetensors_file(file, shard, {"format": "pt"}) for file, shard in files.items()),
-    ]
+        return [safetensors_file("model.safetensors", shards[0], _METADATA)]
+    files, lines = [], []
+    for number, shard in enumerate(shards, 1):
+        name = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        files.append(safetensors_file(name, shard, _METADATA))
+        lines += packed(_weight_map_lines(shard, name, is_last=number == len(shards)))
+    total = sum(tensor.nbytes for shard in shards for tensor in shard.values())
+    opening = f'{{\n  "metadata": {{\n    "total_size": {total}\n  }},\n  "weight_map": {{\n    '
+    return [OutputFile("model.safetensors.index.json", [opening.encode(), *lines, b"\n  }\n}\n"]), *files]
+
+
+def _weight_map_lines(shard: Mapping[str, Tensor], file: str, is_last: bool) -> bytes:
+    """`json` takes seconds and hundreds of megabytes to indent the whole map of a mixture."""
+    members = json.dumps(dict.fromkeys(shard, file), separators=(_NEXT_LINE, ": "))[1:-1]
+    return (members if is_last else members + _NEXT_LINE).encode()

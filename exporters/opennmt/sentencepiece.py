@@ -2,36 +2,45 @@
 
 from __future__ import annotations
 
-from ...canonical.tokenizer import Spec, Tokenizer
-from ...canonical.tokenizer.sentencepiece_style import leading_space, scores_of_merges
-from ...canonical.tokenizer.spec import merge_pairs
+from collections.abc import Iterator, Mapping
+
+from ...canonical.tokenizer import Token, Tokenizer
+from ...canonical.tokenizer.sentencepiece_style import joining_caveat, leading_space, scores_of_merges
 from ...canonical.tokenizer.spelling import SPACE
+from ...common.coded import Coded
 from ...runtime_formats.sentencepiece import Kind, Piece, SentencePieceModel
 
 
-def sentencepiece_model(tokenizer: Tokenizer, spec: Spec) -> bytes:
-    """Only spellings leave it, so its ids need not be the model's."""
-    unigram = isinstance(spec["model"]["vocab"], list)
-    scores = (
-        dict(map(tuple, spec["model"]["vocab"])) if unigram else scores_of_merges(merge_pairs(spec, tokenizer.origin))
-    )
-    tokens = {
-        token.spelling: (id, token.kind) for id, token in enumerate(tokenizer.tokens()) if token and token.spelling
-    }
-    byte_fallback = sum(kind == "byte" for _, kind in tokens.values()) == 256
-    unknown = tokenizer.spellings[tokenizer.unk_id] if tokenizer.unk_id is not None else None
-    pieces = [Piece(unknown or "<unk>", 0.0, Kind.UNKNOWN)]
-    for text, (id, kind) in tokens.items():
-        if text == pieces[0].text or "\0" in text:
-            continue
-        if kind == "byte" and byte_fallback:
-            pieces.append(Piece(text, 0.0, Kind.BYTE))
-        elif kind in ("added", "special"):
-            is_control = id in (tokenizer.bos_id, tokenizer.eos_id)
-            pieces.append(Piece(text.replace(" ", SPACE), 0.0, Kind.CONTROL if is_control else Kind.USER_DEFINED))
-        else:
-            pieces.append(
-                Piece(text, scores.get(text, 0.0), Kind.NORMAL if text in scores or len(text) == 1 else Kind.UNUSED)
-            )
-    unique = list({piece.text: piece for piece in pieces}.values())
-    return SentencePieceModel(unique, unigram, byte_fallback, leading_space=leading_space(spec)).to_bytes()
+def sentencepiece_model(tokenizer: Tokenizer) -> tuple[bytes, list[Coded]]:
+    """The file, and its caveats. Only spellings leave it, so its ids need not be the model's."""
+    listed = _listed_scores(tokenizer)
+    scores, joins_more = scores_of_merges(tokenizer.each_merge()) if listed is None else (listed, False)
+    byte_fallback = len({token.spelling for _, token in _tokens(tokenizer) if token.kind == "byte"}) == 256
+    unknown = (tokenizer.spellings[tokenizer.unk_id] if tokenizer.unk_id is not None else None) or "<unk>"
+    pieces = {unknown: Piece(unknown, 0.0, Kind.UNKNOWN)}
+    for id, token in _tokens(tokenizer):
+        if token.spelling != unknown and "\0" not in token.spelling:
+            piece = _piece(token, scores, byte_fallback, is_control=id in (tokenizer.bos_id, tokenizer.eos_id))
+            pieces[piece.text] = piece
+    has_space = leading_space(tokenizer.pipeline)
+    model = SentencePieceModel(list(pieces.values()), listed is not None, byte_fallback, has_space)
+    return model.to_bytes(), [joining_caveat("OpenNMT-py")] if joins_more else []
+
+
+def _listed_scores(tokenizer: Tokenizer) -> dict[str, float] | None:
+    """Those of a unigram model. None for BPE."""
+    vocab = tokenizer.lazy_spec()["model"]["vocab"]
+    return dict(map(tuple, vocab)) if isinstance(vocab, list) else None
+
+
+def _tokens(tokenizer: Tokenizer) -> Iterator[tuple[int, Token]]:
+    return ((id, token) for id, token in enumerate(tokenizer.each_token()) if token and token.spelling)
+
+
+def _piece(token: Token, scores: Mapping[str, float], byte_fallback: bool, is_control: bool) -> Piece:
+    text = token.spelling
+    if token.kind == "byte" and byte_fallback:
+        return Piece(text, 0.0, Kind.BYTE)
+    if token.kind in ("added", "special"):
+        return Piece(text.replace(" ", SPACE), 0.0, Kind.CONTROL if is_control else Kind.USER_DEFINED)
+    return Piece(text, scores.get(text, 0.0), Kind.NORMAL if text in scores or len(text) == 1 else Kind.UNUSED)

@@ -52,13 +52,12 @@ def _byte_level(tokenizer: Tokenizer, name: str) -> Subwords:
 
 
 def _sentencepiece(tokenizer: Tokenizer, name: str) -> Subwords:
-    model, warnings = tokenizer.originals().get("tokenizer.model"), []
+    model, warnings = tokenizer.originals().get("tokenizer.model"), list[Coded]()
     if model is None:
-        spec = tokenizer.spec()
-        model = sentencepiece_model(tokenizer, spec)
+        model, warnings = sentencepiece_model(tokenizer)
         if any(
             step["type"] != "Prepend" and step.get("pattern") != {"String": " "}
-            for step in steps(spec.get("normalizer"))
+            for step in steps(tokenizer.pipeline.get("normalizer"))
         ):
             warnings.append(
                 Coded(

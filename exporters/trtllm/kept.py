@@ -14,11 +14,10 @@ from ...tensors.compose import concat, zeros
 from ...tensors.dtypes import E4M3, F32
 from ...tensors.measured import peak_of
 from ...tensors.quantized import OnGrid, Parts, Quantized
-from ...tensors.quantized_views import is_view_of_quantized, parts_of, quantized_under, simplified
+from ...tensors.quantized_views import is_view_of_quantized, matrix_scales, parts_of, quantized_under, simplified
 from ...tensors.reading import ancestry
 from ...tensors.regrid import round_like
 from ...tensors.tensor import Tensor
-from ..schemes import matrix_scales
 from .options import TrtllmOptions
 from .quantization import GROUP_SIZES, Quantization
 from .units import Unit, units_of

@@ -28,10 +28,10 @@ Linear = dict[str, Shards]
 class Sharder:
     def __init__(self, model: Model, choices: Choices) -> None:
         """`model` is one that the chosen class has adapted."""
-        self.model, self.choices, self.tensors = model, choices, dict(model.tensors)
+        self.model, self.choices, self.tensors = model, choices, model.tensors
         if choices.architecture.rotates_neighbours:
             turned = ((spec.name, spec.rotary) for spec in model.config.tensors() if spec.rotary)
-            self.tensors |= {name: rotary.to_interleaved(model[name]) for name, rotary in turned}
+            self.tensors = {**model.tensors, **{name: rotary.to_interleaved(model[name]) for name, rotary in turned}}
         self.mapping, self.tp, self.dtype = choices.mapping, choices.mapping.tp, choices.dtype
         self.quantized = QuantizedLinears(model, self.tensors, choices.quantization, self.mapping, self.dtype)
 
@@ -127,11 +127,15 @@ class Sharder:
 
     def _experts(self, source: str, experts: Experts) -> dict[str, Linear]:
         def cut(axis: int, *names: str) -> Linear:
-            stored = [[self._linear(f"{source}.experts.{e}.{name}") for name in names] for e in range(experts.count)]
-            return {
-                key: expert_shards([[linear[key] for linear in expert] for expert in stored], axis, self.mapping)
-                for key in stored[0][0]
-            }
+            modules = [f"{source}.experts.{expert}.{name}" for expert in range(experts.count) for name in names]
+            if self.quantized.by_rows(f"{modules[0]}.weight"):
+                linears = list(map(self._linear, modules))
+                stored = {key: [linear[key] for linear in linears] for key in linears[0]}
+                return {key: expert_shards(each, experts.count, axis, self.mapping) for key, each in stored.items()}
+            # One cast for each rank's stack, where one for each matrix would take seconds in a large mixture.
+            stored = {key: [self.tensors[f"{each}.{key}"] for each in modules] for key in self._plain(modules[0])}
+            stacks = {key: expert_shards(each, experts.count, axis, self.mapping) for key, each in stored.items()}
+            return {key: [share.astype(self.dtype) for share in shares] for key, shares in stacks.items()}
 
         shared = self._mlp(f"{source}.shared", "mlp.shared_expert", gated=True, fused=True) if experts.shared else {}
         return {"mlp.fc": cut(0, "up", "gate"), "mlp.proj": cut(1, "down"), **shared}

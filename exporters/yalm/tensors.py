@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from ...canonical.config import Config
 from ...canonical.model import Model
-from ...canonical.parts.tensor_spec import TensorSpec
+from ...canonical.parts.tensor_spec import TensorSpec, layer_prefix
 from ...tensors import dtypes
 from ...tensors.compose import stack
 from ...tensors.int4_tiles import to_tiles
@@ -41,19 +41,26 @@ _NEVER_INT4 = ("embed", "layer_inputs.table", "attn.kv_up", "head", "delta.beta"
 
 def model_tensors(model: Model, profile: Profile) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
-    experts: dict[str, list[Tensor]] = defaultdict(list)
-    for spec in model.config.tensors():
+    for spec, tensor in _with_experts_stacked(model):
         prefix = "model." if spec.layer is None else f"model.layers.{spec.layer}."
-        module, tensor = spec.module, model[spec.name]
+        module = spec.module
         if profile.version < 2:
             module = _BEFORE_VERSION_2[module]
             tensor = spec.rotary.to_interleaved(tensor) if spec.rotary else tensor
-        for suffix, stored in _stored(tensor, spec, _weights_of(spec, model.config, profile)):
-            key = f"{prefix}{module}.{suffix}"
-            tensors[key] = stored
-            if spec.expert is not None:
-                experts[key].append(stored)
-    return tensors | {key: stack(parts) for key, parts in experts.items()}
+        weights = _weights_of(spec, model.config, profile)
+        tensors |= {f"{prefix}{module}.{suffix}": stored for suffix, stored in _stored(tensor, spec, weights).items()}
+    return tensors
+
+
+def _with_experts_stacked(model: Model) -> Iterator[tuple[TensorSpec, Tensor]]:
+    """A stack comes with the spec of its first expert."""
+    for layer, specs in model.config.tensor_groups:
+        prefix, held = layer_prefix(layer), defaultdict(list)
+        for spec in specs:
+            held[spec.module, spec.kind].append(spec)
+        for first, *others in held.values():
+            found = [model.tensors[prefix + spec.name] for spec in (first, *others)]
+            yield first.in_layer(layer), found[0] if first.expert is None else stack(found)
 
 
 def _weights_of(spec: TensorSpec, config: Config, profile: Profile) -> str:
@@ -71,10 +78,12 @@ def _is_shared_value(spec: TensorSpec, config: Config) -> bool:
     return spec.module == "attn.v" and spec.heads < config.layers[spec.layer or 0].attention.heads
 
 
-def _stored(tensor: Tensor, spec: TensorSpec, weights: str) -> Iterator[tuple[str, Tensor]]:
-    if weights == "int4":
-        yield spec.kind, to_tiles(tensor)
-    elif weights == "int8":
-        yield from zip((spec.kind, "scale"), quantize(tensor, "int8", _GROUP), strict=True)
-    else:
-        yield spec.kind, tensor.astype(dtypes.BY_NAME[weights])
+def _stored(tensor: Tensor, spec: TensorSpec, weights: str) -> dict[str, Tensor]:
+    if weights in dtypes.BY_NAME:
+        return {spec.kind: tensor.astype(dtypes.BY_NAME[weights])}
+    if weights == "int8":
+        values, scales = quantize(tensor.reshape(tensor.rows, tensor.columns), "int8", _GROUP)
+        return {spec.kind: values.reshape(*tensor.shape), "scale": scales.reshape(*tensor.shape[:-1], scales.columns)}
+    if spec.expert is None:
+        return {spec.kind: to_tiles(tensor)}
+    return {spec.kind: stack([to_tiles(tensor[expert]) for expert in range(tensor.shape[0])])}

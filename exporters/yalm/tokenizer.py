@@ -25,9 +25,10 @@ class PackedTokenizer(NamedTuple):
 
 def pack_tokenizer(model: Model) -> PackedTokenizer:
     tokenizer, rows = model.require_tokenizer("yalm"), model.config.vocab_size
-    tokens = tokenizer.tokens()[:rows]
-    table = b"\0".join(map(_table_entry, tokens)) + b"\0" * (1 + rows - len(tokens))
-    contents = {"tokenizer.tokens": table, "tokenizer.json": tokenizer.json()}
+    tokens, table = tokenizer.each_token(), bytearray()
+    for _ in range(rows):
+        table += _table_entry(next(tokens, None)) + b"\0"
+    contents: dict[str, bytes | bytearray] = {"tokenizer.tokens": table, "tokenizer.json": tokenizer.json()}
 
     stated = (*model.generation.stop_ids, tokenizer.eos_id)
     stop_ids = list(dict.fromkeys(id for id in stated if id is not None and id < rows))

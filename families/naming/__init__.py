@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from ...canonical.config import Config
-from ...canonical.parts.tensor_spec import TensorSpec
+from ...canonical.parts.tensor_spec import TensorSpec, layer_prefix
 from ...common.errors import UnsupportedError
 from .slot import Slot
+from .slots import Group, Slots
 from .steps import InterleaveHeads, OffsetPositions, OneHead, StackExperts, Step, Transpose
 
-__all__ = ["QKV", "Naming", "Slot"]
+__all__ = ["QKV", "Naming", "Slot", "Slots"]
 
 QKV = ("attn.q", "attn.k", "attn.v")
 
@@ -61,10 +62,13 @@ class Naming:
     def is_left_out(self, name: str) -> bool:
         return self.left_out is not None and re.match(self.left_out, name) is not None
 
+    def all_left_out(self, names: Iterable[str]) -> Iterable[str]:
+        return filter(re.compile(self.left_out).match, names) if self.left_out is not None else ()
+
     def name_of(self, module: str, layer: int | None = None, kind: Literal["weight", "bias"] = "weight") -> str:
         """The name of one tensor, for a reader that must look at shapes before it has a config."""
         spec = TensorSpec(f"{module}.{kind}", layer, module, kind, shape=(), role="other")
-        return self._name(spec, end=None)
+        return self._prefix(layer) + self._rest(spec, end=None)
 
     def count_layers(self, names: Collection[str]) -> int:
         """How many layers, from the first on, have a weight among `names`."""
@@ -74,13 +78,22 @@ class Naming:
             layers += 1
         return layers
 
-    def slots(self, config: Config) -> dict[str, Slot]:
+    def slots(self, config: Config) -> Slots:
         """Every tensor of a checkpoint of `config`, by its name there."""
         if self.adapt:
             return self.adapted(config).slots(config)
+        groups, shared = [], {}
+        for layer, specs in config.tensor_groups:
+            if id(specs) not in shared:
+                numbered = [spec._replace(layer=layer) for spec in specs]
+                shared[id(specs)] = self._slots_of(numbered, end=self.first_layer + len(config.layers))
+            groups.append(Group(layer, self._prefix(layer), shared[id(specs)]))
+        return Slots(groups)
+
+    def _slots_of(self, group: Sequence[TensorSpec], end: int) -> dict[str, Slot]:
         held: dict[str, list[TensorSpec]] = defaultdict(list)
-        for spec in config.tensors():
-            held[self._name(spec, end=self.first_layer + len(config.layers))].append(spec)
+        for spec in group:
+            held[self._rest(spec, end)].append(spec)
         steps = self._all_steps()
         slots: dict[str, Slot] = {}
         for name, specs in held.items():
@@ -107,11 +120,13 @@ class Naming:
         )
         return [*self.steps, *(step for is_set, step in shorthands if is_set)]
 
-    def _name(self, spec: TensorSpec, end: int | None) -> str:
-        prefix = "" if spec.module == "head" else self.base
-        if spec.layer is not None:
-            prefix += self.layer.format(self.first_layer + spec.layer)
-        return prefix + self._template(spec).format(expert=spec.expert, end=end, head="{head}")
+    def _prefix(self, layer: int | None) -> str:
+        return "" if layer is None else self.base + self.layer.format(self.first_layer + layer)
+
+    def _rest(self, spec: TensorSpec, end: int | None) -> str:
+        """What follows the `_prefix` in a stored name."""
+        base = self.base if spec.layer is None and spec.module != "head" else ""
+        return base + self._template(spec).format(expert=spec.expert, end=end, head="{head}")
 
     def _is_stacked(self, spec: TensorSpec) -> bool:
         return spec.expert is not None and "{expert}" not in self._template(spec)
@@ -120,6 +135,7 @@ class Naming:
         if whole := self.modules.get(f"{spec.module}.{spec.kind}"):
             return whole
         if spec.module not in self.modules:
-            raise UnsupportedError(f"The names of this kind of checkpoint have no place for {spec.name}.")
+            name = layer_prefix(spec.layer) + spec.name
+            raise UnsupportedError(f"The names of this kind of checkpoint have no place for {name}.")
         stem = self.modules[spec.module]
         return stem if spec.expert is not None and "{expert}" not in stem else f"{stem}.{spec.kind}"

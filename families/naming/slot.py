@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from ...canonical.parts.tensor_spec import Shape
 from ...tensors.compose import concat, split
@@ -11,7 +12,7 @@ from ...tensors.tensor import Tensor
 from .steps import Specs, Step, Transpose
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Slot:
     """The canonical tensors are fused by rows, and then go through the steps in order.
 
@@ -28,31 +29,42 @@ class Slot:
     def is_transposed(self) -> bool:
         return any(isinstance(step, Transpose) for step in self.steps)
 
-    @property
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether it is one canonical tensor as it is. Nearly all of a mixture's are."""
+        return len(self.specs) == 1 and not self.steps
+
+    def in_layer(self, layer: int | None) -> Slot:
+        return Slot([spec.in_layer(layer) for spec in self.specs], self.steps)
+
+    @cached_property
     def shape(self) -> Shape:
         """As it is stored."""
-        return self._shape_after(self.steps)
+        shape = (sum(spec.shape[0] for spec in self.specs), *self.specs[0].shape[1:])
+        for step in self.steps:
+            shape = step.shape(shape, self.specs)
+        return shape
 
-    @property
-    def matrix_shape(self) -> Shape:
-        return self._shape_after(self._steps(keeping_matrix=True))
-
-    def write(self, tensors: Mapping[str, Tensor]) -> Tensor:
-        """The stored tensor, from canonical ones."""
-        tensor = self.join(tensors)
+    def write(self, tensors: Mapping[str, Tensor], prefix: str = "") -> Tensor:
+        """The stored tensor, from canonical ones, whose names are `prefix` and those of the specs."""
+        if self.is_plain:
+            return tensors[prefix + self.specs[0].name]
+        tensor = self.join(tensors, prefix)
         for step in self._steps(keeping_matrix=False):
             tensor = step.write(tensor, self.specs)
         return tensor
 
     def read(self, stored: Tensor) -> dict[str, Tensor]:
         """The inverse of `write`."""
+        if self.is_plain:
+            return {self.specs[0].name: stored}
         for step in reversed(self._steps(keeping_matrix=False)):
             stored = step.read(stored, self.specs)
         return self.split(stored)
 
-    def join(self, tensors: Mapping[str, Tensor]) -> Tensor:
+    def join(self, tensors: Mapping[str, Tensor], prefix: str = "") -> Tensor:
         """The matrix, with its rows in the checkpoint's order, from canonical tensors."""
-        matrix = concat([tensors[spec.name] for spec in self.specs])
+        matrix = concat([tensors[prefix + spec.name] for spec in self.specs])
         for step in self._steps(keeping_matrix=True):
             matrix = step.write(matrix, self.specs)
         return matrix
@@ -68,9 +80,3 @@ class Slot:
 
     def _steps(self, keeping_matrix: bool) -> list[Step]:
         return [step for step in self.steps if step.KEEPS_MATRIX is keeping_matrix]
-
-    def _shape_after(self, steps: Iterable[Step]) -> Shape:
-        shape = (sum(spec.shape[0] for spec in self.specs), *self.specs[0].shape[1:])
-        for step in steps:
-            shape = step.shape(shape, self.specs)
-        return shape

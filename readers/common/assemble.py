@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ...canonical.config import Config
 from ...canonical.model import Model
+from ...canonical.parts.tensor_spec import layer_prefix
 from ...common.coded import Coded
 from ...common.errors import InputError, listing
-from ...families.naming import Naming, Slot
+from ...families.naming import Naming, Slots
 from ...runtime_formats.checks import Same
 from ...tensors.compose import concat
 from ...tensors.tensor import Tensor
 from ..base import KEEP_BOTH
-from .tensor_parallel import Joiner, Slices
+from .tensor_parallel import Joiner, OneRank, Slices
 from .wrapped_names import no_part_warnings
 
 _CLASSIFIER_HEAD = re.compile(r"(score|classifier|qa_outputs)\.")
@@ -41,12 +41,8 @@ class Expected(NamedTuple):
     """What a checkpoint should hold."""
 
     naming: Naming
-    slots: dict[str, Slot]
+    slots: Slots
     """By the checkpoint's names. The head has one even if it is tied, since it may be stored all the same."""
-
-
-def name_holding(slots: Mapping[str, Slot], canonical_name: str) -> str:
-    return next(name for name, slot in slots.items() if slot.holds(canonical_name))
 
 
 def best_naming(namings: Iterable[Naming], config: Config, names: Collection[str]) -> Expected:
@@ -54,13 +50,13 @@ def best_naming(namings: Iterable[Naming], config: Config, names: Collection[str
 
     Listing the names of a large mixture is slow, so those that cannot win are not tried.
     """
-    namings, stored, tried = list(namings), set(names), []
+    namings, stored, tried = list(namings), names if isinstance(names, Mapping) else set(names), []
     likely = [naming for naming in namings if naming.name_of("embed") in stored]
     for candidate in _candidates(likely or namings, config.with_head(tied=False)):
-        if candidate.slots.keys() <= stored:
+        if all(map(stored.__contains__, candidate.slots)):
             return candidate
         tried.append(candidate)
-    return max(tried, key=lambda each: len(stored & each.slots.keys()))
+    return max(tried, key=lambda each: sum(map(stored.__contains__, each.slots)))
 
 
 def _candidates(namings: Iterable[Naming], config: Config) -> Iterator[Expected]:
@@ -68,7 +64,7 @@ def _candidates(namings: Iterable[Naming], config: Config) -> Iterator[Expected]
         slots = naming.slots(config)
         yield Expected(naming, slots)
         if naming.base:
-            yield Expected(naming, {name.removeprefix(naming.base): slot for name, slot in slots.items()})
+            yield Expected(naming, slots.without_base(naming.base))
 
 
 def assemble(
@@ -83,27 +79,37 @@ def assemble(
 ) -> Model:
     """The model that `slices` hold. It has checks for all that is left out as a copy, such as a tied head."""
     naming, slots = expected
-    left_out = [name for name in slices if name not in slots and naming.is_left_out(name)]
-    stored = [name for name in slices if name in slots or not (naming.is_buffer(name) or naming.is_left_out(name))]
-    embed, head = name_holding(slots, "embed.weight"), name_holding(slots, "head.weight")
-    spare = [name for name in stored if name not in slots and (_VALUE_HEAD.match(name) or not slices[name][0].size)]
-    stored = [name for name in stored if name not in spare]
+    embed, head = slots.name_holding("embed.weight"), slots.name_holding("head.weight")
     if config.head.tied and (head not in slices or slices[head] == slices.get(embed)):
-        slots = {name: slot for name, slot in slots.items() if name != head}
-        stored = [name for name in stored if name != head]
-    _check_names(Expected(naming, slots), dict.fromkeys(stored), where, head)
+        slots = slots.without(head)
+    missing, others = slots.compared_with(slices)
+    left_out = [name for name in others if naming.is_left_out(name)]
+    others = [name for name in others if not (name == head or naming.is_buffer(name) or naming.is_left_out(name))]
+    spare = [name for name in others if _VALUE_HEAD.match(name) or not slices[name][0].size]
+    _check_names(Expected(naming, slots), missing, [name for name in others if name not in spare], where, head)
 
     joiner = Joiner(config, kv_heads_may_repeat)
-    pieces: dict[str, list[Tensor]] = defaultdict(list)  # Several only where each head is stored alone.
-    for name, slot in slots.items():
-        for canonical_name, piece in joiner.join(slot, slices[name]).items():
-            pieces[canonical_name].append(piece)
-    tensors = {name: concat(each) for name, each in pieces.items()}
+    tensors = _canonical_tensors(slots, slices, joiner)
     checks = joiner.checks
     if config.head.tied and head in slots:
         checks = [*checks, Same(tensors["embed.weight"], tensors.pop("head.weight"), KEEP_BOTH)]
     warnings = (*text_only_warnings(left_out), *no_part_warnings(name for name in spare if slices[name][0].size))
     return Model(config, tensors, layout, family, warnings=warnings, checks=tuple(checks))
+
+
+def _canonical_tensors(slots: Slots, slices: Slices, joiner: Joiner) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    by_head: dict[str, list[Tensor]] = {}
+    for layer, stored_prefix, group in slots.groups:
+        prefix = layer_prefix(layer)
+        for rest, slot in group.items():
+            for name, piece in joiner.join(slot, slices[stored_prefix + rest]).items():
+                name = prefix + name
+                if name in tensors:  # Each head is stored alone.
+                    by_head.setdefault(name, [tensors[name]]).append(piece)
+                tensors[name] = piece
+    tensors.update((name, concat(heads)) for name, heads in by_head.items())
+    return tensors
 
 
 def text_only_warnings(left_out: Sequence[str]) -> Iterator[str]:
@@ -115,14 +121,12 @@ def text_only_warnings(left_out: Sequence[str]) -> Iterator[str]:
         )
 
 
-def as_one_rank(tensors: Mapping[str, Tensor]) -> dict[str, list[Tensor]]:
-    return {name: [tensor] for name, tensor in tensors.items()}
+def as_one_rank(tensors: Mapping[str, Tensor]) -> Slices:
+    return OneRank(tensors)
 
 
-def _check_names(expected: Expected, stored: Collection[str], where: str, head: str) -> None:
+def _check_names(expected: Expected, missing: list[str], extra: list[str], where: str, head: str) -> None:
     naming, slots = expected
-    missing = [name for name in slots if name not in stored]
-    extra = [name for name in stored if name not in slots]
     if score := next((name for name in extra if _CLASSIFIER_HEAD.match(name)), None):
         instead = f"no {head}, but " if head in missing else ""
         finding = f"{where} has {instead}{score}: it is a reward model or a classifier, not a text generator."

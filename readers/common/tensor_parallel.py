@@ -25,6 +25,25 @@ _NEVER_SPLIT = ("norm", "positions", "router")
 _NOT_ONE_CHECKPOINT = "These are not parts of one checkpoint: fetch them again."
 
 
+class OneRank(Mapping[str, Sequence[Tensor]]):
+    """The `Slices` of whole tensors. It is a view, which spares a mixture a list for each."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self._tensors = tensors
+
+    def __getitem__(self, name: str) -> Sequence[Tensor]:
+        return [self._tensors[name]]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+
 def slices_by_name(ranks: Mapping[str, Mapping[str, Tensor]]) -> dict[str, list[Tensor]]:
     """Each tensor's slices, in the order of `ranks`, which are keyed by file and must all look alike."""
     (first_file, first), *others = ranks.items()
@@ -58,10 +77,11 @@ class Joiner:
     def join(self, slot: Slot, slices: Sequence[Tensor]) -> dict[str, Tensor]:
         """The canonical tensors of `slot`."""
         first, ranks = slices[0], len(slices)
-        if first.shape == slot.shape and (ranks == 1 or _may_be_replicated(slot.specs[0])):
+        if first.shape == slot.shape and ranks == 1:
+            return slot.read(first)
+        if first.shape == slot.shape and _may_be_replicated(slot.specs[0]):
             copies = [slot.read(each) for each in slices]
-            if ranks > 1:
-                self._replicas += [[copy[spec.name] for copy in copies] for spec in slot.specs]
+            self._replicas += [[copy[spec.name] for copy in copies] for spec in slot.specs]
             return copies[0]
         for axis, repeats in self._possible_splits(slot):
             rank_slot = _slot_of_one_rank(slot, ranks, axis, repeats)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Mapping
 
 from ...common.coded import Coded
@@ -10,14 +9,16 @@ from ...common.errors import listing
 from ...runtime_formats.wrapped_names import without_outer_prefix, without_wrappers
 from ...tensors.tensor import Tensor
 
-_NO_PART = re.compile(r"(^|\.)(v_head\.summary\.(weight|bias)|_extra_state)$")
+_NO_PART = (".v_head.summary.weight", ".v_head.summary.bias", "._extra_state")
 """TRL's value head, and Transformer Engine's bookkeeping."""
 
 
 def unwrap(tensors: Mapping[str, Tensor], where: str = "The checkpoint") -> tuple[dict[str, Tensor], list[str]]:
     """The model's own tensors under their own names, and a warning if others with values are left out."""
-    spare = {name: tensor for name, tensor in tensors.items() if _NO_PART.search(name)}
-    own = without_outer_prefix(without_wrappers({n: each for n, each in tensors.items() if n not in spare}, where))
+    spare = {name: tensor for name, tensor in tensors.items() if f".{name}".endswith(_NO_PART)}
+    if spare:
+        tensors = {name: tensor for name, tensor in tensors.items() if name not in spare}
+    own = without_outer_prefix(without_wrappers(tensors, where))
     return own, no_part_warnings(name for name, tensor in spare.items() if tensor.size)
 
 

@@ -10,11 +10,9 @@ from ...tensors.tensor import Tensor
 _BOUNDS = ("_min", "_max", "mask", "masked_bias")
 
 
-def with_bounds_unchecked(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {
-        name: _Unchecked(tensor) if name.endswith(_BOUNDS) and tensor.unchecked else tensor
-        for name, tensor in tensors.items()
-    }
+def with_bounds_unchecked(tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    bounds = {name: _Unchecked(each) for name, each in tensors.items() if name.endswith(_BOUNDS) and each.unchecked}
+    return {**tensors, **bounds} if bounds else tensors
 
 
 class _Unchecked(Tensor):

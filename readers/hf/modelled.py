@@ -47,14 +47,14 @@ def read_modelled(checkpoint: Checkpoint, fields: Fields, folder: Location | Non
     refuse_other_tasks(fields, folder)
     config = family.read_config(fields)
     found = decode(checkpoint.tensors, fields, folder, checkpoint.where)
-    model = assemble_decoded(family, config, found, checkpoint.where)
+    naming, slots = expected = best_naming(family.namings, config, found.floats)
+    model = assemble_decoded(family, config, expected, found, checkpoint.where)
     losses = (*model.warnings, *_own_code_warning(fields, family))
-    naming, slots = best_naming(family.namings, config, found.floats)
     reading = Reading(
         model.config,
         model.tensors,
         losses,
-        left_out=tuple(name for name in checkpoint.tensors if name not in slots and naming.is_left_out(name)),
+        left_out=tuple(name for name in naming.all_left_out(checkpoint.tensors) if name not in slots),
         unread_keys=tuple(key for key in fields.values if key not in fields.asked),
         is_respelled=is_respelled(fields) and not has_own_code(fields),
         slots=slots,

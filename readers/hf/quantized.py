@@ -13,24 +13,23 @@ from ...families.naming import Slot
 from ...runtime_formats.checks import Zero
 from ...runtime_formats.quantized import Decoded
 from ...tensors.tensor import Tensor
-from ..common.assemble import best_naming
+from ..common.assemble import Expected
 from .tensors import assemble_hf
 
 _SPARE_BIAS = "is not zero, but the config has no place for it. Correct the config with --set KEY=VALUE."
 """Early GPTQ tools gave every module a bias, of zeros where the model has none."""
 
 
-def assemble_decoded(family: Family, config: Config, found: Decoded, where: str) -> Model:
+def assemble_decoded(family: Family, config: Config, expected: Expected, found: Decoded, where: str) -> Model:
     """As `assemble_hf`. The model keeps the dtype of its embedding, which quantisers leave as it was trained."""
-    tensors = found.floats
     if not found.modules and not found.run_time_scales:
-        return assemble_hf(family, config, tensors, where)
-    slots = best_naming(family.namings, config, tensors).slots
+        return assemble_hf(family, config, expected, found.floats, where)
+    tensors, slots = dict(found.floats), expected.slots
     linears = [name for name, module in found.modules.items() if module.is_out_by_in]
     tensors |= {name: tensors[name].T for name in linears if name in slots and slots[name].is_transposed}
     biases = (name.removesuffix("weight") + "bias" for name in linears)
     spare = [tensors.pop(name) for name in biases if name in tensors and name not in slots]
-    model = assemble_hf(family, config, tensors, where)
+    model = assemble_hf(family, config, expected, tensors, where)
     return replace(
         model,
         warnings=(*model.warnings, *found.losses()),
@@ -48,7 +47,7 @@ def _kv_scales(slots: Mapping[str, Slot], scales: Mapping[str, Tensor]) -> Itera
         if kind in ("k_scale", "v_scale", "kv_scale") and scale.size == 1:
             attention = module.removesuffix(f".{kind[0]}_proj")
             by_attention.setdefault(attention, {}).update(dict.fromkeys(kind.removesuffix("_scale"), scale))
-    for name, slot in slots.items():
+    for name, slot in slots.items() if by_attention else ():
         found, layer = by_attention.get(name.rsplit(".", 2)[0], {}), slot.specs[0].layer
         if len(found) == 2 and layer is not None:
             yield layer, (found["k"], found["v"])

@@ -8,16 +8,14 @@ from ...canonical.config import Config
 from ...canonical.model import Model
 from ...families import Family
 from ...tensors.tensor import Tensor
-from ..common.assemble import as_one_rank, assemble, best_naming, name_holding
+from ..common.assemble import Expected, as_one_rank, assemble
 
 
-def assemble_hf(family: Family, config: Config, tensors: Mapping[str, Tensor], where: str) -> Model:
+def assemble_hf(family: Family, config: Config, expected: Expected, tensors: Mapping[str, Tensor], where: str) -> Model:
     """Whether the head is tied goes by what is stored as well as by the config, as it does in transformers."""
-    expected = best_naming(family.namings, config, tensors)
-    embed, head = name_holding(expected.slots, "embed.weight"), name_holding(expected.slots, "head.weight")
-    stored = dict(tensors)
-    if head in stored:
-        if config.head.tied:
-            stored.setdefault(embed, stored[head])
-        config = config.with_head(tied=stored[head] is stored.get(embed))
-    return assemble(config, expected, as_one_rank(stored), where=where, layout="hf", family=family.model_type)
+    embed, head = map(expected.slots.name_holding, ("embed.weight", "head.weight"))
+    if head in tensors:
+        if config.head.tied and embed not in tensors:
+            tensors = {**tensors, embed: tensors[head]}
+        config = config.with_head(tied=tensors[head] is tensors.get(embed))
+    return assemble(config, expected, as_one_rank(tensors), where=where, layout="hf", family=family.model_type)

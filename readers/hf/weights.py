@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -57,17 +59,33 @@ def read_weights(entry: Location) -> dict[str, Tensor]:
 def read_weight_files(entry: Location) -> Weights:
     if not entry.name.endswith(".json"):
         return Weights(read_file(entry), (entry.name,), [])
-    index = read_fields(entry, tensor_level=2).section("weight_map")
-    homes = {name: index.get(name, text) for name in index.values}
-    if not homes:
+    listed: dict[str, list[str]] = defaultdict(list)
+    for name, file in _homes(entry).items():
+        listed[file].append(name)
+    if not listed:
         raise InputError(f"{entry} has no weight_map, so it names no tensors. Download it again.")
-    shards = {name: entry.parent / name for name in sorted(set(homes.values()))}
+    shards = {name: entry.parent / name for name in sorted(listed)}
     if missing := [name for name, shard in shards.items() if not shard.is_file()]:
         raise InputError(
             f"{entry} names {len(shards)} files, and these are missing: {listing(missing, 12)}. Download them."
         )
-    contents = {name: read_file(shard) for name, shard in shards.items()}
+    contents, agrees = {}, True
+    for name, shard in shards.items():
+        contents[name] = read_file(shard)
+        agrees &= contents[name].keys() == set(listed.pop(name))  # The next shard reuses the memory of these names.
+    if agrees:
+        tensors = dict(itertools.chain.from_iterable(held.items() for held in contents.values()))
+        return Weights(tensors, (entry.name, *shards), [])
+    homes = _homes(entry)
     return Weights(_gather(entry, homes, contents), (entry.name, *shards), list(_disagreements(entry, homes, contents)))
+
+
+def _homes(index: Location) -> Mapping[str, str]:
+    """The file of each tensor."""
+    listed = read_fields(index, tensor_level=2).section("weight_map")
+    if set(map(type, listed.values.values())) <= {str}:
+        return listed.values
+    return {name: listed.get(name, text) for name in listed.values}
 
 
 def read_file(file: Location) -> dict[str, Tensor]:
@@ -78,7 +96,7 @@ def read_file(file: Location) -> dict[str, Tensor]:
     return read_state_dict(file)
 
 
-def _gather(index: Location, homes: dict[str, str], shards: Mapping[str, dict[str, Tensor]]) -> dict[str, Tensor]:
+def _gather(index: Location, homes: Mapping[str, str], shards: Mapping[str, dict[str, Tensor]]) -> dict[str, Tensor]:
     """Like transformers, take all that the shards hold. The index settles which of two copies counts."""
     tensors: dict[str, Tensor] = {}
     for shard, contents in shards.items():
@@ -92,7 +110,7 @@ def _gather(index: Location, homes: dict[str, str], shards: Mapping[str, dict[st
     return tensors
 
 
-def _disagreements(index: Location, homes: dict[str, str], shards: Mapping[str, dict[str, Tensor]]) -> Iterator[str]:
+def _disagreements(index: Location, homes: Mapping[str, str], shards: Mapping[str, dict[str, Tensor]]) -> Iterator[str]:
     if absent := [f"{name} in {shard}" for name, shard in homes.items() if name not in shards[shard]]:
         yield f"{index} lists tensors that are not where it says: {listing(absent, 3)}. Download the checkpoint again."
     misplaced = ((name, shard) for shard, held in shards.items() for name in held if homes.get(name, shard) != shard)

@@ -14,8 +14,8 @@ from ...canonical.model import Model
 from ...common.coded import Coded
 from ...common.errors import UnsupportedError
 from ...families import Family, families_expressing
-from ...families.naming import Naming, Slot
-from ..common.assemble import best_naming, name_holding
+from ...families.naming import Naming, Slot, Slots
+from ..common.assemble import best_naming
 from .adapter import Adapter, Change
 from .ends import Ends, merge_named
 from .names import Names
@@ -31,7 +31,7 @@ def merge_canonical(base: Model, adapter: Adapter) -> Model:
     _refuse_other_forms(base, family, slots, adapter)
     model = _with_needed_biases(rewrite.untie(base), slots, adapter.changes)
     _, slots = best_naming(family.namings, model.config, [f"{module}.weight" for module in adapter.changes])
-    ends = Ends(name_holding(slots, EMBED), name_holding(slots, HEAD))
+    ends = Ends(slots.name_holding(EMBED), slots.name_holding(HEAD))
 
     before = {name: slot.write(model.tensors) for name, slot in slots.items()}
     parameters = Parameters(before, Names({"model_type": family.model_type}))
@@ -50,7 +50,7 @@ def merge_canonical(base: Model, adapter: Adapter) -> Model:
     return replace(base, config=config, tensors=tensors, warnings=warnings, source_dtype=base.dtype)
 
 
-def _naming(model: Model, changes: Mapping[str, Change]) -> tuple[Family, Naming, dict[str, Slot]]:
+def _naming(model: Model, changes: Mapping[str, Change]) -> tuple[Family, Naming, Slots]:
     """The base's own family; or, if its layout did not say, whichever fits both it and the adapter."""
     config, names = model.config.with_head(tied=False), [f"{module}.weight" for module in changes]
     expressing = (family for family, _ in families_expressing(config, model.family))

@@ -45,14 +45,14 @@ def _sentencepiece(file: Location, vocabulary: Vocabulary) -> Spec:
     original = find_tokenizer(file)
     if original is None:
         raise InputError(f"{file} is no sentencepiece model. Give the model's own tokenizer with --tokenizer PATH.")
-    return _renumbered(original.spec() | {"post_processor": None}, vocabulary)
+    return _renumbered(original.lazy_spec() | {"post_processor": None}, vocabulary)
 
 
 def _renumbered(spec: Spec, vocabulary: Vocabulary) -> Spec:
     model, ids = spec["model"], {token: id for id, token in enumerate(vocabulary.tokens)}
     if "merges" in model:
         pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
-        model["merges"] = [pair for pair in pairs if all(token in ids for token in (*pair, "".join(pair)))]
+        model["merges"] = (pair for pair in pairs if all(token in ids for token in (*pair, "".join(pair))))
         model["vocab"] = ids
     else:
         scores = dict(model["vocab"])

@@ -6,8 +6,8 @@ from typing import Any
 
 from ...canonical.tokenizer import Spec, build
 from ...canonical.tokenizer.spec import steps
-from ...common.errors import InputError, UnsupportedError
-from ...runtime_formats.text import read_json
+from ...common.errors import UnsupportedError
+from ...runtime_formats.tokenizer_json import parse_tokenizer
 from ...storage.location import Location
 from .sidecars import utf8
 
@@ -16,9 +16,7 @@ _GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\
 
 
 def load(file: Location) -> Spec:
-    spec = read_json(file)
-    if not isinstance(spec, dict) or not isinstance(spec.get("model"), dict):
-        raise InputError(f"{file} is not a tokenizer.json: it has no model. Give --tokenizer the right file.")
+    spec = parse_tokenizer(utf8(file), str(file))
     return _downgraded(spec, str(file)) if spec.get("version") == _NEW_FORMAT else spec
 
 

@@ -17,7 +17,7 @@ from ...common.errors import UnsupportedError
 from ...families import Family, Naming
 from ...families.naming.steps import InterleaveRope
 from ...tensors.tensor import Tensor
-from ..common.assemble import Expected, assemble, best_naming, name_holding
+from ..common.assemble import Expected, assemble, best_naming
 from .saved import Saved
 from .settings import Settings
 
@@ -66,7 +66,7 @@ def _cut_vocabulary(
 ) -> list[str]:
     """Cut both tables to the config's size, and warn if more goes than padding explains."""
     spare = 0
-    for name in (name_holding(expected.slots, table) for table in ("embed.weight", "head.weight")):
+    for name in (expected.slots.name_holding(table) for table in ("embed.weight", "head.weight")):
         if name in slices and len((table := slices[name][0]).shape) == 2:
             spare = max(spare, table.rows - config.vocab_size)
             slices[name] = [table[: config.vocab_size]]

@@ -17,7 +17,7 @@ from ...runtime_formats.checks import Same
 from ...storage.location import Location
 from ...tensors.tensor import Tensor
 from ..base import KEEP_BOTH
-from ..common.assemble import best_naming, name_holding
+from ..common.assemble import best_naming
 from . import frozen, litgpt, megatron, torchtitan, torchtune
 from .dialect import Dialect
 from .saved import Saved
@@ -67,15 +67,15 @@ class Weights:
         model = dialect.read(self.saved, family, config, self.where)
         self.warnings += model.warnings
         self.checks += model.checks
-        return {name: slot.write(model.tensors) for name, slot in family.namings[0].slots(model.config).items()}
+        return {name: tensor for name, _, tensor in family.namings[0].slots(model.config).write(model.tensors)}
 
     def _completed(self, stored: dict[str, Tensor], family: Family, config: Config) -> dict[str, Tensor]:
         """Sharded saves store a tied head twice, and do not say so."""
         _, slots = best_naming(family.namings, config, stored)
-        embed, head = name_holding(slots, "embed.weight"), name_holding(slots, "head.weight")
+        embed, head = slots.name_holding("embed.weight"), slots.name_holding("head.weight")
         if config.head.tied:
             copy = stored.pop(head, None)
-            del slots[head]
+            slots = slots.without(head)
             if copy and stored.setdefault(embed, copy) is not copy:
                 self.checks.append(Same(stored[embed], copy, KEEP_BOTH))
         if self.saved.sizes_unknown:

@@ -15,7 +15,7 @@ from ...common.errors import InputError
 from ...common.fields import Fields, boolean, integer, list_of, text
 from ...runtime_formats.checks import AGAIN
 from ...runtime_formats.safetensors import read_safetensors
-from ...runtime_formats.text import parse_json
+from ...runtime_formats.tokenizer_json import parse_tokenizer
 from ...storage.location import Location
 from ...tensors.dtypes import U8
 from ...tensors.tensor import Tensor
@@ -37,12 +37,13 @@ class TextParts:
 
 
 def read_text_parts(inventory: Inventory, metadata: Fields, rows: int) -> TextParts:
-    table = _entries(_claim_bytes(inventory, "tokenizer.tokens"))
+    stored_table = _claim_bytes(inventory, "tokenizer.tokens")
+    table = _entries(stored_table)
     if len(table) != rows:
         raise InputError(f"{metadata.origin}: tokenizer.tokens has {len(table):,} entries, not {rows:,}. {AGAIN}")
     bos, eos = (_ids(metadata, key, rows) for key in ("bos_token_id", "eos_token_id"))
     if inventory.peek("tokenizer.json"):
-        return _whole(_claim_bytes(inventory, "tokenizer.json"), metadata, table, bos, eos)
+        return _whole(_claim_bytes(inventory, "tokenizer.json"), metadata, stored_table, bos, eos)
     turn_end = [id for id, entry in enumerate(table) if entry in _TURN_ENDS][-1:]
     generation = Generation(next(iter(bos), None), tuple(dict.fromkeys([*eos, *turn_end])))
     settings = Settings({"bos": generation.bos_id, "eos": next(iter(eos), None)}, adds_bos=True)
@@ -80,7 +81,7 @@ def entry_of(token: Token | None) -> bytes:
     return token.spelling.encode() if token.kind == "byte" else token.data.replace(b"\0", b"\x07")
 
 
-def _whole(file: Tensor, metadata: Fields, table: list[bytes], bos: list[int], eos: list[int]) -> TextParts:
+def _whole(file: Tensor, metadata: Fields, table: Tensor, bos: list[int], eos: list[int]) -> TextParts:
     origin = metadata.origin
     fields = Fields(embedded_json(metadata, "tokenizer_config"), origin, "tokenizer_config.")
     roles = {role: fields.get(f"{role}_id", integer, None) for role in ("bos", "eos")}
@@ -91,12 +92,12 @@ def _whole(file: Tensor, metadata: Fields, table: list[bytes], bos: list[int], e
         raise InputError(f"{origin}: bos_token_id or eos_token_id contradicts tokenizer_config. {AGAIN}")
 
     def load() -> Spec:
-        return dict(Fields(parse_json(file.numpy().tobytes(), file.label), file.label).values)
+        return parse_tokenizer(file.numpy().tobytes(), file.label)
 
     def check_table() -> tuple[()]:
-        tokens = tokenizer.tokens()
-        for id, entry in enumerate(table):
-            if entry != (expected := entry_of(tokens[id] if id < len(tokens) else None)):
+        tokens = tokenizer.each_token()
+        for id, entry in enumerate(_entries(table)):
+            if entry != (expected := entry_of(next(tokens, None))):
                 raise InputError(
                     f"{origin}: id {id} is {entry!r} in tokenizer.tokens, but {expected!r} in tokenizer.json. {AGAIN}"
                 )

@@ -27,7 +27,7 @@ def gguf_files(
     name: str, keys: Mapping[str, Value], tensors: Mapping[str, Tensor], most_bytes: int | None = None
 ) -> list[OutputFile]:
     """One file; or, if the tensors exceed `most_bytes`, parts whose names extend `name`."""
-    shards = shards_of(tensors, most_bytes) if most_bytes else [tensors]
+    shards = shards_of(tensors.items(), most_bytes) if most_bytes else [tensors]
     if len(shards) == 1:
         return [_file(name, keys, tensors)]
     stem = named["stem"] if (named := PART_NAME.fullmatch(name)) else name.removesuffix(".gguf")
@@ -76,4 +76,7 @@ def _value(value: Value) -> bytes:
 
 
 def _texts(texts: Sequence[str]) -> bytes:
-    return b"".join([_LENGTH(len(data)) + data for data in map(str.encode, texts)])
+    joined = bytearray()  # A list of a vocabulary's small parts would take ten times the memory.
+    for data in map(str.encode, texts):
+        joined += _LENGTH(len(data)) + data
+    return bytes(joined)

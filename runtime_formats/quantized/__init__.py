@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 from ...common.coded import Coded, code_of
@@ -43,10 +45,11 @@ class Decoded:
     """Of activations and of the kv cache."""
     declared: Declaration
 
-    @property
-    def floats(self) -> dict[str, Tensor]:
+    @cached_property
+    def floats(self) -> Mapping[str, Tensor]:
         """The tensors of the same checkpoint unquantised."""
-        return self.plain | {name: module.weight for name, module in self.modules.items()}
+        weights = {name: module.weight for name, module in self.modules.items()}
+        return self.plain | weights if weights else self.plain
 
     def losses(self) -> Iterator[str]:
         """The warnings for whoever takes the `floats`."""
@@ -81,16 +84,19 @@ def undeclared(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def is_quantized(stored: Mapping[str, Tensor]) -> bool:
     """By names and dtypes alone, so it also tells schemes that `decode` refuses."""
-    return any(
-        tensor.dtype in (E4M3, E5M2) or (tensor.dtype.kind in "iu" and name.endswith(_CODES)) or ".quant_state." in name
-        for name, tensor in stored.items()
-    )
+    dtypes = set(map(attrgetter("dtype"), stored.values()))
+    if E4M3 in dtypes or E5M2 in dtypes:
+        return True
+    if all(dtype.kind not in "iu" for dtype in dtypes):
+        return False
+    whole_numbers = (name for name, tensor in stored.items() if tensor.dtype.kind in "iu")
+    return any(name.endswith(_CODES) or ".quant_state." in name for name in whole_numbers)
 
 
 def decode(stored: Mapping[str, Tensor], config: Fields, folder: Location | None, where: str) -> Decoded:
     """`config` is config.json, and `folder` holds the side files in which some tools declare their scheme."""
-    plain = {name: tensor for name, tensor in stored.items() if not name.endswith(_RUN_TIME_SCALES)}
-    run_time_scales = {name: tensor for name, tensor in stored.items() if name not in plain}
+    plain = dict(stored)
+    run_time_scales = {name: plain.pop(name) for name in stored if name.endswith(_RUN_TIME_SCALES)}
     if not is_quantized(stored):
         config.raw("quantization_config")
         return Decoded(plain, {}, run_time_scales, Declaration())

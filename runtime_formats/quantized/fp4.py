@@ -47,7 +47,7 @@ def _nvfp4(raw: Stored, global_name: str, inputs: tuple[Tensor, ...]) -> Module:
 def take_mxfp4(raw: Stored) -> dict[str, Module]:
     """Remove the tensors of each MXFP4 module from `raw`: gpt-oss's, compressed-tensors' and DeepSeek's."""
     modules = {}
-    for name, tensor in list(raw.items()):
+    for name, tensor in [each for each in raw.items() if each[1].dtype.kind in "iu" or each[0].endswith("_blocks")]:
         module = name.rpartition(".")[0]
         if name.endswith("_proj_blocks"):
             modules[name.removesuffix("_blocks")] = _gpt_oss(raw, name)

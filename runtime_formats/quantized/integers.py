@@ -18,7 +18,7 @@ from .module import Module, Stored, misfit, module_of, take
 def take_integers(raw: Stored, declared: Declaration) -> dict[str, Module]:
     """Remove the tensors of each such module from `raw`."""
     modules = {}
-    for name, tensor in list(raw.items()):
+    for name, tensor in [each for each in raw.items() if each[1].dtype.kind == "i" or each[0].endswith("_packed")]:
         module, _, last = name.rpartition(".")
         is_plain = last == "weight" and tensor.dtype == I8 and f"{name}_scale" in raw
         if last == "weight_packed" or (is_plain and declared.integer_bits):

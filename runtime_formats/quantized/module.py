@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...common.errors import InputError, UnsupportedError
@@ -33,11 +34,18 @@ class Module(NamedTuple):
 def module_of(parts: Parts, pack: Callable[[Parts], Stored], is_out_by_in: bool = False) -> Module:
     """`pack` gives the stored tensors for parts of the same form."""
     matrix_scale = next(iter(parts.global_scales), parts.scales if parts.scales.size == 1 else None)
+    return Module(parts.scheme, Quantized(parts), _Store(parts, pack), matrix_scale, is_out_by_in)
 
-    def store(matrix: Tensor, peak: Tensor) -> Stored:
-        return pack(round_like(parts, matrix, peak))
 
-    return Module(parts.scheme, Quantized(parts), store, matrix_scale, is_out_by_in)
+@dataclass(slots=True)
+class _Store:
+    """A closure would take five times the memory, for each of a mixture's matrices."""
+
+    parts: Parts
+    pack: Callable[[Parts], Stored]
+
+    def __call__(self, matrix: Tensor, peak: Tensor) -> Stored:
+        return self.pack(round_like(self.parts, matrix, peak))
 
 
 def stacked(experts: Sequence[Module]) -> Module:

@@ -64,8 +64,9 @@ def test_a_plan_that_leaves_a_tensor_unused_is_refused(tmp_path, monkeypatch):
     extra = tensor("mlp.novelty", "weight", (192,), "other")
     monkeypatch.setattr(Mlp, "tensors", lambda *arguments: [*tensors(*arguments), extra])
     added = {f"layers.{index}.{extra.name}": model["final_norm.weight"].map(abs) for index in range(3)}
+    novel = replace(model, config=replace(model.config), tensors=model.tensors | added)  # A config keeps its list.
     with pytest.raises(weightcast.UnsupportedError, match=r"trtllm has no place for layers\.0\.mlp\.novelty\.weight"):
-        weightcast.export(replace(model, tensors=model.tensors | added), tmp_path / "out", "trtllm", tp=2)
+        weightcast.export(novel, tmp_path / "out", "trtllm", tp=2)
     assert not list(tmp_path.iterdir())
 
 

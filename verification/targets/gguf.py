@@ -67,7 +67,7 @@ def _check_tokens(export: Export, source: Model, theirs: Tokenizer) -> Step:
 def _score_faults(vocabulary: Vocabulary, theirs: Tokenizer) -> Iterator[str]:
     scores = vocabulary.for_each_token("scores", 0)
     ids = {token: id for id, token in enumerate(theirs.spellings[: len(scores)])}
-    merged = [token for token in dict.fromkeys(map("".join, theirs.merges())) if token in ids]
+    merged = [token for token in dict.fromkeys(map("".join, theirs.each_merge())) if token in ids]
     for at in np.flatnonzero(np.diff(scores[[ids[token] for token in merged]]) > 0)[:1]:
         first, second = merged[at : at + 2]
         yield f"{vocabulary.keys.origin}: its scores merge {second!r} before {first!r}, and the source does it after."

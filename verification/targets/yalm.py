@@ -25,7 +25,7 @@ def _check_table(export: Export, ours: Tokenizer, source: Model, theirs: Tokeniz
     """A .yalm file from upstream's converter, which has each token's bytes and no more."""
     generation = export.model.generation
     table = read_table(export.location)
-    wanted = [*map(entry_of, theirs.tokens()), *[b""] * len(table)][: len(table)]
+    wanted = [*map(entry_of, theirs.each_token()), *[b""] * len(table)][: len(table)]
     faults = [f"{export.location}: token {fault}"] if (fault := first_difference(table, wanted)) else []
     stop_ids = (*source.generation.stop_ids, theirs.eos_id)
     if source.generation.stop_ids and not set(generation.stop_ids[:1]) & set(stop_ids):

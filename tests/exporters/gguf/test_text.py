@@ -62,9 +62,23 @@ def test_a_newly_trained_vocabulary_gets_its_name_from_its_pattern(name, tmp_pat
 def test_sentencepiece_gives_its_own_ids(leading_space, tmp_path):
     theirs = write_sentencepiece(tmp_path / "tokenizer.model", add_dummy_prefix=leading_space)
     report = exported(tmp_path, tmp_path / "tokenizer.model")
+    assert "merges-approximated" not in report.warning_codes
     again = weightcast.load(report.output).tokenizer
     for text in TEXTS:
         assert llama_cpp.tokenize(report.output, text) == again.encode(text) == theirs.encode(text, add_bos=True), text
+
+
+def test_a_pair_that_only_llama_cpp_would_join_is_a_caveat(tmp_path):
+    """It makes "abc" of "ab" and "c", where the merges have only "a" and "bc"."""
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁abc", "ab", "bc", "abc"]
+    vocabulary, merges = {token: id for id, token in enumerate(tokens)}, [("a", "b"), ("b", "c"), ("a", "bc")]
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    source, file = tiny(vocab_size=600, num_hidden_layers=1).path, saved(tmp_path, tokenizer)
+    for target, name in (("opennmt", "model.pt"), ("gguf", "model.gguf")):
+        report = weightcast.export(source, tmp_path / name, target, tokenizer=file)
+        assert "merges-approximated" in report.warning_codes
+    assert llama_cpp.tokenize(report.output, "abc") == [vocabulary["abc"]] != tokenizer.encode("abc").ids
 
 
 def lowercasing():

@@ -23,17 +23,21 @@ def check_vocabulary(export: Export, source: Model, tokenizer: Tokenizer) -> Ste
     found = (*_renamings(vocabulary, tokenizer, used), *_roles(vocabulary, source, tokenizer))
     faults, not_checked = [f"{file}: {fault}" for fault in found], []
     if merges := subword_model(file, "bpe"):
-        if fault := first_difference(read_merges(merges), [" ".join(pair) for pair in tokenizer.merges()]):
+        if fault := first_difference(read_merges(merges), map(" ".join, tokenizer.each_merge())):
             faults.append(f"{merges}: merge {fault}")
     elif (ours := export.model.tokenizer) is None:
         not_checked.append("The ids of any text, as there is no subword model beside the checkpoint.")
-    elif fault := first_difference(ours.encode(PROSE, add_bos=False), tokenizer.encode(PROSE, add_bos=False)):
+    elif fault := first_difference(_prose_ids(ours.for_texts([PROSE])), _prose_ids(tokenizer)):
         faults.append(f"{ours.origin}: in plain prose, the id at place {fault}")
     shortfalls = ["OpenNMT-py's transforms split text by rules of their own, so some texts get other ids."]
     if missed := [id for id in source.generation.stop_ids if id != vocabulary.id_of("</s>")]:
         shortfalls.append(f"OpenNMT-py has one stop token, and does not stop at the ids {listing(missed)}.")
     summary = f"{len(vocabulary.tokens):,} tokens, the start token and the stop id match"
     return judged(summary, faults, shortfalls=tuple(shortfalls), not_checked=tuple(not_checked))
+
+
+def _prose_ids(tokenizer: Tokenizer) -> list[int]:
+    return tokenizer.encode(PROSE, add_bos=False)
 
 
 def _renamings(vocabulary: Vocabulary, tokenizer: Tokenizer, used: set[int]) -> Iterator[str]:
