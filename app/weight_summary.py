@@ -19,6 +19,7 @@ from ..tensors.dtypes import FLOATS, name_of
 from ..tensors.quantized import OnGrid, Quantized
 from ..tensors.reading import Readable, ancestry
 from ..tensors.tensor import Tensor
+from .like_experts import Folded, folded
 
 _PARTS = {
     "vision": r"vision|visual|image|multi_modal_projector|mm_projector|(^|\.)connector\.",
@@ -52,15 +53,16 @@ class WeightSummary(NamedTuple):
 
 def summarize(model: Model) -> WeightSummary:
     checkpoint = model.as_stored
-    weights, declared = _weights(model, checkpoint)
+    stored = folded(_without_aliases(checkpoint.tensors) if checkpoint else {})
+    weights, declared = _weights(model, checkpoint, stored)
     dtypes: Counter[str] = Counter()
     schemes: Counter[str] = Counter()
-    for tensor in weights.values():
-        origin = _origin(tensor)
-        dtypes[_dtype_name(origin)] += tensor.size
+    for name, tensor in weights.tensors.items():
+        origin, size = _origin(tensor), tensor.size * weights.copies(name)
+        dtypes[_dtype_name(origin)] += size
         if isinstance(origin, OnGrid):
-            schemes[origin.parts.scheme if isinstance(origin, Quantized) else _dtype_name(origin)] += tensor.size
-    parts = _parts_of_files(checkpoint) if checkpoint else _parts_of_model(weights)
+            schemes[origin.parts.scheme if isinstance(origin, Quantized) else _dtype_name(origin)] += size
+    parts = _parts_of_files(checkpoint, stored) if checkpoint else _parts_of_model(model.tensors)
     parameters = sum(dtypes.values())
     return WeightSummary(
         parameters,
@@ -78,19 +80,20 @@ def stated_count(config: Mapping[str, Any], *keys: str) -> int:
     return next((section[key] for section in sections for key in keys if type(section.get(key)) is int), 0)
 
 
-def _weights(model: Model, checkpoint: Checkpoint | None) -> tuple[Mapping[str, Tensor], str | None]:
+def _weights(model: Model, checkpoint: Checkpoint | None, stored: Folded) -> tuple[Folded, str | None]:
     """One tensor for each weight, without scales; and the name of a scheme that cannot be unpacked."""
     if checkpoint is None or (checkpoint.reading and not checkpoint.reading.left_out):
-        return model.tensors, None
-    distinct = _without_aliases(checkpoint.tensors)
-    if not is_quantized(distinct):
-        return distinct, None
+        return Folded(model.tensors, {}), None
+    if not is_quantized(stored.tensors):
+        return stored, None
     with suppress(InputError):
-        return decode(distinct, Fields(checkpoint.config, ""), model.folder, checkpoint.where).floats, None
+        found = decode(stored.tensors, Fields(checkpoint.config, ""), model.folder, checkpoint.where)
+        return Folded(found.floats, stored.counts), None
     stated = checkpoint.config.get("quantization_config")
     method = stated.get("quant_algo") or stated.get("quant_method") if isinstance(stated, Mapping) else None
-    codes = {name: tensor for name, tensor in distinct.items() if not _SIDE_VALUES.search(name)}
-    return codes, f"{method or 'unknown'} (not unpacked: each stored value counts as one parameter)"
+    codes = {name: tensor for name, tensor in stored.tensors.items() if not _SIDE_VALUES.search(name)}
+    remark = "not unpacked: each stored value counts as one parameter"
+    return Folded(codes, stored.counts), f"{method or 'unknown'} ({remark})"
 
 
 def _without_aliases(tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
@@ -138,13 +141,14 @@ def _bytes(tensor: Tensor) -> int:
     return tensor.size * original_dtype(tensor, tensor.dtype).itemsize if tensor.parents else tensor.nbytes
 
 
-def _parts_of_files(checkpoint: Checkpoint) -> Counter[str]:
+def _parts_of_files(checkpoint: Checkpoint, stored: Folded) -> Counter[str]:
     """Multi-token prediction may be stored as further layers."""
     further = range(layers := stated_count(checkpoint.config, "num_hidden_layers"), layers + _mtp_layers(checkpoint))
     prefixes = tuple(f"model.layers.{index}." for index in further)
     parts: Counter[str] = Counter()
-    for name, tensor in _without_aliases(checkpoint.tensors).items():
-        parts["multi-token prediction" if name.startswith(prefixes) else _part_of(name)] += _bytes(tensor)
+    for name, tensor in stored.tensors.items():
+        part = "multi-token prediction" if name.startswith(prefixes) else _part_of(name)
+        parts[part] += _bytes(tensor) * stored.copies(name)
     return parts
 
 
@@ -166,7 +170,7 @@ def _parts_of_model(weights: Mapping[str, Tensor]) -> Counter[str]:
     return parts
 
 
-def _idle_parameters(model: Model, weights: Mapping[str, Tensor]) -> int:
+def _idle_parameters(model: Model, weights: Folded) -> int:
     """Those of the experts that a token is not routed to."""
     if model.is_modelled:
         shares = [1 - each.active / each.count for each in model.config.find_all(Experts)]
@@ -178,5 +182,5 @@ def _idle_parameters(model: Model, weights: Mapping[str, Tensor]) -> int:
     return round(share * sum(_expert_sizes(weights))) if share else 0
 
 
-def _expert_sizes(weights: Mapping[str, Tensor]) -> Iterator[int]:
-    return (tensor.size for name, tensor in weights.items() if _EXPERTS.search(name))
+def _expert_sizes(weights: Folded) -> Iterator[int]:
+    return (each.size * weights.copies(name) for name, each in weights.tensors.items() if _EXPERTS.search(name))

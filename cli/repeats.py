@@ -10,9 +10,9 @@ import click
 def refuse_lost_values(command: click.Command, arguments: Sequence[str], context: click.Context) -> None:
     """`arguments` are those after the command's name. Any other mistake is left for the real parsing to report."""
     if isinstance(command, click.Group):
-        if arguments and arguments[0] in command.list_commands(context):
-            chosen = command.get_command(context, arguments[0])
-            refuse_lost_values(chosen or command, arguments[1:], context)
+        names_a_command = arguments and not arguments[0].startswith("-")
+        if names_a_command and (chosen := command.get_command(context, arguments[0])):
+            refuse_lost_values(chosen, arguments[1:], context)
         return
     options = [each for each in command.params if isinstance(each, click.Option)]
     single = {each.name: each for each in options if not (each.is_flag or each.multiple)}

@@ -86,3 +86,15 @@ def test_an_export_into_memory_has_the_same_bytes(tmp_path, monkeypatch):
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         weightcast.export(tmp_path / "source", Path(folder, "out"), "hf", threads=8)
         assert files_of(Path(folder, "out")) == files_of(tmp_path / "out")
+
+
+@pytest.mark.parametrize("odd", [None, "wider", "further"])
+def test_inspect_counts_every_expert_though_one_may_differ(odd, tmp_path):
+    tensors = mixture(tmp_path / "source", layers=2)
+    name = "model.layers.1.block_sparse_moe.experts.7.w1"
+    if odd:
+        tensors[f"{name}.{'weight' if odd == 'wider' else 'bias'}"] = np.ones((2 * HIDDEN, HIDDEN), np.float16)
+    save_file(tensors, tmp_path / "source" / "model.safetensors")
+    found = weightcast.inspect(tmp_path / "source", overrides={"model_type": "unknown"})
+    assert found.parameters == sum(tensor.size for tensor in tensors.values())
+    assert found.parts["experts"] == sum(tensor.nbytes for name, tensor in tensors.items() if ".experts." in name)
