@@ -93,6 +93,10 @@ class Bench:
         shutil.rmtree(self.out, ignore_errors=True)
         self.out.mkdir(parents=True)
 
+    def prepare(self, source: Path, cold: bool) -> None:
+        """Before each timed command."""
+        (evict if cold else warm)(source)
+
     def output(self, kind: str) -> Path:
         return self.out / ("model" + {"opennmt": ".pt", "yalm": ".yalm", "gguf": ".gguf"}.get(kind, ""))
 
@@ -104,18 +108,17 @@ class Bench:
         self, source: Path, commands: Mapping[str, Command], *, target: str = "", cold: bool = False
     ) -> dict[str, float]:
         """Time commands that write below `self.out`, in turns with `cp` of the larger of source and output."""
-        prepare = evict if cold else warm
         runs, source_copies, output_copies = defaultdict(list), [], defaultdict(list)
 
         def copy(path: Path) -> Run:
             self.clear()
-            prepare(path)
+            self.prepare(path, cold)
             return timed(["cp", "-rL", "--reflink=never", path, self.out / "copy"])
 
         for _ in range(self.runs):
             for name, command in commands.items():
                 self.clear()
-                prepare(source)
+                self.prepare(source, cold)
                 runs[name].append(timed(command))
                 if size_of(self.out) > 1.01 * size_of(source):
                     output_copies[name].append(copy(kept := self.out.rename(f"{self.out}-kept")))

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import os
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 
 from .harness import Bench, size_of
@@ -11,16 +11,26 @@ from .models import by_name, llama
 
 MEMORY = Path("/dev/shm")
 TARGETS = ("hf", "trtllm", "yalm", "gguf", "opennmt", "onnx")
+SPLIT_EMBEDDING = ("--parallel-embedding", "vocab")
 GOAL = "1.0x"
 LAYERS = (4, 80)
 """They make 0.76 and 7.5 GB. Ten times the usual model does not fit into memory twice."""
 
 
+class _InMemory(Bench):
+    def prepare(self, source: Path, cold: bool) -> None:
+        """A virtual machine gives free memory back to its host, and getting it again doubles any time at random."""
+        super().prepare(source, cold)
+        with tempfile.TemporaryFile(dir=MEMORY) as file:
+            os.posix_fallocate(file.fileno(), 0, size_of(source) + (1 << 30))
+
+
 def run(bench: Bench) -> None:
     source = llama(bench.folder)
     with tempfile.TemporaryDirectory(dir=MEMORY) as folder:
-        there = replace(bench, folder=Path(folder))
+        there = _InMemory(Path(folder), bench.runs, bench.results)
         commands = {f"{kind} into memory": there.command(kind, source, "--dtype", "fp16") for kind in TARGETS}
+        commands["trtllm --tp 2 into memory"] = [*commands["trtllm into memory"], "--tp", 2, *SPLIT_EMBEDDING]
         commands["by name into memory"] = there.command("hf", by_name(bench.folder), "--dtype", "fp16")
         there.against_cp(source, commands, target=GOAL)
         for layers in () if bench.quick else LAYERS:
