@@ -35,9 +35,11 @@ def run(bench: Bench) -> None:
 def _other_converters(source: Path, out: Path) -> dict[str, Command]:
     ctranslate2 = Path(sys.executable).with_name("ct2-transformers-converter")
     flags = ["--model", source, "--output_dir", out / "model", "--quantization", "float16", "--low_cpu_mem_usage"]
-    commands: dict[str, Command] = {RIVALS[0]: [ctranslate2, *flags]}
-    if script := os.environ.get("CONVERT_HF_TO_GGUF"):  # No package installs it.
-        commands[RIVALS[1]] = [sys.executable, script, source, "--outfile", out / "model.gguf", "--outtype", "f16"]
-    else:
+    return {RIVALS[0]: [ctranslate2, *flags], **llama_cpp_converter(source, out)}
+
+
+def llama_cpp_converter(source: Path, out: Path) -> dict[str, Command]:
+    if not (script := os.environ.get("CONVERT_HF_TO_GGUF")):  # No package installs it.
         print(f"{RIVALS[1]} is left out: set CONVERT_HF_TO_GGUF to the path of its convert_hf_to_gguf.py.")
-    return commands
+        return {}
+    return {RIVALS[1]: [sys.executable, script, source, "--outfile", out / "model.gguf", "--outtype", "f16"]}

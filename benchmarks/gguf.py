@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import subprocess
-import sys
 from pathlib import Path
 
-from .harness import WEIGHTCAST, Bench, Command
+from .export import llama_cpp_converter
+from .harness import WEIGHTCAST, Bench
 from .models import cached, llama
 
 LLAMA_QUANTIZE = Path(__file__).parents[1] / ".tools" / "llama.cpp" / "bin" / "llama-quantize"
@@ -17,17 +16,11 @@ def run(bench: Bench) -> None:
     source = llama(bench.folder)
     flags = {"fp16": ("--dtype", "fp16"), "q8_0": ("--quant", "q8_0"), "q4_0": ("--quant", "q4_0")}
     commands = {f"gguf {name}": bench.command("gguf", source, *words) for name, words in flags.items()}
-    bench.against_cp(source, commands | _converter(source, bench.out), target="1.1x in fp16, 1.3x in q8_0, 256 MB")
+    commands |= llama_cpp_converter(source, bench.out)
+    bench.against_cp(source, commands, target="1.1x in fp16, 1.3x in q8_0, 256 MB")
 
     quantized = cached(bench.folder / "llama-1.17b-Q4_K_M", lambda path: _quantize(source, path))
     bench.export("hf from Q4_K_M", "hf", quantized, target="2x, 256 MB")
-
-
-def _converter(source: Path, out: Path) -> dict[str, Command]:
-    if not (script := os.environ.get("CONVERT_HF_TO_GGUF")):  # No package installs it.
-        print("llama.cpp's converter is left out: set CONVERT_HF_TO_GGUF to the path of its convert_hf_to_gguf.py.")
-        return {}
-    return {"llama.cpp's converter": [sys.executable, script, source, "--outfile", out / "m.gguf", "--outtype", "f16"]}
 
 
 def _quantize(source: Path, folder: Path) -> None:
