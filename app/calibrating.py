@@ -61,7 +61,7 @@ class Measuring:
             if done := calibration.resumed_after:
                 notes.append(f"{done} layers were calibrated by an earlier run, on the same model and tokens.")
         tensors = (segment for file in plan.files for segment in file.segments if isinstance(segment, Tensor))
-        if self.model.quantization.ranges or self.model.origin.lora:
+        if self.model.quantization.ranges or self.model.origin.loras:
             with worker_pool(min(threads, MOST_THREADS)) as pool:
                 list(pool.map(Measured.value, (each for each in ancestry(tensors) if isinstance(each, Measured))))
         return notes

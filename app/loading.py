@@ -45,7 +45,7 @@ def load(
     """
     overrides = dict(overrides or {})
     adapters = [runs.step_of(locate(each, stream), layout_of) for each in _listed(lora)]
-    inputs = {f"lora {number}" if number > 1 else "lora": place for number, place in enumerate(adapters, 1)}
+    inputs = {f"lora {number}": place for number, place in enumerate(adapters, 1)}
     if isinstance(source, Location | str | os.PathLike):
         inputs["source"] = runs.step_of(source if isinstance(source, Location) else locate(source, stream), layout_of)
         if isinstance(config := runs.located_config(config), Location):
@@ -69,8 +69,8 @@ def load(
     in_memory = any(value is not None and role not in inputs for role, value in given.items())
     doubts = (warning for location in inputs.values() for warning in location.warnings)
     model = replace(model, warnings=(*doubts, *model.warnings))
-    more_loras = tuple(adapter.address for adapter in adapters[1:])
-    origin = Origin(**addresses, overrides=overrides, files=files, in_memory=in_memory, more_loras=more_loras)
+    loras = tuple(adapter.address for adapter in adapters)
+    origin = Origin(**addresses, loras=loras, overrides=overrides, files=files, in_memory=in_memory)
     return replace(model, origin=origin)
 
 

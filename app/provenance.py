@@ -26,9 +26,11 @@ def job_of(origin: Origin, target: str, options: Mapping[str, Any], drop: tuple[
 
     options, overrides = json.loads(json.dumps([options, origin.overrides], default=str))  # as a manifest reads back
     source = given("source", origin.source) or Input(None, None)
-    lora, tokenizer = given("lora", origin.lora), given("tokenizer", origin.tokenizer)
-    more = (described(address, origin.files[f"lora {number}"]) for number, address in enumerate(origin.more_loras, 2))
-    return Job(target, options, source, lora, tokenizer, overrides, drop, tuple(more), given("config", origin.config))
+    loras = tuple(described(address, origin.files[f"lora {number}"]) for number, address in enumerate(origin.loras, 1))
+    first_lora = loras[0] if loras else None
+    tokenizer = given("tokenizer", origin.tokenizer)
+    config = given("config", origin.config)
+    return Job(target, options, source, first_lora, tokenizer, overrides, drop, loras[1:], config)
 
 
 def described(address: str, files: Mapping[str, str]) -> Input:

@@ -18,7 +18,7 @@ from ..tensors.dtypes import FLOATS, DType
 from ..tensors.tensor import Tensor
 from .checkpoint import Checkpoint, Unmodelled
 from .config import Config
-from .generation import Generation as Generation
+from .generation import Generation
 from .quantization import Quantization
 
 if TYPE_CHECKING:
@@ -34,20 +34,15 @@ class Origin:
 
     source: str | None = None
     """None for a model in memory."""
-    lora: str | None = None
+    loras: tuple[str, ...] = ()
+    """The adapters, in the order in which they were merged."""
     tokenizer: str | None = None
     overrides: Mapping[str, Any] = field(default_factory=dict)
     files: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
-    """For "source", "lora" and "tokenizer": the identity of each file opened so far. Lazy reads add to it."""
+    """For "source", "tokenizer", "config", "lora 1" and so on: the identity of each file that has been opened."""
     in_memory: bool = True
     """Whether any input is an object, which has no identity: such a job is neither resumed nor skipped."""
-    more_loras: tuple[str, ...] = ()
-    """The adapters that are merged after `lora`, in order. Their roles in `files` are "lora 2" and so on."""
     config: str | None = None
-
-    @property
-    def loras(self) -> tuple[str, ...]:
-        return (self.lora, *self.more_loras) if self.lora else ()
 
 
 @dataclass(frozen=True, eq=False, repr=False)

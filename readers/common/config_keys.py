@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ...canonical.config import Config
-from ...canonical.model import Generation
+from ...canonical.generation import Generation
 from ...common.coded import Coded
 from ...common.errors import InputError, listing
 from ...common.fields import Fields

@@ -7,7 +7,7 @@ from collections import ChainMap
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ...canonical.model import Generation
+from ...canonical.generation import Generation
 from ...common.fields import Fields, boolean, integer, list_of, number
 
 _NOT_SETTINGS = ("bos_token_id", "eos_token_id", "pad_token_id", "transformers_version")

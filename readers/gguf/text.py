@@ -8,7 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...canonical.model import Generation, Model
+from ...canonical.generation import Generation
+from ...canonical.model import Model
 from ...canonical.tokenizer import Settings, Spec, Tokenizer
 from ...common.coded import Coded
 from ...common.errors import InputError

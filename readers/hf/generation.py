@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import replace
 
-from ...canonical.model import Generation
+from ...canonical.generation import Generation
 from ...canonical.tokenizer import Tokenizer
 from ...common.errors import InputError
 from ...common.fields import Fields

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ...canonical.model import Generation, Model
+from ...canonical.generation import Generation
+from ...canonical.model import Model
 from ...common.coded import Coded
 from ...storage.location import Location
 from ..common.generation import read_generation

@@ -6,7 +6,8 @@ import bisect
 from dataclasses import replace
 
 from ...canonical.config import Config
-from ...canonical.model import Check, Generation, Model
+from ...canonical.generation import Generation
+from ...canonical.model import Check, Model
 from ...canonical.rewrite import fold_embedding_scale
 from ...common.coded import Coded
 from ...runtime_formats.checks import Same, Zero, is_zero

@@ -6,7 +6,8 @@ import functools
 import re
 from dataclasses import dataclass
 
-from ...canonical.model import Check, Generation
+from ...canonical.generation import Generation
+from ...canonical.model import Check
 from ...canonical.tokenizer import Settings, Spec, Token, Tokenizer, build
 from ...canonical.tokenizer.spelling import spell_bytes
 from ...common import limits

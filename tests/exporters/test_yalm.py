@@ -16,7 +16,7 @@ from support.models import CHAT_TEMPLATE, IDS, VOCAB, tiny
 from support.synthetic import CONFIGS, PLAIN, layer, model_for, random_model
 from support.vocabularies import write_sentencepiece
 from weightcast.canonical.features import features_of
-from weightcast.canonical.model import Generation
+from weightcast.canonical.generation import Generation
 from weightcast.canonical.parts.experts import Experts
 from weightcast.canonical.parts.mlp import Mlp
 from weightcast.canonical.parts.rope import LinearScaling

@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from weightcast.canonical.config import Config
-from weightcast.canonical.model import Generation, Model
+from weightcast.canonical.generation import Generation
+from weightcast.canonical.model import Model
 from weightcast.canonical.parts import rope
 from weightcast.canonical.parts.attention import Attention
 from weightcast.canonical.parts.embedding import Embedding, LmHead
