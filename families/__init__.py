@@ -14,6 +14,7 @@ from .base.lookup import (
 )
 from .base.wrapper import Wrapper
 from .naming import Naming
+from .portable import portable_config
 
 __all__ = [
     "Family",
@@ -25,4 +26,5 @@ __all__ = [
     "family_for",
     "family_named",
     "is_widely_served",
+    "portable_config",
 ]

@@ -1,0 +1,139 @@
+"""A config.json that transformers 4, transformers 5 and TensorRT-LLM all read alike, whatever its family.
+
+transformers 5 reads the spellings of 4, which ignores those of 5, and TensorRT-LLM is built on 4. So the older
+spelling is added wherever it is missing. Nothing here needs to know what the model computes.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from .rules.rope import NEOX_KEYS
+from .rules.rope_scaling import ORIGINAL, PLAIN
+from .rules.window import FULL, SLIDING
+
+_KIND_KEYS = ("rope_type", "type")
+_UNSCALED = (None, "default", "axial")
+_GEMMAS = ("gemma3", "gemma3_text", "gemma3n", "gemma3n_text")
+_BERTS = ("modernbert", "modernbert-decoder")
+_BASE_KEYS = {
+    **dict.fromkeys(_GEMMAS, ("rope_theta", "rope_local_base_freq")),
+    **dict.fromkeys(_BERTS, ("global_rope_theta", "local_rope_theta")),
+    "olmo3": ("rope_theta", "rope_theta"),
+}
+"""Where transformers 4 has the bases of the full and the windowed layers, in models with a rope for each."""
+_LAYER_TYPES = {
+    "granitemoehybrid": ("layer_types", {"linear_attention": "mamba", FULL: "attention"}),
+    "zamba": ("layers_block_type", {"linear_attention": "mamba"}),
+    "zamba2": ("layers_block_type", {"linear_attention": "mamba"}),
+}
+"""The key that lists the layers' types, and what transformers 4 calls them."""
+
+
+def portable_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of `config`, and of the configs of its parts, in spellings that every consumer reads."""
+    return _portable(config, "")
+
+
+def _portable(config: Mapping[str, Any], outer_type: str) -> dict[str, Any]:
+    model_type = str(config.get("model_type") or outer_type)
+    values = {key: _untagged(value) for key, value in config.items()}
+    for key, part in config.items():
+        if isinstance(part, Mapping) and (key == "text_config" or "model_type" in part or "rope_parameters" in part):
+            values[key] = _portable(part, model_type if key == "text_config" else "")
+    if isinstance(values.get("dtype"), str):
+        values["torch_dtype"] = values["dtype"]
+    if model_type in _BASE_KEYS:
+        _spell_two_ropes(values, model_type)
+    else:
+        _spell_one_rope(values, model_type)
+    if model_type in _LAYER_TYPES:
+        key, names = _LAYER_TYPES[model_type]
+        if isinstance(values.get(key), list):
+            values[key] = [names.get(str(name), name) for name in values[key]]
+    return values
+
+
+def _untagged(value: Any) -> Any:
+    """transformers 5 writes an infinite number as an object."""
+    if isinstance(value, list):
+        return [_untagged(each) for each in value]
+    if value in ({"__float__": "Infinity"}, {"__float__": "-Infinity"}):
+        return float(value["__float__"])
+    return value
+
+
+def _spell_one_rope(values: dict[str, Any], model_type: str) -> None:
+    gathered = _section(values, "rope_parameters")
+    if any(isinstance(each, Mapping) for each in gathered.values()):
+        return  # A rope for each type of layer, in a model that only transformers 5 knows.
+    rope = _section(values, "rope_scaling") or gathered
+    plain = {key: each[key] for each in (gathered, rope) for key in PLAIN if each.get(key) is not None}
+    if gathered or plain:
+        values |= plain
+        values["rope_scaling"] = _scaling(rope)
+    if model_type.startswith("gpt_neox"):
+        for own, usual in NEOX_KEYS.items():
+            if usual in plain or (values.get(own) is None and values.get(usual) is not None):
+                values[own] = values[usual]
+    if model_type == "dbrx" and "rope_theta" in plain:
+        values["attn_config"] = _section(values, "attn_config") | {"rope_theta": plain["rope_theta"]}
+    if _kind(rope) == "longrope":
+        _spell_longrope(values, model_type)
+
+
+def _spell_longrope(values: dict[str, Any], model_type: str) -> None:
+    """transformers 4 has the original context at the top level. Its Phi-3 takes three keys, and no others."""
+    scaling = _section(values, "rope_scaling")
+    original = values.get(ORIGINAL) or scaling.get(ORIGINAL)
+    context = values.get("max_position_embeddings")
+    if not (isinstance(original, int) and isinstance(context, int) and original > 0):
+        return
+    values[ORIGINAL] = original
+    factor = scaling.get("factor")
+    is_implied = factor is None or (isinstance(factor, int | float) and math.isclose(factor, context / original))
+    if model_type in ("phi3", "phi4_multimodal") and is_implied:
+        factors = {key: value for key, value in scaling.items() if key not in (*_KIND_KEYS, "factor", ORIGINAL)}
+        values["rope_scaling"] = {"type": "longrope"} | factors
+
+
+def _spell_two_ropes(values: dict[str, Any], model_type: str) -> None:
+    """TensorRT-LLM stops at a `rope_parameters` by layer type, so that goes wherever the older keys say it all."""
+    full_key, local_key = _BASE_KEYS[model_type]
+    gathered = _section(values, "rope_parameters")
+    full, local = _section(gathered, FULL), _section(gathered, SLIDING)
+    if FULL not in gathered and SLIDING not in gathered:
+        full = gathered
+    stated = _section(values, "rope_scaling")
+    full |= stated | ({"rope_type": _kind(stated)} if _kind(stated) else {})
+    for key, rope in ((local_key, local), (full_key, full)):
+        if rope.get("rope_theta") is not None:
+            values[key] = rope["rope_theta"]
+    if full:
+        values["rope_scaling"] = _scaling(full)
+    if _scaling(local) == (_scaling(full) if model_type in _BERTS else None) and full_key != local_key:
+        values.pop("rope_parameters", None)
+    elif full_key == local_key and values.get(full_key) is not None:
+        # transformers 5 gives the one base to the full layers alone.
+        base = {"rope_type": "default", "rope_theta": values[full_key]}
+        values["rope_parameters"] = {FULL: base | full, SLIDING: base | local}
+
+
+def _scaling(rope: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The `rope_scaling` of transformers 4. Its older classes, and makers' own code, read the kind from `type`."""
+    settings = {key: value for key, value in rope.items() if key not in (*PLAIN, *_KIND_KEYS)}
+    kind = _kind(rope)
+    if kind in _UNSCALED and not settings:
+        return None
+    return settings | dict.fromkeys(_KIND_KEYS, kind or "default")
+
+
+def _kind(rope: Mapping[str, Any]) -> Any:
+    return rope.get("rope_type") or rope.get("type")
+
+
+def _section(values: Mapping[str, Any], key: str) -> dict[str, Any]:
+    section = values.get(key)
+    return dict(section) if isinstance(section, Mapping) else {}
