@@ -24,10 +24,11 @@ def text_warnings(model: Model, plan: Plan) -> Iterator[str]:
     written, tokenizer = {file.name for file in plan.files}, model.tokenizer
     if tokenizer:
         yield from tokenizer.warnings()
-    if tokenizer and tokenizer.only_in_files and "tokenizer_config.json" not in written:
+    lost = [each for each in tokenizer.only_in_files if each not in plan.tokenizer_settings] if tokenizer else []
+    if lost and "tokenizer_config.json" not in written:
         yield Coded(
             "tokenizer-settings-lost",
-            f"This target has no place for the tokenizer's {listing(tokenizer.only_in_files)}.",
+            f"This target has no place for the tokenizer's {listing(lost)}.",
         )
     settings = {key: value for key, value in model.generation.settings.items() if key not in plan.sampling}
     sampling = [

@@ -100,6 +100,8 @@ class Plan:
     """The options that the exporter resolved, such as the dtype."""
     sampling: Sequence[str] = ()
     """The sampling defaults that it has a place for, if it writes no generation_config.json."""
+    tokenizer_settings: Sequence[str] = ()
+    """Likewise, those of `Tokenizer.only_in_files` that it holds."""
 
     @property
     def size(self) -> int:

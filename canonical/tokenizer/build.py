@@ -99,15 +99,24 @@ def replace(old: str, new: str, kind: str = "String") -> Step:
 
 def prepending(token: str, id: int) -> Step:
     """A post-processor that puts `token` before every text."""
+    return enclosing({token: id}, {})
+
+
+def enclosing(before: Mapping[str, int], after: Mapping[str, int]) -> Step:
+    """A post-processor that puts these tokens, each with its id, around every text."""
 
     def part(name: str, type_id: int) -> list[Step]:
-        return [{"SpecialToken": {"id": token, "type_id": type_id}}, {"Sequence": {"id": name, "type_id": type_id}}]
+        def marks(tokens: Iterable[str]) -> list[Step]:
+            return [{"SpecialToken": {"id": token, "type_id": type_id}} for token in tokens]
 
+        return [*marks(before), {"Sequence": {"id": name, "type_id": type_id}}, *marks(after)]
+
+    tokens = {**before, **after}
     return {
         "type": "TemplateProcessing",
         "single": part("A", 0),
         "pair": part("A", 0) + part("B", 1),
-        "special_tokens": {token: {"id": token, "ids": [id], "tokens": [token]}},
+        "special_tokens": {token: {"id": token, "ids": [id], "tokens": [token]} for token, id in tokens.items()},
     }
 
 

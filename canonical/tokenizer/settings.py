@@ -32,6 +32,10 @@ class Settings:
     """False puts a sentencepiece model's leading space only at the start, and not after each special token too."""
     only_in_files: Sequence[str] = ()
     """What transformers obeys and weightcast does not, so that it has its effect only where the files are copied."""
+    named_templates: Mapping[str, str] = field(default_factory=dict)
+    """The chat templates besides the default one, such as tool_use."""
+    adds_eos: bool | None = None
+    """None leaves it to the post-processor of tokenizer.json."""
 
     @property
     def special_spellings(self) -> list[str]:

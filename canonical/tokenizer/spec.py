@@ -30,6 +30,8 @@ class Outline:
     spelling: Spelling | None
     first_id: int | None
     """The token that the post-processor puts before every text."""
+    last_ids: tuple[int, ...]
+    """Those that it puts after."""
 
 
 def steps(stage: Any) -> Iterator[dict[str, Any]]:
@@ -52,6 +54,7 @@ def outline(spec: Spec, origin: str) -> Outline:
         pipeline=spec | {"model": {key: value for key, value in model.items() if key not in ("vocab", "merges")}},
         spelling=spelling,
         first_id=_first_id(spec.get("post_processor")),
+        last_ids=tuple(_last_ids(spec.get("post_processor"))),
     )
 
 
@@ -118,3 +121,13 @@ def _first_id(post_processor: Any) -> int | None:
             first = step["single"][0].get("SpecialToken")
             return int(step["special_tokens"][first["id"]]["ids"][0]) if first else None
     return None
+
+
+def _last_ids(post_processor: Any) -> Iterator[int]:
+    for step in steps(post_processor):
+        if step.get("type") == "TemplateProcessing":
+            from_text = itertools.dropwhile(lambda part: "SpecialToken" in part, step["single"])
+            for part in filter(None, (part.get("SpecialToken") for part in from_text)):
+                yield from map(int, step["special_tokens"][part["id"]]["ids"])
+        elif step.get("type") in ("BertProcessing", "RobertaProcessing"):
+            yield int(step["sep"][1])

@@ -109,15 +109,35 @@ class Tokenizer:
         return self.bos_id is not None and (self._outline.first_id is not None if stated is None else stated)
 
     @property
+    def appended_ids(self) -> tuple[int, ...]:
+        """The tokens that transformers puts after a plain text. `encode`, which is for prompts, does not."""
+        stated, last_ids = self._settings.adds_eos, self._outline.last_ids
+        if stated and not last_ids and self.eos_id is not None:
+            return (self.eos_id,)
+        return () if stated is False else last_ids
+
+    @property
     def chat_template(self) -> str | None:
         """It needs no variables beyond the messages, BOS and EOS."""
         template = self._settings.chat_template
         return template and compatibility.self_contained(template, self._settings.named_tokens)
 
     @property
+    def named_templates(self) -> dict[str, str]:
+        """The chat templates besides `chat_template`, by name, and as self-contained."""
+        templates, tokens = self._settings.named_templates, self._settings.named_tokens
+        return {name: compatibility.self_contained(template, tokens) for name, template in templates.items()}
+
+    @property
     def only_in_files(self) -> Sequence[str]:
-        """The settings that have their effect only where `files` are written."""
-        return self._settings.only_in_files
+        """The settings that have their effect only where `files` are written, or where a plan says that it has them."""
+        appending = ["add_eos_token"] if self.appended_ids else []
+        return [*appending, *self._settings.only_in_files, *(f"chat template {name}" for name in self.named_templates)]
+
+    @property
+    def settings(self) -> Settings:
+        """What lies beside the vocabulary, as it was stated."""
+        return self._settings
 
     def warnings(self) -> Iterator[str]:
         """Where transformers may read these files otherwise."""
@@ -180,11 +200,16 @@ class Tokenizer:
         """As `spec`, but its merges may be an iterable that can be read only once."""
         with self._damage():
             spec = self._read()
-            if self.adds_bos and self.bos_id is not None and not spec.get("post_processor"):
-                spec["post_processor"] = build.prepending(self.spellings[self.bos_id] or "", self.bos_id)
-            elif not self.adds_bos and self._outline.first_id is not None:
-                spec["post_processor"] = None
+            lacks_bos = self.adds_bos and not spec.get("post_processor")
+            has_spare_bos = not self.adds_bos and self._outline.first_id is not None
+            if lacks_bos or has_spare_bos or self.appended_ids != self._outline.last_ids:
+                spec["post_processor"] = self._post_processor()
         return spec
+
+    def _post_processor(self) -> build.Step | None:
+        first_ids = [self.bos_id] if self.adds_bos and self.bos_id is not None else []
+        before, after = ({self.spellings[id] or "": id for id in ids} for ids in (first_ids, self.appended_ids))
+        return build.enclosing(before, after) if before or after else None
 
     def json(self) -> bytes:
         """tokenizer.json with every token in it: the source's own file, unless its neighbours add some."""
@@ -292,7 +317,12 @@ class Tokenizer:
     def _config(self) -> dict[str, Any]:
         config: dict[str, Any] = {"tokenizer_class": compatibility.FAST_CLASS, "clean_up_tokenization_spaces": False}
         config["model_input_names"] = ["input_ids", "attention_mask"]
-        return config | self.role_tokens | ({"chat_template": self.chat_template} if self.chat_template else {})
+        if self.named_templates:
+            templates = {"default": self.chat_template, **self.named_templates}
+            config["chat_template"] = [{"name": name, "template": text} for name, text in templates.items() if text]
+        elif self.chat_template:
+            config["chat_template"] = self.chat_template
+        return config | self.role_tokens
 
     def _dump(self, value: Any, indent: int | None = None) -> bytes:
         with self._damage():

@@ -11,6 +11,7 @@ from ...common.fields import Fields
 from ...families import family_expressing, family_for
 from ...runtime_formats.checks import Same
 from ..base import KEEP_BOTH, Overrides, overridden
+from .generation import read_generation
 
 LOST = {
     "sliding_window": "The checkpoint stores no sliding window. If the model has one, add --set sliding_window=N.",
@@ -18,6 +19,7 @@ LOST = {
     "Give the true one with --set max_position_embeddings=N.",
 }
 """By the key that restores it, a warning about what a format cannot hold."""
+_TOKEN_IDS = {"bos_token_id": "bos_id", "eos_token_id": "stop_ids", "pad_token_id": "pad_id"}
 
 
 def apply_overrides(model: Model, overrides: Overrides, lost: str | None = None) -> Model:
@@ -25,6 +27,11 @@ def apply_overrides(model: Model, overrides: Overrides, lost: str | None = None)
     if lost and lost not in overrides:
         warning = Coded("value-assumed", LOST[lost].format(model.config.context))
         model = replace(model, warnings=(*model.warnings, warning))
+    ids = Fields({key: value for key, value in overrides.items() if key in _TOKEN_IDS}, "--set")
+    stated = read_generation([ids], None)
+    changes = {_TOKEN_IDS[key]: getattr(stated, _TOKEN_IDS[key]) for key in ids.values}
+    model = replace(model, generation=replace(model.generation, **changes))
+    overrides = {key: value for key, value in overrides.items() if key not in _TOKEN_IDS}
     if not overrides:
         return model
     adds_window = "sliding_window" in overrides and not any(each.window for each in model.config.find_all(Attention))

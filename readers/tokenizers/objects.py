@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ...canonical.tokenizer import Settings, Tokenizer
+from ...canonical.tokenizer import Tokenizer
 from ...common.errors import InputError
 from ...storage.local import LocalLocation
 from .find import find_tokenizer
@@ -25,7 +26,7 @@ def from_object(tokenizer: Any) -> Tokenizer:
                 f"Cannot read what {origin} saves. Pass a fast tokenizer, or the path of a tokenizer.json."
             )
         text, files = saved.json(), saved.files()
-        settings = Settings(saved.roles, saved.adds_bos, saved.chat_template, only_in_files=saved.only_in_files)
+        settings = replace(saved.settings, roles=saved.roles, adds_bos=saved.adds_bos)
     return Tokenizer("object", origin, lambda: json.loads(text), lambda: settings, lambda: files)
 
 

@@ -16,7 +16,7 @@ from ...storage.location import Location
 _TEMPLATE = "chat_template.jinja"
 _MORE_TEMPLATES = "additional_chat_templates"
 _TOKEN_LISTS = ("additional_special_tokens", "extra_special_tokens", "model_specific_special_tokens")
-_NOT_OBEYED = ("add_eos_token", "split_special_tokens", "do_lower_case")
+_NOT_OBEYED = ("split_special_tokens", "do_lower_case")
 _NAMES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.json", _TEMPLATE)
 
 
@@ -60,15 +60,17 @@ class Sidecars:
             named_tokens={name: token for file in files for name, token in _named_tokens(file)},
             leading_space=self.config.get("add_prefix_space", boolean, None),
             legacy=self.config.get("legacy", boolean, None),
-            only_in_files=list(self._only_in_files()),
+            only_in_files=[key for key in _NOT_OBEYED if self.config.get(key, boolean, False)],
+            named_templates=self._named_templates(),
+            adds_eos=self.config.get("add_eos_token", boolean, None),
         )
 
-    def _only_in_files(self) -> Iterator[str]:
-        yield from (key for key in _NOT_OBEYED if self.config.get(key, boolean, False))
-        yield from self._more_templates()
-        stated = self.config.raw("chat_template")
-        names = [entry.get("name") for entry in stated] if isinstance(stated, list) else []
-        yield from (f"chat template {name}" for name in names if name != "default")
+    def _named_templates(self) -> dict[str, str]:
+        """Files of their own replace those of the config."""
+        files = [self.folder / name for name in self._more_templates()]
+        found = {file.name.removesuffix(".jinja"): decode(file.read_bytes(), str(file)) for file in files}
+        found = found or self.config.get("chat_template", templates_by_name, {})
+        return {name: template for name, template in found.items() if name != "default"}
 
     def _chat_template(self) -> str | None:
         if (file := self.folder / _TEMPLATE).is_file():
@@ -106,12 +108,16 @@ def utf8(file: Location) -> bytes:
     return as_utf8(file.read_bytes(), str(file))
 
 
-def default_template(value: Any) -> str | None:
+def templates_by_name(value: Any) -> dict[str, str]:
     """A chat template is text, or several under names, of which "default" is for plain chats."""
     if isinstance(value, list) and all(isinstance(entry, dict) for entry in value):
         value = {str(entry.get("name")): entry.get("template") for entry in value}
-    value = value.get("default") if isinstance(value, dict) else value
-    return None if value is None else text(value)
+    named = value if isinstance(value, dict) else {"default": value}
+    return {name: text(template) for name, template in named.items() if template is not None}
+
+
+def default_template(value: Any) -> str | None:
+    return templates_by_name(value).get("default")
 
 
 def _content(value: Any) -> str:

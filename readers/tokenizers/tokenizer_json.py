@@ -61,12 +61,15 @@ def _pre_tokenizer(spec: Spec, byte_level: bool, origin: str) -> build.Step | No
 
 
 def _post_processor(spec: Spec, origin: str) -> build.Step | None:
-    match (spec.get("post_processor") or {"single": [{"seq": "A"}]})["single"]:
-        case [{"seq": "A"}]:
-            return None
-        case [{"ids": [id]}, {"seq": "A"}]:
-            return build.prepending({token["id"]: token["content"] for token in spec["added_tokens"]}[id], id)
-    raise _too_new(origin, "post_processor")
+    parts = (spec.get("post_processor") or {"single": [{"seq": "A"}]})["single"]
+    if [part.get("seq") for part in parts if "ids" not in part] != ["A"]:
+        raise _too_new(origin, "post_processor")
+    spellings = {token["id"]: token["content"] for token in spec["added_tokens"]}
+    text = [part.get("seq") for part in parts].index("A")
+    before, after = (
+        {spellings[id]: id for part in side for id in part["ids"]} for side in (parts[:text], parts[text + 1 :])
+    )
+    return build.enclosing(before, after) if before or after else None
 
 
 def _plain_patterns(value: Any) -> Any:

@@ -97,7 +97,7 @@ def test_further_chat_templates_travel(tmp_path):
     out, warnings = exported(templates.parent)
     assert AutoTokenizer.from_pretrained(out).chat_template == {"default": "plain", "tool_use": "tools!"}
     assert not warnings
-    assert "tool_use.jinja" in exported(templates.parent, "yalm")[1]
+    assert "template tool_use" in exported(templates.parent, "yalm")[1]
 
 
 @pytest.mark.parametrize("target", ["hf", "yalm"])
