@@ -62,7 +62,10 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _MODULES:
             raise AttributeError(f"module 'weightcast' has no attribute {name!r}")
-        return getattr(importlib.import_module(f".{_MODULES[name]}", __name__), name)
+        value = getattr(importlib.import_module(f".{_MODULES[name]}", __name__), name)
+        if not isinstance(value, type):
+            value = importlib.import_module(".app.keywords", __name__).naming_keywords(value)
+        return globals().setdefault(name, value)
 
     def __dir__() -> list[str]:
         return __all__

@@ -14,7 +14,7 @@ from types import FrameType
 
 import click
 
-from ..common.errors import StorageError, WeightcastError
+from ..common.errors import StorageError, WeightcastError, without_secrets
 from ..version import __version__
 from .printing import error_json, print_json, say
 from .repeats import refuse_lost_values
@@ -99,6 +99,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         code = 128 + (signal.SIGTERM if isinstance(error, _Terminated) else signal.SIGINT)
         resumable = arguments[:1] in (["export"], ["apply"], ["compat"])
         kind, message = "Interrupted", "Interrupted." + (" The same command resumes." if resumable else "")
+    message = without_secrets(message)
     if "--json" in arguments:
         with suppress(StorageError):  # The first failure says more.
             print_json(error_json(kind, message, code), ok=False)

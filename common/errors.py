@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import difflib
 import importlib
+import re
 from collections.abc import Iterable
 from types import ModuleType
+
+_URL = re.compile(r"(?<![A-Za-z0-9])([A-Za-z][A-Za-z0-9]+://?)(?:[^\s/?]*:[^\s/?]*@)?([^\s?]*)(?:\?\S*[^\s.,:;)'\"])?")
+"""The scheme, a user with a password, the address and the query. A URL that was taken for a path has one slash."""
 
 
 class WeightcastError(Exception):
@@ -45,6 +49,11 @@ class VerificationError(WeightcastError):
 def damaged(name: object, cause: str, state: str = "damaged") -> InputError:
     """For a file that a download or a copy has spoilt."""
     return InputError(f"{name} is {state}: {cause}. Download or copy it again.")
+
+
+def without_secrets(message: str) -> str:
+    """The message with the passwords and queries of its URLs left out, since that is where signatures travel."""
+    return _URL.sub(r"\1\2", message)
 
 
 def listing(names: Iterable[object], limit: int = 6) -> str:

@@ -21,7 +21,7 @@ def trained(tmp_path):
 
 @pytest.mark.parametrize("target", ["hf", "trtllm"])
 def test_a_head_bias_from_training_can_be_dropped_at_a_stated_cost(target, trained, tmp_path):
-    with pytest.raises(weightcast.UnsupportedError, match="--drop head-bias"):
+    with pytest.raises(weightcast.UnsupportedError, match=r'drop=\["head-bias"\]'):
         weightcast.export(trained, tmp_path / "out", target)
     report = weightcast.export(trained, tmp_path / "out", target, drop="head-bias", verify=True)
     assert "head.bias are up to 0.002" in " ".join(report.warnings)

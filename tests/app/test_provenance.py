@@ -58,10 +58,10 @@ def test_strict_counts_what_only_the_weights_show_also_of_an_export_that_is_up_t
     from weightcast.common.coded import Coded
 
     model = dataclasses.replace(weightcast.load("source"), checks=(lambda: [Coded("planted", "Found late.")],))
-    with pytest.raises(weightcast.InputError, match="--allow planted"):
+    with pytest.raises(weightcast.InputError, match=r'allow=\["planted"\]'):
         weightcast.export(model, "out", "hf", strict=True)
     weightcast.export(model, "out", "hf")
-    with pytest.raises(weightcast.InputError, match="--allow planted"):
+    with pytest.raises(weightcast.InputError, match=r'allow=\["planted"\]'):
         weightcast.apply(recipe("strict = true"))
     assert weightcast.apply(recipe('strict = true\nallow = "planted"', 'allow = ["more"]'))[0].status == "skipped"
 
@@ -179,4 +179,4 @@ def test_the_peak_of_planning_counts_but_an_earlier_one_does_not(monkeypatch):
 
 def test_what_the_bound_leaves_out_is_said():
     report = weightcast.export("source", "out", "hf", max_memory="100GB", verify=True)
-    assert any("does not bound --verify" in note for note in report.notes)
+    assert any("does not bound verify=True" in note for note in report.notes)

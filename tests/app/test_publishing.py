@@ -56,7 +56,7 @@ def interrupt(done, total):
 def test_an_existing_output_needs_force(export, tmp_path):
     export()
     old = contents(tmp_path)
-    with pytest.raises(weightcast.InputError, match=r"already holds an export\. Add --force"):
+    with pytest.raises(weightcast.InputError, match=r"already holds an export\. Add force=True"):
         export(seed=1)
     assert contents(tmp_path) == old
     export(seed=1, force=True)

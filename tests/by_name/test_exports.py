@@ -267,7 +267,7 @@ def test_modalities(model_type, tmp_path):
     edit_json(source / "preprocessor_config.json", size=8)
     report = weightcast.export(source, tmp_path / "default", "hf")
     if model_type == "gemma3":
-        assert "--modalities all" in report.warnings[0]
+        assert 'modalities="all"' in report.warnings[0]
         report = weightcast.export(source, tmp_path / "all", "hf", modalities="all")
     assert not report.warnings and "preprocessor_config.json" in {file.name for file in report.files}
     assert config_of(tmp_path / report.output) == config_of(source)

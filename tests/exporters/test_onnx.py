@@ -153,7 +153,7 @@ def test_only_ropes_that_depend_on_the_length_have_a_caveat(exported):
 
 
 def test_a_context_too_long_for_tables_is_refused(tmp_path):
-    with pytest.raises(weightcast.UnsupportedError, match="--set max_position_embeddings"):
+    with pytest.raises(weightcast.UnsupportedError, match=r'overrides=\{"max_position_embeddings"'):
         weightcast.export(tiny().path, tmp_path / "out", target="onnx", overrides={"max_position_embeddings": 10**9})
 
 

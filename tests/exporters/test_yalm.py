@@ -50,7 +50,7 @@ def test_upstream_takes_partial_rope_a_clamp_and_gelu(out):
 def test_a_window_caps_the_upstream_context(out):
     source = tiny("mistral-window")
     (warning,) = weightcast.export(source.path, out, "yalm", dtype="fp32").warnings
-    assert "11 tokens" in warning and "--profile extended" in warning
+    assert "11 tokens" in warning and 'profile="extended"' in warning
     assert Upstream(out).max_seq_len == 11
     np.testing.assert_allclose(Upstream(out).logits(IDS[:11]), source.logits(IDS[:11]), atol=2e-4)
 
@@ -102,7 +102,7 @@ def test_int8_is_within_half_a_step(out):
     steps = scales[1].repeat(64, axis=1)[:, :150]
     assert (np.abs(values[1] * steps - model["layers.0.mlp.experts.1.down.weight"].numpy()) <= 0.5001 * steps).all()
     assert tensors["model.layers.0.moegate.weight"].dtype == np.float32
-    with pytest.raises(weightcast.InputError, match="--dtype"):
+    with pytest.raises(weightcast.InputError, match="dtype="):
         weightcast.export(model, out, "yalm", quant="int8", dtype="bf16", force=True)
 
 
@@ -128,7 +128,7 @@ def test_sentencepiece_bytes_stay_spelled(out):
 
 
 def test_a_model_without_a_tokenizer_is_refused(out):
-    with pytest.raises(weightcast.InputError, match="--tokenizer"):
+    with pytest.raises(weightcast.InputError, match="tokenizer="):
         weightcast.export(random_model(tokenizer=None), out, "yalm")
 
 

@@ -10,13 +10,14 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import weightcast
 from support.folders import GONE, assert_computes, copied, edit_json, edit_tensors
 from support.models import CONTEXT, HEADS, IDS, ORIGINAL, reference_logits, tiny
+from weightcast.app.loading import load
 from weightcast.families.base.lookup import built_in_families
 
 YARN = ORIGINAL | {"rope_type": "yarn", "factor": 8.0}
 
 
 def modelled(source, **overrides):
-    model = weightcast.load(source, overrides=overrides)
+    model = load(source, overrides=overrides)  # Its messages name flags.
     model.require_modelled()
     return model
 

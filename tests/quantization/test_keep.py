@@ -28,7 +28,7 @@ def test_a_folder_keeps_every_bit(name, tmp_path):
     assert config_of(tmp_path / "kept") == config_of(source)
     by_default = weightcast.export(source, tmp_path / "default", "hf", dry_run=True)
     is_old = not name.startswith(("bnb", "compressed-int", "compressed-nvfp4", "compressed-mxfp4"))
-    assert any("--quant keep" in warning for warning in by_default.warnings) == is_old
+    assert any('quant="keep"' in warning for warning in by_default.warnings) == is_old
     assert by_default.options["quant"] == (None if is_old else "keep")
 
 

@@ -129,7 +129,7 @@ def test_a_folder_gives_its_one_model_or_lists_them(plain, tmp_path):
 def test_a_file_that_cannot_say_its_window_names_the_set_that_restores_it(plain, tmp_path):
     file = rewritten(plain, tmp_path / "model.gguf", {"llama.attention.sliding_window": None})
     [warning] = weightcast.load(file).warnings
-    assert warning.code == "window-unknown" and "--set sliding_window=N" in warning
+    assert warning.code == "window-unknown" and 'overrides={"sliding_window": N}' in warning
     report = weightcast.export(file, tmp_path / "hf", "hf", overrides={"sliding_window": 11})
     config = json.loads((tmp_path / "hf" / "config.json").read_text())
     assert (report.warnings, config["model_type"], config["sliding_window"]) == ((), "mistral", 11)

@@ -21,7 +21,7 @@ def test_the_pieces_give_the_original(tmp_path, pieces, heads):
     original, overrides = tiny("gpt1", n_head=heads), {} if heads == 12 else {"n_head": heads}
     source = write_gpt1(original.module, tmp_path / "source", pieces)
     report = assert_is_model(source, original, tmp_path / "out", overrides=overrides)
-    assert any("--set n_head" in warning for warning in report.warnings) != bool(overrides)
+    assert any('overrides={"n_head"' in warning for warning in report.warnings) != bool(overrides)
 
 
 @pytest.mark.parametrize("name", ["params_4.npy", "params_9.npy", "params_shapes.json"])

@@ -177,7 +177,7 @@ def test_stop_ids_come_from_both_files_with_the_tokenizers_own_first(tmp_path):
     ("config", "warning"),
     [
         ({"auto_map": {"AutoModelForCausalLM": "modeling_own.OwnModel"}}, "modeling_own.OwnModel"),
-        ({"sliding_window": 11}, "--set model_type=mistral"),
+        ({"sliding_window": 11}, 'overrides={"model_type": "mistral"}'),
     ],
 )
 def test_signs_of_another_model_are_warned_of(config, warning, tmp_path):

@@ -248,7 +248,7 @@ def test_an_adapter_in_a_subfolder_is_named_and_the_advice_merges_it(plain, tmp_
     source = copied(tmp_path)
     shutil.copytree(plain[0], source / "lora_adapter")
     (warning,) = weightcast.load(source).warnings
-    assert not assert_computes(source, plain[1], lora=re.search(r"--lora (\S+)\.$", warning)[1]).warnings
+    assert not assert_computes(source, plain[1], lora=re.search(r'lora="(\S+)"\.$', warning)[1]).warnings
 
 
 def test_an_adapter_saved_from_a_compiled_model(plain, adapter):

@@ -78,7 +78,7 @@ LLAMA_31 = {"vocab_size": 128256, "rope_theta": 5e5, "use_scaled_rope": True}
 def test_the_rope_factor_is_a_reported_guess_that_set_overrides(source, dim, layers, factor):
     model = weightcast.load(write_hollow(source, dim=dim, n_layers=layers, **LLAMA_31))
     assert model.config.layers[0].attention.rope.scaling.factor == factor
-    assert any(f"assumed {factor}" in warning and "--set rope_scaling.factor" in warning for warning in model.warnings)
+    assert any(f"assumed {factor}" in warning and '{"rope_scaling.factor"' in warning for warning in model.warnings)
     model = weightcast.load(source, overrides={"rope_scaling.factor": 5})
     assert model.config.layers[0].attention.rope.scaling.factor == 5
     assert not any("rope" in warning for warning in model.warnings)

@@ -51,7 +51,7 @@ def test_named_parts_give_the_original_despite_stale_metadata(opt, source, out, 
 def test_a_consolidated_file_needs_only_its_head_count(source, out, case):
     original = tiny(case)
     write_restored_metaseq(original.module, source)
-    with pytest.raises(InputError, match="--set num_attention_heads"):
+    with pytest.raises(InputError, match=r'overrides=\{"num_attention_heads"'):
         weightcast.load(source)
     assert_is_model(source / "restored.pt", original, out, overrides=HEAD_COUNT)
 

@@ -35,7 +35,7 @@ def test_a_repository_with_both_layouts_is_read_natively_only_if_that_file_is_na
 def test_a_missing_rope_base_is_a_reported_guess(tmp_path, window, theta):
     model = weightcast.load(write_mistral(tiny("mistral").module, tmp_path, rope_theta=None, sliding_window=window))
     assert model.config.layers[0].attention.rope.theta == theta
-    assert any("--set rope_theta" in warning for warning in model.warnings)
+    assert any('overrides={"rope_theta"' in warning for warning in model.warnings)
     assert weightcast.load(tmp_path, overrides={"rope_theta": 7}).config.layers[0].attention.rope.theta == 7
 
 

@@ -76,8 +76,8 @@ def test_the_way_back_to_hugging_face(case, overrides, tmp_path):
 
 def test_what_the_format_lost_is_said(tmp_path):
     tokenizer, context = weightcast.load(foreign_copy(tmp_path, "llama", "opennmt")).warnings
-    assert "--tokenizer" in tokenizer
-    assert "--set max_position_embeddings" in context
+    assert "tokenizer=" in tokenizer
+    assert 'overrides={"max_position_embeddings"' in context
 
 
 def test_the_subword_model_beside_a_checkpoint_gives_it_a_tokenizer(tmp_path):

@@ -82,7 +82,7 @@ def test_the_way_back_to_hugging_face(case, overrides, tmp_path):
     module = AutoModelForCausalLM.from_pretrained(tmp_path / "hf", attn_implementation="eager")
     np.testing.assert_allclose(reference_logits(module, range(9, 49)), tiny(case).logits(range(9, 49)), atol=2e-4)
     if "sliding_window" in overrides:
-        assert "--set sliding_window" in weightcast.load(checkpoint).warnings[0]
+        assert 'overrides={"sliding_window"' in weightcast.load(checkpoint).warnings[0]
         assert not report.warnings
 
 

@@ -39,7 +39,7 @@ def test_upstreams_table_is_matched_longest_first(upstream):
     model = weightcast.load(upstream)
     assert model.tokenizer.encode(text) == expected
     assert model.tokenizer.decode(expected[1:]) == text
-    assert "--tokenizer" in model.warnings[0]
+    assert "tokenizer=" in model.warnings[0]
 
 
 def test_longest_match_is_a_known_limit_and_a_wrong_table_a_fault(upstream):

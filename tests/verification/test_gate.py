@@ -26,7 +26,7 @@ def test_an_export_above_the_bound_is_not_published(tmp_path):
 
 def test_a_bound_that_cannot_be_measured_fails(tmp_path):
     weightcast.export(tiny().module, tmp_path / "out", "hf")
-    with pytest.raises(weightcast.VerificationError, match="--max-kl needs logits"):
+    with pytest.raises(weightcast.VerificationError, match="max_kl= needs logits"):
         weightcast.verify(tmp_path / "out", max_kl=1)
 
 
@@ -35,7 +35,7 @@ def test_a_text_that_cannot_be_scored_is_named(tmp_path):
     weightcast.export(tiny().path, tmp_path / "out", "hf", overrides={"model_type": "unknown"})
     [remark] = weightcast.verify(tmp_path / "out", verify_text=text).steps["logits"].not_checked
     assert str(text) in remark
-    with pytest.raises(weightcast.VerificationError, match="--max-kl was to be measured on"):
+    with pytest.raises(weightcast.VerificationError, match="max_kl= was to be measured on"):
         weightcast.verify(tmp_path / "out", verify_text=text, max_kl=1)
 
 

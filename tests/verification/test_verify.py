@@ -192,7 +192,7 @@ def test_without_a_source_the_rest_is_listed_as_not_checked(tmp_path):
     shutil.rmtree(source)
     report = weightcast.verify(tmp_path / "m.yalm")
     assert list(statuses(report).values()) == ["passed", "passed", *["not checked"] * 3]
-    assert "--source" in report.steps["values"].summary
+    assert "source=" in report.steps["values"].summary
 
 
 def test_nan_is_found_without_a_source(tmp_path):

@@ -22,9 +22,7 @@ REFUSED = {
     "falcon-rw": "scaled-alibi",
     "olmo": "qkv-clip",
     "nemotron": "relu2",
-    **dict.fromkeys(
-        ["llama-linear", "llama-dynamic", "llama-llama3", "llama-yarn", "phi3-longrope"], "--drop rope-scaling"
-    ),
+    **dict.fromkeys(["llama-linear", "llama-dynamic", "llama-llama3", "llama-yarn", "phi3-longrope"], "rope-scaling"),
 }
 TANH_GELU = {"phi", "gemma", "gpt2"}
 WINDOW = 11

@@ -164,5 +164,5 @@ def test_with_nothing_to_spare_blank_is_the_nul_byte_or_a_new_row(has_nul):
 
 def test_no_tokenizer_is_refused():
     Path(changed_copy(), "tokenizer.json").unlink()
-    with pytest.raises(weightcast.InputError, match="--tokenizer"):
+    with pytest.raises(weightcast.InputError, match="tokenizer="):
         export("source")

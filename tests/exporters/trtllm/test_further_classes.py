@@ -84,7 +84,7 @@ def test_any_other_family_is_right_or_refused(case, tmp_path):
         ("falcon-40b", {"layer_norm_epsilon": 1e-3}, {}, "a norm epsilon of 0.001"),
         ("bloom", {}, {"pp": 2}, "BloomForCausalLM has no pipeline stages"),
         ("cohere", {}, {"tp": 2, "parallel_embedding": "hidden"}, "always splits the embedding by vocab"),
-        ("qwen2-moe", {}, {"tp": 6, "moe_ep": 2}, "These --tp values work: 1, 2, 4"),
+        ("qwen2-moe", {}, {"tp": 6, "moe_ep": 2}, "These tp= values work: 1, 2, 4"),
         ("deepseek-v2", {}, {"quant": "int8-wo"}, "cannot load quantised latent attention"),
         ("qwen2-moe", {}, {"quant": "int4-group"}, "shared expert"),
         ("stablelm-12b", {}, {}, "parallel-block"),

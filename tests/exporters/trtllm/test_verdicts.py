@@ -111,7 +111,7 @@ def test_windows_go_to_the_server(case, sizes, tmp_path):
 )
 def test_an_fp32_source_gets_a_note(dtype, options, noted, tmp_path):
     report = weightcast.export(tiny(dtype=dtype).path, tmp_path, "trtllm", dry_run=True, **options)
-    assert any("--dtype fp16 or bf16" in note for note in report.notes) == noted
+    assert any('dtype="fp16" or bf16' in note for note in report.notes) == noted
 
 
 def test_the_builder_is_given_a_local_folder():
@@ -143,7 +143,7 @@ def test_the_folder_and_its_command(tmp_path):
 
 def test_a_tokenizer_is_optional(tmp_path):
     report = weightcast.export(replace(weightcast.load(tiny().path), tokenizer=None), tmp_path, "trtllm")
-    assert "--tokenizer" in report.notes[-1] and not list(tmp_path.glob("tokenizer*"))
+    assert "tokenizer=" in report.notes[-1] and not list(tmp_path.glob("tokenizer*"))
 
 
 @pytest.mark.parametrize("case", ["llama-biases", "mixtral"])
