@@ -18,8 +18,9 @@ from ..schemes import UNCALIBRATED_CACHE, QuantOptions, kv_scales, parse_scheme
 from .as_stored import as_stored
 from .form import prepare, stored_form
 from .quant.choice import keeps
+from .quant.headers import header_metadata
 from .quant.keep import keep
-from .quant.layouts import MODELOPT_SCHEMES
+from .quant.layouts import KV_CACHE_SCHEMES
 from .quant.rounding import quantize
 from .respelled import config_file, fit, respelled
 from .shards import weight_files
@@ -28,7 +29,7 @@ from .usage import loading_code
 
 __all__ = ["EXPORTER", "config_file", "fit"]
 
-_QUANT = ("keep", "none", "fp8-block", *MODELOPT_SCHEMES)
+_QUANT = ("keep", "none", "fp8-block", "fp8", "fp8-static", "nvfp4")
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class HfOptions(QuantOptions):
     )
     quant: str | None = option(
         None,
-        "Keep a quantised source's codes, multiply them out, or round to a scheme. fp8-block needs no data.",
+        "Keep a quantised source's codes, dequantise them, or round to a scheme. fp8 and fp8-block need no data.",
         kind=lambda value: parse_scheme(value, _QUANT),
         choices=_QUANT,
     )
@@ -46,7 +47,7 @@ class HfOptions(QuantOptions):
 
 def check(model: Model, options: HfOptions) -> list[str]:
     options.refuse_contradictions(model)
-    if options.kv_cache and options.quant not in MODELOPT_SCHEMES:
+    if options.kv_cache and options.quant not in KV_CACHE_SCHEMES:
         raise InputError("A folder declares its kv cache only with --quant fp8-static, nvfp4 or fp8. Add one of those.")
     if not stored_form(model, options):
         fit(model)
@@ -76,7 +77,7 @@ def plan(model: Model, options: HfOptions, name: str) -> Plan:
     return Plan(
         [
             *(OutputFile(path, [data]) for path, data in files.items()),
-            *weight_files(contents.take_rounded(), options.max_shard_size),
+            *weight_files(contents.take_rounded(), options.max_shard_size, header_metadata(model) if is_kept else {}),
         ],
         lambda path: [shlex.join([*command, path])],
         warnings=contents.warnings,

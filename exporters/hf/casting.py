@@ -13,7 +13,7 @@ from ...tensors.dtypes import F32, DType
 from ...tensors.tensor import Tensor
 from .delicate import delicate_names
 
-_CODES = re.compile(r"weight|qweight|weight_packed|W_q|trellis")
+_CODES = re.compile(r"weight|qweight|weight_packed|W_q|trellis|_weight_qdata|_data")
 
 
 def dtype_of(tensor: Tensor, spec: TensorSpec, asked: DType | None, usual: DType) -> DType:

@@ -9,7 +9,7 @@ from ...canonical.model import Model
 from ...common.errors import InputError, UnsupportedError
 from ...runtime_formats.quantized import without_losses
 from ..base import Options
-from .quant.choice import keeps, with_floats
+from .quant.choice import keeps, undoes, with_floats
 
 _TEXT_BY_DEFAULT = ("gemma3",)
 
@@ -41,7 +41,7 @@ def prepare(model: Model, options: Options) -> Model:
         return model
     losses = checkpoint.reading.losses if checkpoint.reading else ()
     model = replace(model, warnings=tuple(warning for warning in model.warnings if warning not in losses))
-    if getattr(options, "quant", None) and not is_kept:
+    if undoes(model, options):
         model = with_floats(model, checkpoint)
     return replace(model, tokenizer=None) if _has_foreign_tokenizer(model, checkpoint) else model
 

@@ -13,15 +13,16 @@ _METADATA = {"format": "pt"}
 _NEXT_LINE = ",\n    "
 
 
-def weight_files(tensors: Iterable[tuple[str, Tensor]], limit: int) -> list[OutputFile]:
-    """One file, or shards and their index."""
+def weight_files(tensors: Iterable[tuple[str, Tensor]], limit: int, metadata: Mapping[str, str]) -> list[OutputFile]:
+    """One file, or shards and their index. Each has all of the `metadata` in its header."""
+    metadata = {**_METADATA, **metadata}
     shards = shards_of(tensors, limit)
     if len(shards) == 1:
-        return [safetensors_file("model.safetensors", shards[0], _METADATA)]
+        return [safetensors_file("model.safetensors", shards[0], metadata)]
     files, lines = [], []
     for number, shard in enumerate(shards, 1):
         name = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        files.append(safetensors_file(name, shard, _METADATA))
+        files.append(safetensors_file(name, shard, metadata))
         lines += packed(_weight_map_lines(shard, name, is_last=number == len(shards)))
     total = sum(tensor.nbytes for shard in shards for tensor in shard.values())
     opening = f'{{\n  "metadata": {{\n    "total_size": {total}\n  }},\n  "weight_map": {{\n    '

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import re
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from ...canonical.model import Model
 from ...common.errors import UnsupportedError, listing
@@ -15,6 +12,7 @@ from ...families import Family, all_families, family_for, family_named
 from ...families.base.wrapper import BESIDE, TEXT_CONFIG, WITHIN, Place, Wrapper
 from ...runtime_formats.quantized import is_quantized
 from ...runtime_formats.quantized.declaration import SIDE_FILES
+from ...runtime_formats.quantized.module_names import without_holder
 from .model import read_again
 
 _TOWER = r"(model\.)?(vision_tower|vision_model|multi_modal_projector|connector|image_newline)\b"
@@ -46,7 +44,8 @@ def text_model_of(model: Model) -> Model:
     config |= {"model_type": inner.get("model_type") or family.model_type, "architectures": [family.architecture]}
     config["tie_word_embeddings"] = not any(name.startswith("lm_head.") for name in own) and _is_tied(fields, wrapper)
     if config.get("quantization_config"):
-        config["quantization_config"] = _with_names_moved(config["quantization_config"], place)
+        holder = next(part for part in place.base.split(".") if part != "model")
+        config["quantization_config"] = without_holder(config["quantization_config"], holder, own)
     left_behind = (*checkpoint.weight_files, *SIDE_FILES, *_OF_THE_OTHER_PARTS)
     alone = replace(checkpoint, config=config, tensors=own, reading=None, weight_files=left_behind)
     return read_again(model, alone)
@@ -73,8 +72,3 @@ def _is_tied(fields: Fields, wrapper: Wrapper) -> bool:
 
 def _moved(name: str, place: Place) -> str:
     return name.replace(place.base, "model.", 1).replace(place.head, "lm_head", 1)
-
-
-def _with_names_moved(declaration: Mapping[str, Any], place: Place) -> Any:
-    """A quantization_config lists the modules that it leaves alone."""
-    return json.loads(json.dumps(declaration).replace(place.base, "model.").replace(place.head, "lm_head"))

@@ -1,7 +1,8 @@
 """The ways in which Hugging Face checkpoints store quantised matrices, in both directions.
 
 Which modules are quantised, and how, is decided by the tensors: heads and routers usually stay as they were, schemes
-may be mixed, and a config may be left over from a model that has since been dequantised.
+may be mixed, and a config may be left over from a model that has since been dequantised. But some declarations are
+in force without any codes, as they round activations, or the weights at run time.
 """
 
 from __future__ import annotations
@@ -19,7 +20,14 @@ from ...storage.location import Location
 from ...tensors.dtypes import E4M3, E5M2
 from ...tensors.tensor import Tensor
 from .bitsandbytes import take_bitsandbytes
-from .declaration import Declaration, read_declaration, refuse_by_tensor_names
+from .declaration import (
+    Declaration,
+    effect_on_floats,
+    read_declaration,
+    refuse_by_tensor_names,
+    refuse_rounding_at_run_time,
+    stated_in,
+)
 from .fp4 import take_mxfp4, take_nvfp4
 from .fp8 import take_fp8
 from .gptq_awq import take_gptq_or_awq
@@ -66,8 +74,8 @@ def scales_warning(count: int) -> str:
 def dequantised_warning(schemes: Collection[str]) -> str:
     return Coded(
         _DEQUANTISED,
-        f"The checkpoint is quantised ({', '.join(sorted(schemes))}). Its matrices are multiplied out, which does not "
-        "restore what rounding took. With hf and trtllm, --quant keep carries them over as they are.",
+        f"The checkpoint is quantised ({', '.join(sorted(schemes))}). Its matrices are dequantised, which does not "
+        "restore what rounding took.",
     )
 
 
@@ -93,12 +101,21 @@ def is_quantized(stored: Mapping[str, Tensor]) -> bool:
     return any(name.endswith(_CODES) or ".quant_state." in name for name in whole_numbers)
 
 
+def is_in_force(stored: Mapping[str, Tensor], config: Fields) -> bool:
+    """Whether a consumer computes anything quantised: there are codes, or the declaration needs none."""
+    if is_quantized(stored):
+        return True
+    if (stated := stated_in(config)).values:
+        return effect_on_floats(stated) is not None
+    return any(name.endswith((".k_scale", ".kv_scale")) for name in stored)  # A side file declares these.
+
+
 def decode(stored: Mapping[str, Tensor], config: Fields, folder: Location | None, where: str) -> Decoded:
     """`config` is config.json, and `folder` holds the side files in which some tools declare their scheme."""
     plain = dict(stored)
     run_time_scales = {name: plain.pop(name) for name in stored if name.endswith(_RUN_TIME_SCALES)}
     if not is_quantized(stored):
-        config.raw("quantization_config")
+        refuse_rounding_at_run_time(stated_in(config))
         return Decoded(plain, {}, run_time_scales, Declaration())
     declared = read_declaration(config, folder)
     refuse_by_tensor_names(stored, where)

@@ -21,6 +21,9 @@ _COMPRESSED_FORMATS = (
     *("float-quantized", "naive-quantized", "int-quantized", "pack-quantized"),
     *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mixed-precision"),
 )
+_AUTO_ROUND = ("auto-round", "auto_round", "intel/auto-round")
+_ONLY_OF_CODES = ("fp8", "fbgemm_fp8", "mxfp4", "bitsandbytes", "gptq", "awq", *_AUTO_ROUND)
+"""Methods that are nothing without the codes that weightcast knows them by."""
 _TELLTALES = {
     (".q_invperm", ".trellis"): "ExLlama's packing",
     (".biases",): "MLX's packing",
@@ -52,11 +55,48 @@ class Declaration:
     weight_only: bool = False
 
 
+def stated_in(config: Fields) -> Fields:
+    """The declaration in config.json, which is empty if there is none."""
+    for section in (config, config.section("text_config")):
+        for key in ("quantization_config", "compression_config"):
+            if section.raw(key):
+                return section.section(key)
+    return config.section("quantization_config")
+
+
+def effect_on_floats(stated: Fields) -> Literal["weights", "activations"] | None:
+    """What a declaration makes its consumer round or transform, although the weights are stored as floats.
+
+    None if it only tells of codes. It is then left over from a model that has since been dequantised.
+    """
+    method = stated.get("quant_method", text, "fp8").lower()
+    if "quant_algo" in stated or method.startswith("modelopt"):
+        has_cache = stated.raw("kv_cache_scheme") or stated.raw("kv_cache_quant_algo")
+        return "activations" if has_cache and not stated.raw("quant_algo") else None
+    if method != "compressed-tensors":
+        return None if method in _ONLY_OF_CODES else "weights"
+    if _is_transformed_or_sparse(stated):
+        return "weights"
+    listed = stated.section("config_groups")
+    groups = [listed.section(name) for name in listed.values]
+    if any(group.raw("weights") for group in groups):
+        is_packed = stated.get("format", text, "dense") not in ("dense", "fakequant")
+        return None if is_packed and stated.raw("quantization_status") != "frozen" else "weights"
+    return "activations" if groups or stated.raw("kv_cache_scheme") else None
+
+
+def refuse_rounding_at_run_time(stated: Fields) -> None:
+    if effect_on_floats(stated) == "weights":
+        raise UnsupportedError(
+            f"{stated.origin} has a quantization_config of {stated.raw('quant_method')}, which changes what the stored "
+            "weights compute, in a way that weightcast cannot undo. If they are plain weights and it is left over, "
+            f"add --set {stated.prefix.removesuffix('.')}=null."
+        )
+
+
 def read_declaration(config: Fields, folder: Location | None) -> Declaration:
     """An undeclared checkpoint counts as FP8, since its tensors tell all but the size of a block."""
-    fields, method = config.section("quantization_config"), None
-    if not fields.values:
-        fields = config.section("text_config").section("quantization_config")
+    fields, method = stated_in(config), None
     if not fields.values and folder and (side := next((n for n in SIDE_FILES if (folder / n).is_file()), None)):
         fields, method = read_fields(folder / side), SIDE_FILES[side]
     if any(fields.get(f"load_in_{bits}bit", boolean, False) for bits in (4, 8)):
@@ -76,6 +116,8 @@ def read_declaration(config: Fields, folder: Location | None) -> Declaration:
             return Declaration(packing=_gptq(fields))
         case "awq":
             return Declaration(packing=_awq(fields))
+        case _ if method in _AUTO_ROUND:
+            return Declaration(packing=_auto_round(fields))
     raise _refusal(fields.origin, method)
 
 
@@ -101,13 +143,18 @@ def _blocks(fields: Fields, key: str) -> tuple[tuple[int, int], ...]:
     raise InputError(f"{fields.origin}: {fields.prefix}{key} must be two sizes. Correct that file.")
 
 
+def _is_transformed_or_sparse(fields: Fields) -> bool:
+    is_sparse = fields.section("sparsity_config").get("format", text, "dense") != "dense"
+    return is_sparse or bool(fields.raw("transform_config"))
+
+
 def _compressed_tensors(fields: Fields) -> Declaration:
     listed = fields.section("config_groups")
     groups = [listed.section(name) for name in listed.values]
     for stored_as in (fields.get("format", text, "dense"), *(group.get("format", text, None) for group in groups)):
         if stored_as not in (*_COMPRESSED_FORMATS, None):
             raise _refusal(fields.origin, f"compressed-tensors in the format {stored_as}")
-    if fields.raw("transform_config") or fields.section("sparsity_config").get("format", text, "dense") != "dense":
+    if _is_transformed_or_sparse(fields):
         raise _refusal(fields.origin, "compressed-tensors' transforms or sparse storage")
     blocks, integers = list[tuple[int, int]](), []
     for weights in (group.section("weights") for group in groups):
@@ -158,3 +205,15 @@ def _awq(fields: Fields) -> Packing:
         raise _refusal(fields.origin, f"AWQ in the format {other}")
     group = fields.get("group_size", integer, None) or fields.get("q_group_size", integer, 128)
     return Packing("AWQ", group if group > 0 else None)
+
+
+def _auto_round(fields: Fields) -> Packing:
+    """AutoRound only chooses the codes, and stores them as another tool does. Earlier releases name that `backend`."""
+    stored_as = fields.get("packing_format", text, None) or fields.get("backend", text, "auto_round:auto_gptq")
+    group = fields.get("group_size", integer, 128)
+    match stored_as.removeprefix("auto_round:"):
+        case "auto_gptq":
+            return Packing("GPTQ", group if group > 0 else None, "less-one")
+        case "auto_awq" if fields.get("bits", count, 4) == 4:
+            return Packing("AWQ", group if group > 0 else None)
+    raise _refusal(fields.origin, f"AutoRound in the format {stored_as}")

@@ -2,39 +2,87 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from ....canonical.checkpoint import Checkpoint
 from ....canonical.model import Model
-from ....common.errors import InputError
+from ....common.errors import InputError, UnsupportedError, listing
 from ....common.fields import Fields
-from ....runtime_formats.quantized import Decoded, decode, is_quantized, undeclared
-from ....runtime_formats.quantized.declaration import SIDE_FILES
-from ....tensors.quantized import OnGrid
-from ....tensors.quantized_views import quantized_under
+from ....families.naming import Slot
+from ....runtime_formats.quantized import Decoded, decode, is_in_force, undeclared
+from ....runtime_formats.quantized.declaration import SIDE_FILES, stated_in
+from ....tensors.quantized import OnGrid, Parts
+from ....tensors.quantized_views import parts_of, quantized_under, simplified
 from ....tensors.reading import ancestry
+from ....tensors.tensor import Tensor
 from ...base import Options
+from ..respelled import fit
+from .linears import find_linears
 
-_DEQUANTISED_BY_DEFAULT = {"fp8", "fp8-block", "fp8-static", "gptq", "awq"}
-"""In the families that `export hf` respells. Programs written before `keep` existed rely on getting floats."""
+INSTEAD = "Use --quant none for floats, or --quant fp8 to round them anew."
 
 
 def quantized_checkpoint(model: Model) -> Checkpoint | None:
     """The quantised Hugging Face checkpoint that the model comes from, if any."""
     checkpoint = model.quantization.base or model.checkpoint
-    return checkpoint if checkpoint and is_quantized(checkpoint.tensors) else None
+    if checkpoint and is_in_force(checkpoint.tensors, Fields(checkpoint.config, "The config")):
+        return checkpoint
+    return None
 
 
 def keeps(model: Model, options: Options) -> bool:
+    """By default codes are kept, unless an adapter changed them: rounding again would take most of that change away."""
     quant, checkpoint = getattr(options, "quant", None), quantized_checkpoint(model)
     if quant == "keep":
         return bool(checkpoint) or any(isinstance(each, OnGrid) for each in ancestry(model.tensors.values()))
-    if quant or not checkpoint:
+    if quant or model.quantization.base:
         return False
-    if not (checkpoint.reading and checkpoint.reading.is_respelled) or options.modalities == "all":
+    return bool(checkpoint) or (model.layout == "trtllm" and _has_layers_for_codes(model))
+
+
+def undoes(model: Model, options: Options) -> bool:
+    """Whether the checkpoint is to lose its codes and its declaration. One that is left over would stop consumers."""
+    if keeps(model, options):
+        return False
+    if getattr(options, "quant", None):
         return True
-    return any(each.parts.scheme not in _DEQUANTISED_BY_DEFAULT for each in quantized_under(model.tensors.values()))
+    checkpoint = model.checkpoint
+    return bool(model.is_modelled and checkpoint and stated_in(Fields(checkpoint.config, "The config")).values)
+
+
+def _has_layers_for_codes(model: Model) -> bool:
+    """A rank's zero points need not be whole numbers, as a folder's are."""
+    found = list(quantized_under(model.tensors.values()))
+    if not found or any(each.parts.zeros for each in found):
+        return False
+    try:
+        model, family, config = fit(model)
+        slots = family.namings[0].slots(model.config)
+        kept_parts({name: tensor for name, _, tensor in slots.write(model.tensors)}, slots, config)
+    except UnsupportedError:
+        return False
+    return True
+
+
+def kept_parts(
+    tensors: Mapping[str, Tensor], slots: Mapping[str, Slot] | None, config: Mapping[str, Any]
+) -> dict[str, Parts]:
+    """The codes and scales of each weight, for a source in another layout. A folder has one scheme for all."""
+    kept: dict[str, Parts] = {}
+    for name, weight, _ in find_linears(tensors, slots, config):
+        parts = parts_of(weight)
+        if (parts := parts and simplified(parts)) and not parts.input_factors:
+            kept[name] = parts
+    kinds = {(parts.scheme, parts.bits, parts.group if parts.scales.columns > 1 else 0) for parts in kept.values()}
+    lost = [name for name, tensor in tensors.items() if name not in kept and any(quantized_under([tensor]))]
+    if lost or len(kinds) != 1:
+        raise UnsupportedError(
+            f"A Hugging Face folder has no layer for the codes of {listing(lost, 2) or 'this source'}. {INSTEAD}"
+        )
+    return kept
 
 
 def decoded(model: Model, checkpoint: Checkpoint) -> Decoded:

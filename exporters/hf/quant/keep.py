@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import json
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from ....canonical.checkpoint import Checkpoint
 from ....canonical.model import Model
@@ -13,20 +13,18 @@ from ....common.errors import UnsupportedError, listing
 from ....runtime_formats.quantized import DECLARING_KEYS
 from ....runtime_formats.quantized.declaration import SIDE_FILES
 from ....runtime_formats.quantized.module import Module
+from ....runtime_formats.quantized.module_names import HOLDER, cut_holder, without_holder
 from ....runtime_formats.text import json_bytes, read_json
 from ....tensors.dtypes import F32
 from ....tensors.measured import peak_of
-from ....tensors.quantized import Parts
-from ....tensors.quantized_views import is_view_of_quantized, parts_of, quantized_under, simplified
+from ....tensors.quantized_views import is_view_of_quantized
 from ....tensors.tensor import Tensor
 from ...schemes import gpu_note
 from ..contents import Contents
 from . import layouts
-from .choice import decoded, quantized_checkpoint, schemes_of
-from .linears import find_linears, fused_name, left_in_floats
+from .choice import INSTEAD, decoded, kept_parts, quantized_checkpoint, schemes_of
+from .linears import fused_name, left_in_floats
 from .rounding import kv_cache_tensors, replace_weights
-
-_INSTEAD = "Use --quant none for floats, or --quant fp8-block to round them anew."
 
 
 def keep(contents: Contents, model: Model, is_as_stored: bool) -> None:
@@ -46,13 +44,13 @@ def _in_form_of(base: Checkpoint, contents: Contents, model: Model) -> None:
     left_out = set(base.reading.left_out) if base.reading and is_text_alone else set()
 
     def renamed(text: str) -> str:
-        return text.replace("language_model.", "") if is_text_alone else text
+        return cut_holder(text, HOLDER) if is_text_alone else text
 
     stored = {name: tensor for name, tensor in base.tensors.items() if name not in found.plain and name not in left_out}
     modules = {name: module for name, module in found.modules.items() if renamed(name) in contents.tensors}
     stems = {name.removesuffix(".weight") for name in left_out} | {name.rpartition(".")[0] for name in left_out}
     if lost := [name for name in found.modules if name not in modules and name.removesuffix(".weight") not in stems]:
-        raise UnsupportedError(f"The changed model is written under other names than {listing(lost, 2)}. {_INSTEAD}")
+        raise UnsupportedError(f"The changed model is written under other names than {listing(lost, 2)}. {INSTEAD}")
     weights = {
         name: _as_stored(contents.tensors[renamed(name)], contents, renamed(name), modules[name]) for name in modules
     }
@@ -63,7 +61,7 @@ def _in_form_of(base: Checkpoint, contents: Contents, model: Model) -> None:
             stored |= modules[name].store(weights[name], peak)
     replace_weights(contents, {renamed(name): {} for name in modules})
     contents.tensors |= {renamed(name): tensor for name, tensor in stored.items()}
-    _declare_as(base, contents, model, renamed)
+    _declare_as(base, contents, model, is_text_alone)
     if changed:
         calibrated = " Its activation scales were calibrated without the adapter." if found.run_time_scales else ""
         contents.warnings.append(
@@ -79,7 +77,7 @@ def _as_stored(weight: Tensor, contents: Contents, name: str, module: Module) ->
     slot = (contents.slots or {}).get(name)
     weight = weight.T if module.is_out_by_in and slot and slot.is_transposed else weight
     if weight.shape != module.weight.shape:
-        raise UnsupportedError(f"The adapter resizes {name}, which is quantised. {_INSTEAD}")
+        raise UnsupportedError(f"The adapter resizes {name}, which is quantised. {INSTEAD}")
     return weight
 
 
@@ -94,34 +92,27 @@ def _sharing_a_scale(modules: Mapping[str, Module], is_changed: Callable[[str], 
     return [names for names in sets.values() if any(map(is_changed, names))]
 
 
-def _declare_as(base: Checkpoint, contents: Contents, model: Model, renamed: Callable[[str], str]) -> None:
+def _declare_as(base: Checkpoint, contents: Contents, model: Model, is_text_alone: bool) -> None:
+    def renamed(declaration: Any) -> Any:
+        return without_holder(declaration, HOLDER, contents.tensors) if is_text_alone else declaration
+
     inner = base.config.get("text_config") or {}
     for section, target in (
         (inner, contents.config.get("text_config", contents.config)),
         (base.config, contents.config),
     ):
-        target |= {key: json.loads(renamed(json.dumps(section[key]))) for key in DECLARING_KEYS if key in section}
+        target |= {key: renamed(section[key]) for key in DECLARING_KEYS if key in section}
     for name in SIDE_FILES:
         if model.folder and (model.folder / name).is_file():
-            contents.files[name] = json_bytes(json.loads(renamed(json.dumps(read_json(model.folder / name)))))
+            contents.files[name] = json_bytes(renamed(read_json(model.folder / name)))
 
 
 def _from_parts(contents: Contents, model: Model) -> None:
     """A source in another layout gets that of the tool which is usual for its scheme."""
-    kept: dict[str, Parts] = {}
-    for name, weight, _ in find_linears(contents.tensors, contents.slots, contents.config):
-        parts = parts_of(weight)
-        if (parts := parts and simplified(parts)) and not parts.input_factors:
-            kept[name] = parts
+    kept = kept_parts(contents.tensors, contents.slots, contents.config)
     floats = {name: tensor for name, tensor in contents.tensors.items() if name not in kept}
-    kinds = {(parts.scheme, parts.bits, parts.group if parts.scales.columns > 1 else 0) for parts in kept.values()}
-    lost = [name for name, tensor in floats.items() if any(quantized_under([tensor]))]
-    if lost or len(kinds) != 1:
-        raise UnsupportedError(
-            f"A Hugging Face folder has no layer for the codes of {listing(lost, 2) or 'this source'}. {_INSTEAD}"
-        )
     replace_weights(contents, {name: layouts.stored(name, parts) for name, parts in kept.items()})
     example = next(iter(kept.values()))
-    kv_scales = model.quantization.kv_scales if example.scheme in layouts.MODELOPT_SCHEMES else {}
+    kv_scales = model.quantization.kv_scales if example.scheme in layouts.KV_CACHE_SCHEMES else {}
     contents.tensors |= kv_cache_tensors(contents.slots or {}, kv_scales)
     layouts.declare(contents, example, left_in_floats(floats), bool(kv_scales))

@@ -27,7 +27,7 @@ _MODELOPT: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
     "nvfp4": ("NVFP4", {"dynamic": False, **_FP4}, {"dynamic": False, **_FP4}),
 }
 """ModelOpt's name for a scheme, and its description of the activations and of the weights."""
-MODELOPT_SCHEMES = tuple(_MODELOPT)
+KV_CACHE_SCHEMES = tuple(_MODELOPT)
 
 
 def stored(name: str, parts: Parts) -> dict[str, Tensor]:
