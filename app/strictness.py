@@ -35,7 +35,7 @@ class Strictness:
             step = report.steps[name]
             doubts = _unchecked(name, step)
             if caveats:
-                doubts += [each if isinstance(each, Coded) else Coded("known-limit", each) for each in step.shortfalls]
+                doubts += [each if isinstance(each, Coded) else Coded("known-limit", each) for each in step.limits]
                 doubts += report.warnings if name == "structure" else ()
             if found := self._objections(doubts):
                 failures = (f"--strict: {doubt} To accept it, add --allow {code_of(doubt)}." for doubt in found)

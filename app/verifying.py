@@ -73,8 +73,9 @@ def verify(
         except _NoSourceError as error:
             run.check(None)
             return strictness.judged(run.finish(str(error)), caveats=True)
-        dropped = drop_features(model, feature_names(drop) or (job.drop if job else ()))
-        run.check(dropped, transformers_reference(model) if reference == "transformers" else None)
+        features = feature_names(drop) or (job.drop if job else ())
+        dropped = drop_features(model, features)
+        run.check(dropped, transformers_reference(model) if reference == "transformers" else None, features)
         try:
             report = run.finish()
         except FailedVerificationError as error:

@@ -55,9 +55,11 @@ def command(out: str, as_json: bool, **arguments: Any) -> int:
 
 
 def _print(report: VerificationReport) -> None:
+    if report.compared_with:
+        say(f"Compared {report.output} with {report.compared_with}.")
     for name, step in report.steps.items():
         show(f"{name:<11}{step.status.upper() if step.failures else step.status:<13}{step.summary}")
-        marked = {"": step.failures, "known limit: ": step.shortfalls, "not checked: ": step.not_checked}
+        marked = {"": step.failures, "known limit: ": step.limits, "not checked: ": step.not_checked}
         for mark, lines in marked.items():
             for line in lines:
                 show(f"{'':<11}- {mark}{line}".replace("\n", "\\n"))

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import itertools
+import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from ..canonical.model import Origin
 from ..common.coded import code_of
 from ..common.errors import VerificationError
 
@@ -21,22 +23,17 @@ class Step:
     """ "reported" is for figures that are not judged."""
     summary: str
     failures: tuple[str, ...] = ()
-    shortfalls: tuple[str, ...] = ()
+    limits: tuple[str, ...] = ()
     """Where the target is known to differ from the source."""
     not_checked: tuple[str, ...] = ()
     figures: Mapping[str, float] = field(default_factory=dict)
-
-    @property
-    def limits(self) -> tuple[str, ...]:
-        """The shortfalls, under their key in the JSON."""
-        return self.shortfalls
 
     def to_dict(self) -> dict[str, Any]:
         return {
             "status": self.status,
             "summary": self.summary,
             "failures": self.failures,
-            "limits": self.shortfalls,
+            "limits": self.limits,
             "not_checked": self.not_checked,
             "figures": dict(self.figures),
         }
@@ -62,6 +59,19 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def described(origin: Origin, dropped: Iterable[str] = ()) -> str:
+    """A source and what was applied to it, which a manifest may have asked for unseen."""
+    changes = [f"the adapter {adapter} merged" for adapter in origin.loras]
+    if origin.config:
+        changes.append(f"the config of {origin.config}")
+    if origin.tokenizer:
+        changes.append(f"the tokenizer of {origin.tokenizer}")
+    changes += [f"--set {key}={json.dumps(value, default=str)}" for key, value in origin.overrides.items()]
+    changes += [f"--drop {feature}" for feature in dropped]
+    source = origin.source or "a model in memory"
+    return f"{source}, with {', '.join(changes)}" if changes else source
+
+
 @dataclass(frozen=True)
 class VerificationReport:
     output: str
@@ -71,6 +81,8 @@ class VerificationReport:
     """By the names of `STEPS`, in that order."""
     warnings: tuple[str, ...]
     seconds: float
+    compared_with: str | None = None
+    """The source and all that was applied to it, in words. None if there was no source."""
 
     @property
     def ok(self) -> bool:
@@ -85,6 +97,7 @@ class VerificationReport:
             "output": self.output,
             "target": self.target,
             "source": self.source,
+            "compared_with": self.compared_with,
             "steps": {name: step.to_dict() for name, step in self.steps.items()},
             "warnings": self.warnings,
             "warning_codes": [code_of(warning) for warning in self.warnings],

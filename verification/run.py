@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ from .checksums import check_checksums
 from .export import Export
 from .gate import Gate
 from .logits import check_logits
-from .report import STEPS, FailedVerificationError, Step, VerificationReport, judged
+from .report import STEPS, FailedVerificationError, Step, VerificationReport, described, judged
 from .rules import TargetRules
 from .structure import check_structure
 from .targets import DEFAULT_RULES, recognised_target, rules_of
@@ -50,6 +50,7 @@ class Verification:
         self._pool: Executor = self._resources.enter_context(worker_pool(min(usable_cores(), MOST_THREADS)))
         self._steps: dict[str, Step] = {}
         self._source: str | None = None
+        self._compared_with: str | None = None
         self._manifest: Manifest | None = None
         self._warnings: tuple[str, ...] = ()
 
@@ -74,10 +75,11 @@ class Verification:
             self._steps["checksums"] = Step("not checked", "there is no manifest")
         return manifest
 
-    def check(self, source: Model | None, reference: Reference | None = None) -> None:
+    def check(self, source: Model | None, reference: Reference | None = None, dropped: Sequence[str] = ()) -> None:
         """Every step after the checksums. Without a source, that is the structure alone."""
         target = self._target = self._target or self._detect_target()
         self._source = source.origin.source if source else None
+        self._compared_with = described(source.origin, dropped) if source else None
         steps, pool, rules = self._steps, self._pool, self._rules(target)
         if rules is None:
             steps["structure"] = Step("not checked", f"no reader is installed for the target {target}")
@@ -110,7 +112,9 @@ class Verification:
         steps = {name: self._steps.get(name, Step("not checked", why_not)) for name in STEPS}
         steps["logits"] = self._gate.judged(steps["logits"])
         seconds = round(time.perf_counter() - self._started, 3)
-        report = VerificationReport(str(self._location), self._target, self._source, steps, self._warnings, seconds)
+        report = VerificationReport(
+            str(self._location), self._target, self._source, steps, self._warnings, seconds, self._compared_with
+        )
         if not report.ok:
             raise FailedVerificationError(report)
         return report

@@ -7,11 +7,15 @@ from contextlib import suppress
 
 from ..canonical.model import Model
 from ..canonical.tokenizer import Tokenizer
+from ..canonical.tokenizer.spec import steps
 from ..common.errors import InputError, UnsupportedError, listing
 from ..runtime_formats.checks import AGAIN
 from .export import Export
 from .report import Step, first_difference, judged
 from .sample import TEXTS
+
+_RESPELLED_STEPS = ("Prepend", "Replace")
+"""transformers 5 saves these steps of a normalizer as a pre-tokenizer."""
 
 
 def check_tokens(export: Export, source: Model, check: Callable[[Export, Model, Tokenizer], Step]) -> Step:
@@ -62,6 +66,8 @@ def _tokenizer_faults(ours: Tokenizer, theirs: Tokenizer, rows: int | None, has_
         with suppress(UnsupportedError):  # Not every kind of tokenizer has merges.
             if fault := first_difference(ours.each_merge(), theirs.each_merge()):
                 yield f"{ours.origin}: merge {fault}"
+    if ours.kind == "tokenizer.json":
+        yield from _lost_steps(ours, theirs)
     ours = ours.for_texts(texts_for(theirs, rows))
     for text in texts_for(theirs, rows):
         if fault := first_difference(ours.encode(text), theirs.encode(text)):
@@ -79,6 +85,26 @@ def _tokenizer_faults(ours: Tokenizer, theirs: Tokenizer, rows: int | None, has_
             yield f"{ours.origin}: the {name} token has the id {ours.roles[role]}, not {theirs.roles[role]}."
     if ours.chat_template != theirs.chat_template:
         yield f"{ours.origin}: the chat template is {'not that of the source' if ours.chat_template else 'missing'}."
+
+
+def _lost_steps(ours: Tokenizer, theirs: Tokenizer) -> Iterator[str]:
+    """What our texts may not show: tokenizers 1.x, for one, needs no decoder for bytes, though transformers does."""
+    for stage in ("normalizer", "decoder"):
+        kept, wanted = ({step.get("type") for step in steps(each.pipeline.get(stage))} for each in (ours, theirs))
+        respelled = _RESPELLED_STEPS if stage == "normalizer" else ()
+        if lost := wanted.difference(kept, respelled):
+            yield f"{ours.origin}: its {stage} lacks the source's {listing(lost)}."
+    unwanted = () if theirs.adds_bos else (theirs.role_tokens.get("bos_token"),)
+    if lost := _added_around_a_text(theirs).difference(_added_around_a_text(ours), unwanted):
+        yield f"{ours.origin}: its post_processor does not add {listing(lost)} to a text, as the source's does."
+
+
+def _added_around_a_text(tokenizer: Tokenizer) -> set[str]:
+    added: set[str] = set()
+    for step in steps(tokenizer.pipeline.get("post_processor")):
+        added.update(piece["SpecialToken"]["id"] for piece in step.get("single", ()) if "SpecialToken" in piece)
+        added.update(step[role][0] for role in ("cls", "sep") if role in step)
+    return added
 
 
 def _are_one_file(ours: Tokenizer, theirs: Tokenizer) -> bool:

@@ -56,4 +56,4 @@ def check_values(export: Export, rules: TargetRules, expectation: Expectation, p
         how = "within their rounding step" if any(each.changed for each in compared) else "exactly"
         how += ", and the kept codes and scales exactly" if kept else ""
         summary = f"the config matches, and {counted(stored.parameters, 'value')} {how}"
-    return judged(summary, faults, shortfalls=expectation.shortfalls, not_checked=tuple(not_checked))
+    return judged(summary, faults, limits=expectation.shortfalls, not_checked=tuple(not_checked))

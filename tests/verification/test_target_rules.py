@@ -52,7 +52,7 @@ def test_one_new_file_gives_a_target_its_rules(tmp_path, monkeypatch):
 
 def test_another_packages_target_has_the_rules_of_its_layout(tmp_path):
     report = weightcast.verify(export_as("plug-in", tmp_path / "out", "trtllm"))
-    (shortfall,) = report.steps["values"].shortfalls
+    (shortfall,) = report.steps["values"].limits
     assert "gelu" in shortfall.lower()
     assert report.to_dict()["steps"]["values"]["limits"] == report.steps["values"].limits == (shortfall,)
 

@@ -37,7 +37,7 @@ def _check_table(export: Export, ours: Tokenizer, source: Model, theirs: Tokeniz
     shortfalls = [f"yalm splits text by longest match, which gives the source's ids for {alike} of {len(texts)} texts."]
     if missed := set(source.generation.stop_ids) - set(generation.stop_ids):
         shortfalls.append(f"yalm does not stop at the ids {listing(sorted(missed))}.")
-    return judged(f"{len(table):,} tokens and the stop id match", faults, shortfalls=tuple(shortfalls))
+    return judged(f"{len(table):,} tokens and the stop id match", faults, limits=tuple(shortfalls))
 
 
 RULES = TargetRules(

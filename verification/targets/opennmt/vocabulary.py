@@ -33,7 +33,7 @@ def check_vocabulary(export: Export, source: Model, tokenizer: Tokenizer) -> Ste
     if missed := [id for id in source.generation.stop_ids if id != vocabulary.id_of("</s>")]:
         shortfalls.append(f"OpenNMT-py has one stop token, and does not stop at the ids {listing(missed)}.")
     summary = f"{len(vocabulary.tokens):,} tokens, the start token and the stop id match"
-    return judged(summary, faults, shortfalls=tuple(shortfalls), not_checked=tuple(not_checked))
+    return judged(summary, faults, limits=tuple(shortfalls), not_checked=tuple(not_checked))
 
 
 def _prose_ids(tokenizer: Tokenizer) -> list[int]:
