@@ -15,11 +15,11 @@ from ..common.errors import InputError, UnsupportedError
 from ..common.fields import count
 from ..engines.trtllm_build import PROGRAM, Build
 from ..exporters.companions import companion_files
+from ..exporters.server_options import BATCH_TOKENS, SERVER_FILE
 from ..exporters.trtllm.serving import (
-    BATCH_TOKENS,
-    SERVER_FILE,
     builder_settings,
     plugin_faults,
+    refuse_latent_attention,
     serve_command,
     server_files,
 )
@@ -95,7 +95,9 @@ def command(
 def _read(folder: LocalLocation) -> Model:
     if not READER.detect(folder):
         raise InputError(f"{folder} is not a TensorRT-LLM checkpoint. Make one with `weightcast export trtllm`.")
-    return read_as_stored(folder)
+    model = read_as_stored(folder)
+    refuse_latent_attention(model.config)
+    return model
 
 
 def _companions(folder: LocalLocation, model: Model) -> dict[str, bytes]:
@@ -106,7 +108,7 @@ def _companions(folder: LocalLocation, model: Model) -> dict[str, bytes]:
 
 def _refuse_head_size(faults: list[Coded], build: Build) -> None:
     for fault in faults:
-        if fault.code == "trtllm-head-size" and build.value_of("--gpt_attention_plugin") != "disable":
+        if build.value_of("--gpt_attention_plugin") != "disable":
             raise UnsupportedError(f"{fault} Serve this model with another runtime: see `weightcast inspect`.")
 
 

@@ -45,7 +45,7 @@ SCHEMES = {
         Scheme("fp8-block", "e4m3, a scale for each block", 8, "fp8-group", False, ("hopper", "blackwell")),
         Scheme("fp8-static", "e4m3, one scale for a matrix", 8, "fp8-tensor", True, _FP8, _FP8),
         Scheme("nvfp4", "e2m1, an e4m3 scale for 16 inputs", 4.5, "nvfp4", True, _BLACKWELL, _BLACKWELL),
-        Scheme("mxfp4", "e2m1, a power of two for 32 inputs", 4.25, serve_gpus=_BLACKWELL),
+        Scheme("mxfp4", "e2m1, a power of two for 32 inputs", 4.25, serve_gpus=("hopper", *_BLACKWELL)),
         Scheme("int4-group", "int4, a scale for each group of inputs", 4.125, engine_gpus=_BEFORE_BLACKWELL),
         Scheme("gptq", "GPTQ's integers, with zero points", 4.15625, engine_gpus=_BEFORE_BLACKWELL),
         Scheme("awq", "AWQ's int4, with zero points", 4.15625, engine_gpus=_BEFORE_BLACKWELL),

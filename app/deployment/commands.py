@@ -7,7 +7,8 @@ import shlex
 from collections.abc import Iterator
 
 from ...canonical.model import Model
-from ...exporters.trtllm.serving import BATCH_TOKENS, serve_command, server_files
+from ...exporters.server_options import BATCH_TOKENS
+from ...exporters.trtllm.serving import serve_command, server_files
 from .routes import TARGETS, Route
 
 CALIBRATION_FILE = "calibration.txt"

@@ -10,8 +10,8 @@ from typing import Any
 from ...canonical.model import Model
 from ...common.arithmetic import ceil_div
 from ...common.errors import InputError
+from ...exporters.server_options import BATCH_TOKENS
 from ...exporters.trtllm.mapping import Mapping as RankMapping
-from ...exporters.trtllm.serving import BATCH_TOKENS
 from ..loading import as_model
 from .cache import LayerCache, layer_caches, size_of
 from .commands import commands_for

@@ -1,11 +1,75 @@
-"""The classes that TensorRT-LLM's PyTorch backend lists for text generation, in its supported-models.md of 1.3."""
+"""TensorRT-LLM's PyTorch backend, in release 1.3.0rc3: the classes that it lists, and how it is started on a folder."""
 
-_CAUSAL = (
-    *("Afmoe", "Cohere2", "DeciLM", "DeepseekV3", "DeepseekV32", "DeepseekV4", "Exaone4", "ExaoneMoE", "Gemma3"),
-    *("Glm4Moe", "GlmMoeDsa", "GptOss", "Laguna", "Llama", "MiniMaxM2", "Mistral", "Mixtral", "Nemotron", "NemotronH"),
-    *("NemotronNAS", "Phi3", "Qwen2", "Qwen3", "Qwen3Moe", "Qwen3Next", "Qwen3_5Moe"),
-)
-_CONDITIONAL = ("Gemma4", "Gemma4Unified", "KimiK25", "Llama4", "MiniMaxM3Sparse", "Mllama", "Step3p7")
+from __future__ import annotations
+
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from ...canonical.model import Model
+from ...common.fields import Fields, boolean, count, integer, list_of, text
+from ..server_options import SERVER_FILE, cache_options, local_folder, options_files, repeating_windows, windows
+
+RELEASE = "1.3.0rc3"
+_CAUSAL = """DeciLM DeepseekV3 DeepseekV32 Exaone4 ExaoneMoE Gemma3 Glm4Moe GptOss HCXVision Llama MiniMaxM2 Mistral
+    Mixtral Nemotron NemotronH NemotronNAS Phi3 Phi4MM Qwen2 Qwen3 Qwen3Moe Qwen3Next"""
+_CONDITIONAL = "Gemma3 Llama4 LlavaNext Mistral3 Mllama Qwen2VL Qwen2_5_VL Qwen3VL Qwen3VLMoe"
 LISTED = frozenset(
-    {*(f"{each}ForCausalLM" for each in _CAUSAL), *(f"{each}ForConditionalGeneration" for each in _CONDITIONAL)}
+    {
+        *(f"{name}ForCausalLM" for name in _CAUSAL.split()),
+        *(f"{name}ForConditionalGeneration" for name in _CONDITIONAL.split()),
+        *("LlavaLlamaModel", "NemotronH_Nano_VL_V2"),
+    }
 )
+"""The classes that generate text, from the two tables of its supported-models.md."""
+_RECURRENT = ("NemotronHForCausalLM", "NemotronH_Nano_VL_V2", "Qwen3NextForCausalLM")
+_ONE_CACHE_SIZE = ("Gemma3ForConditionalGeneration",)
+"""These apply their windows themselves, with FlashInfer, whose cache has the same length in every layer."""
+
+
+def class_of(config: Mapping[str, Any]) -> str | None:
+    """The class by which the backend picks its code."""
+    classes = config.get("architectures")
+    return str(classes[0]) if isinstance(classes, list) and classes else None
+
+
+def language_model_keys(config: Mapping[str, Any]) -> Fields:
+    """The part of a config that describes its language model."""
+    whole = Fields(config, "The model's config")
+    inner = (whole.section(key) for key in ("text_config", "llm_config", "language_config"))
+    return next((section for section in inner if section.values), whole)
+
+
+def served_windows(model: Model, config: Mapping[str, Any]) -> list[int]:
+    """The windows that the server is given, to repeat over the layers. `config` is the folder's."""
+    if class_of(config) not in LISTED or class_of(config) in _ONE_CACHE_SIZE:
+        return []
+    return windows(model.config) if model.is_modelled else _windows_by_name(language_model_keys(config))
+
+
+def _windows_by_name(keys: Fields) -> list[int]:
+    window = keys.get("sliding_window", integer, None)
+    if not window or not keys.get("use_sliding_window", boolean, True):
+        return []
+    context = keys.get("max_position_embeddings", count, window + 1)
+    if kinds := keys.get("layer_types", list_of(text), ()):
+        return repeating_windows([window if kind == "sliding_attention" else None for kind in kinds], context)
+    if keys.raw("sliding_window_pattern") or keys.raw("max_window_layers"):  # Only the class knows which layers.
+        return []
+    return repeating_windows([window], context)
+
+
+def server_files(model: Model, config: Mapping[str, Any]) -> dict[str, bytes]:
+    """serve.yaml, for a folder with this config that the backend would otherwise serve wrongly, or not at all."""
+    return options_files(cache_options(served_windows(model, config), class_of(config) in _RECURRENT))
+
+
+def serve_commands(path: str, model: Model, config: Mapping[str, Any], **flags: object) -> list[str]:
+    """The commands that serve a folder which holds its `server_files`."""
+    folder, fetch = local_folder(path)
+    words = ["trtllm-serve", folder, "--backend", "pytorch"]
+    for name, value in flags.items():
+        words += [f"--{name}", str(value)]
+    if server_files(model, config):
+        words += ["--extra_llm_api_options", f"{folder}/{SERVER_FILE}"]
+    return [*fetch, shlex.join(words)]

@@ -9,7 +9,6 @@ from typing import Any
 from ...canonical.config import Config
 from ...canonical.model import Model
 from ...canonical.parts.attention import Attention
-from ...canonical.parts.latent_attention import LatentAttention
 from ...canonical.parts.mlp import Mlp
 from ...common.coded import Coded
 from ...runtime_formats.plan import Plan, small_files
@@ -18,6 +17,7 @@ from ...runtime_formats.text import json_bytes
 from ...tensors.dtypes import F32, name_of
 from ..base import Exporter
 from ..companions import companion_files
+from ..server_options import SERVER_FILE, windows
 from . import kept
 from .architectures import FEATURES
 from .choices import Choices, choose, valid_tp
@@ -25,7 +25,7 @@ from .config import checkpoint_config
 from .objections import FIXED_EPSILON
 from .options import TrtllmOptions
 from .quantization import Quantization
-from .serving import SERVER_FILE, build_commands, plugin_faults, server_files, windows
+from .serving import build_commands, plugin_faults, refuse_latent_attention, server_files
 from .tensors import Sharder
 from .units import units_of
 
@@ -38,6 +38,12 @@ _FP32 = "This checkpoint is fp32, as its source is. With --dtype fp16 or bf16 th
 _NO_TOKENIZER = "The source has no tokenizer, so none lies beside the ranks. Give one with --tokenizer PATH."
 
 
+def _prepare(model: Model, options: TrtllmOptions) -> Model:
+    if model.is_modelled:
+        refuse_latent_attention(model.config)
+    return kept.prepare(model, options)
+
+
 def _check(model: Model, options: TrtllmOptions) -> Iterator[str]:
     choices, config = choose(model, options), model.config
     if any(mlp.activation == "gelu-erf" for mlp in config.find_all(Mlp)):
@@ -47,25 +53,18 @@ def _check(model: Model, options: TrtllmOptions) -> Iterator[str]:
     if sizes := windows(config):
         yield Coded(
             "trtllm-sliding-window",
-            f"A TensorRT-LLM engine cannot hold a sliding window, so it is exact only up to {min(sizes)} tokens. "
-            f"For more, serve it with --extra_llm_api_options {SERVER_FILE}, which the export holds.",
+            f"The engine gets its sliding window from {SERVER_FILE}, which the printed trtllm-serve line passes. "
+            f"Run in any other way, it is exact only up to {min(sizes)} tokens.",
         )
-    if config.find(LatentAttention):
-        yield from plugin_faults(config)
     yield from choices.quantization.caveats(bool(model.quantization.ranges or model.quantization.kv_scales))
     if kept.keeps(model, options):
         yield from kept.caveats(choices.adapt(model).tensors, units_of(config), choices.quantization)
 
 
 def _epsilon_caveats(config: Config) -> Iterator[Coded]:
-    if latent := config.find(LatentAttention):
-        what, norm, used = "norms on the latents", latent.norm, config.wiring.norm.eps
-    elif (qk_norm := config.first(Attention).qk_norm) and qk_norm.kind == "rms":
-        what, norm, used = "q and k norms", qk_norm, FIXED_EPSILON
-    else:
-        return
-    if not math.isclose(norm.eps, used):
-        message = f"TensorRT-LLM's {what} use an epsilon of {used:g}, not this model's {norm.eps:g}."
+    norm = config.first(Attention).qk_norm
+    if norm and norm.kind == "rms" and not math.isclose(norm.eps, FIXED_EPSILON):
+        message = f"TensorRT-LLM's q and k norms use an epsilon of {FIXED_EPSILON:g}, not this model's {norm.eps:g}."
         yield Coded("trtllm-norm-epsilon", message)
 
 
@@ -79,10 +78,11 @@ def _plan(model: Model, options: TrtllmOptions, name: str) -> Plan:
         for rank, tensors in enumerate(sharder.stage(layers))
     ]
     companions = companion_files(model) | server_files(model.config)
+    has_windows, has_tokenizer = SERVER_FILE in companions, model.tokenizer is not None
     return Plan(
         [*small_files({"config.json": json_bytes(config)}), *ranks, *small_files(companions)],
-        usage=lambda path: build_commands(path, config["max_position_embeddings"]),
-        warnings=list(plugin_faults(model.config)) if model.config.find(Attention) else [],
+        usage=lambda path: build_commands(path, config["max_position_embeddings"], has_windows, has_tokenizer),
+        warnings=list(plugin_faults(model.config)),
         notes=list(_notes(model, options, choices)),
         chosen=_chosen(model.config, choices),
     )
@@ -93,7 +93,10 @@ def _notes(model: Model, options: TrtllmOptions, choices: Choices) -> Iterator[s
     if choices.dtype == F32 and not options.dtype:
         yield _FP32
     yield from choices.quantization.notes()
-    yield _BUILD if model.tokenizer else _NO_TOKENIZER
+    if not model.tokenizer:
+        yield _NO_TOKENIZER
+    elif not windows(model.config):
+        yield _BUILD
 
 
 def _chosen(config: Config, choices: Choices) -> dict[str, object]:
@@ -121,5 +124,5 @@ EXPORTER = Exporter(
         "weightcast export trtllm Llama-3.1-8B/ ckpt/ --quant fp8 --kv-cache fp8",
     ),
     facts=_facts,
-    prepare=kept.prepare,
+    prepare=_prepare,
 )

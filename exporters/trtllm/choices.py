@@ -8,7 +8,6 @@ from ...canonical import rewrite
 from ...canonical.config import Config
 from ...canonical.features import features_of
 from ...canonical.model import Model
-from ...canonical.parts.latent_attention import LatentAttention
 from ...common.errors import InputError, UnsupportedError, listing
 from ...tensors.dtypes import DType
 from . import kept
@@ -105,8 +104,6 @@ def _architecture(model: Model, options: TrtllmOptions, quantization: Quantizati
 def _objection(model: Model, quantization: Quantization, name: str, pp: int, is_able: bool) -> tuple[str, str] | None:
     """Why the class cannot have this scheme, and what to do instead."""
     scheme = quantization.scheme
-    if scheme and model.config.find(LatentAttention):
-        return f"TensorRT-LLM's {name} cannot load quantised latent attention", "Leave out --quant."
     if not is_able:
         reason = (
             f"a scale for each row makes TensorRT-LLM use simpler layers, which cannot compute this model in {name}"

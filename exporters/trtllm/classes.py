@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from . import gemma, keys, latent, objections
+from . import gemma, keys, objections
 from .architecture import Architecture, names
 
 _ACTIVATIONS = names("gelu-tanh gelu-erf relu relu2")
@@ -258,21 +258,10 @@ DBRX = replace(
     fuses_gate=True,
     takes_rowwise_fp8=False,
 )
-DEEPSEEK_V2 = Architecture(
-    name="DeepseekV2ForCausalLM",
-    families=names("deepseek_v2"),
-    needs=names("latent-attention experts mixed-layers"),
-    allows=_EXPERTS
-    | names("rope-scaling mixed-norms shared-experts grouped-routing groups-by-best-expert routing-scale"),
-    keys=(keys.constant(hidden_act="swiglu"), latent.keys),
-    objections=(latent.objections,),
-    scalings=names("yarn"),
-    rotates_neighbours=True,
-)
 
 # Of the classes that fit a model of no known family, the first is used, so the special stand before the general.
 ARCHITECTURES = (
     *(GEMMA, GEMMA2, GEMMA3, QWEN2, QWEN3, QWEN2_MOE, QWEN3_MOE, LLAMA, MISTRAL, MIXTRAL, GRANITE, GRANITE_MOE),
     *(PHI3, PHIMOE, GLM, PHI, GPTJ, GPT_NEOX, GPT2, OPT, BLOOM, MPT, COHERE, OLMO, DBRX),
-    *(ROTARY_GPT, FALCON, SEQUENTIAL_FALCON, DEEPSEEK_V2),
+    *(ROTARY_GPT, FALCON, SEQUENTIAL_FALCON),
 )

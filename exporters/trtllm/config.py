@@ -15,7 +15,7 @@ _ACTIVATIONS = {"silu": "silu", "gelu-tanh": "gelu", "gelu-erf": "gelu", "relu":
 
 def checkpoint_config(config: Config, choices: Choices) -> dict[str, Any]:
     """`config` is that of a model which the chosen class has adapted."""
-    attention, mlp = config.find(Attention), config.layers[0].mlp
+    attention, mlp = config.first(Attention), config.layers[0].mlp
     heads, kv_heads = head_counts(config)
     architecture, mapping = choices.architecture, choices.mapping
     ranks = {"world_size": mapping.tp * mapping.pp, "tp_size": mapping.tp, "pp_size": mapping.pp}
@@ -31,10 +31,10 @@ def checkpoint_config(config: Config, choices: Choices) -> dict[str, Any]:
         "num_hidden_layers": len(config.layers),
         "num_attention_heads": heads,
         "num_key_value_heads": kv_heads,
-        **({"head_size": attention.head_dim} if attention else {}),
+        "head_size": attention.head_dim,
         "hidden_act": "swiglu" if architecture.fuses_gate else _ACTIVATIONS[mlp.activation],
         "norm_epsilon": config.wiring.norm.eps,
-        **position_keys(config, architecture.rotates_neighbours and attention is not None),
+        **position_keys(config, architecture.rotates_neighbours),
         **{key: value for keys in architecture.keys for key, value in keys(config).items()},
         "use_parallel_embedding": mapping.embedding_axis is not None,
         "embedding_sharding_dim": mapping.embedding_axis or 0,

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from ...canonical.config import Config
 from ...canonical.parts.attention import Attention
 from ...canonical.parts.experts import Experts
-from ...canonical.parts.latent_attention import LatentAttention
 
 
 @dataclass(frozen=True)
@@ -52,8 +51,6 @@ class Mapping:
 
 def head_counts(config: Config) -> tuple[int, int]:
     """Heads and kv heads."""
-    if latent := config.find(LatentAttention):
-        return latent.heads, latent.heads
     attention = config.first(Attention)
     return attention.heads, attention.kv_heads
 

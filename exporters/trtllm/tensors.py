@@ -11,7 +11,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from ...canonical.model import Model
 from ...canonical.parts.attention import Attention
 from ...canonical.parts.experts import Experts
-from ...canonical.parts.latent_attention import LatentAttention
 from ...canonical.parts.layer import Layer
 from ...tensors.compose import concat, pad, split, zeros
 from ...tensors.dtypes import F32
@@ -60,15 +59,12 @@ class Sharder:
                     yield f"transformer.{name}.weight", split(table, self.tp, 1) if axis else self._padded_rows(table)
 
     def _layer(self, index: int, layer: Layer) -> Iterator[tuple[str, Shards]]:
-        source, latent = f"layers.{index}", layer.find(LatentAttention)
+        source = f"layers.{index}"
         yield from _named("input_layernorm", self._copies(f"{source}.attn_norm")).items()
-        if latent:
-            yield from _named("attention", dict(self._latent(f"{source}.attn", latent))).items()
-        else:
-            yield from self._qk_norms(f"{source}.attn", layer.attention)
+        yield from self._qk_norms(f"{source}.attn", layer.attention)
         for norm, name in self.choices.architecture.later_norms.items():
             yield from _named(name, self._copies(f"{source}.{norm}")).items()
-        linears = {} if latent else {"attention.qkv": self._qkv(f"{source}.attn", layer.attention)}
+        linears = {"attention.qkv": self._qkv(f"{source}.attn", layer.attention)}
         linears["attention.dense"] = self._columns(f"{source}.attn.o")
         if layer.experts:
             yield "mlp.router.weight", [self.tensors[f"{source}.mlp.router.weight"].astype(F32)] * self.tp
@@ -103,17 +99,6 @@ class Sharder:
         """With fewer heads than ranks, neighbouring ranks hold copies of one head."""
         parts = split(tensor, min(self.tp, heads))
         return [parts[rank * len(parts) // self.tp] for rank in range(self.tp)]
-
-    def _latent(self, source: str, latent: LatentAttention) -> Iterator[tuple[str, Shards]]:
-        """The last three are parameters of the plugin, not layers. It takes the keys twice, once transposed."""
-        down = [each for name in ("q_down", "kv_down") for each in self._plain(f"{source}.{name}").values()]
-        yield "fused_a.weight", [concat(down)] * self.tp
-        yield from _named("q_a_layernorm", self._copies(f"{source}.q_latent_norm")).items()
-        yield from _named("kv_a_layernorm", self._copies(f"{source}.kv_latent_norm")).items()
-        yield "q_b_proj", self._rows(f"{source}.q_up" if latent.q_rank else f"{source}.q")["weight"]
-        halves = [split(share, 2 * latent.heads // self.tp) for share in self._rows(f"{source}.kv_up")["weight"]]
-        yield "kv_b_proj", [concat(rank[::2] + rank[1::2]) for rank in halves]
-        yield "k_b_proj_trans", [concat([keys.T for keys in rank[::2]]) for rank in halves]
 
     def _mlp(self, source: str, name: str, gated: bool, fused: bool) -> dict[str, Linear]:
         """The activation acts on `fc`, or on its second half: so TensorRT-LLM's `gate` is everyone else's `up`."""

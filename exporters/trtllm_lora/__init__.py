@@ -5,16 +5,14 @@ from __future__ import annotations
 import shlex
 from collections.abc import Iterator, Sequence
 
-import yaml
-
 from ...canonical.model import Model
 from ...canonical.parts.attention import Attention
 from ...common.coded import Coded
 from ...runtime_formats.plan import Plan, small_files
 from ...tensors.dtypes import name_of
 from ..base import Exporter, Options
+from ..server_options import SERVER_FILE, cache_options, local_folder, options_files, windows
 from ..trtllm.architectures import FEATURES, architectures_for
-from ..trtllm.serving import SERVER_FILE
 from .adapter import Entry, entries_of
 from .building import fit_of
 from .files import array_files, peft_files
@@ -29,14 +27,18 @@ def _plan(model: Model, options: Options, name: str) -> Plan:
     rank, targets = entries[0].factors[0].a.rows, list(dict.fromkeys(entry.module.target for entry in entries))
     files = [*peft_files(entries, rank), *array_files(entries, rank)]
     for_pytorch = all(entry.module in PYTORCH_MODULES for entry in entries) and not model.config.layers[-1].experts
+    for_engine = "attn_qkv" not in targets or not for_pytorch
     if for_pytorch:
         settings = {"lora_config": {"lora_target_modules": targets, "max_lora_rank": rank}}
-        files += small_files({SERVER_FILE: yaml.safe_dump(settings).encode()})
+        files += small_files(options_files(settings | cache_options(windows(model.config))))
 
     def usage(path: str) -> list[str]:
-        engine = ["weightcast", "build", "CHECKPOINT", "ENGINE_DIR", "--lora", path]
-        pytorch = ["trtllm-serve", "BASE", "--extra_llm_api_options", f"{path}/{SERVER_FILE}"]
-        return [shlex.join(words) for words in (engine, pytorch)[: 1 + for_pytorch]]
+        folder, commands = local_folder(path)
+        if for_engine:
+            commands.append(shlex.join(["weightcast", "build", "CHECKPOINT", "ENGINE_DIR", "--lora", folder]))
+        if for_pytorch:
+            commands.append(shlex.join(["trtllm-serve", "BASE", "--extra_llm_api_options", f"{folder}/{SERVER_FILE}"]))
+        return commands
 
     return Plan(
         files,

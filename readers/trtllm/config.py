@@ -87,6 +87,8 @@ class Checkpoint:
     graph: Graph
     fused_mlp: bool
     """Whether the `fc` of a dense MLP holds [up; gate]."""
+    scrambled_mlp: bool
+    """Whether the ranks hold plain blocks of that, though the graph takes each to hold a slice of both halves."""
     dtype: DType
     split: Split
     quantization: Quantization
@@ -110,20 +112,21 @@ def read_checkpoint_config(fields: Fields) -> Checkpoint:
         raise UnsupportedError(
             f"{fields.origin}: experts in {quantization.scheme} cannot be read. Use the unquantised model."
         )
-    warnings = (*_unread_keys(fields), *_scrambled_mlp(fields, graph, split))
+    warnings = tuple(_unread_keys(fields))
     fused_mlp = fields.raw("hidden_act") in GATED and not graph.keeps_gate_apart
-    return Checkpoint(graph, fused_mlp, _DTYPES[dtype], split, quantization, warnings)
+    is_scrambled = fused_mlp and split.tp > 1 and _cuts_plain_blocks(fields, graph)
+    return Checkpoint(graph, fused_mlp, is_scrambled, _DTYPES[dtype], split, quantization, warnings)
 
 
-def _scrambled_mlp(fields: Fields, graph: Graph, split: Split) -> Iterator[Coded]:
-    """NVIDIA's converter saves every key of its config class, and ModelOpt names itself."""
-    if graph.family == "phi3" and split.tp > 1 and {"rotary_embedding_dim", "producer"} & fields.values.keys():
-        yield Coded(
-            "scrambled-phi3-mlp",
-            f"{fields.origin} is from one of NVIDIA's writers, which scramble Phi-3's MLP when tp is above 1: they cut "
-            "[up; gate] into plain blocks, though each rank halves its own. It is read as the engine would compute it, "
-            "which is not the original model. Export from the original instead.",
-        )
+def _cuts_plain_blocks(fields: Fields, graph: Graph) -> bool:
+    """Whether the writer cuts a fused MLP as any other matrix.
+
+    ModelOpt, which names itself, does so for both classes whose source is fused. NVIDIA's converter, which saves every
+    key of its config class, does so for Phi-3.
+    """
+    if "producer" in fields.values:
+        return graph.family in ("phi3", "glm")
+    return graph.family == "phi3" and "rotary_embedding_dim" in fields.values
 
 
 def _read_split(fields: Fields, embedding_axes: tuple[int, ...]) -> Split:

@@ -18,7 +18,7 @@ from ..common.generation import read_generation
 from ..common.overrides import apply_overrides
 from ..hf.generation import generation_file
 from ..tokenizers import find_tokenizer
-from .config import read_checkpoint_config
+from .config import Checkpoint, read_checkpoint_config
 from .families import as_its_family_stores_it
 from .files import RANK_FILE
 from .server import SERVER_FILE, with_windows
@@ -34,6 +34,19 @@ _WINDOWED_FAMILIES = ("mistral", "phi3", "gemma2", "starcoder2", "phimoe")
 
 def read_as_stored(location: Location) -> Model:
     """The model that an engine built from this checkpoint computes, in the values of its files."""
+    model, checkpoint = _read_as_written(location)
+    if checkpoint.scrambled_mlp:
+        split = f"--tp {checkpoint.split.tp} --pp {checkpoint.split.pp}"
+        raise InputError(
+            f"{location.folder} is from one of NVIDIA's writers, which scramble this class's MLP when tp is above 1, "
+            f"so its engine would compute another model. Mend it with `weightcast export trtllm SOURCE OUT {split}`, "
+            "giving it as the source."
+        )
+    return model
+
+
+def _read_as_written(location: Location) -> tuple[Model, Checkpoint]:
+    """The model that the checkpoint's writer was given."""
     folder = location.folder
     names = folder.names()
     fields = read_fields(folder / "config.json")
@@ -53,7 +66,7 @@ def read_as_stored(location: Location) -> Model:
     tensors = assembly.tensors()
     generation = generation_file(folder)
     config, declared = checkpoint.graph.config, checkpoint.quantization
-    return Model(
+    model = Model(
         with_windows(config, folder / SERVER_FILE) if SERVER_FILE in names else config,
         tensors,
         "trtllm",
@@ -68,10 +81,12 @@ def read_as_stored(location: Location) -> Model:
             _BY_BUILDER.get(declared.scheme or ""),
         ),
     )
+    return model, checkpoint
 
 
 def read(location: Location, overrides: Overrides) -> Model:
-    model = as_its_family_stores_it(read_as_stored(location))
+    written, _ = _read_as_written(location)
+    model = as_its_family_stores_it(written)
     model = replace(model, warnings=(*model.warnings, *_losses(model, location)))
     may_lack_window = model.family in _WINDOWED_FAMILIES and SERVER_FILE not in location.folder.names()
     return apply_overrides(model, overrides, "sliding_window" if may_lack_window else None)

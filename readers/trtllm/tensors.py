@@ -159,8 +159,9 @@ class Assembly:
             modules = {"fc": ["gate"], "gate": ["up"]}  # The activation goes on fc, whatever the names suggest.
         for module, parts in modules.items():
             for kind, shares in self._row_shares(stage, f"{stem}.{module}", len(parts) * width, mlp.bias):
+                blocks = [concat(shares)] if self._checkpoint.scrambled_mlp else shares
                 for index, part in enumerate(parts):
-                    yield f"{name}.{part}.{kind}", concat([split(share, len(parts))[index] for share in shares])
+                    yield f"{name}.{part}.{kind}", concat([split(block, len(parts))[index] for block in blocks])
         yield from self._by_columns(stage, f"{name}.down", f"{stem}.proj", width, mlp.bias)
 
     def _experts(self, stage: Stage, stem: str, experts: Experts) -> Named:

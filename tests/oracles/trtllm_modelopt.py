@@ -56,6 +56,8 @@ JOBS = {
     "phi-tp2": Job("phi", "gpt", 2, config={"vocab_size": 332}),
     "phi-tp2-unpadded-bias": Job("phi", "gpt", 2),
     "phi3": Job("phi3", "phi3"),
+    "phi3-tp2": Job("phi3", "phi3", 2),
+    "phi3-tp4": Job("phi3", "phi3", 4),
     "gemma-tp2": Job("gemma", "gemma", 2),
     "llama-fp8-tp2": Job("llama", "llama", 2, config=TILED, recipe="FP8_PER_CHANNEL_PER_TOKEN_CFG"),
     "llama-int4-tp2": Job("llama", "llama", 2, config=TILED, recipe="INT4_BLOCKWISE_WEIGHT_ONLY_CFG"),
@@ -88,8 +90,10 @@ def _export(source, out, job):
     if job.recipe:
         quantization.quantize(model, getattr(quantization, job.recipe), lambda model: model(torch.arange(8)[None]))
     # Phi-3's config cannot be written without tensorrt_llm, but its tensors can.
-    stub = {"rank": 0, "mapping": {"world_size": 1}, "quantization": {}, "decoder": "phi3"}
-    no_config = mock.patch(f"{WRITER}.convert_to_tensorrt_llm_config", return_value=stub)
+    stub = {"mapping": {"world_size": 1}, "quantization": {}, "decoder": "phi3"}
+    no_config = mock.patch(
+        f"{WRITER}.convert_to_tensorrt_llm_config", lambda config, *_, **__: stub | {"rank": config.rank}
+    )
     with no_config if job.decoder == "phi3" else nullcontext():
         export.export_tensorrt_llm_checkpoint(
             model,

@@ -29,7 +29,7 @@ def from_modelopt(name, folder):
     return folder
 
 
-@pytest.mark.parametrize("name", sorted(JOBS.keys() - {"phi-tp2-unpadded-bias", "phi3"}))
+@pytest.mark.parametrize("name", sorted(JOBS.keys() - {"phi-tp2-unpadded-bias", "phi3", "phi3-tp2", "phi3-tp4"}))
 def test_modelopts_tensors_pass_under_a_correct_config(name, tmp_path):
     report = weightcast.verify(from_modelopt(name, tmp_path), JOBS[name].source().path)
     assert (report.steps["values"].status, report.steps["values"].not_checked, report.warnings) == ("passed", (), ())
@@ -134,24 +134,6 @@ def test_refusals_name_their_cause(change, message, tmp_path):
         config.update(change)
     with pytest.raises(weightcast.InputError, match=message):
         weightcast.load(checkpoint)
-
-
-@pytest.mark.parametrize(
-    ("keys", "tp", "warns"),
-    [
-        ({"rotary_embedding_dim": 16}, 2, True),
-        ({"producer": {}}, 2, True),
-        ({"producer": {}}, 1, False),
-        ({}, 2, False),
-    ],
-)
-def test_nvidias_phi3_is_known_to_be_scrambled(keys, tp, warns, tmp_path):
-    checkpoint = foreign_copy(tmp_path, "phi3", "trtllm", tp=tp)
-    with edit_json(checkpoint / "config.json") as config:
-        config |= keys
-    assert (
-        "scrambled-phi3-mlp" in [getattr(each, "code", "") for each in weightcast.load(checkpoint).warnings]
-    ) == warns
 
 
 def test_weights_packed_for_a_gpu_are_refused(tmp_path):

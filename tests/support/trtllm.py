@@ -1,10 +1,13 @@
 """TensorRT-LLM exports, run by our executor or by TensorRT-LLM's own builder."""
 
+import shlex
+
 import yaml
 
 import weightcast
 from oracles import trtllm, trtllm_source
 
+from .cli import run
 from .models import CASES, IDS, MORE_CASES, tiny
 
 
@@ -20,16 +23,19 @@ def executed_logits(source, out, ids=IDS, **options):
     return trtllm.logits(out, ids, windows_of(out))
 
 
+def builder_line(report):
+    """The trtllm-build line that an export prints, or that the `weightcast build` which it prints would run."""
+    program, *words = shlex.split(report.usage[0])
+    return run(*words, "--dry-run", "--json").json["command"] if program == "weightcast" else report.usage[0]
+
+
 def built_logits(source, out, ids=IDS, **options):
     """Export to `out`, build with the command that the export prints, and run the graphs. Needs the source tree."""
     report = weightcast.export(source, out, "trtllm", **options)
-    is_warned = any(getattr(warning, "code", None) == "trtllm-latent-attention" for warning in report.warnings)
-    engine = trtllm_source.build(report.usage[0], mend_deepseek=is_warned)
+    engine = trtllm_source.build(builder_line(report))
     return trtllm_source.logits(engine, ids, windows_of(out))
 
 
-DEEPSEEK = {"v_head_dim": 14, "rms_norm_eps": 1e-6}
-"""As in the published models, which is all that the class takes."""
 FURTHER_CASES = {
     "gptj": "GPTJ",
     "gpt-neox": "GPTNeoX",
@@ -41,7 +47,6 @@ FURTHER_CASES = {
     **dict.fromkeys(("phimoe", "phimoe-longrope"), "PhiMoE"),
     "qwen2-moe": "Qwen2Moe",
     "glm": "ChatGLM",
-    **dict.fromkeys(("deepseek-v2", "deepseek-v2-lite"), "DeepseekV2"),
     **dict.fromkeys(("gpt-neox-sequential", "gpt-bigcode", "gpt-bigcode-all-heads", "starcoder2"), "GPT"),
     **dict.fromkeys(("nemotron", "persimmon", "stablelm"), "GPT"),
     **dict.fromkeys(("granite", "granite4", "ministral"), "Llama"),
@@ -49,11 +54,6 @@ FURTHER_CASES = {
 }
 """Those of `MORE_CASES` that the target takes, with their classes."""
 WITHOUT_STAGES = {"GPTJ", "GPTNeoX", "Bloom", "MPT", "PhiMoE", "ChatGLM"}
-
-
-def model_of(case, **config):
-    """A tiny model in the sizes that its class takes."""
-    return tiny(case, **(DEEPSEEK if case.startswith("deepseek-v2") else {}) | config)
 
 
 _TILED_SIZES = {

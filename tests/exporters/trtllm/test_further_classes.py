@@ -7,7 +7,7 @@ import pytest
 
 import weightcast
 from support.models import IDS, LLAMA3, MORE_CASES, reference_logits, tiny
-from support.trtllm import FURTHER_CASES, WITHOUT_STAGES, executed_logits, greedy, model_of, tiled, tolerance
+from support.trtllm import FURTHER_CASES, WITHOUT_STAGES, executed_logits, greedy, tiled, tolerance
 
 
 def files(folder):
@@ -24,7 +24,7 @@ def test_there_and_back(case, tmp_path):
     """At tp 4 and with every other split that the class has; then split anew, and back to Hugging Face."""
     from transformers import AutoModelForCausalLM
 
-    model, name = model_of(case), FURTHER_CASES[case]
+    model, name = tiny(case), FURTHER_CASES[case]
     options = {"tp": 4, "pp": 1 if name in WITHOUT_STAGES else 2, "parallel_embedding": "vocab"}
     if weightcast.load(model.path).config.layers[-1].experts:
         options["moe_ep"] = 2
@@ -53,13 +53,12 @@ def test_there_and_back(case, tmp_path):
         ("cohere-qk-norm", {"num_key_value_heads": 12}, {"tp": 2}, "Cohere"),
         ("qwen3", {"num_key_value_heads": 12}, {"tp": 2}, "Qwen3"),
         ("persimmon", {"intermediate_size": 48}, {"tp": 12}, "GPT"),
-        ("deepseek-v2-lite", {"rope_scaling": None, "routed_scaling_factor": 2.0}, {"tp": 2}, "DeepseekV2"),
         ("gemma3", {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}, {"tp": 2, "pp": 3}, "Gemma3"),
     ],
     ids=str,
 )
 def test_unusual_configs(case, config, options, name, tmp_path):
-    assert assert_exact(model_of(case, **config), tmp_path, verify=True, **options) == name
+    assert assert_exact(tiny(case, **config), tmp_path, verify=True, **options) == name
 
 
 @pytest.mark.parametrize("case", sorted(MORE_CASES.keys() - FURTHER_CASES.keys()))
@@ -85,36 +84,27 @@ def test_any_other_family_is_right_or_refused(case, tmp_path):
         ("bloom", {}, {"pp": 2}, "BloomForCausalLM has no pipeline stages"),
         ("cohere", {}, {"tp": 2, "parallel_embedding": "hidden"}, "always splits the embedding by vocab"),
         ("qwen2-moe", {}, {"tp": 6, "moe_ep": 2}, "These tp= values work: 1, 2, 4"),
-        ("deepseek-v2", {}, {"quant": "int8-wo"}, "cannot load quantised latent attention"),
         ("qwen2-moe", {}, {"quant": "int4-group"}, "shared expert"),
-        ("stablelm-12b", {}, {}, "parallel-block"),
+        ("stablelm-12b", {}, {}, "mixed-norms"),
     ],
     ids=str,
 )
 def test_what_a_class_would_compute_otherwise(case, overrides, options, message, tmp_path):
     with pytest.raises(weightcast.UnsupportedError, match=message):
-        weightcast.export(model_of(case).path, tmp_path, "trtllm", overrides=overrides, **options)
+        weightcast.export(tiny(case).path, tmp_path, "trtllm", overrides=overrides, **options)
 
 
 @pytest.mark.parametrize(
     ("case", "config", "message"),
     [
         ("gpt-neox", {"intermediate_size": 272}, "an MLP width of 272"),
-        ("deepseek-v2", {"v_head_dim": 18}, "value heads of 18"),
-        ("deepseek-v2", {"first_k_dense_replace": 2}, "one with an MLP"),
         ("qwen2-moe", {"mlp_only_layers": [1]}, "mixed-layers"),
     ],
     ids=str,
 )
 def test_shapes_that_a_class_cannot_hold(case, config, message, tmp_path):
     with pytest.raises(weightcast.UnsupportedError, match=message):
-        weightcast.export(model_of(case, **config).path, tmp_path, "trtllm")
-
-
-def test_deepseeks_caveats(tmp_path):
-    source = model_of("deepseek-v2").path
-    report = weightcast.export(source, tmp_path, "trtllm", overrides={"rms_norm_eps": 1e-3}, verify=True)
-    assert [warning.code for warning in report.warnings] == ["trtllm-norm-epsilon", "trtllm-latent-attention"]
+        weightcast.export(tiny(case, **config).path, tmp_path, "trtllm")
 
 
 @pytest.mark.parametrize(

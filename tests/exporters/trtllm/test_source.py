@@ -9,14 +9,14 @@ from safetensors.numpy import load_file, save_file
 import weightcast
 from oracles import trtllm, trtllm_source
 from support.models import CASES, IDS, LLAMA3, ORIGINAL, tiny
-from support.trtllm import FURTHER_CASES, WITHOUT_STAGES, built_logits, greedy, model_of, tiled, tolerance, windows_of
+from support.trtllm import FURTHER_CASES, WITHOUT_STAGES, built_logits, greedy, tiled, tolerance, windows_of
 
 pytestmark = trtllm_source.needs_source()
 ALL_CASES = [*CASES, *FURTHER_CASES]
 ONE_STAGE = {"phi", "phi3-longrope", "opt-350m", "gpt1"} | {
     c for c, name in FURTHER_CASES.items() if name in WITHOUT_STAGES
 }
-MIXTURES = ["mixtral", "qwen3-moe", "qwen2-moe", "dbrx", "phimoe", "granitemoe", "deepseek-v2"]
+MIXTURES = ["mixtral", "qwen3-moe", "qwen2-moe", "dbrx", "phimoe", "granitemoe"]
 DENSE = [
     "llama-biases",
     "qwen2",
@@ -78,12 +78,12 @@ def assert_exact(model, out, **options):
 def test_every_family(case, tp, tmp_path):
     """At tp 2 with stages where the class has them, and at tp 4 with a split embedding."""
     pp = 2 if tp == 2 and case not in ONE_STAGE else 1
-    assert_exact(model_of(case), tmp_path, tp=tp, pp=pp, parallel_embedding="vocab" if tp == 4 else None)
+    assert_exact(tiny(case), tmp_path, tp=tp, pp=pp, parallel_embedding="vocab" if tp == 4 else None)
 
 
 @pytest.mark.parametrize("case", MIXTURES)
 def test_expert_groups(case, tmp_path):
-    assert_exact(model_of(case), tmp_path, tp=4, moe_ep=2)
+    assert_exact(tiny(case), tmp_path, tp=4, moe_ep=2)
 
 
 @pytest.mark.parametrize(
@@ -100,12 +100,11 @@ def test_expert_groups(case, tmp_path):
         ("gpt-neox", {"rotary_pct": 1.0, "intermediate_size": 272}, {"tp": 2, "pp": 3}),
         *((case, {"rope_scaling": LLAMA3}, {}) for case in ("glm", "olmo", "stablelm")),
         ("stablelm", {"hidden_act": "gelu_new"}, {"tp": 2}),
-        ("deepseek-v2-lite", {"rope_scaling": None, "routed_scaling_factor": 2.0}, {"tp": 2}),
     ],
     ids=str,
 )
 def test_unusual_configs(case, config, options, tmp_path):
-    assert_exact(model_of(case, **config), tmp_path, **options)
+    assert_exact(tiny(case, **config), tmp_path, **options)
 
 
 def test_dynamic_rope_beyond_its_table(tmp_path):
@@ -126,7 +125,7 @@ def assert_near(logits, expected, share):
     ("case", "scheme"),
     [
         (case, scheme)
-        for case in DENSE + MIXTURES[:-1]
+        for case in DENSE + MIXTURES
         for scheme in ("int4-group", "int8-wo")
         if (case, scheme) != ("qwen2-moe", "int4-group")
     ]
@@ -145,9 +144,9 @@ def test_int4_that_the_builder_rounds(case, tmp_path):
     assert_near(built_logits(model.path, tmp_path / "ckpt", tp=2, quant="int4-wo"), model.logits(), 0.7)
 
 
-@pytest.mark.parametrize("case", ["qwen2", "gptj", "bloom", "deepseek-v2"])
+@pytest.mark.parametrize("case", ["qwen2", "gptj", "bloom"])
 def test_fp8_kv_cache(case, tmp_path):
-    model = model_of(case, dtype="float16")
+    model = tiny(case, dtype="float16")
     assert_near(built_logits(model.path, tmp_path / "ckpt", tp=2, kv_cache="fp8"), model.logits(), 0.002)
 
 
@@ -165,12 +164,6 @@ def test_a_wrong_tensor_fails_the_build(name, value, message, tmp_path):
     tensors = load_file(file := tmp_path / "out/rank0.safetensors") | {name: value}
     save_file({key: each for key, each in tensors.items() if each is not None}, file)
     with pytest.raises(trtllm_source.RejectedError, match=message):
-        trtllm_source.build(report.usage[0])
-
-
-def test_deepseeks_class_loads_but_builds_nothing_as_it_is(tmp_path):
-    report = weightcast.export(model_of("deepseek-v2").path, tmp_path / "out", "trtllm")
-    with pytest.raises(trtllm_source.RejectedError, match="no attribute 'fused_q_proj'"):
         trtllm_source.build(report.usage[0])
 
 

@@ -96,7 +96,7 @@ def test_caveats(tmp_path):
     assert "tanh form of GELU" in warnings("llama", tmp_path, hidden_act="gelu")[0]
     assert "epsilon of 1e-05, not this model's 1e-06" in warnings("qwen3", tmp_path, rms_norm_eps=1e-6)[0]
     assert "only up to 11 tokens" in warnings("mistral-window", tmp_path)[0]
-    assert "--extra_llm_api_options serve.yaml" in warnings("gemma2", tmp_path)[0]
+    assert "from serve.yaml" in warnings("gemma2", tmp_path)[0]
 
 
 @pytest.mark.parametrize(("case", "sizes"), [("llama", []), ("mistral-window", [11]), ("gemma2", [11, 128])])

@@ -27,14 +27,13 @@ def needs_source():
     return pytest.mark.skipif(not os.environ.get("TENSORRT_LLM_SOURCE"), reason=reason)
 
 
-def build(line, sm=90, tolerated=(), mend_deepseek=False):
+def build(line, sm=90, tolerated=()):
     """Run a `trtllm-build` line for a GPU of that generation, and return the engine's folder.
 
     A missing, unused or misshapen tensor fails it, unless the loader's warning holds one of the `tolerated` words.
-    DeepSeek V2's class builds no graph unless one argument of its call to the plugin is mended.
     """
     words = shlex.split(line)
-    call("builder", "build", words, sm, tolerated, mend_deepseek)
+    call("builder", "build", words, sm, tolerated)
     return Path(words[words.index("--output_dir") + 1])
 
 

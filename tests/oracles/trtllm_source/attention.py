@@ -21,11 +21,8 @@ def gpt_attention(fields, qkv, *inputs):
     kind = fields.position_embedding_type
     assert all(scale > 0 for scale in take(2, fields.kv_cache_quant_mode & _KV_CACHE_MODES))
     take(1, fields.use_fp8_context_fmha)
-    if fields.is_mla_enabled:
-        q, k, v = _latent_heads(fields, qkv, *take(4))
-    else:
-        heads = qkv.unflatten(-1, (-1, fields.head_size)).transpose(0, 1)
-        q, k, v = heads.split([fields.num_heads, fields.num_kv_heads, fields.num_kv_heads])
+    heads = qkv.unflatten(-1, (-1, fields.head_size)).transpose(0, 1)
+    q, k, v = heads.split([fields.num_heads, fields.num_kv_heads, fields.num_kv_heads])
     if kind in (_GPTJ, _NEOX, _LONG_ROPE):
         table = _rotary_table(fields, len(qkv), take(2), take(2, kind == _LONG_ROPE))
         q, k = (_rotate(x, table, neighbours=kind == _GPTJ) for x in (q, k))
@@ -63,16 +60,3 @@ def _rotate(x, table, neighbours):
     out[..., first] = x[..., first] * cos - x[..., second] * sin
     out[..., second] = x[..., second] * cos + x[..., first] * sin
     return out
-
-
-def _latent_heads(fields, x, table, q_b, kv_b, k_b_transposed):
-    """Rope turns neighbouring channels. The transposed keys, which only later tokens use, must be the same keys."""
-    heads, plain, turned = fields.num_heads, fields.qk_nope_head_dim, fields.qk_rope_head_dim
-    queries, latent, shared = x.split([fields.q_lora_rank, fields.kv_lora_rank, turned], -1)
-    keys, values = kv_b.reshape(2, heads, plain, -1)
-    assert torch.allclose(k_b_transposed.reshape(heads, -1, plain).mT, keys, 0, 0, equal_nan=True)
-    table = table.reshape(-1, turned, 2)[: len(x), : turned // 2]
-    q_plain, q_turned = (queries @ q_b.reshape(heads, plain + turned, -1).mT).split([plain, turned], -1)
-    q = torch.cat([q_plain, _rotate(q_turned, table, neighbours=True)], -1)
-    k = torch.cat([latent @ keys.mT, _rotate(shared, table, neighbours=True).expand(heads, -1, -1)], -1)
-    return q, k, latent @ values.mT
