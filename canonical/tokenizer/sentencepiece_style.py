@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from ...common.coded import Coded
+from . import build
 from .spec import Spec, steps
 
 
@@ -37,6 +39,19 @@ def joining_caveat(consumer: str) -> Coded:
         f"{consumer} joins any two neighbours that make a token, and this tokenizer only those that its merges list. "
         "So it gives other ids for some words.",
     )
+
+
+def splitting_off(pieces: Iterable[str]) -> build.Step:
+    """The step that keeps sentencepiece's user-defined pieces whole, if the model also has `ignore_merges`."""
+    escaped = (re.sub(r"[\\^$.|?*+()\[\]{}]", r"\\\g<0>", piece) for piece in sorted(pieces, key=len, reverse=True))
+    return build.isolate("|".join(escaped))
+
+
+def pieces_split_off(step: build.Step) -> list[str]:
+    """The inverse of `splitting_off`. Empty for any other step."""
+    pattern = step.get("pattern", {}).get("Regex", "")
+    pieces = [re.sub(r"\\(.)", r"\1", each) for each in re.findall(r"(?:\\.|[^\\|])+", pattern)]
+    return pieces if splitting_off(pieces) == step else []
 
 
 def leading_space(spec: Spec) -> bool:

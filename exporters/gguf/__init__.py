@@ -50,7 +50,8 @@ class GgufOptions(Options):
 
 
 def _plan(model: Model, options: GgufOptions, name: str) -> Plan:
-    dtype, text = options.dtype_for(model), text_statement(model)
+    dtype, tokenizer = options.dtype_for(model), model.require_tokenizer("gguf")
+    text = text_statement(model, tokenizer)
     architecture, model, statement = fit(model)
     stored = stored_tensors(model, architecture.names, dtype, BLOCKS.get(options.quant or ""))
     keys: dict[str, Value] = {
@@ -74,6 +75,7 @@ def _plan(model: Model, options: GgufOptions, name: str) -> Plan:
         notes=notes,
         chosen={"dtype": dtypes.name_of(dtype)},
         sampling=(*SAMPLING, "top_k", "do_sample"),
+        tokenizer_settings=["add_eos_token", *(f"chat template {name}" for name in tokenizer.named_templates)],
     )
 
 

@@ -34,7 +34,7 @@ class Positions:
         found = {index: layer.find(Attention) for index, layer in enumerate(config.layers)}
         attentions = {index: each.in_effect(config.context) for index, each in found.items() if each}
         if self.period is None:
-            _state_ignored_window(attentions, statement)
+            _end_context_at_window(attentions, config.context, statement)
             attentions = {index: replace(each, window=None) for index, each in attentions.items()}
         periods = [] if self.always_local else [_NEVER]
         if self.period is not None:
@@ -69,7 +69,7 @@ class Positions:
             scaling = rope.scaling if self.local_rope == "same" else None
             require(local_rope == replace(rope, theta=theta, scaling=scaling), "has another rope in its local layers")
         if rope:
-            state_rope(rope, self.scalings, config.context, statement)
+            state_rope(rope, self.scalings, statement)
         if is_mixed:
             statement.keys["attention.sliding_window"] = next(iter(windows), None) or config.context
             if period != self.period:
@@ -78,16 +78,19 @@ class Positions:
                 statement.keys["rope.freq_base_swa"] = float(local_rope.theta)
 
 
-def _state_ignored_window(attentions: dict[int, Attention], statement: Statement) -> None:
-    """llama.cpp passes the key by, but it tells a reader what the model had."""
+def _end_context_at_window(attentions: dict[int, Attention], context: int, statement: Statement) -> None:
+    """llama.cpp applies no window here, and takes the file's context by default. The other keys are for readers."""
     windows = {each.window or 0 for each in attentions.values()}
     if len(windows) == 1:
         statement.keys["attention.sliding_window"] = max(windows)
     if narrowest := min(windows - {0}, default=None):
+        statement.keys["context_length"] = narrowest
+        if len(windows) == 1:
+            statement.keys["windowed_context_length"] = context
         statement.caveats.append(
             Coded(
                 "window-not-stored",
-                f"llama.cpp has no sliding window for this architecture, so it is exact for {narrowest:,} tokens only. "
-                f"Run it with -c {narrowest} or less.",
+                f"llama.cpp has no sliding window for this architecture, so the file's context ends at the window, "
+                f"after {narrowest:,} tokens. --drop sliding-window gives all {context:,}, at a cost in accuracy.",
             )
         )

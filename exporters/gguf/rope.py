@@ -27,7 +27,7 @@ class Scalings:
     """YaRN's beta_fast and beta_slow."""
 
 
-def state_rope(rope: Rope, takes: Scalings, context: int, statement: Statement) -> None:
+def state_rope(rope: Rope, takes: Scalings, statement: Statement) -> None:
     keys, scaling = statement.keys, rope.scaling
     keys |= {"rope.freq_base": float(rope.theta), "rope.dimension_count": rope.dims}
     if isinstance(scaling, LinearScaling | YarnScaling):
@@ -40,7 +40,7 @@ def state_rope(rope: Rope, takes: Scalings, context: int, statement: Statement) 
         statement.tables["rope_freqs.weight"] = divisors.astype(F32)
     elif isinstance(scaling, LongRopeScaling):
         require(takes.longrope, "has no longrope scaling")
-        _state_longrope(scaling, context, statement)
+        _state_longrope(scaling, statement)
     else:
         require(scaling is None or isinstance(scaling, LinearScaling), "has no such rope scaling")
 
@@ -71,8 +71,9 @@ def _state_yarn(rope: Rope, scaling: YarnScaling, takes: Scalings, statement: St
         )
 
 
-def _state_longrope(scaling: LongRopeScaling, context: int, statement: Statement) -> None:
-    original = scaling.original_context
+def _state_longrope(scaling: LongRopeScaling, statement: Statement) -> None:
+    original, context = scaling.original_context, statement.keys["context_length"]
+    assert isinstance(context, int)
     statement.keys |= {ORIGINAL_CONTEXT: original, MAGNITUDE: float(scaling.magnitude)}
     statement.tables["rope_factors_long.weight"] = np.array(scaling.long, F32)
     statement.tables["rope_factors_short.weight"] = np.array(scaling.short, F32)

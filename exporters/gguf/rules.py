@@ -113,7 +113,7 @@ def latent_attention(config: Config, statement: Statement) -> None:
     }
     scaling = latent.rope.scaling
     require(scaling is None or isinstance(scaling, YarnScaling), "has no rope scaling but YaRN")
-    state_rope(latent.rope, Scalings(), config.context, statement)
+    state_rope(latent.rope, Scalings(), statement)
     # llama.cpp scales q and k each by magnitude * (1 + multiplier * ln(factor)).
     growth = math.sqrt(latent.score_scale * latent.head_dim**0.5) / latent.rope.magnitude
     if not math.isclose(growth, 1):

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
+import unicodedata
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from ...canonical.tokenizer import deepseek
 from ...canonical.tokenizer.spec import steps
 from ...common.errors import UnsupportedError
 
@@ -58,6 +60,10 @@ SPLITTERS = (
             r"| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
         ),
     ),
+    Splitter("deepseek-llm", (*deepseek.LLM_PATTERNS, r"\p{N}+")),
+    # DeepSeek's own files split digits singly. No merge of theirs joins two, so the ids are the same.
+    Splitter("deepseek-llm", (*deepseek.LLM_PATTERNS, r"\p{N}")),
+    Splitter("deepseek-coder", (*deepseek.CODER_PATTERNS, r"\p{N}")),
 )
 
 
@@ -65,10 +71,15 @@ def splitter_of(pipeline: dict[str, Any], origin: str) -> Splitter:
     """Of those with the same patterns, one that treats whole words alike is preferred."""
     patterns = tuple(_patterns(pipeline, origin))
     ignores = bool(pipeline["model"].get("ignore_merges"))
-    if found := [each for each in SPLITTERS if each.patterns == patterns]:
+    if found := [each for each in SPLITTERS if _composed(each.patterns) == _composed(patterns)]:
         return max(found, key=lambda each: each.ignore_merges == ignores)
     described = " and then by ".join(patterns) or "nothing"
-    raise unknown_to_llama_cpp(origin, f"splits text by {described}")
+    raise unknown_to_llama_cpp(origin, f"splits text by {described:.600}")
+
+
+def _composed(patterns: tuple[str, ...]) -> list[str]:
+    """Copies of a pattern differ in whether its letters have been normalised."""
+    return [unicodedata.normalize("NFC", pattern) for pattern in patterns]
 
 
 def _patterns(pipeline: dict[str, Any], origin: str) -> Iterator[str]:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ...canonical.tokenizer import Tokenizer
-from ...canonical.tokenizer.sentencepiece_style import joining_caveat, leading_space, scores_of_merges
+from ...canonical.tokenizer.sentencepiece_style import joining_caveat, leading_space, pieces_split_off, scores_of_merges
 from ...canonical.tokenizer.spec import steps
 from ...canonical.tokenizer.spelling import SPACE
 from ...common.coded import Coded
@@ -86,7 +86,8 @@ def _state_byte_level(tokenizer: Tokenizer, statement: Statement) -> None:
 def _state_sentencepiece(tokenizer: Tokenizer, texts: list[str], types: Array, statement: Statement) -> None:
     """llama.cpp joins the neighbours whose token has the best score, so the scores follow the order of the merges."""
     pipeline, origin = tokenizer.pipeline, tokenizer.origin
-    for finding in _foreign_steps(tokenizer):
+    whole = _whole_pieces(tokenizer)
+    for finding in _foreign_steps(tokenizer, whole):
         raise unknown_to_llama_cpp(origin, finding)
     scores, joins_more = scores_of_merges(tokenizer.each_merge())
     if joins_more:
@@ -94,6 +95,8 @@ def _state_sentencepiece(tokenizer: Tokenizer, texts: list[str], types: Array, s
     for id, token in enumerate(itertools.islice(tokenizer.each_token(), len(texts))):
         if token and token.kind == "byte":
             types[id] = Kind.BYTE
+        elif types[id] == Kind.NORMAL and texts[id] in whole and len(texts[id]) > 1:
+            types[id], texts[id] = Kind.USER_DEFINED, texts[id].replace(SPACE, " ")
         elif token and token.kind == "added" and SPACE in token.spelling:  # llama.cpp prints such a token as it stands.
             types[id], texts[id] = (
                 (Kind.NORMAL, texts[id]) if texts[id] in scores else (Kind.USER_DEFINED, token.data.decode())
@@ -106,19 +109,27 @@ def _state_sentencepiece(tokenizer: Tokenizer, texts: list[str], types: Array, s
     keys["tokenizer.ggml.model"], keys["tokenizer.ggml.pre"] = "llama", "default"
     keys["tokenizer.ggml.scores"] = np.array([scores.get(text, _NEVER_MERGED) for text in texts], np.float32)
     keys["tokenizer.ggml.add_space_prefix"] = has_space
-    for step in steps(pipeline.get("pre_tokenizer")):
-        if step["type"] == "Metaspace" and has_space:
-            keys["tokenizer.ggml.metaspace.prepend_scheme"] = str(step.get("prepend_scheme", "always"))
-            statement.caveats.append(
-                Coded(
-                    "leading-space-differs",
-                    "llama.cpp puts a space before each text and after each special token, even where this tokenizer "
-                    "does not. The ids there differ by that space.",
-                )
+    markers = [step for step in steps(pipeline.get("pre_tokenizer")) if step["type"] == "Metaspace"]
+    if markers and has_space:
+        keys["tokenizer.ggml.metaspace.prepend_scheme"] = str(markers[-1].get("prepend_scheme", "always"))
+    if has_space and (markers or any(len(piece) > 1 for piece in whole)):
+        statement.caveats.append(
+            Coded(
+                "leading-space-differs",
+                "llama.cpp puts a space before each text and after each special or user-defined token, even where "
+                "this tokenizer does not. The ids there differ by that space.",
             )
+        )
 
 
-def _foreign_steps(tokenizer: Tokenizer) -> Iterator[str]:
+def _whole_pieces(tokenizer: Tokenizer) -> set[str]:
+    """A sentencepiece model's user-defined pieces. One of a single character stays whole without help."""
+    pipeline = tokenizer.pipeline
+    pieces = {piece for step in steps(pipeline.get("pre_tokenizer")) for piece in pieces_split_off(step)}
+    return pieces if pipeline["model"].get("ignore_merges") and pieces.issubset(tokenizer.spellings) else set()
+
+
+def _foreign_steps(tokenizer: Tokenizer, whole: set[str]) -> Iterator[str]:
     """llama.cpp only marks spaces, and may put one first."""
     for stage in ("normalizer", "pre_tokenizer"):
         for step in steps(tokenizer.pipeline.get(stage)):
@@ -131,6 +142,8 @@ def _foreign_steps(tokenizer: Tokenizer) -> Iterator[str]:
                     pass
                 case {"type": "Split", "pattern": {"String": " "}} if tokenizer.pipeline.get("normalizer"):
                     pass  # No space is left by then.
+                case {"type": "Split"} if whole and pieces_split_off(step):
+                    pass
                 case {"type": "Metaspace", "replacement": "▁"}:
                     if step.get("split", True) and any(SPACE in text[1:] for text in tokenizer.spellings if text):
                         yield "splits text at each space"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from ...runtime_formats.gguf.reader import read_gguf
 from ...storage.location import Location
 from ...tensors.dtypes import F32, Array
 from ...tensors.stored import Stored
+from .ollama import respell
 
 _NOT_MODELS = {
     "mmproj": "is a multimodal projector, not a language model. Give the model's own file, which lies beside it.",
@@ -25,8 +26,10 @@ _MOST_ROPE_PAIRS = 1 << 16
 
 
 class ModelFile:
-    def __init__(self, location: Location) -> None:
+    def __init__(self, location: Location, without: Collection[str] = ()) -> None:
+        """`without` names keys to do as if it lacked."""
         contents = read_gguf(location)
+        self.removed = [key for key in without if contents.keys.pop(key, None) is not None]
         self.origin, self.tensors = str(location), contents.tensors
         """Without the tables that `take_table` has handed out."""
         self.all_keys = Fields(contents.keys, self.origin)
@@ -35,6 +38,7 @@ class ModelFile:
         if refusal := _NOT_MODELS.get("mmproj" if is_projector else kind):
             raise UnsupportedError(f"{location} {refusal}")
         self.architecture = self.all_keys.get("general.architecture", text)
+        respell(self.architecture, contents.keys, self.tensors)
         prefix = f"{self.architecture}."
         own = {
             key.removeprefix(prefix): _plain(value) for key, value in contents.keys.items() if key.startswith(prefix)
@@ -65,7 +69,7 @@ class ModelFile:
         """A key that has one number for all layers, or a list of them."""
         kind = list_of(integer)
         values = self.keys.get(key, kind) if default is None else self.keys.get(key, kind, (default,))
-        if len(values) not in (1, self.blocks):
+        if len(values) not in (1, self.layers, self.blocks):
             raise damaged(self.origin, f"{self.keys.prefix}{key} has {len(values)} entries for {self.blocks} layers")
         return lambda layer: values[layer % len(values)]
 

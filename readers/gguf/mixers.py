@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 from ...canonical.parts.attention import Attention
@@ -57,10 +58,18 @@ def delta_net(file: ModelFile, draft: Draft) -> None:
     draft["delta.key_dim"] = keys.get("ssm.state_size", count)
     draft["delta.value_dim"] = keys.get("ssm.inner_size", count) // heads
     draft["delta.conv_width"] = keys.get("ssm.conv_kernel", count)
-    period = keys.get("full_attention_interval", count, 4)
-    is_listed = "attention.recurrent_layers" in keys
-    recurs = file.by_layer("attention.recurrent_layers") if is_listed else lambda layer: (layer + 1) % period
+    recurs = _recurrent_layers(file)
     draft["mixer"] = lambda layer: DeltaNet if recurs(layer) else Attention
+
+
+def _recurrent_layers(file: ModelFile) -> Callable[[int], object]:
+    """Ollama's files tell them by having no kv heads."""
+    period, kv_heads = file.keys.get("full_attention_interval", count, 4), file.by_layer("attention.head_count_kv", 1)
+    if "attention.recurrent_layers" in file.keys:
+        return file.by_layer("attention.recurrent_layers")
+    if not all(map(kv_heads, range(file.layers))):
+        return lambda layer: not kv_heads(layer)
+    return lambda layer: (layer + 1) % period
 
 
 def short_conv(file: ModelFile, draft: Draft) -> None:

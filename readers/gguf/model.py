@@ -11,7 +11,6 @@ from ...canonical.config import Config
 from ...canonical.model import Model
 from ...common.coded import Coded
 from ...common.errors import UnsupportedError, listing
-from ...common.fields import boolean
 from ...families.naming import Slot
 from ...families.rules import Draft
 from ...storage.location import Location
@@ -24,20 +23,18 @@ from ..common.overrides import apply_overrides
 from .architectures import ARCHITECTURES
 from .file import ModelFile
 from .names import names_in, with_whole_expansions
+from .ollama import OTHER_MODALITIES
 from .original import as_made
 from .positions import rope_pattern
 from .rules import sizes
 from .text import with_text
-
-_HARMLESS = re.compile(
-    r"vocab_size|tensor_data_layout|use_parallel_residual|expert_\w+|leading_dense_block_count|rope\.[\w.]+"
-    r"|attention\.(value_length(_swa)?|sliding_window|layer_norm(_rms)?_epsilon|max_alibi_bias)"
-)
-"""Keys that converters write for every model, and that llama.cpp passes by wherever no rule reads them."""
+from .unread import judge_unread_keys, refuse_other_tasks
 
 
 def read(location: Location, overrides: Overrides) -> Model:
-    file = ModelFile(location)
+    """`--set KEY=null` removes one of the file's own keys. Every other is a key of the model's config."""
+    file = ModelFile(location, without=[key for key, value in overrides.items() if value is None])
+    overrides = {key: value for key, value in overrides.items() if key not in file.removed}
     return apply_overrides(as_made(as_computed(file), file, overrides), overrides)
 
 
@@ -49,26 +46,38 @@ def as_computed(file: ModelFile) -> Model:
             f"{file.origin} has the architecture {file.architecture!r:.60}, which weightcast does not read. Use the "
             f"checkpoint that it was made from. Known: {listing(sorted(ARCHITECTURES), 100)}."
         )
-    _refuse_other_arithmetic(file)
+    refuse_other_tasks(file)
+    _refuse_rotated_weights(file)
     draft = Draft(architecture.fixed)
     for rule in (sizes, *architecture.rules, rope_pattern):
         rule(file, draft)
     config = draft.config()
-    drafting = "|".join(map(str, range(file.layers, file.blocks)))
-    naming = replace(names_in(file, architecture.names), left_out=rf"blk\.({drafting})\." if drafting else None)
-    naming = naming.adapted(config)
+    naming = names_in(file, architecture.names).adapted(config)
+    warnings = (*judge_unread_keys(file, config), *_leave_out_other_parts(file))
     slots = naming.slots(config.with_head(tied=False))
     tensors = as_one_rank(_in_slot_shapes(file, config, slots))
     model = assemble(
         config, Expected(naming, slots), tensors, where=file.origin, layout="gguf", family=architecture.family
     )
-    model = replace(model, warnings=(*model.warnings, *_unread_keys(file)), source_dtype=_dtype(file))
+    model = replace(model, warnings=(*model.warnings, *warnings), source_dtype=_dtype(file))
     return with_text(model, file)
 
 
-def _refuse_other_arithmetic(file: ModelFile) -> None:
-    if not file.keys.get("attention.causal", boolean, True):
-        raise UnsupportedError(f"{file.origin} attends in both directions, so it is an encoder. Give a language model.")
+def _leave_out_other_parts(file: ModelFile) -> Iterator[str]:
+    """Removes the tensors that are no part of the text model from `file`, and says so."""
+    drafting = "|".join(["mtp", *(rf"blk\.{block}" for block in range(file.layers, file.blocks))])
+    parts = {"the layers that draft tokens": rf"({drafting})\.", "the parts for images and sound": OTHER_MODALITIES}
+    for part, pattern in parts.items():
+        if names := list(filter(re.compile(pattern).match, file.tensors)):
+            for name in names:
+                del file.tensors[name]
+            yield Coded(
+                "text-model-only",
+                f"Only the text model of {file.origin} is read, so {part} are left out: {listing(names, 2)}.",
+            )
+
+
+def _refuse_rotated_weights(file: ModelFile) -> None:
     if rotated := [key for key in file.all_keys.values if key.startswith("prism.hadamard.")]:
         raise UnsupportedError(f"{file.origin} has rotated weights ({rotated[0]:.60}). Give another file of the model.")
 
@@ -82,13 +91,6 @@ def _in_slot_shapes(file: ModelFile, config: Config, slots: Mapping[str, Slot]) 
         if tensor and tensor.shape != shape and lengths == [tensor.size]:
             tensors[name] = tensor.reshape(*shape)
     return tensors
-
-
-def _unread_keys(file: ModelFile) -> Iterator[str]:
-    keys = file.keys
-    telling = (keys.prefix + key for key in keys.values if not _HARMLESS.fullmatch(key))
-    if unread := [key for key in telling if key not in keys.asked]:
-        yield Coded("gguf-keys-unread", f"{file.origin} has keys that weightcast passes by: {listing(unread)}.")
 
 
 def _dtype(file: ModelFile) -> DType:

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from ...canonical.config import Config
+from ...common.fields import boolean, integer, list_of
 from ...families.naming import QKV, Naming
 from ...families.naming.recurrent import NegativeExponential
+from ...families.naming.steps import InterleaveRope
 from ...tensors.compose import concat
 from ...tensors.tensor import Tensor
 from .file import ModelFile
@@ -100,7 +104,16 @@ def names_in(file: ModelFile, naming: Naming) -> Naming:
         naming = naming.having(dict.fromkeys(QKV, "attn_qkv"))
     for tensor, modules in _IF_PRESENT.items():
         naming = naming.having(modules) if file.has(tensor) else naming
+    if file.architecture == "glm4" and _has_rope_sections(file):  # llama.cpp's rope for images pairs only halves.
+        naming = replace(naming, steps=[step for step in naming.steps if not isinstance(step, InterleaveRope)])
+    if file.architecture.startswith("qwen35") and not file.keys.get("ssm.v_head_reordered", boolean, True):
+        naming = replace(naming, adapt=None)
     return naming
+
+
+def _has_rope_sections(file: ModelFile) -> bool:
+    sections = file.keys.get("rope.dimension_sections", list_of(integer), ())
+    return len(sections) > 1 and min(sections[:2]) > 0
 
 
 def with_whole_expansions(tensors: dict[str, Tensor], config: Config) -> dict[str, Tensor]:

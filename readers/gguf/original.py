@@ -17,12 +17,13 @@ from ...canonical.parts.mlp import Mlp
 from ...canonical.parts.rope import YarnScaling
 from ...common.coded import Coded
 from ...common.errors import UnsupportedError
-from ...common.fields import integer
+from ...common.fields import boolean, count, integer
 from ...families import family_expressing
 from ..base import Overrides
 from .file import ModelFile
 
 _WINDOW = "attention.sliding_window"
+_YARN_TRUNCATE = "rope.scaling.yarn_truncate"
 _GAINS_LESS_ONE = ("gemma", "gemma2", "gemma3", "nemotron", "qwen3next", "qwen35", "qwen35moe")
 _MAY_HAVE_LOST_A_WINDOW = ("llama", "starcoder2")
 
@@ -57,11 +58,22 @@ def as_made(model: Model, file: ModelFile, overrides: Overrides) -> Model:
     config = _with_ignored_window(model.config, file)
     if restore := _AS_PUBLISHED.get(file.architecture):
         config = restore(config)
+    config = config.map(YarnScaling, lambda scaling: _yarn_as_stated(scaling, file))
     warnings = [warning for key, warning in _unsaid(file) if key not in overrides]
     model = replace(model, config=config, warnings=(*model.warnings, *warnings))
     with suppress(UnsupportedError):  # One architecture serves several families.
         model = replace(model, family=family_expressing(config, model.family)[0].model_type)
     return model
+
+
+def _yarn_as_stated(scaling: YarnScaling, file: ModelFile) -> YarnScaling:
+    """The converter records these for every architecture, though llama.cpp applies its own defaults to most."""
+    return replace(
+        scaling,
+        beta_fast=file.switch("rope.scaling.yarn_beta_fast") or scaling.beta_fast,
+        beta_slow=file.switch("rope.scaling.yarn_beta_slow") or scaling.beta_slow,
+        truncate=file.keys.get(_YARN_TRUNCATE, boolean, scaling.truncate),
+    )
 
 
 def _with_gains_less_one(model: Model) -> Model:
@@ -73,10 +85,11 @@ def _with_gains_less_one(model: Model) -> Model:
 
 
 def _with_ignored_window(config: Config, file: ModelFile) -> Config:
-    """Phi-3's files and ours name a window that llama.cpp does not apply."""
+    """Phi-3's files and ours name a window that llama.cpp does not apply. Ours end their context there."""
     if file.keys.prefix + _WINDOW in file.keys.asked or any(each.chunk for each in config.find_all(Attention)):
         return config
     window = file.keys.get(_WINDOW, integer, 0)
+    config = replace(config, context=file.keys.get("windowed_context_length", count, config.context))
     return config.map_attention(lambda each: replace(each, window=window)) if 0 < window < config.context else config
 
 
@@ -88,7 +101,7 @@ def _unsaid(file: ModelFile) -> Iterator[tuple[str, str]]:
     if file.architecture == "deepseek2" and "expert_group_count" not in file.keys:
         message = "The file does not say whether experts are picked by group, so they are not. For DeepSeek V3 and R1,"
         yield "n_group", Coded("groups-unknown", f"{message} add --set n_group=8 --set topk_group=4.")
-    if file.architecture == "gpt-oss":
+    if file.architecture == "gpt-oss" and _YARN_TRUNCATE not in file.keys:
         message = "The file cannot say that YaRN's ramp is not rounded, as in the published models, so that is assumed."
         yield (
             "rope_scaling.truncate",

@@ -53,7 +53,8 @@ def _magnitude(file: ModelFile) -> float:
 def _scaling_of_keys(file: ModelFile, has_betas: bool) -> RopeScaling | None:
     keys = file.keys
     kind = keys.get("rope.scaling.type", text, "linear")
-    factor = file.switch("rope.scaling.factor") or file.switch("rope.scale_linear") or 1.0
+    older_factor = file.switch("rope.scale_linear")
+    factor = file.switch("rope.scaling.factor") or older_factor or 1.0
     if kind == "yarn":
         scaling = YarnScaling(factor, original_context(file), yarn_magnitude(factor) * _magnitude(file))
         if not has_betas:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ...canonical.tokenizer import build
+from ...canonical.tokenizer import build, deepseek
 from ...canonical.tokenizer.build import Step
 from ..tokenizers.ranks import LLAMA3_PATTERN
 
@@ -46,19 +46,24 @@ _DEEPSEEK_V3 = (
 _BY_NAMES = {
     "gpt-2 phi-2 jais trillion granite-docling gigachat mellum exaone4 a.x-4.0": Splitter((_AS_GPT2,)),
     "mpt olmo": Splitter((_AS_GPT2,), is_nfc=True),
-    "smollm starcoder refact command-r codeshell exaone minerva-7b": Splitter(
+    "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": Splitter(
         ({"type": "Digits", "individual_digits": True}, _AS_GPT2)
     ),
     "falcon": Splitter(({"type": "Punctuation", "behavior": "Contiguous"}, _AS_GPT2, build.isolate("[0-9][0-9][0-9]"))),
-    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 lfm2 midm-2.0": Splitter(_split(LLAMA3_PATTERN), True, True),
+    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 lfm2 midm-2.0 jina-v5-nano": Splitter(
+        _split(LLAMA3_PATTERN), True, True
+    ),
     "dbrx smaug-bpe chatglm-bpe": Splitter(_split(LLAMA3_PATTERN)),
-    "glm4": Splitter(_split(LLAMA3_PATTERN), whole_words=True),
+    "glm4 glm5": Splitter(_split(LLAMA3_PATTERN), whole_words=True),
     "qwen2 deepseek-r1-qwen": Splitter(_split(_QWEN2), is_nfc=True),
-    "stablelm2 hunyuan megrez grok-2": Splitter(_split(_QWEN2)),
+    "stablelm2 hunyuan megrez grok-2 kormo f2llmv2 domyn-edge solar-open": Splitter(_split(_QWEN2)),
     "qwen35": Splitter(_split(_QWEN35), is_nfc=True),
     "tekken pixtral": Splitter(_split(_TEKKEN), True, True),
-    "gpt-4o llama4": Splitter(_split(_O200K)),
+    "gpt-4o llama4 kanana2 talkie minimax-m2": Splitter(_split(_O200K)),
+    "inkling2": Splitter(_split(_O200K), whole_words=True),
     "bloom poro-chat gpt3-finnish": Splitter(_split(r" ?[^(\s|[.,!?…。，、।۔،])]+")),
-    "deepseek-v3 hunyuan-dense": Splitter(_split(*_DEEPSEEK_V3)),
+    "deepseek-v3 hunyuan-dense joyai-llm hy_v4": Splitter(_split(*_DEEPSEEK_V3)),
+    "deepseek-llm": Splitter(_split(*deepseek.LLM_PATTERNS, r"\p{N}+")),
+    "deepseek-coder": Splitter(_split(*deepseek.CODER_PATTERNS, r"\p{N}")),
 }
 SPLITTERS = {name: splitter for names, splitter in _BY_NAMES.items() for name in names.split()}

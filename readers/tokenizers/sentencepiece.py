@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import base64
-import re
 from collections.abc import Iterator
 
 from ...canonical.tokenizer import Settings, Spec, build
+from ...canonical.tokenizer.sentencepiece_style import splitting_off
 from ...runtime_formats.sentencepiece import Kind, SentencePieceModel
 
 
@@ -20,8 +20,7 @@ def convert(model: SentencePieceModel, settings: Settings) -> Spec:
         legacy=settings.legacy is not False,
     )
     if whole:  # As added tokens they would cut the text, and each part would get a leading space.
-        escaped = (re.sub(r"[\\^$.|?*+()\[\]{}]", r"\\\g<0>", text) for text in sorted(whole, key=len, reverse=True))
-        splitter, marker = build.isolate("|".join(escaped)), spec["pre_tokenizer"]
+        splitter, marker = splitting_off(whole), spec["pre_tokenizer"]
         spec["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [marker, splitter]} if marker else splitter
     if model.bos_id is not None:
         spec["post_processor"] = build.prepending(model.pieces[model.bos_id].text, model.bos_id)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import struct
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -47,6 +48,10 @@ class Strings:
             start = end + 8
             end = start + _LENGTH.unpack_from(data, end)[0]
             yield data[start:end]
+
+    def first(self, count: int) -> Strings:
+        lengths = [len(item) for item in itertools.islice(self._items(), count)]
+        return Strings(self.data[: sum(lengths) + _LENGTH.size * len(lengths)], len(lengths))
 
     def places_of(self, texts: Collection[str]) -> list[int]:
         wanted = {text.encode() for text in texts}

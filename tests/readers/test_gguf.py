@@ -15,6 +15,7 @@ import weightcast
 from oracles import llama_cpp
 from support.cli import run
 from support.gguf_cases import for_llama_cpp
+from support.gguf_files import rewritten
 from support.models import LLAMA3, tiny
 from support.sources import plain_llama
 from weightcast.canonical.parts.rope import Llama3Scaling, Rope
@@ -37,27 +38,6 @@ def plain(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gguf")
     weightcast.export(plain_llama(folder / "source", hidden=256), folder / "plain.gguf", "gguf")
     return folder / "plain.gguf"
-
-
-def rewritten(source, out, keys=(), tensors=()):
-    """A copy by the gguf package. None removes a key or a tensor; a tensor is an array, or (bytes, type)."""
-    reader, keys, tensors = gguf.GGUFReader(source), dict(keys), dict(tensors)
-    writer = gguf.GGUFWriter(out, keys.pop("general.architecture", reader.fields["general.architecture"].contents()))
-    for name, field in reader.fields.items():
-        if name not in keys and not name.startswith(("GGUF.", "general.architecture")):
-            writer.add_key_value(name, field.contents(), *field.types)
-    for name, value in keys.items():
-        if value is not None:
-            writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
-    for name, tensor in ({each.name: each.data for each in reader.tensors} | tensors).items():
-        if tensor is not None:
-            data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
-            writer.add_tensor(name, data, raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return out
 
 
 def assert_same_weights(ours, theirs):
@@ -171,13 +151,6 @@ def test_any_other_table_is_kept_as_it_is(plain, tmp_path):
 def test_what_is_not_read_is_refused_by_name(keys, tensors, named, plain, tmp_path):
     with pytest.raises(weightcast.InputError, match=named):
         weightcast.load(rewritten(plain, tmp_path / "model.gguf", keys, tensors))
-
-
-def test_an_unknown_splitting_or_key_is_named(plain, tmp_path):
-    keys = {"tokenizer.ggml.pre": "novel", "llama.attention.twist": 3}
-    model = weightcast.load(rewritten(plain, tmp_path / "model.gguf", keys))
-    assert model.tokenizer is None
-    assert "llama.attention.twist" in model.warnings[0] and "splits text as 'novel'" in model.warnings[1]
 
 
 @pytest.mark.parametrize(

@@ -91,7 +91,19 @@ def test_a_converted_file_gives_the_logits_of_transformers(case, converted):
 
 @pytest.mark.parametrize(
     "name",
-    ["gpt-2", "llama-bpe", "llama-spm", "phi-3", "qwen2", "falcon", "starcoder", "command-r", "gemma-4"],
+    [
+        "gpt-2",
+        "llama-bpe",
+        "llama-spm",
+        "phi-3",
+        "qwen2",
+        "falcon",
+        "starcoder",
+        "command-r",
+        "gemma-4",
+        "deepseek-llm",
+        "deepseek-coder",
+    ],
 )
 def test_a_real_vocabulary_gives_its_tokenizer_s_ids_when_read_and_when_written_again(name, tmp_path):
     file = Path(SCRIPT).with_name("models") / f"ggml-vocab-{name}.gguf"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -23,7 +24,7 @@ from ..export import Export
 from ..folds import USUAL_FOLDS
 from ..report import Step, judged
 from ..rules import TargetRules
-from ..shortfalls import Nearest, other_activation, window_not_stored
+from ..shortfalls import Nearest, context_cut_to_window, other_activation, window_not_stored
 from ..tokens import compare_tokenizers
 
 
@@ -61,7 +62,19 @@ def _check_tokens(export: Export, source: Model, theirs: Tokenizer) -> Step:
     has_scores = keys.raw("tokenizer.ggml.model") == "llama"
     if has_scores and (faults := list(_score_faults(Vocabulary(keys), theirs))):
         return judged("", faults)
+    ours = export.model.tokenizer
+    # Earlier releases wrote neither this key nor named templates, and said so.
+    if ours and "tokenizer.ggml.add_eos_token" in keys and (faults := list(_setting_faults(ours, theirs))):
+        return judged("", faults)
     return compare_tokenizers(export, source, theirs, rows=source.config.vocab_size, has_merges=not has_scores)
+
+
+def _setting_faults(ours: Tokenizer, theirs: Tokenizer) -> Iterator[str]:
+    if ours.appended_ids != theirs.appended_ids:
+        yield f"{ours.origin} appends the ids {list(ours.appended_ids)}, and the source {list(theirs.appended_ids)}."
+    for name, template in theirs.named_templates.items():
+        if ours.named_templates.get(re.sub(r"[^A-Za-z0-9]", "_", name)) != template:
+            yield f"{ours.origin} lacks the source's chat template {name}."
 
 
 def _score_faults(vocabulary: Vocabulary, theirs: Tokenizer) -> Iterator[str]:
@@ -75,7 +88,12 @@ def _score_faults(vocabulary: Vocabulary, theirs: Tokenizer) -> Iterator[str]:
 
 RULES = TargetRules(
     open_as_stored=_open,
-    shortfalls=(window_not_stored, other_activation("llama.cpp", "gelu-erf", "gelu-tanh"), _nearest_rope),
+    shortfalls=(
+        context_cut_to_window,
+        window_not_stored,  # Other converters' files, and those of earlier releases, state the whole context.
+        other_activation("llama.cpp", "gelu-erf", "gelu-tanh"),
+        _nearest_rope,
+    ),
     folds=(*USUAL_FOLDS, _decays_as_stored),
     check_tokens=_check_tokens,
 )

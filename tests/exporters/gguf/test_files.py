@@ -1,7 +1,6 @@
 """Types, split files and the rest of what an export has, against llama.cpp's own programs."""
 
 import shlex
-import shutil
 
 import gguf
 import numpy as np
@@ -84,13 +83,6 @@ def test_an_adapter_is_merged(tmp_path):
         NumpySession(weightcast.load(source, lora=each)).feed(IDS, all_logits=True) for each in (adapter, None)
     )
     assert error(llama_cpp.logits(tmp_path / "model.gguf", IDS), merged) < 3e-5 < 1e-2 < error(plain, merged)
-
-
-def test_a_model_without_a_tokenizer_runs_on_ids(tmp_path):
-    source = shutil.copytree(tiny().path, tmp_path / "source", ignore=shutil.ignore_patterns("tokenizer*"))
-    [warning] = weightcast.export(source, tmp_path / "model.gguf", "gguf", verify=True).warnings
-    assert warning.code == "no-tokenizer"
-    assert error(llama_cpp.logits(tmp_path / "model.gguf", IDS), tiny().logits()) < 3e-5
 
 
 def swap_two_rows(file):

@@ -3,13 +3,13 @@
 import json
 import shutil
 
-import gguf
 import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 import weightcast
 from oracles import llama_cpp
 from support.exports import edit_json
+from support.gguf_files import value_of
 from support.models import CHAT_TEMPLATE, tiny
 from support.vocabularies import CORPUS, TEXTS, byte_level, write_sentencepiece
 from weightcast.exporters.gguf import splitting
@@ -41,11 +41,7 @@ def trained_with(steps, ignore_merges):
     return Tokenizer.from_str(json.dumps(spec))
 
 
-def value_of(file, key):
-    return gguf.GGUFReader(file).fields[key].contents()
-
-
-@pytest.mark.parametrize("name", [each.name for each in splitting.SPLITTERS])
+@pytest.mark.parametrize("name", sorted({each.name for each in splitting.SPLITTERS}))
 def test_a_newly_trained_vocabulary_gets_its_name_from_its_pattern(name, tmp_path):
     tokenizer = trained_with(SPLITTERS[name].steps, SPLITTERS[name].whole_words)
     report = exported(tmp_path, saved(tmp_path, tokenizer))
@@ -107,9 +103,8 @@ def test_stop_ids_the_template_and_sampling_defaults_go_along(tmp_path):
     source, out = shutil.copytree(tiny().path, tmp_path / "source"), tmp_path / "model.gguf"
     with edit_json(source / "generation_config.json") as settings:
         settings |= {"eos_token_id": [2, 0, 40, 41, 42], "do_sample": True, "temperature": 0.6, "top_k": 20}
-    [warning] = weightcast.export(source, out, "gguf", verify=True).warnings
-    assert warning.code == "stop-ids-lost" and "does not stop at 42" in warning
-    assert llama_cpp.stop_ids(out) == [0, 2, 40, 41]
+    assert not weightcast.export(source, out, "gguf", verify=True).warnings
+    assert llama_cpp.stop_ids(out) == [0, 2, 40, 41, 42]
     assert value_of(out, "tokenizer.chat_template") == CHAT_TEMPLATE
     generation = weightcast.load(out).generation
     assert set(generation.stop_ids) == {0, 2, 40, 41, 42}
