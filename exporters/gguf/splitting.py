@@ -36,6 +36,8 @@ class Splitter(NamedTuple):
     """Whether a word that is a token is taken whole."""
     is_exact: bool = True
     """llama.cpp's regular expressions know the case of ASCII letters only."""
+    joins_digits: bool = False
+    """Whether llama.cpp keeps runs of digits that the patterns cut, which shows only if a merge joins two."""
 
 
 SPLITTERS = (
@@ -61,8 +63,7 @@ SPLITTERS = (
         ),
     ),
     Splitter("deepseek-llm", (*deepseek.LLM_PATTERNS, r"\p{N}+")),
-    # DeepSeek's own files split digits singly. No merge of theirs joins two, so the ids are the same.
-    Splitter("deepseek-llm", (*deepseek.LLM_PATTERNS, r"\p{N}")),
+    Splitter("deepseek-llm", (*deepseek.LLM_PATTERNS, r"\p{N}"), joins_digits=True),
     Splitter("deepseek-coder", (*deepseek.CODER_PATTERNS, r"\p{N}")),
 )
 

@@ -33,7 +33,7 @@ def state_stops(stop_ids: Sequence[int], tokenizer: Tokenizer, statement: Statem
     end = _end_id(stop_ids, tokenizer)
     known = {id for id in stop_ids if id < tokenizer.size and tokenizer.spellings[id] in _STOPS_BY_SPELLING}
     unusual = [end, *(id for id in stop_ids if id != end and id not in known)]
-    names = _STOP_KEYS
+    names = list(_STOP_KEYS)
     if len(unusual) > len(names) and not any(map(_INFILL_TOKEN.search, filter(None, tokenizer.spellings))):
         names += _INFILL_KEYS
     if missed := unusual[len(names) :]:

@@ -86,7 +86,8 @@ def _named_templates(keys: Fields) -> dict[str, str]:
 def _end_role(keys: Fields, rows: int) -> dict[str, int]:
     """Where the end token's key names the token to append, the tokenizer's own is the first of the stop ids."""
     listed = _listed_ids(keys, "eos_token_ids", rows)
-    return {"eos": listed[0]} if listed and keys.get(PREFIX + "add_eos_token", boolean, False) else {}
+    appends = keys.get(PREFIX + "add_eos_token", boolean, False)
+    return {"eos": listed[0]} if listed and appends else {}
 
 
 def _listed_ids(keys: Fields, name: str, rows: int) -> list[int]:

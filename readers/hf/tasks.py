@@ -14,6 +14,7 @@ _BY_CLASS = {
     r"Bidirectional|BiModel|ForMaskedLM": "a bidirectional embedding model",
     r"Embedding": "an embedding model",
 }
+_OF_SENTENCE_TRANSFORMERS = ("modules.json", "1_Pooling", "config_sentence_transformers.json")
 
 
 def refuse_other_tasks(config: Fields, folder: Location | None) -> None:
@@ -32,6 +33,7 @@ def _stated_task(config: Fields, folder: Location | None) -> str | None:
             return f"{task} ({name})"
     if config.values.get("use_bidirectional_attention") is True or config.values.get("is_causal") is False:
         return "a bidirectional embedding model (use_bidirectional_attention or is_causal)"
-    if folder and "modules.json" in folder.names():
-        return "an embedding model (its folder has sentence-transformers' modules.json)"
+    names = folder.names() if folder else ()
+    if found := next((name for name in _OF_SENTENCE_TRANSFORMERS if name in names), None):
+        return f"an embedding model (its folder has sentence-transformers' {found})"
     return None

@@ -12,6 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 import weightcast
 from support.sources import files_of
+from support.vocabularies import byte_level
 from weightcast.jobs import pieces
 from weightcast.runtime_formats import onnx as onnx_format
 from weightcast.runtime_formats import plan
@@ -30,7 +31,7 @@ def mixture(folder, layers):
     tensors = {f"{name}.weight": random.standard_normal(shape).astype(np.float16) for name, shape in shapes.items()}
     config = {"model_type": "mixtral", "hidden_size": HIDDEN, "intermediate_size": HIDDEN, "vocab_size": 16}
     config |= {"num_attention_heads": 2, "num_key_value_heads": 2, "max_position_embeddings": 32}
-    config |= {"num_hidden_layers": layers, "num_local_experts": EXPERTS}
+    config |= {"num_hidden_layers": layers, "num_local_experts": EXPERTS, "eos_token_id": 2}
     folder.mkdir()
     save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))
@@ -65,6 +66,7 @@ def test_a_graph_of_several_batches_is_what_protobuf_would_write(tmp_path, monke
 def test_a_loaded_and_planned_tensor_takes_under_a_kilobyte(target, options, tmp_path):
     def peak(layers):
         count = len(mixture(source := tmp_path / str(layers), layers))
+        byte_level(size=260).save(str(source / "tokenizer.json"))
         tracemalloc.start()
         try:
             weightcast.export(source, tmp_path / "out", target, dry_run=True, **options)

@@ -97,6 +97,23 @@ def test_yarn_s_recorded_settings_come_back(changed):
     assert (scaling.beta_fast, scaling.truncate) == (8, False)
 
 
+@pytest.mark.parametrize(
+    ("case", "changes", "keys"),
+    [
+        ("gpt-neox", {}, {}),
+        ("gpt-oss", {}, {}),
+        ("deepseek-v3", {"n_routed_experts": 16}, {"deepseek2.expert_group_count": None}),
+    ],
+)
+def test_what_a_file_cannot_say_is_restored_as_its_warning_advises(case, changes, keys, changed, tmp_path):
+    file = changed(case, keys, **changes)
+    [warning] = [line for line in run("export", "hf", file, tmp_path / "a").err.splitlines() if "-unknown]" in line]
+    advice = shlex.split(warning[warning.index("--set") : warning.rindex(". [")])
+    result = run("export", "hf", file, tmp_path / "b", *advice, "--verify")
+    assert result.code == 0 and "-unknown]" not in result.err
+    assert weightcast.load(tmp_path / "a").config != weightcast.load(tmp_path / "b").config
+
+
 def test_suppressed_tokens_come_back(changed, tmp_path):
     weightcast.export(changed("llama", {"tokenizer.ggml.suppress_tokens": [5, 9]}), tmp_path / "hf", "hf")
     assert json.loads((tmp_path / "hf" / "generation_config.json").read_text())["suppress_tokens"] == [5, 9]

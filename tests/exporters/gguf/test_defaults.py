@@ -1,6 +1,5 @@
 """With no flags, llama.cpp runs the source's model on the source's tokens, or the export names the flag to add."""
 
-import json
 import shlex
 import shutil
 
@@ -198,16 +197,19 @@ def test_sentencepiece_s_user_defined_pieces_stay_whole(leading_space, out, tmp_
 
 @pytest.mark.parametrize(
     ("architecture", "file"),
-    [("Qwen3ForCausalLM", "modules.json"), ("Qwen3Model", "modules.json"), ("Qwen3ForSequenceClassification", None)],
+    [
+        ("Qwen3ForCausalLM", "modules.json"),
+        ("Qwen3Model", "1_Pooling/config.json"),
+        ("Qwen3ForSequenceClassification", None),
+    ],
 )
 def test_an_embedding_model_is_not_written_as_a_generator(architecture, file, out, tmp_path):
     source = shutil.copytree(tiny("qwen3", tie_word_embeddings=True).path, tmp_path / "embedder")
     with edit_json(source / "config.json") as config:
         config["architectures"] = [architecture]
     if file:
-        (source / file).write_text(
-            json.dumps([{"idx": 0, "path": "", "type": "sentence_transformers.models.Transformer"}])
-        )
+        (source / file).parent.mkdir(exist_ok=True)
+        (source / file).write_text("[]")
     for given in (source, source / "model.safetensors"):
         with pytest.raises(weightcast.UnsupportedError, match="not a text generator"):
             weightcast.export(given, out, "gguf")

@@ -54,6 +54,20 @@ def test_a_newly_trained_vocabulary_gets_its_name_from_its_pattern(name, tmp_pat
             assert llama_cpp.tokenize(report.output, text) == tokenizer.encode(text).ids, text
 
 
+def test_deepseek_s_own_rule_for_digits_gets_its_name_unless_a_merge_joins_digits(tmp_path):
+    *words, _, to_bytes = SPLITTERS["deepseek-llm"].steps
+    tokenizer = trained_with([*words, {"type": "Digits", "individual_digits": True}, to_bytes], False)
+    with pytest.raises(weightcast.UnsupportedError, match="splits digits singly"):
+        exported(tmp_path, saved(tmp_path, tokenizer))
+    with edit_json(tmp_path / "tokenizer.json") as spec:
+        merges = spec["model"]["merges"]
+        spec["model"]["merges"] = [pair for pair in merges if not (pair[0][-1] + pair[1][0]).isdigit()]
+    file = exported(tmp_path, tmp_path / "tokenizer.json").output
+    assert value_of(file, "tokenizer.ggml.pre") == "deepseek-llm"
+    for text in SAMPLES:
+        assert llama_cpp.tokenize(file, text) == Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode(text).ids
+
+
 @pytest.mark.parametrize("leading_space", [True, False])
 def test_sentencepiece_gives_its_own_ids(leading_space, tmp_path):
     theirs = write_sentencepiece(tmp_path / "tokenizer.model", add_dummy_prefix=leading_space)
@@ -90,7 +104,10 @@ def lowercasing():
 def test_a_tokenizer_that_llama_cpp_lacks_is_refused_by_name(tokenizer, named, tmp_path):
     with pytest.raises(weightcast.UnsupportedError) as refusal:
         exported(tmp_path, saved(tmp_path, tokenizer()))
-    assert named in str(refusal.value)
+    assert named in str(refusal.value) and "Export to hf or yalm" in str(refusal.value)
+    source = tiny(vocab_size=600, num_hidden_layers=1).path
+    weightcast.export(source, tmp_path / "hf", "hf", tokenizer=tmp_path / "tokenizer.json", verify=True)
+    weightcast.export(source, tmp_path / "model.yalm", "yalm", tokenizer=tmp_path / "tokenizer.json", verify=True)
 
 
 def test_a_unigram_model_is_refused(tmp_path):
