@@ -10,7 +10,7 @@ from ..canonical.model import Model
 from ..common.errors import InputError
 from ..common.fields import Fields
 from ..readers import trainers
-from ..readers.trainers.folders import find_container
+from ..readers.trainers.folders import find_container, whole_model_in
 from ..readers.trainers.steps import choose_step, may_be_a_run
 from ..storage.location import Location
 from ..storage.resolve import locate
@@ -21,9 +21,10 @@ def step_of(location: Location, layout_of: Callable[[Location], str | None]) -> 
     is_run = may_be_a_run(location) and layout_of(location) in (None, "hf")  # A config.json is enough for "hf".
     step = choose_step(location) if is_run else None
     if step is None:
-        return location
-    step.folder.warnings = (*location.warnings, step.note)
-    return step.folder
+        return whole_model_in(location)
+    folder = whole_model_in(step.folder)
+    folder.warnings = (*location.warnings, step.note)
+    return folder
 
 
 def located_config(config: Any) -> Location | Fields | None:
@@ -55,7 +56,7 @@ def read_run(
 
 def with_adapter(base: Model, adapter: Location) -> Model:
     """--lora names a folder that peft saved, or a run."""
-    from ..readers.lora.merge import merge_adapter, merge_lora
-    from ..readers.trainers.model import read_run_adapter
+    from ..readers.lora.merge import merge_lora
+    from ..readers.trainers.model import merge_run
 
-    return merge_adapter(base, read_run_adapter(adapter)) if trainers.detect(adapter) else merge_lora(base, adapter)
+    return merge_run(base, adapter) if trainers.detect(adapter) else merge_lora(base, adapter)

@@ -95,7 +95,7 @@ def _tokenizer_over(base: Tokenizer | None, saved: Location) -> Tokenizer | None
     vocabulary, sidecars = own or base, Sidecars(saved)
 
     def settings() -> Settings:
-        return _settings_over(base._settings, sidecars.settings())
+        return _settings_over(base.settings, sidecars.settings())
 
     def files() -> dict[str, bytes]:
         kept = {name: data for name, data in base.files().items() if not (own and _VOCABULARY.fullmatch(name))}

@@ -24,6 +24,7 @@ _OF_THE_ADAPTER = re.compile(
 )
 _WRAPPED = re.compile(r"\.(token_adapter\.)?(base_layer|original_module)(?=\.)")
 _DOWN = re.compile(r"\.lora_(embedding_)?A(\.|$)")
+_OF_STACKED_EXPERTS = re.compile(r"\.experts(\.base_layer)*\.lora_A\.")
 
 
 class Split(NamedTuple):
@@ -37,11 +38,18 @@ def split(tensors: Mapping[str, Tensor]) -> Split:
     adapter = {name: tensor for name, tensor in tensors.items() if _OF_THE_ADAPTER.search(name)}
     if not any(map(_DOWN.search, adapter)):
         return Split(dict(tensors), {})
-    wrapped = (name.partition(".lora_A")[0] for name in adapter if ".lora_A" in name)
-    if not all(f"{module}.base_layer.weight" in tensors for module in wrapped):
+    wrapped = {_module_of(name) for name in adapter if ".lora_A" in name}
+    inside = (name for name in tensors if ".base_layer." in name and name not in adapter and not name.endswith("bias"))
+    if not wrapped <= set(map(_module_of, inside)):
         return Split({}, dict(tensors))
     base = {_WRAPPED.sub("", name.removeprefix(_PREFIX)): each for name, each in tensors.items() if name not in adapter}
     return Split(base, adapter)
+
+
+def _module_of(name: str) -> str:
+    """For `target_parameters`, peft wraps one module once for each of them."""
+    plain = _WRAPPED.sub("", name)
+    return plain.partition(".lora_A")[0] if ".lora_A" in plain else plain.rpartition(".")[0]
 
 
 def as_adapter(
@@ -49,6 +57,11 @@ def as_adapter(
 ) -> Adapter:
     """`stated` is what --set gives of `SETTABLE`."""
     values, origin = _stored_settings(homes) or _from_shapes(adapter, stated, where)
+    if "target_parameters" not in values and (stacked := next(filter(_OF_STACKED_EXPERTS.search, adapter), None)):
+        raise InputError(
+            f"{where} has a LoRA on stacked experts ({stacked}), and only peft's target_parameters say which matrices "
+            f"that is for. Copy the run's {CONFIG} into that folder."
+        )
     is_dora = any("lora_magnitude_vector" in name for name in adapter)
     return adapter_of(adapter, Settings(Fields({"use_dora": is_dora, **values, **stated}, origin)), where)
 

@@ -12,7 +12,8 @@ from ...storage.location import Location
 
 PLAIN = "plain"
 """Weights that need no joining. They are another reader's, unless --config is given."""
-_PLAIN_FILES = re.compile(r"(model\.safetensors|pytorch_model\.bin)(\.index\.json)?|adapter_model\.(safetensors|bin)")
+_WHOLE_MODEL = re.compile(r"(model\.safetensors|pytorch_model\.bin)(\.index\.json)?")
+_PLAIN_FILES = re.compile(rf"{_WHOLE_MODEL.pattern}|adapter_model\.(safetensors|bin)")
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".index.json")
 FORMS = {
     "dcp": re.compile(r"\.metadata|__\d+\.metadata|__\d+_\d+\.distcp"),
@@ -28,6 +29,7 @@ FORMS = {
 
 _INNER = ("pytorch_model_fsdp_0", "actor", "model", "dist_ckpt", "weights", "sharded")
 """Folders between a step and its container."""
+_HUGGING_FACE = "huggingface"
 STEPS_FOLDERS = ("checkpoint", "checkpoints")
 STEP = re.compile(r"(?:checkpoint-|step[-_]|iter_|global_step_?|dist_epoch_|.*step=)(\d{1,18})(?:[-.].*)?")
 DEEPSPEED_POINTER, MEGATRON_POINTER = "latest", "latest_checkpointed_iteration.txt"
@@ -38,6 +40,10 @@ class Container(NamedTuple):
     form: str
     place: Location
     """A folder; or a file, for the forms that are one."""
+
+    @property
+    def is_verls_model(self) -> bool:
+        return self.form == PLAIN and self.place.name == _HUGGING_FACE
 
 
 def find_container(source: Location, levels: int = _MOST_LEVELS) -> Container | None:
@@ -51,8 +57,19 @@ def find_container(source: Location, levels: int = _MOST_LEVELS) -> Container | 
         return Container(PLAIN, source)
     if form := next((form for form, marker in FORMS.items() if any(map(marker.fullmatch, names))), None):
         return Container(form, source)
+    if _HUGGING_FACE in names and any(map(_WHOLE_MODEL.fullmatch, (source / _HUGGING_FACE).names())):
+        return Container(PLAIN, source / _HUGGING_FACE)  # verl's Megatron. A dist_ckpt may hold only the optimiser.
     inner = (find_container(source / name, levels - 1) for name in _INNER if levels and name in names)
-    return next((found for found in inner if found and found.form != PLAIN), None)
+    return next((found for found in inner if found and (found.form != PLAIN or found.is_verls_model)), None)
+
+
+def whole_model_in(step: Location) -> Location:
+    """The Hugging Face folder that verl saved inside a step, if those are its weights. Otherwise `step` itself."""
+    found = None if step.is_file() else find_container(step)
+    if not found or not found.is_verls_model or found.place is step:
+        return step
+    found.place.warnings = step.warnings
+    return found.place
 
 
 def _of_file(file: Location) -> Container | None:
@@ -70,7 +87,7 @@ def homes(container: Container) -> Iterator[Location]:
     folder = container.place.folder
     for _ in range(_MOST_LEVELS + 2):
         yield folder
-        yield from (folder / name for name in ("huggingface", "context", "tokenizer") if name in folder.names())
+        yield from (folder / name for name in (_HUGGING_FACE, "context", "tokenizer") if name in folder.names())
         if "context" in folder.names():  # NeMo's tokenizer
             yield from (folder / "context" / name for name in (folder / "context").names() if "tokenizer" in name)
         if not _is_part_of_its_parent(folder):

@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property
 
+from ...canonical.checkpoint import Checkpoint
+from ...canonical.model import Model
 from ...common.coded import Coded
-from ...common.errors import InputError, listing
+from ...common.errors import UnsupportedError, listing
+from ...common.fields import Fields
 from ...families.naming import Slot
+from ...runtime_formats.quantized import decode, is_quantized
 from ...storage.location import Location
 from ...tensors.tensor import Tensor
 from ..hf import READER as HF
@@ -15,43 +21,47 @@ from ..hf.weights import ENTRIES
 ADVICE = "Give --config the folder or the hub id of the model that the run began with, and not only its config."
 
 
-def has_weights(folder: Location | None) -> bool:
-    return folder is not None and any(name in ENTRIES for name in folder.names())
+def base_in(folder: Location | None) -> Base | None:
+    return Base(folder) if folder and any(name in ENTRIES for name in folder.names()) else None
 
 
-def for_slots(missing: Mapping[str, Slot], base: Location) -> dict[str, Tensor]:
-    """In the form that the run has them, which need not be the base's: in memory, experts are stacked."""
-    model = HF.read(base, {})
-    model.require_modelled()
-    tensors = {**model.tensors, "head.weight": model.head}
-    return {
-        name: slot.write(tensors)
-        for name, slot in missing.items()
-        if all(spec.name in tensors and tensors[spec.name].shape == spec.shape for spec in slot.specs)
-    }
+class Base:
+    """The model that --config names. Its files are opened only if the run needs them."""
 
+    def __init__(self, folder: Location) -> None:
+        self.folder = folder
 
-def stored_in(base: Location) -> Mapping[str, Tensor]:
-    checkpoint = HF.read(base, {}).checkpoint
-    assert checkpoint
-    return checkpoint.tensors
+    @cached_property
+    def model(self) -> Model:
+        return HF.read(self.folder, {})
 
+    @property
+    def checkpoint(self) -> Checkpoint:
+        assert self.model.checkpoint
+        return self.model.checkpoint
 
-def by_name(saved: Mapping[str, Tensor], base: Location, where: str, surely_partial: bool) -> dict[str, Tensor]:
-    """For a model that no family describes, only the base's own names show what is missing."""
-    whole = stored_in(base)
-    strangers = [name for name in saved if name not in whole and name != "lm_head.weight"]
-    if strangers and surely_partial:
-        raise InputError(
-            f"{where} was saved without its frozen weights, and {base} has other names than its "
-            f"{listing(strangers, 3)}. Save the run with its frozen weights."
+    def for_slots(self, missing: Mapping[str, Slot]) -> dict[str, Tensor]:
+        """In the form that the run has them, which need not be the base's: in memory, experts are stacked."""
+        self.model.require_modelled()
+        tensors = {**self.model.tensors, "head.weight": self.model.head}
+        return {
+            name: slot.write(tensors)
+            for name, slot in missing.items()
+            if all(spec.name in tensors and tensors[spec.name].shape == spec.shape for spec in slot.specs)
+        }
+
+    def floats(self) -> Mapping[str, Tensor] | None:
+        """Its stored tensors, dequantised. None if they cannot be."""
+        stored = self.checkpoint
+        if not is_quantized(stored.tensors):
+            return stored.tensors
+        with suppress(UnsupportedError):
+            return decode(stored.tensors, Fields(stored.config, "The config"), self.folder, stored.where).floats
+        return None
+
+    def note(self, taken: Mapping[str, Tensor]) -> str:
+        return Coded(
+            "frozen-from-base",
+            f"The run saved no values for {len(taken)} tensors, so they are taken as frozen and come from "
+            f"{self.folder}: {listing(taken, 3)}.",
         )
-    return {} if strangers else {name: each for name, each in whole.items() if name not in saved}
-
-
-def note(taken: Mapping[str, Tensor], base: object) -> str:
-    return Coded(
-        "frozen-from-base",
-        f"The run saved no values for {len(taken)} tensors, so they are taken as frozen and come from {base}: "
-        f"{listing(taken, 3)}.",
-    )

@@ -96,7 +96,7 @@ def find_settings(folders: Iterable[Location]) -> Settings | None:
         draft["experts.count"] = fields.get("n_expert", count)
         draft["experts.active"] = fields.get("n_expert_per_token", count)
         draft["experts.expert.width"] = fields.get("moe_intermediate_size", count, None)
-    return Settings(fields.origin, draft.config(), most_padding=rows - fields.get("vocab_size", count, rows))
+    return Settings(fields.origin, draft.config(), tokens=fields.get("vocab_size", count, rows))
 
 
 def _has_window(fields: Fields, layer: int) -> bool:

@@ -2,32 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
 
 from ...canonical.checkpoint import Checkpoint
 from ...canonical.model import Model
-from ...canonical.tokenizer import Tokenizer
 from ...common.coded import Coded
-from ...common.errors import InputError
+from ...common.errors import InputError, listing
 from ...common.fields import Fields
 from ...storage.location import Location
 from ...tensors.dtypes import F32, DType
 from ..base import Overrides
 from ..common.assemble import as_one_rank
-from ..hf import READER as HF
-from ..hf.generation import generation_file
+from ..common.saved_over_base import laid_over
 from ..hf.model import read_model
 from ..lora import adapter_beside
-from ..lora.adapter import Adapter
 from ..lora.merge import merge_adapter
-from ..tokenizers import find_tokenizer
-from . import adapters, frozen
-from .config import NAME, Described, contradictions, declared_dtype, given_config, held_config, own_config
-from .folders import PLAIN, find_container, homes, weight_files
+from . import adapters, drafts, frozen
+from .config import chosen_config, declared_dtype, differences, given_config, held_config, text_section, with_values
+from .dialect import refuse_cut_tokens
+from .folders import PLAIN, find_container, homes
 from .forms import open_container
+from .heads import with_the_runs_class
 from .saved import Saved
+from .side_files import SideFiles
 from .weights import Weights, dialect_of
+
+_OF_THE_STORED_WEIGHTS = ("architectures", "quantization_config", "tie_word_embeddings", "vocab_size")
 
 
 def read_run(
@@ -38,49 +40,57 @@ def read_run(
     assert container
     given = None if config is None else given_config(config)
     saved, folders, where = open_container(container), list(homes(container)), str(source)
+    files = SideFiles(folders, held_config(folders), given, config)
     base, adapter = adapters.split(saved.first_slices)
     stated = {key: value for key, value in overrides.items() if adapter and key in adapters.SETTABLE}
     overrides = {key: value for key, value in overrides.items() if key not in stated}
     if not adapter:
         unmerged = adapter_beside(source, loras) if container.form == PLAIN else ()
-        model = _warned(_read_whole(saved, given, folders, overrides, where), unmerged)
-    elif base:
-        model = _read_whole(replace(saved, slices=as_one_rank(base)), given, folders, overrides, where)
+        return _warned(_read_whole(saved, files, overrides, where), unmerged)
+    if base:
+        model = _read_whole(replace(saved, slices=as_one_rank(base)), files, overrides, where)
     else:
-        model = replace(_read_base(given, overrides, where), layout=saved.layout)
-    if adapter:
-        model = merge_adapter(model, adapters.as_adapter(adapter, folders, stated, where))
-    return _with_tokenizer(model, config, folders)
+        model = replace(_read_base(files, overrides, where), layout=saved.layout)
+    return merge_adapter(model, adapters.as_adapter(adapter, folders, stated, where))
 
 
-def read_run_adapter(source: Location) -> Adapter:
-    """For --lora: the adapter alone, without the base that the run may have saved around it."""
+def merge_run(base: Model, source: Location) -> Model:
+    """For --lora: the run's adapter and text files, without the base that the run may have saved around them."""
     container = find_container(source)
     assert container
     _, adapter = adapters.split(open_container(container).first_slices)
     if not adapter:
         raise InputError(f"--lora {source} is a checkpoint without a LoRA. Give it as the source instead.")
-    return adapters.as_adapter(adapter, list(homes(container)), {}, str(source))
-
-
-def _read_whole(
-    saved: Saved, given: Described | None, folders: Sequence[Location], overrides: Overrides, where: str
-) -> Model:
+    folders = list(homes(container))
     held = held_config(folders)
-    fields, folder = given or own_config(saved.settings, held, where)
-    warnings = list(contradictions(given.fields, saved.settings, held)) if given else []
-    if (dialect := dialect_of(saved)) and dialect.never_ties:
-        fields = Fields({**fields.values, "tie_word_embeddings": False}, fields.origin)
-    weights = Weights(saved, given.folder if given else None, where)
-    generation = next(filter(None, map(generation_file, filter(None, [folder, *folders]))), None)
-    model = read_model(fields, generation, overrides, weights.tensors, where, folder)
+    if held and base.checkpoint and (found := differences(held.fields, Fields(base.checkpoint.config, "The config"))):
+        raise InputError(
+            f"The run was trained with another config than the source's: {listing(found)}. To use the run's, give "
+            f"{shlex.quote(str(source))} as the source, and its base to --config."
+        )
+    model = merge_adapter(base, adapters.as_adapter(adapter, folders, {}, str(source)))
+    for folder in reversed(folders):
+        model = laid_over(model, folder)
+    return model
+
+
+def _read_whole(saved: Saved, files: SideFiles, overrides: Overrides, where: str) -> Model:
+    fields, warnings = chosen_config(saved.settings, files.held, files.given, where)
+    dialect = dialect_of(saved)
+    if dialect is None:
+        fields = with_the_runs_class(fields, saved.first_slices, overrides, where)
+    elif dialect.never_ties:
+        fields = with_values(fields, {"tie_word_embeddings": False})
+    weights = Weights(saved, frozen.base_in(files.base), overrides.keys(), where)
+    model = read_model(fields, files.generation, overrides, weights.tensors, where, files.folder)
+    model = drafts.with_true_count(files.laid_over(model, overrides), overrides)
+    if dialect and dialect.pads_vocabulary and "vocab_size" not in overrides:
+        refuse_cut_tokens(model, saved, dialect)
     assert model.checkpoint
-    checkpoint = replace(model.checkpoint, weight_files=weight_files(folder) if folder else ())
     return replace(
         model,
         layout=saved.layout,
-        checkpoint=checkpoint,
-        trained_dtype=_trained_dtype(saved, fields, checkpoint),
+        trained_dtype=_trained_dtype(saved, fields, model.checkpoint),
         warnings=(*model.warnings, *warnings, *weights.warnings),
         checks=(*model.checks, *weights.checks),
     )
@@ -92,44 +102,23 @@ def _trained_dtype(saved: Saved, fields: Fields, checkpoint: Checkpoint) -> DTyp
     return dtype if checkpoint.dtype == F32 or (dtype is not None and checkpoint.dtype == dtype) else None
 
 
-def _read_base(given: Described | None, overrides: Overrides, where: str) -> Model:
-    if not (given and given.folder and frozen.has_weights(given.folder)):
+def _read_base(files: SideFiles, overrides: Overrides, where: str) -> Model:
+    """The base's weights with the run's config, but for the keys that describe how those weights are stored."""
+    base = frozen.base_in(files.base)
+    if base is None or files.given is None:
         raise InputError(f"{where} holds only a LoRA, and not the model that it changes. {frozen.ADVICE}")
-    note = Coded("frozen-from-base", f"The run saved only its LoRA, which is merged into {given.folder}.")
-    return _warned(HF.read(given.folder, overrides), [note])
+    stored = base.checkpoint
+    fields, warnings = chosen_config(None, files.held, files.given, where)
+    if fields.values.get("model_type") != stored.config.get("model_type"):  # The run loaded only its language model.
+        inner = text_section(stored.config)
+        fields = with_values(files.given.fields, {"text_config": fields.values} if inner is not stored.config else {})
+    fields = with_values(fields, {key: stored.config.get(key) for key in _OF_THE_STORED_WEIGHTS})
+    model = read_model(
+        fields, files.generation, overrides, lambda _: stored.tensors, stored.where, files.folder, is_published=True
+    )
+    note = Coded("frozen-from-base", f"The run saved only its LoRA, which is merged into {base.folder}.")
+    return _warned(files.laid_over(model, overrides, stored.weight_files), [*warnings, note])
 
 
 def _warned(model: Model, warnings: Sequence[str]) -> Model:
     return replace(model, warnings=(*model.warnings, *warnings))
-
-
-def _with_tokenizer(model: Model, config: Location | Fields | None, folders: Sequence[Location]) -> Model:
-    """That of --config comes before the run's own."""
-    given = model.tokenizer
-    if not given and isinstance(config, Location) and config.name == NAME:
-        given = find_tokenizer(config.parent)
-    if config is None and given:
-        return model
-    own = next(filter(None, map(find_tokenizer, folders)), None)
-    checks = (_SameTokens(given, own),) if given and own else ()
-    return replace(model, tokenizer=given or own, checks=(*model.checks, *checks))
-
-
-@dataclass(frozen=True)
-class _SameTokens:
-    """A run may have added tokens or a chat template. This is a check since it loads both tokenizers."""
-
-    given: Tokenizer
-    own: Tokenizer
-
-    def __call__(self) -> Iterator[str]:
-        try:
-            ours, theirs = ((len(each.tokens()), each.chat_template) for each in (self.given, self.own))
-        except InputError:  # A damaged tokenizer is reported where it is needed.
-            return
-        if ours != theirs:
-            yield Coded(
-                "tokenizer-contradicted",
-                "The tokenizer of --config is used, but the checkpoint's own has other tokens or another chat "
-                "template. To use that one, give its folder to --tokenizer.",
-            )

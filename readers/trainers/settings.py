@@ -28,6 +28,8 @@ class Settings:
     """Whether gains are stored less 1. None if they are stored as the config's family stores them."""
     most_padding: int | None = None
     """How many rows padding can have added to the vocabulary, if that is known."""
+    tokens: int | None = None
+    """The size of the vocabulary before padding, if that is known."""
 
 
 def find_yaml(folders: Iterable[Location], name: str) -> Fields | None:

@@ -8,7 +8,7 @@ from ...common.coded import Coded
 from ...common.errors import InputError
 from ...runtime_formats.text import decode
 from ...storage.location import Location
-from .folders import DEEPSPEED_POINTER, MEGATRON_POINTER, PLAIN, STEP, STEPS_FOLDERS, find_container
+from .folders import DEEPSPEED_POINTER, MEGATRON_POINTER, PLAIN, STEP, STEPS_FOLDERS, Container, find_container
 
 _POINTER_BYTES = 4096
 _MOST_LEVELS = 3
@@ -66,11 +66,11 @@ def _newest_whole(run: Location, levels: int) -> Step | None:
         try:
             inner = choose_step(run / name, levels - 1)  # The Trainer keeps a DeepSpeed run in each of its steps.
             step = inner.folder if inner else run / name
-            is_plain = _require_whole(step) == PLAIN
+            container = _require_whole(step)
         except InputError as fault:
             faults.append((name, fault))
             continue
-        if is_plain and len(steps) == 1:
+        if container.form == PLAIN and not container.is_verls_model and len(steps) == 1:
             return None  # There is no choice to report, and it is found as any model one level down is.
         skipped = f" ({faults[0][0]} is newer, but: {str(faults[0][1]).partition('. ')[0]})" if faults else ""
         return Step(step, f"the newest whole step{skipped}")
@@ -79,10 +79,10 @@ def _newest_whole(run: Location, levels: int) -> Step | None:
     return None
 
 
-def _require_whole(step: Location) -> str:
+def _require_whole(step: Location) -> Container:
     from .forms import require_whole
 
     if (container := find_container(step)) is None:
         raise InputError(f"{step} holds no weights. Use an earlier step.")
     require_whole(container)
-    return container.form
+    return container

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from ...canonical.config import Config
 from ...canonical.parts.rope import Llama3Scaling
 from ...canonical.parts.tensor_spec import Shape
-from ...common.coded import Coded
+from ...common.errors import InputError
 from ...families import Family
 from ...families.naming import QKV
 from ...families.naming.steps import InterleaveHeads, Specs, Step
@@ -47,14 +47,16 @@ RELEASE_0_4 = RELEASE_0_3.having(
 )
 
 
-def _doubts(family: Family, config: Config) -> Iterator[str]:
+def _refuse_other_rope(family: Family, config: Config, settled: Collection[str]) -> None:
     """The config of Llama 3.0 has the right shapes, and the wrong rope."""
+    if family.model_type != "llama" or any(key.startswith("rope_") for key in settled):
+        return
     rope = config.layers[0].attention.rope
-    if family.model_type == "llama" and not (rope and rope.theta == 5e5 and isinstance(rope.scaling, Llama3Scaling)):
-        yield Coded(
-            "torchtitan-rope",
+    if rope and not (rope.theta == 5e5 and isinstance(rope.scaling, Llama3Scaling)):
+        raise InputError(
             "torchtitan trains its Llamas with a rope base of 500000 and Llama 3.1's scaling, and this config has "
-            "another rope. Unless the run changed that, give the --config of Llama 3.1 or 3.2.",
+            "another rope. Give the --config of Llama 3.1 or 3.2; or, if the run did train with this config's rope, "
+            f"say so with --set rope_theta={rope.theta:.10g}."
         )
 
 
@@ -63,5 +65,5 @@ DIALECT = Dialect(
     r"^layers\.\d+\.attention_norm\.weight$",
     [RELEASE_0_4, RELEASE_0_3, RELEASE_0_2],
     adjacent_pairs={"llama": True, "qwen3": False},
-    doubts=_doubts,
+    check_config=_refuse_other_rope,
 )

@@ -1,25 +1,29 @@
-"""A run's weights under Hugging Face's names, complete and with a tied head stored once."""
+"""A run's weights under Hugging Face's published names, complete and with a tied head stored once."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from ...canonical.config import Config
 from ...canonical.model import Check
-from ...common.coded import Coded
 from ...common.errors import InputError, UnsupportedError, listing
 from ...common.fields import Fields
 from ...families import Family, family_for
-from ...families.naming import Slot
 from ...runtime_formats.checks import Same
-from ...storage.location import Location
+from ...runtime_formats.quantized import is_quantized
 from ...tensors.tensor import Tensor
 from ..base import KEEP_BOTH
 from ..common.assemble import best_naming
+from ..common.wrapped_names import unwrap
 from . import frozen, litgpt, megatron, torchtitan, torchtune
+from .completeness import refuse_partial, refuse_short
+from .config import layer_count, text_section
 from .dialect import Dialect
+from .drafts import is_draft
+from .heads import is_generator, is_lm_head
+from .published import Matched, top_module, under_the_bases_names, with_experts_apart
 from .saved import Saved
 
 _DIALECTS = (megatron.DIALECT, torchtitan.DIALECT, torchtune.DIALECT, litgpt.DIALECT)
@@ -30,48 +34,47 @@ def dialect_of(saved: Saved) -> Dialect | None:
     return next((dialect for dialect in _DIALECTS if dialect.is_among(saved.slices)), None)
 
 
-def _refuse_short(stored: Mapping[str, Tensor], whole: Mapping[str, Slot | Tensor], where: str) -> None:
-    """One short tensor may mean a wrong size in the config. Most of them mean that the last rank's file is missing."""
-    short = [name for name in whole if name in stored and stored[name].size < math.prod(whole[name].shape)]
-    if 2 * len(short) > len(stored):
-        raise InputError(
-            f"Most tensors in {where} are smaller than the config implies, such as {short[0]}. The files of its last "
-            "rank are missing, which their names cannot show; or this is another model's config."
-        )
-
-
 @dataclass
 class Weights:
     """`tensors` is called with the config once that is final, and leaves its warnings and checks here."""
 
     saved: Saved
-    base: Location | None
-    """The folder that --config names."""
+    base: frozen.Base | None
+    settled: Collection[str]
+    """The keys of the config that --set gives."""
     where: str
     warnings: list[str] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
 
     def tensors(self, fields: Fields) -> dict[str, Tensor]:
         dialect = dialect_of(self.saved)
-        stored = self.saved.first_slices
         try:
             family = family_for(fields)
             config = family.read_config(fields)
         except UnsupportedError:
             if dialect:
                 raise
-            return stored | self._frozen_by_name(stored)
-        return self._translated(dialect, family, config) if dialect else self._completed(stored, family, config)
+            return self._by_name(self._stored(), fields)
+        if dialect:
+            return self._translated(dialect, family, config)
+        if not is_generator(fields):
+            return self._by_name(self._stored(), fields)
+        return self._modelled(self._completed(self._stored(), family, config), fields)
+
+    def _stored(self) -> dict[str, Tensor]:
+        stored, warnings = unwrap(self.saved.first_slices, self.where)
+        self.warnings += warnings
+        return stored
 
     def _translated(self, dialect: Dialect, family: Family, config: Config) -> dict[str, Tensor]:
-        model = dialect.read(self.saved, family, config, self.where)
+        model = dialect.read(self.saved, family, config, self.settled, self.where)
         self.warnings += model.warnings
         self.checks += model.checks
         return {name: tensor for name, _, tensor in family.namings[0].slots(model.config).write(model.tensors)}
 
     def _completed(self, stored: dict[str, Tensor], family: Family, config: Config) -> dict[str, Tensor]:
         """Sharded saves store a tied head twice, and do not say so."""
-        _, slots = best_naming(family.namings, config, stored)
+        naming, slots = best_naming(family.namings, config, stored)
         embed, head = slots.name_holding("embed.weight"), slots.name_holding("head.weight")
         if config.head.tied:
             copy = stored.pop(head, None)
@@ -79,33 +82,100 @@ class Weights:
             if copy and stored.setdefault(embed, copy) is not copy:
                 self.checks.append(Same(stored[embed], copy, KEEP_BOTH))
         if self.saved.sizes_unknown:
-            _refuse_short(stored, slots, self.where)
+            refuse_short(stored, slots, self.where)
             return stored  # What it lacks may have been in a file that is missing.
         missing = {name: slot for name, slot in slots.items() if name not in stored}
         is_of_this_model = any(name in slots for name in stored)
         if not missing or not is_of_this_model or self.saved.has_frozen:
             return stored
-        if self.base and frozen.has_weights(self.base):
-            return stored | self._noted(frozen.for_slots(missing, self.base))
+        if any(not (name in slots or naming.is_buffer(name) or naming.is_left_out(name)) for name in stored):
+            missing.pop(head, None)  # The run may have had another head in its place.
+        if self.base:
+            return stored | self._noted(self.base.for_slots(missing))
         if self.saved.has_frozen is False:
             raise InputError(f"{self.where} was saved without its frozen weights: {listing(missing)}. {frozen.ADVICE}")
         return stored
 
-    def _frozen_by_name(self, stored: dict[str, Tensor]) -> dict[str, Tensor]:
-        is_partial = self.saved.has_frozen is False
-        if self.saved.has_frozen:
-            return {}
-        if self.base and frozen.has_weights(self.base):
-            if self.saved.sizes_unknown:
-                _refuse_short(stored, frozen.stored_in(self.base), self.where)
-            return self._noted(frozen.by_name(stored, self.base, self.where, is_partial))
-        if is_partial:
+    def _modelled(self, stored: dict[str, Tensor], fields: Fields) -> dict[str, Tensor]:
+        """A family knows only the language model. The base has the names of the rest, and what the run left out."""
+        has_more = any(key.endswith("_config") or "mtp" in key or "nextn" in key for key in fields.values)
+        matched = self._matched(stored, fields.values) if has_more else None
+        if matched is None or matched.strangers:
+            return with_experts_apart(stored, fields.values)
+        return matched.tensors | self._from_base(matched, fields, takes_head=False)
+
+    def _by_name(self, stored: dict[str, Tensor], fields: Fields) -> dict[str, Tensor]:
+        if self.base and self.saved.sizes_unknown:
+            refuse_short(stored, self.base.checkpoint.tensors, self.where)
+        if matched := self._matched(stored, fields.values):
+            stored = self._joined(matched, fields)
+        elif self.saved.has_frozen is False:
             raise InputError(f"{self.where} was saved without its frozen weights. {frozen.ADVICE}")
-        message = f"No family describes this model, so nothing shows that {self.where} holds all of it. {frozen.ADVICE}"
-        self.warnings.append(Coded("completeness-unknown", message))
-        return {}
+        else:
+            stored = with_experts_apart(stored, fields.values)
+        refuse_partial(stored, fields.values, self.saved.sizes_unknown, self.where)
+        return stored
+
+    def _matched(self, stored: Mapping[str, Tensor], config: Mapping[str, Any]) -> Matched | None:
+        """None without a base of the same type and depth."""
+        if self.base is None:
+            return None
+        theirs = self.base.checkpoint
+        if theirs.config.get("model_type") != config.get("model_type") and "model_type" not in self.settled:
+            return None
+        if layer_count(theirs.config) != layer_count(config):
+            return None
+        if is_quantized(stored):
+            untouched = {name: tensor for name, tensor in theirs.tensors.items() if name not in stored}
+            return Matched(dict(stored), {}, untouched) if stored.keys() <= theirs.tensors.keys() else None
+        floats = self.base.floats()
+        matched = under_the_bases_names(stored, floats, config) if floats else None
+        return matched if matched and matched.tensors else None
+
+    def _joined(self, matched: Matched, fields: Fields) -> dict[str, Tensor]:
+        """A stranger is a module that the run added, unless the base has one left over that it may stand for."""
+        own = {top_module(name) for name in matched.tensors}
+        strangers = {name: each for name, each in matched.strangers.items() if not self._is_tied(name, matched, fields)}
+        taken = self._from_base(matched, fields, takes_head=is_generator(fields) and not strangers)
+        sizes = {tensor.size for name, tensor in matched.untouched.items() if not is_draft(name, fields.values)}
+        unplaced = [
+            name for name, each in strangers.items() if sizes and (top_module(name) in own or each.size in sizes)
+        ]
+        if unplaced := [name for name in unplaced if not is_lm_head(name)]:
+            assert self.base
+            raise UnsupportedError(
+                f"{self.where} has tensors whose names in {self.base.folder} are not known: {listing(unplaced, 3)}. "
+                f"If it saved the whole model, --config {self.base.folder / 'config.json'} keeps the names that it "
+                "had in memory, which the release of transformers that trained it loads."
+            )
+        return matched.tensors | strangers | taken
+
+    def _is_tied(self, name: str, matched: Matched, fields: Fields) -> bool:
+        """Whether this is the copy of the embedding that a state dict has as its head."""
+        sections = (fields.values, text_section(fields.values))
+        if not is_lm_head(name) or any(each.get("tie_word_embeddings") is False for each in sections):
+            return False
+        head = matched.strangers[name]
+        tables = [each for each in matched.tensors.values() if each.shape == head.shape and len(each.shape) == 2]
+        if len(tables) == 1 and tables[0] is not head:
+            self.checks.append(Same(tables[0], head, KEEP_BOTH))
+        return len(tables) == 1
+
+    def _from_base(self, matched: Matched, fields: Fields, takes_head: bool) -> dict[str, Tensor]:
+        """A run that saved all that it had still lacks the modules that its class never loaded."""
+        is_whole = self.saved.has_frozen or self.saved.sizes_unknown
+        own = {top_module(name) for name in matched.tensors}
+
+        def is_taken(name: str) -> bool:
+            if is_draft(name, fields.values):
+                return is_generator(fields)
+            if is_lm_head(name):
+                return takes_head and not is_whole
+            return not is_whole or top_module(name) not in own
+
+        return self._noted({name: tensor for name, tensor in matched.untouched.items() if is_taken(name)})
 
     def _noted(self, taken: dict[str, Tensor]) -> dict[str, Tensor]:
-        if taken:
-            self.warnings.append(frozen.note(taken, self.base))
+        if taken and self.base:
+            self.warnings.append(self.base.note(taken))
         return taken

@@ -49,6 +49,18 @@ class Boxed(Tensor):
         self._lows = np.pad(corners, extra)
         self._highs = self._lows + np.pad(sizes, extra, constant_values=1)
         self._edges, self._owners = self._cells()
+        while len(self._extent) > 2 and len(self._edges[-2]) == 2:
+            self._merge_row_axes()
+
+    def _merge_row_axes(self) -> None:
+        """Join the rows' axis, which no box cuts, to the one before it. A convolution has millions of tiny matrices."""
+        *leading, outer, inner, columns = self._extent
+        self._extent = (*leading, outer * inner, columns)
+        self._lows, self._highs = (np.delete(ends, -2, axis=1) for ends in (self._lows, self._highs))
+        self._lows[:, -2] *= inner
+        self._highs[:, -2] *= inner
+        self._edges[-3:-1] = [[edge * inner for edge in self._edges[-3]]]
+        self._owners = self._owners.squeeze(-2)
 
     def route(self, row: int, column: int, out: Array) -> Iterable[Request]:
         height, stack = self._extent[-2], self._extent[:-2]

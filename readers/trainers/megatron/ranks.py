@@ -10,6 +10,7 @@ from typing import Any
 
 from ....common.errors import InputError, UnsupportedError
 from ....common.fields import count
+from ....runtime_formats.ranks import refuse_repeated_rank
 from ....runtime_formats.torch.reader import read_torch, state_dict
 from ....runtime_formats.trainers.files import matching, ranks, reading, require_one_step, require_ranks
 from ....storage.location import Location
@@ -56,6 +57,7 @@ class RankFolders:
         with reading(self.folder):
             require_one_step((self.files[place], state.get("iteration")) for place, state in states.items())
             chunks = [key for key in states[0, 0, 0] if re.fullmatch(r"model\d*", key)]
+            self._refuse_repeats(states, chunks[0])
             # Virtual stages take turns: the first chunk of each rank, then the second of each.
             for chunk, pp in itertools.product(sorted(chunks, key=lambda key: (len(key), key)), range(self.pp)):
                 layers_before = _count(LAYER, whole)
@@ -64,6 +66,19 @@ class RankFolders:
                     whole |= _renumbered(stage, layers_before, ep)
         # The tables are joined here, since their padding lies at the end of the whole.
         return whole | {name: [concat(whole[name])] for name in (EMBEDDING, HEAD) if name in whole}
+
+    def _refuse_repeats(self, states: dict[tuple[int, int, int], Any], chunk: str) -> None:
+        """Ranks whose `args` tell them apart may hold the same values, as the experts of an upcycled model do."""
+        stated = (arguments(state, self.folder) for state in states.values())
+        if len({args.raw("rank") for args in stated if args}) == len(states):
+            return
+        ranks_read = {}
+        for (tp, pp, ep), state in states.items():
+            file = str(self.files[tp, pp, ep])
+            tensors = state_dict(state[chunk], file)
+            if ep == 0 or any(".experts." in name for name in tensors):  # Expert ranks repeat all else.
+                ranks_read[file] = tensors.values()
+        refuse_repeated_rank(ranks_read)
 
     def _stage(self, states: dict[tuple[int, int, int], Any], chunk: str, pp: int, ep: int) -> dict[str, list[Tensor]]:
         by_file = {str(self.files[tp, pp, ep]): states[tp, pp, ep][chunk] for tp in range(self.tp)}

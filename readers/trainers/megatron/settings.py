@@ -93,6 +93,7 @@ def _settings(fields: Fields, is_plain: bool) -> Settings:
         adjacent_pairs=fields.get("rotary_interleaved", boolean, False),
         norms_less_one=fields.get("layernorm_zero_centered_gamma", boolean, False),
         most_padding=_most_padding(fields),
+        tokens=fields.get("vocab_size", count, None),
     )
 
 
@@ -164,11 +165,9 @@ def _scaling(fields: Fields) -> RopeScaling | None:
     return None if factor == 1 else LinearScaling(factor)
 
 
-def _most_padding(fields: Fields) -> int:
-    rows, tokens = fields.get("padded_vocab_size", count, None), fields.get("vocab_size", count, None)
-    ranks = fields.get("tensor_model_parallel_size", count, 1)
-    multiple = fields.get("make_vocab_size_divisible_by", count, 128) * ranks
-    return rows - tokens if rows and tokens else multiple - 1
+def _most_padding(fields: Fields) -> int | None:
+    multiple = fields.get("make_vocab_size_divisible_by", count, None)
+    return multiple and multiple * fields.get("tensor_model_parallel_size", count, 1) - 1
 
 
 def _dtype(fields: Fields) -> DType | None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ....storage.location import Location
 from ....tensors.dtypes import FLOATS, DType
 from ....tensors.tensor import Tensor
+from ...ranks import refuse_repeated_rank
 from ...torch.reader import read_torch
 from ..boxes import as_shape
 from ..files import reading, require_one_step
@@ -50,7 +51,10 @@ def _masters(files: Files) -> dict[str, Tensor]:
         return {}
     require_one_step(zip(files.optimizers, map(_step, states), strict=True))
     read = masters.of_stage_3 if files.is_partitioned else masters.of_stage_2
-    return read(files.state["param_shapes"], states, files.folder)
+    tensors = read(files.state["param_shapes"], states, files.folder)
+    key = "fp32_flat_groups" if files.is_partitioned else "single_partition_of_fp32_groups"
+    refuse_repeated_rank({str(file): state[key] for file, state in zip(files.optimizers, states, strict=True)})
+    return tensors
 
 
 def _frozen(files: Files) -> dict[str, Tensor]:
@@ -61,6 +65,7 @@ def _frozen(files: Files) -> dict[str, Tensor]:
     states = [read_torch(file) for file in models]
     require_one_step(zip(models, (state.get("global_steps") for state in states), strict=True))
     fragments = [state["frozen_param_fragments"] for state in states]
+    refuse_repeated_rank({str(file): own.values() for file, own in zip(models, fragments, strict=True)})
     return {
         name: masters.from_shares(name, as_shape(shape), [own[name] for own in fragments], 0, files.folder)
         for name, shape in shapes.items()

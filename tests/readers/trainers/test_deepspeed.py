@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import weightcast
-from support.trained import assert_computes, assert_exports, codes, config_file, copy_of, refusal
+from support.trained import assert_computes, assert_exports, codes, config_file, copy_of, refusal, weights_in
 from support.trainers import saved_by
 
 OPTIMIZER = "zero_pp_rank_1_mp_rank_00_optim_states.pt"
@@ -111,6 +111,34 @@ def test_files_of_two_steps_are_refused(saved, llama, tmp_path):
     run = copy_of(saved / "stage-3", tmp_path)
     shutil.copy(run / "global_step1" / OPTIMIZER, run / "global_step2")
     assert "files of two steps" in refusal(run, "--config", llama)
+
+
+@pytest.mark.parametrize(
+    ("form", "kind", "kept", "lost"),
+    [
+        ("stage-1", "optim", 0, 1),
+        ("stage-2", "optim", 1, 0),
+        ("stage-3", "optim", 1, 0),
+        ("stage-3", "optim", 0, 2),
+        ("stage-3-frozen", "model", 1, 2),
+    ],
+)
+def test_a_rank_that_is_there_twice_is_refused(saved, llama, form, kind, kept, lost, tmp_path):
+    step = copy_of(saved / form / "global_step1", tmp_path)
+    files = sorted(step.glob(f"*zero_pp_rank_*_{kind}_states.pt"))
+    shutil.copy(files[kept], files[lost])
+    assert "there twice" in refusal(step, "--config", llama)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "unheard_of"])
+def test_weights_that_were_not_gathered_lead_to_the_step(saved, llama, model_type, tmp_path):
+    run = copy_of(saved / "stage-3", tmp_path)
+    config_file(llama, tmp_path, model_type=model_type).replace(run / "config.json")
+    stand_ins = {name: each if each.ndim == 1 else torch.empty(0) for name, each in weights_in(llama).items()}
+    torch.save(stand_ins, run / "pytorch_model.bin")
+    said = refusal(run)
+    assert "ZeRO-3" in said and "global_step folder" in said
+    assert_exports(run / "global_step2", llama, tmp_path / "out")
 
 
 def test_a_file_of_another_run_is_refused(saved, llama, tmp_path):

@@ -80,10 +80,11 @@ def test_other_layouts_refuse_a_config(llama, tmp_path):
     assert "use --set" in refusal(tmp_path / "out", "--config", llama)
 
 
-def test_a_contradiction_of_the_saved_config_is_told(saved, tmp_path):
-    config = config_file(saved / "base" / "even", tmp_path, rms_norm_eps=0.01)
-    [warning] = weightcast.load(saved / "transformers-tp", config=config).warnings
-    assert warning.code == "config-contradicted" and "norm.eps is 1e-05, not 0.01" in warning
+def test_the_saved_config_beats_another(saved, tmp_path):
+    base = saved / "base" / "even"
+    config = config_file(base, tmp_path, rms_norm_eps=0.01)
+    [warning] = assert_computes(saved / "transformers-tp", base, config=config).warnings
+    assert warning.code == "config-from-run" and "norm.eps is 1e-05, not 0.01" in warning
 
 
 @pytest.mark.parametrize("model_type", ["llama", "unheard_of"])
@@ -261,13 +262,4 @@ def test_by_name_only_the_base_shows_a_missing_last_rank(saved, llama, tmp_path)
     assert not weightcast.load(folder, config=base).warnings
     (folder / "shard-00003-model-00001-of-00001.safetensors").unlink()
     assert "last rank" in refusal(folder, "--config", base)
-    assert codes(weightcast.load(folder, config=base / "config.json")) == ["completeness-unknown"]
-
-
-def test_the_runs_other_chat_template_is_told(saved, llama, tmp_path):
-    folder = copy_of(saved / "dcp", tmp_path)
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(llama / name, folder)
-    assert "--tokenizer" not in assert_exports(folder, llama, tmp_path / "same", "--config", llama)
-    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
-    assert "--tokenizer" in assert_exports(folder, llama, tmp_path / "other", "--config", llama)
+    assert "last rank" in refusal(folder, "--config", base / "config.json")

@@ -50,7 +50,7 @@ def with_args(saved, tmp_path, **changes):
 def test_each_form_gives_the_weights_bit_for_bit(saved, form, suffix, tmp_path):
     run, base = saved / f"{form}{suffix}", saved / "base" / FORMS[form]
     said = assert_exports(run, base, tmp_path / "out", "--config", base / "config.json")
-    assert STEP in said and "otherwise" not in said
+    assert STEP in said and "differs" not in said
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -61,12 +61,53 @@ def test_args_alone_give_the_model(saved, form):
 def test_the_padding_is_kept_until_a_size_is_given(saved, llama, tmp_path):
     assert weightcast.load(saved / "llama")["embed.weight"].rows == 512
     assert_exports(saved / "llama-tp2-pp2", llama, tmp_path / "out", "--set", "vocab_size=331")
-    assert "vocabulary-cut" in codes(weightcast.load(with_args(saved, tmp_path, vocab_size=340), config=llama))
 
 
-def test_args_that_contradict_the_config_are_told(saved, llama, tmp_path):
-    [warning] = weightcast.load(with_args(saved, tmp_path, rotary_base=1000), config=llama).warnings
-    assert warning.code == "config-contradicted" and "theta is 1000.0, not 5000.0" in warning
+@pytest.mark.parametrize(
+    ("args", "enough"),
+    [({"vocab_size": 340}, 340), ({"make_vocab_size_divisible_by": 8}, 512)],
+)
+def test_trained_rows_are_not_cut_off_unasked(saved, llama, args, enough, tmp_path):
+    step = with_args(saved, tmp_path, **args)
+    assert f"--set vocab_size={enough} " in refusal(step, "--config", llama)
+    for size in (enough, 331):
+        assert weightcast.load(step, config=llama, overrides={"vocab_size": size})["embed.weight"].rows == size
+
+
+def test_tokens_that_the_run_added_are_no_padding(saved, llama, tmp_path):
+    step = with_args(saved, tmp_path)
+    (step / "added_tokens.json").write_text('{"<tool>": 331, "</tool>": 332}')
+    assert "--set vocab_size=333 " in refusal(step, "--config", llama)
+    assert weightcast.load(step, config=llama, overrides={"vocab_size": 333}).tokenizer.id_of("</tool>") == 332
+
+
+def test_args_beat_the_config(saved, llama, tmp_path):
+    config = config_file(llama, tmp_path, rope_parameters={"rope_type": "default", "rope_theta": 99.0}, eos_token_id=9)
+    model = assert_computes(saved / "llama-tp2-pp2" / STEP, llama, config=config)
+    assert codes(model) == ["config-from-run"] and "theta is 5000.0, not 99.0" in model.warnings[0]
+    assert (model.config.vocab_size, model.generation.stop_ids) == (331, (9,))
+    other = weightcast.load(saved / "llama-tp2-pp2", config=config, overrides={"rope_theta": 99})
+    assert other.config.layers[0].attention.rope.theta == 99
+
+
+@pytest.mark.parametrize("form", ["llama", "llama-tied"])
+def test_args_say_whether_the_head_is_tied(saved, form, tmp_path):
+    base = saved / "base" / form
+    assert_computes(saved / form, base, config=config_file(base, tmp_path, tie_word_embeddings=form == "llama"))
+
+
+@pytest.mark.parametrize(
+    ("form", "kept", "lost"),
+    [
+        ("llama-tp2-pp2", "mp_rank_01_000", "mp_rank_00_000"),
+        ("llama-tp2-pp2", "mp_rank_00_001", "mp_rank_01_001"),
+        ("mixtral-tp2-ep2", "mp_rank_00_001", "mp_rank_00_000"),
+    ],
+)
+def test_a_rank_that_is_there_twice_is_refused(saved, form, kept, lost, tmp_path):
+    step = copy_of(saved / f"{form}-legacy" / STEP, tmp_path)
+    shutil.copytree(step / kept, step / lost, dirs_exist_ok=True)
+    assert "there twice" in refusal(step)
 
 
 def test_gains_that_are_stored_less_one(saved, llama, tmp_path):

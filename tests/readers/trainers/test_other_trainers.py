@@ -1,9 +1,11 @@
 """torchtitan, torchtune, verl, LitGPT and Lightning, which scripts/test-trainers runs."""
 
+import json
+
 import pytest
 
 import weightcast
-from support.trained import assert_computes, assert_exports, codes, copy_of, refusal
+from support.trained import assert_computes, assert_exports, copy_of, refusal
 from support.trainers import saved_by
 
 
@@ -19,16 +21,19 @@ from support.trainers import saved_by
 def test_a_config_gives_the_weights_bit_for_bit(trainer, form, case, tmp_path):
     saved = saved_by(trainer)
     base = saved / "base" / case
-    assert_exports(saved / form, base, tmp_path / "out", "--config", base / "config.json")
+    confirmed = ["--set", "rope_theta=5000"] if trainer.startswith("titan") and case == "llama" else []
+    assert_exports(saved / form, base, tmp_path / "out", "--config", base / "config.json", *confirmed)
 
 
-def test_a_rope_that_torchtitan_does_not_train_is_doubted():
+def test_a_rope_that_torchtitan_does_not_train_is_refused_until_it_is_confirmed():
     saved = saved_by("titan")
     step, config = saved / "llama" / "step-10", saved / "base" / "llama"
-    assert codes(weightcast.load(step, config=config)) == ["torchtitan-rope"]
+    assert "--set rope_theta=5000." in refusal(step, "--config", config)
+    assert_computes(step, config, config=config, overrides={"rope_theta": 5000})
     scaling = {"factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 64}
     rope = {"rope_parameters": scaling | {"rope_type": "llama3", "rope_theta": 500000}}
-    assert not weightcast.load(step, config=config, overrides=rope).warnings
+    llama_3_1 = json.loads((config / "config.json").read_text()) | rope
+    assert not weightcast.load(step, config=llama_3_1).warnings
 
 
 def test_torchtunes_gemma_2_is_refused():
