@@ -8,16 +8,15 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from ...canonical.checkpoint import WIDE_FLOATS
 from ...tensors.compose import split
 from ...tensors.tensor import Tensor
 from ..lora.names import Names, key_of
 from ..lora.places import Parameters, Place
 from .config import text_section
-
-_STACKED = re.compile(r"(?P<layer>.*)\.(?P<block>mlp|feed_forward)\.experts\.(?P<parameter>gate_up_proj|down_proj)")
 
 
 class _Apart(NamedTuple):
@@ -28,39 +27,29 @@ class _Apart(NamedTuple):
 
 _LIKE_QWEN = _Apart(None, {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)})
 _NUMBERED = {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}
+_LIKE_QWEN_TYPES = (
+    *("afmoe", "beam", "cohere2_moe", "deepseek_v2", "deepseek_v3", "deepseek_v32", "dots1", "ernie4_5_moe"),
+    *("exaone_moe", "flex_olmo", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "hunyuan_v1_moe", "jamba"),
+    *("longcat_flash", "mellum", "olmoe", "qwen2_moe", "qwen3_moe", "qwen3_next", "sarvam_mla", "solar_open"),
+)
 _EXPERTS_APART = {
-    **dict.fromkeys(
-        [
-            "afmoe",
-            "deepseek_v2",
-            "deepseek_v3",
-            "dots1",
-            "ernie4_5_moe",
-            "exaone_moe",
-            "flex_olmo",
-            "glm4_moe",
-            "glm4_moe_lite",
-            "glm4v_moe_text",
-            "glm_moe_dsa",
-            "hunyuan_v1_moe",
-            "longcat_flash",
-            "olmoe",
-            "qwen2_moe",
-            "qwen3_moe",
-            "qwen3_next",
-            "solar_open",
-        ],
-        _LIKE_QWEN,
-    ),
-    **dict.fromkeys(("jamba",), _LIKE_QWEN),
-    **dict.fromkeys(("lfm2_moe",), _Apart(None, _NUMBERED)),
+    **dict.fromkeys(_LIKE_QWEN_TYPES, _LIKE_QWEN),
     **dict.fromkeys(("minimax", "minimax_m2", "mixtral", "phimoe"), _Apart("block_sparse_moe", _NUMBERED)),
+    "lfm2_moe": _Apart(None, _NUMBERED),
 }
 """For a run without a base: the mixtures whose consumers read the experts one by one."""
 _RENAMED = {
+    "aria_text": {"experts.gate_up_proj": "experts.fc1.weight", "experts.down_proj": "experts.fc2.weight"},
     "ernie4_5_moe": {".gate.moe_statics.": ".moe_statics."},
+    "exaone_moe": {".gate.e_score_correction_bias": ".e_score_correction_bias"},
+    "granitemoeshared": {
+        "experts.gate_up_proj": "input_linear.weight",
+        "experts.down_proj": "output_linear.weight",
+        "router.weight": "router.layer.weight",
+    },
     "phimoe": {".router.": ".gate."},
 }
+"""Parts of their names, in memory and published."""
 
 
 class Matched(NamedTuple):
@@ -77,9 +66,11 @@ def under_the_bases_names(run: Mapping[str, Tensor], base: Mapping[str, Tensor],
     written: set[str] = set()
     strangers = {}
     for name, tensor in run.items():
-        place = parameters.find(name, tensor.shape[0] if tensor.shape else None)
-        if place and (fitted := _fitted(tensor, place)):
-            place.write(fitted)
+        if tensor.dtype not in WIDE_FLOATS and (stored := parameters.stored_name(name)):
+            parameters.tensors[stored] = tensor
+            written.add(stored)
+        elif (place := parameters.find(name, tensor.shape[0] if tensor.shape else None)) and _fits(tensor, place):
+            place.write(tensor)
             written.update(place.names)
         else:
             strangers[name] = tensor
@@ -91,21 +82,24 @@ def under_the_bases_names(run: Mapping[str, Tensor], base: Mapping[str, Tensor],
     return Matched(tensors, strangers, untouched)
 
 
-def _fitted(tensor: Tensor, place: Place) -> Tensor | None:
+def _fits(tensor: Tensor, place: Place) -> bool:
     """A run may have resized a table. It cannot be written into other experts than the base's."""
     shape = place.read().shape
     is_table = len(place.names) == 1 and len(shape) == len(tensor.shape) <= 2 and shape[1:] == tensor.shape[1:]
-    return tensor if shape == tensor.shape or is_table else None
+    return shape == tensor.shape or is_table
 
 
 def _only_renamed(run: Mapping[str, Tensor], base: Mapping[str, Tensor]) -> Iterable[tuple[str, str]]:
-    """Pairs of vectors that are each the only one of their size and kind in their layer, so that nothing else fits."""
+    """Pairs of loose vectors, such as a router's correction, that are the only ones of their size in their layer.
+
+    A module's weight is never guessed: the norms of a layer look alike, and may have been renamed in turn.
+    """
 
     def by_traits(tensors: Mapping[str, Tensor]) -> dict[object, list[str]]:
         groups = defaultdict(list)
         for name, tensor in tensors.items():
-            if tensor.size == max(tensor.shape, default=1):
-                groups[tensor.shape, name.rpartition(".")[2], tuple(re.findall(r"\.(\d+)\.", name))].append(name)
+            if tensor.size == max(tensor.shape, default=1) and not name.endswith((".weight", ".bias")):
+                groups[tensor.shape, tuple(re.findall(r"\.(\d+)\.", name))].append(name)
         return groups
 
     theirs = by_traits(base)
@@ -118,24 +112,30 @@ def top_module(name: str) -> str:
     return key_of(name).partition(".")[0]
 
 
-def with_experts_apart(run: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str, Tensor]:
-    """Without a base to go by, the model type says how the experts were published."""
+def without_a_base(run: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The model type alone says how the common mixtures were published. Other models keep their names."""
     model_type = str(text_section(config).get("model_type"))
-    stacks = {name: match for name, each in run.items() if len(each.shape) == 3 and (match := _STACKED.fullmatch(name))}
-    if (
-        model_type not in _EXPERTS_APART
-        or not stacks
-        or any(run[name].shape[1] % 2 for name in stacks if "gate" in name)
-    ):
+    if not has_stacked_experts(run):
         return dict(run)
-    block, modules = _EXPERTS_APART[model_type]
-    renamed = _RENAMED.get(model_type, {}) | ({".mlp.": f".{block}."} if block else {})
-    tensors = {name: tensor for name, tensor in run.items() if name not in stacks}
-    for name, match in stacks.items():
-        parts = modules[match["parameter"]]
-        for expert in range(run[name].shape[0]):
-            names = (f"{match['layer']}.{match['block']}.experts.{expert}.{part}.weight" for part in parts)
-            tensors.update(zip(names, split(run[name][expert], len(parts)), strict=True))
+    tensors, renamed = dict(run), _RENAMED.get(model_type, {})
+    if apart := _EXPERTS_APART.get(model_type):
+        tensors = dict(pair for name, tensor in run.items() for pair in _unstacked(name, tensor, apart))
+        renamed = renamed | ({".mlp.": f".{apart.block}."} if apart.block else {})
     for old, new in renamed.items():
         tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
     return tensors
+
+
+def has_stacked_experts(run: Mapping[str, Tensor]) -> bool:
+    return any(len(tensor.shape) == 3 and ".experts." in name for name, tensor in run.items())
+
+
+def _unstacked(name: str, tensor: Tensor, apart: _Apart) -> Iterator[tuple[str, Tensor]]:
+    experts, _, parameter = name.rpartition(".")
+    parts = apart.modules.get(parameter)
+    if not parts or not experts.endswith(".experts") or len(tensor.shape) != 3 or tensor.shape[1] % len(parts):
+        yield name, tensor
+        return
+    for expert in range(tensor.shape[0]):
+        names = (f"{experts}.{expert}.{part}.weight" for part in parts)
+        yield from zip(names, split(tensor[expert], len(parts)), strict=True)

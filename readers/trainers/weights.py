@@ -23,7 +23,7 @@ from .config import layer_count, text_section
 from .dialect import Dialect
 from .drafts import is_draft
 from .heads import is_generator, is_lm_head
-from .published import Matched, top_module, under_the_bases_names, with_experts_apart
+from .published import Matched, has_stacked_experts, top_module, under_the_bases_names, without_a_base
 from .saved import Saved
 
 _DIALECTS = (megatron.DIALECT, torchtitan.DIALECT, torchtune.DIALECT, litgpt.DIALECT)
@@ -32,6 +32,11 @@ _DIALECTS = (megatron.DIALECT, torchtitan.DIALECT, torchtune.DIALECT, litgpt.DIA
 def dialect_of(saved: Saved) -> Dialect | None:
     """None for Hugging Face's own names."""
     return next((dialect for dialect in _DIALECTS if dialect.is_among(saved.slices)), None)
+
+
+def _stated_tie(fields: Fields) -> bool | None:
+    stated = (section.get("tie_word_embeddings") for section in (fields.values, text_section(fields.values)))
+    return next((bool(value) for value in stated if value is not None), None)
 
 
 @dataclass
@@ -99,9 +104,9 @@ class Weights:
     def _modelled(self, stored: dict[str, Tensor], fields: Fields) -> dict[str, Tensor]:
         """A family knows only the language model. The base has the names of the rest, and what the run left out."""
         has_more = any(key.endswith("_config") or "mtp" in key or "nextn" in key for key in fields.values)
-        matched = self._matched(stored, fields.values) if has_more else None
+        matched = self._matched(stored, fields.values) if has_more or has_stacked_experts(stored) else None
         if matched is None or matched.strangers:
-            return with_experts_apart(stored, fields.values)
+            return without_a_base(stored, fields.values)
         return matched.tensors | self._from_base(matched, fields, takes_head=False)
 
     def _by_name(self, stored: dict[str, Tensor], fields: Fields) -> dict[str, Tensor]:
@@ -112,7 +117,9 @@ class Weights:
         elif self.saved.has_frozen is False:
             raise InputError(f"{self.where} was saved without its frozen weights. {frozen.ADVICE}")
         else:
-            stored = with_experts_apart(stored, fields.values)
+            stored = without_a_base(stored, fields.values)
+            if _stated_tie(fields):
+                stored = self._without_tied_copy(stored, stored)
         refuse_partial(stored, fields.values, self.saved.sizes_unknown, self.where)
         return stored
 
@@ -135,8 +142,11 @@ class Weights:
     def _joined(self, matched: Matched, fields: Fields) -> dict[str, Tensor]:
         """A stranger is a module that the run added, unless the base has one left over that it may stand for."""
         own = {top_module(name) for name in matched.tensors}
-        strangers = {name: each for name, each in matched.strangers.items() if not self._is_tied(name, matched, fields)}
-        taken = self._from_base(matched, fields, takes_head=is_generator(fields) and not strangers)
+        strangers, is_tied = matched.strangers, _stated_tie(fields)
+        if is_tied is not False:
+            strangers = self._without_tied_copy(strangers, matched.tensors)
+        has_own_table = is_tied and any("embed" in name for name in matched.tensors)  # The base's head is stale then.
+        taken = self._from_base(matched, fields, takes_head=is_generator(fields) and not (strangers or has_own_table))
         sizes = {tensor.size for name, tensor in matched.untouched.items() if not is_draft(name, fields.values)}
         unplaced = [
             name for name, each in strangers.items() if sizes and (top_module(name) in own or each.size in sizes)
@@ -150,16 +160,15 @@ class Weights:
             )
         return matched.tensors | strangers | taken
 
-    def _is_tied(self, name: str, matched: Matched, fields: Fields) -> bool:
-        """Whether this is the copy of the embedding that a state dict has as its head."""
-        sections = (fields.values, text_section(fields.values))
-        if not is_lm_head(name) or any(each.get("tie_word_embeddings") is False for each in sections):
-            return False
-        head = matched.strangers[name]
-        tables = [each for each in matched.tensors.values() if each.shape == head.shape and len(each.shape) == 2]
-        if len(tables) == 1 and tables[0] is not head:
+    def _without_tied_copy(self, tensors: dict[str, Tensor], others: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """A state dict has a tied embedding a second time, as its head. The embedding is among `others`."""
+        head = tensors.get("lm_head.weight")
+        tables = [each for name, each in others.items() if head and each.shape == head.shape and not is_lm_head(name)]
+        if head is None or len(tables) != 1:
+            return tensors
+        if tables[0] is not head:
             self.checks.append(Same(tables[0], head, KEEP_BOTH))
-        return len(tables) == 1
+        return {name: tensor for name, tensor in tensors.items() if name != "lm_head.weight"}
 
     def _from_base(self, matched: Matched, fields: Fields, takes_head: bool) -> dict[str, Tensor]:
         """A run that saved all that it had still lacks the modules that its class never loaded."""

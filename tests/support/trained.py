@@ -76,3 +76,15 @@ def run_in_store(model, folder, store, key):
     writer = dcp.FileSystemWriter(folder / "step-7", thread_count=3)
     dcp.save({"model": weights_in(model)}, storage_writer=writer, no_dist=True)
     return store.upload(folder / "step-7", f"{key}/step-7").removesuffix("/step-7")
+
+
+def step_of(tensors, folder):
+    """A step that torch's DCP saves in this process."""
+    import torch.distributed.checkpoint as dcp
+
+    dcp.save({"model": dict(tensors)}, checkpoint_id=folder, no_dist=True)
+    return folder
+
+
+def written(folder, name="config.json"):
+    return json.loads((folder / name).read_text())
