@@ -8,8 +8,10 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
-from ...canonical.model import Generation, Model
+from ...canonical.generation import Generation
+from ...canonical.model import Model
 from ...canonical.tokenizer import Settings, Tokenizer
 from ...common.errors import InputError
 from ...runtime_formats.text import json_bytes, read_fields
@@ -106,7 +108,7 @@ def _tokenizer_over(base: Tokenizer | None, saved: Location) -> Tokenizer | None
 
 def _settings_over(base: Settings, own: Settings) -> Settings:
     stated = {field.name: getattr(own, field.name) for field in dataclasses.fields(own)}
-    merged = {}
+    merged: dict[str, Any] = {}
     for name, value in stated.items():
         if isinstance(value, Mapping):
             merged[name] = {**getattr(base, name), **value}
@@ -126,6 +128,8 @@ def _files_over(base: Mapping[str, bytes], own: Mapping[str, bytes], sidecars: S
         named = config.get("chat_template")
         others = [each for each in named if each["name"] != "default"] if isinstance(named, list) else []
         config["chat_template"] = [{"name": "default", "template": template}, *others] if others else template
+    if sidecars.settings().added:
+        files.pop("tokenizer.json", None)  # It is written anew, with the added tokens in it.
     if "special_tokens_map.json" in own:
         config |= sidecars.fields("special_tokens_map.json").values
     elif _TOKENIZER_CONFIG in own:

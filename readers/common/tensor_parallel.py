@@ -14,6 +14,7 @@ from ...common.coded import Coded
 from ...common.errors import InputError
 from ...families.naming import Slot
 from ...runtime_formats.checks import Same, differing_blocks
+from ...runtime_formats.ranks import refuse_repeated_rank
 from ...tensors.compose import concat, split
 from ...tensors.dtypes import F64
 from ...tensors.tensor import Tensor
@@ -54,6 +55,7 @@ def slices_by_name(ranks: Mapping[str, Mapping[str, Tensor]]) -> dict[str, list[
                 raise InputError(
                     f"Tensor {name} is {shapes[0]} in {first_file}, but {shapes[1]} in {file}. {_NOT_ONE_CHECKPOINT}"
                 )
+    refuse_repeated_rank({file: map(rank.__getitem__, first) for file, rank in ranks.items()})
     return {name: [rank[name] for rank in ranks.values()] for name in first}
 
 

@@ -16,6 +16,7 @@ from .frozen import ADVICE
 from .heads import is_lm_head
 
 _NUMBERED = re.compile(r"(.*?)(?<![^.])(\d{1,9})\.")
+_EMBEDDING = re.compile(r"^(?!.*pos).*(emb|wte|shared)")
 _OTHER_MODALITY = re.compile(r"vis(ion|ual)|audio|image")
 _LAST_RANK = "The files of its last rank are missing, which their names cannot show; or this is another model's config."
 
@@ -33,12 +34,12 @@ def refuse_partial(stored: Mapping[str, Tensor], config: Mapping[str, Any], size
     """Any language model has an embedding of its vocabulary, and a numbered list of its layers."""
     text = {name: tensor for name, tensor in stored.items() if not _OTHER_MODALITY.search(name)} or stored
     size = text_section(config).get("vocab_size")
-    tables = [each for name, each in text.items() if len(each.shape) == 2 and not is_lm_head(name)]
-    embeddings = [each for name, each in text.items() if each in tables and re.search(r"emb|wte|shared|\.w\.", name)]
-    if type(size) is int and not any(each.rows == size for each in tables):
-        if not embeddings:
+    outside = {name: each for name, each in text.items() if not _NUMBERED.match(name) or "emb" in name}
+    tables = {name: each for name, each in outside.items() if len(each.shape) == 2 and not is_lm_head(name)}
+    if type(size) is int and not any(each.rows == size for each in tables.values()):
+        rows = max((each.rows for name, each in tables.items() if _EMBEDDING.search(name)), default=0)
+        if not rows:
             raise InputError(f"{where} holds only part of the model: it has no embedding. {ADVICE}")
-        rows = max(each.rows for each in embeddings)
         if rows < size and sizes_unknown:
             raise InputError(f"The embedding in {where} has {rows:,} rows, and the config {size:,}. {_LAST_RANK}")
     lists = defaultdict(set)

@@ -96,7 +96,7 @@ def _only_renamed(run: Mapping[str, Tensor], base: Mapping[str, Tensor]) -> Iter
     """
 
     def by_traits(tensors: Mapping[str, Tensor]) -> dict[object, list[str]]:
-        groups = defaultdict(list)
+        groups: dict[object, list[str]] = defaultdict(list)
         for name, tensor in tensors.items():
             if tensor.size == max(tensor.shape, default=1) and not name.endswith((".weight", ".bias")):
                 groups[tensor.shape, tuple(re.findall(r"\.(\d+)\.", name))].append(name)
