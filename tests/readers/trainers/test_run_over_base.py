@@ -108,6 +108,12 @@ def test_the_end_token_of_the_runs_tokenizer_stops_generation(base, step, tmp_pa
     assert AutoTokenizer.from_pretrained(out).convert_tokens_to_ids("<|done|>") in stop_ids(out)
 
 
+def test_tokens_that_the_run_added_reach_the_bases_vocabulary(base, step, tmp_path):
+    (step / "added_tokens.json").write_text('{"<tool>": 320}')
+    tokenizer = AutoTokenizer.from_pretrained(exported(step, tmp_path / "out", "--config", base))
+    assert tokenizer.encode("<tool>", add_special_tokens=False) == [320]
+
+
 def stop_ids(folder):
     ids = GenerationConfig.from_pretrained(folder).eos_token_id
     return set(ids) if isinstance(ids, list) else {ids}
@@ -120,7 +126,7 @@ def test_the_runs_stop_ids_are_used(base, step, model_type, file, tmp_path):
     config_file(base, tmp_path, model_type=model_type).replace(base / "config.json")
     (step / file).write_text(json.dumps(written(base, file) | {"eos_token_id": [2, 7]}))
     assert stop_ids(exported(step, tmp_path / "out", "--config", base)) == {2, 7}
-    assert stop_ids(exported(step, tmp_path / "set", "--config", base, "--set", "eos_token_id=9")) == {9}
+    assert stop_ids(exported(step, tmp_path / "set", "--config", base, "--set", "eos_token_id=[2,9]")) == {2, 9}
 
 
 @pytest.mark.parametrize("way", ["whole", "alone", "--lora"])
