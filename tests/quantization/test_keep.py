@@ -1,6 +1,5 @@
 """`--quant keep`, with and without an adapter."""
 
-import json
 import shutil
 
 import numpy as np
@@ -13,7 +12,7 @@ from oracles import quantizers, trtllm
 from oracles.quantizers import MAKERS, made
 from support.folders import edit_json, edit_tensors
 from support.models import IDS, tiny
-from support.quantized import BLOCKS, assert_same_bits, config_of, options_for, tensors_in
+from support.quantized import BLOCKS, adapter_for, assert_same_bits, config_of, options_for, tensors_in
 
 DOWN, QUERY = "model.layers.0.mlp.down_proj", "model.layers.0.self_attn.q_proj"
 RANKS = BLOCKS | {"head_dim": 64, "num_key_value_heads": 2}
@@ -27,23 +26,7 @@ def test_a_folder_keeps_every_bit(name, tmp_path):
     assert_same_bits(tensors_in(tmp_path / "kept"), tensors_in(source))
     assert config_of(tmp_path / "kept") == config_of(source)
     by_default = weightcast.export(source, tmp_path / "default", "hf", dry_run=True)
-    is_old = not name.startswith(("bnb", "compressed-int", "compressed-nvfp4", "compressed-mxfp4"))
-    assert any('quant="keep"' in warning for warning in by_default.warnings) == is_old
-    assert by_default.options["quant"] == (None if is_old else "keep")
-
-
-def adapter_for(folder, shapes):
-    """Returns what it adds to each weight."""
-    folder.mkdir()
-    generator, tensors, deltas = torch.Generator().manual_seed(0), {}, {}
-    for module, (rows, columns) in shapes.items():
-        a, b = torch.randn(4, columns, generator=generator) * 0.2, torch.randn(rows, 4, generator=generator) * 0.2
-        tensors |= {f"base_model.model.{module}.lora_A.weight": a, f"base_model.model.{module}.lora_B.weight": b}
-        deltas[f"{module}.weight"] = (b @ a).numpy()
-    save_file(tensors, folder / "adapter_model.safetensors")
-    settings = {"peft_type": "LORA", "r": 4, "lora_alpha": 4, "target_modules": list(shapes)}
-    (folder / "adapter_config.json").write_text(json.dumps(settings))
-    return deltas
+    assert not by_default.warnings and by_default.options["quant"] == "keep"
 
 
 @pytest.mark.parametrize("name", MAKERS)
@@ -72,8 +55,9 @@ def test_fused_matrices_still_share_a_scale_after_an_adapter(scheme, target, tmp
     adapter_for(tmp_path / "lora", {QUERY: (256, 256)})
     report = weightcast.export(base, out, target, lora=tmp_path / "lora", quant="keep", verify=True)
     assert "requantised" in report.warning_codes
-    if (target, scheme) == ("hf", "nvfp4"):
-        names = [f"model.layers.0.self_attn.{part}_proj.weight_scale_2" for part in "qkv"]
+    if target == "hf":
+        scale = "weight_scale_2" if scheme == "nvfp4" else "weight_scale"
+        names = [f"model.layers.0.self_attn.{part}_proj.{scale}" for part in "qkv"]
         old, new = ({tensors_in(folder)[name].item() for name in names} for folder in (base, out))
         assert len(new) == 1 and new != old
 
@@ -87,7 +71,7 @@ def fused_source(scheme, folder):
     return folder
 
 
-@pytest.mark.parametrize("scheme", ["fp8", "fp8-static", "gptq", "awq"])
+@pytest.mark.parametrize("scheme", ["fp8", "gptq", "awq"])
 def test_ranks_keep_k_and_v_beside_a_changed_q_if_they_share_no_scale(scheme, tmp_path):
     source, lora = fused_source(scheme, tmp_path / "source"), tmp_path / "lora"
     adapter_for(lora, {QUERY: (512, 256)})
@@ -101,7 +85,7 @@ def test_ranks_keep_k_and_v_beside_a_changed_q_if_they_share_no_scale(scheme, tm
 @pytest.mark.parametrize(
     ("scheme", "scale"),
     [
-        ("fp8-static", "model.layers.0.self_attn.k_proj.weight_scale"),
+        ("fp8-static", "model.layers.1.self_attn.k_proj.weight_scale"),
         ("nvfp4", "model.layers.1.self_attn.k_proj.weight_scale_2"),
         ("nvfp4", f"{DOWN}.weight_scale_2"),
     ],
@@ -119,7 +103,7 @@ def test_an_adapter_excuses_only_the_matrices_that_shared_a_scale_with_it(scheme
 def test_ranks_with_one_scale_for_q_k_and_v_still_have_one_after_an_adapter(tmp_path):
     weightcast.export(tiny(dtype="bfloat16", **RANKS).path, tmp_path / "base", "trtllm", **options_for("fp8-static"))
     adapter_for(tmp_path / "lora", {QUERY: (512, 256)})
-    weightcast.export(tmp_path / "base", tmp_path / "out", "trtllm", lora=tmp_path / "lora", verify=True)
+    weightcast.export(tmp_path / "base", tmp_path / "out", "trtllm", lora=tmp_path / "lora", quant="keep", verify=True)
     assert config_of(tmp_path / "out")["quantization"]["quant_algo"] == "FP8"
 
 
@@ -130,7 +114,7 @@ def test_experts_that_share_awqs_factors_are_not_changed_one_by_one(tmp_path):
     edit_tensors(base / "rank0.safetensors", lambda tensors: tensors[factors].mul_(2))
     adapter_for(lora, {"model.layers.0.block_sparse_moe.experts.0.w2": (256, 512)})
     with pytest.raises(weightcast.UnsupportedError, match=r"factors.*--quant none"):
-        weightcast.export(base, tmp_path / "out", "trtllm", lora=lora)
+        weightcast.export(base, tmp_path / "out", "trtllm", lora=lora, quant="keep")
 
 
 def test_by_name_a_scheme_is_kept_undone_and_given_an_adapter(tmp_path):
@@ -141,7 +125,7 @@ def test_by_name_a_scheme_is_kept_undone_and_given_an_adapter(tmp_path):
     report = weightcast.export(source, tmp_path / "kept", "hf", verify=True)
     assert report.depth == "by name" and "a folder in int4-group" in report.notes[-1]
     assert_same_bits(tensors_in(tmp_path / "kept"), tensors_in(source))
-    report = weightcast.export(source, tmp_path / "merged", "hf", lora=tmp_path / "lora", verify=True)
+    report = weightcast.export(source, tmp_path / "merged", "hf", lora=tmp_path / "lora", quant="keep", verify=True)
     assert "requantised" in report.warning_codes and tensors_in(tmp_path / "merged").keys() == tensors_in(source).keys()
     weightcast.export(source, tmp_path / "floats", "hf", lora=tmp_path / "lora", quant="none", dtype="fp32")
     weightcast.export(source, tmp_path / "plain", "hf", quant="none")

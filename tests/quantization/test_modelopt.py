@@ -18,16 +18,36 @@ def settings(folder):
     return side, config_of(folder)["quantization_config"] | {"producer": None}
 
 
-@pytest.mark.parametrize(("recipe", "scheme"), [("channel", "fp8"), ("tensor", "fp8-static"), ("nvfp4", "nvfp4")])
-def test_codes_scales_and_declarations_are_modelopts(recipe, scheme, tmp_path):
-    theirs = modelopt_folder(recipe)
-    report = weightcast.export(modelopt_source().path, tmp_path, "hf", dtype="fp32", **options_for(scheme))
+def test_nvfp4s_codes_scales_and_declarations_are_modelopts(tmp_path):
+    theirs = modelopt_folder("nvfp4")
+    report = weightcast.export(modelopt_source().path, tmp_path, "hf", dtype="fp32", **options_for("nvfp4"))
     assert report.usage[0].startswith("trtllm-serve")
     assert settings(tmp_path) == settings(theirs)
     written, expected = tensors_in(tmp_path), tensors_in(theirs)
     assert written.keys() == expected.keys()
     for name in [name for name in expected if name.endswith("input_scale")]:
         torch.testing.assert_close(written.pop(name), expected.pop(name), rtol=1e-4, atol=0)
+    assert_same_bits(written, expected)
+
+
+def flat(folder):
+    return {name: tensor.flatten() for name, tensor in tensors_in(folder).items()}
+
+
+@pytest.mark.parametrize(("recipe", "scheme"), [("channel", "fp8"), ("tensor", "fp8-static")])
+def test_fp8s_codes_and_scales_are_modelopts(recipe, scheme, tmp_path):
+    """ModelOpt gives each of the fused matrices a scale of its own, of which the largest is the one that they share."""
+    weightcast.export(modelopt_source().path, tmp_path, "hf", dtype="fp32", **options_for(scheme))
+    written, expected = flat(tmp_path), flat(modelopt_folder(recipe))
+    assert written.keys() == expected.keys()
+    for name in [name for name in expected if name.endswith("input_scale")]:
+        torch.testing.assert_close(written.pop(name), expected.pop(name), rtol=1e-4, atol=0)
+    if scheme == "fp8-static":
+        assert settings(tmp_path)[0] == settings(modelopt_folder(recipe))[0]
+        scales = [f"model.layers.0.self_attn.{part}_proj.weight_scale" for part in "qkv"]
+        assert written[scales[0]] == max(expected[name] for name in scales)
+        unfused = [name for name in expected if "o_proj" in name or "down_proj" in name]
+        written, expected = ({name: each[name] for name in unfused} for each in (written, expected))
     assert_same_bits(written, expected)
 
 
@@ -59,7 +79,7 @@ def test_keep_to_ranks_and_back_loses_no_bit(recipe, algorithm, tmp_path):
     assert not report.warnings
     assert config_of(tmp_path / "ranks")["quantization"]["quant_algo"] == algorithm
     weightcast.export(tmp_path / "ranks", tmp_path / "back", "hf", quant="keep", verify=True)
-    written, expected = ({n: t for n, t in tensors_in(f).items() if "_proj." in n} for f in (tmp_path / "back", source))
+    written, expected = ({n: t for n, t in flat(f).items() if "_proj." in n} for f in (tmp_path / "back", source))
     assert_same_bits(written, expected)
     if recipe == "channel":
         weightcast.export(source, tmp_path / "floats", "trtllm", quant="none", dtype="fp32")

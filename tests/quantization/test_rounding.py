@@ -36,11 +36,12 @@ def test_transformers_loads_blocks_with_experts_at_either_depth(is_stacked, tmp_
         if "_proj" in name:
             parameter.data = in_blocks(parameter.data)
     assert not weightcast.export(source, tmp_path / "modelled", "hf", quant="fp8-block", verify=True).warnings
-    edit_json(source / "config.json", model_type="new_model")
-    report = weightcast.export(source, tmp_path / "named", "hf", quant="fp8-block", verify=True)
-    assert report.depth == "by name" and report.warning_codes == (("stacked-blocks",) if is_stacked else ())
-    assert len({str(config_of(tmp_path / each)["quantization_config"]) for each in ("modelled", "named")}) == 1
-    edit_json(tmp_path / "named" / "config.json", model_type="qwen3_moe")
+    if not is_stacked:
+        edit_json(source / "config.json", model_type="new_model")
+        report = weightcast.export(source, tmp_path / "named", "hf", quant="fp8-block", verify=True)
+        assert report.depth == "by name" and not report.warnings
+        assert len({str(config_of(tmp_path / each)["quantization_config"]) for each in ("modelled", "named")}) == 1
+        edit_json(tmp_path / "named" / "config.json", model_type="qwen3_moe")
     for folder in ("modelled",) if is_stacked else ("modelled", "named"):
         loaded = AutoModelForCausalLM.from_pretrained(tmp_path / folder, dtype=torch.float32)
         np.testing.assert_allclose(reference_logits(loaded, IDS), reference_logits(reference, IDS), atol=1e-3)
@@ -50,15 +51,16 @@ def test_transformers_loads_blocks_with_experts_at_either_depth(is_stacked, tmp_
     ("case", "scheme"),
     [
         *((case, "fp8") for case in ("llama-tied", "qwen2", "phi3", "gemma3", "mixtral")),
-        *((case, "fp8-block") for case in ("deepseek-v3", "gpt-oss", "qwen3.5-moe", "granite4-hybrid")),
+        *((case, "fp8") for case in ("deepseek-v3", "gpt-oss", "qwen3.5-moe", "granite4-hybrid")),
         *((case, "fp8-static") for case in ("phi3", "qwen3-moe", "deepseek-v3", "gemma4", "gemma4-moe", "qwen3.5-moe")),
         *((case, "nvfp4") for case in ("qwen2", "mixtral")),
     ],
 )
 def test_it_verifies_in_shards_and_what_stays_in_floats_is_listed(case, scheme, tmp_path):
     source = tiny(case, dtype="bfloat16").path
-    report = weightcast.export(source, tmp_path, "hf", max_shard_size="300KB", **options_for(scheme))
-    assert any("GPUs" in note for note in report.notes)
+    options = {"quant_exclude": "*.experts"} if case in ("gpt-oss", "gemma4-moe", "granite4-hybrid") else {}
+    report = weightcast.export(source, tmp_path, "hf", max_shard_size="300KB", **options_for(scheme), **options)
+    assert any("GPU" in note for note in report.notes)
     logits = weightcast.verify(tmp_path).steps["logits"]
     is_coarse = scheme == "nvfp4" or case == "qwen3.5-moe"  # Random recurrences and routers magnify any change.
     assert 0 < logits.figures["kl_divergence"] < (1.5 if is_coarse else 0.5)
@@ -74,8 +76,7 @@ def test_it_verifies_in_shards_and_what_stays_in_floats_is_listed(case, scheme, 
         if t.element_size() == 1 and ("embed" in name or "gate." in name) and "per_layer" not in name
     ]
     stacks = [name for name, t in tensors.items() if t.ndim == 3 and t.dtype == torch.bfloat16 and "conv" not in name]
-    assert ("experts-not-quantised" in report.warning_codes) == bool(stacks)
-    assert not stacks or case in ("gpt-oss", "gemma4-moe", "granite4-hybrid")
+    assert bool(stacks) == bool(options)
 
 
 def test_a_vision_tower_stays_in_floats_by_name(tmp_path):
@@ -105,14 +106,11 @@ def test_an_exclusion_takes_all_that_is_fused_with_it(tmp_path):
 @pytest.mark.parametrize(
     ("case", "options", "code"),
     [
-        ("phi3", {"quant": "fp8"}, "fp8-rows-phi3"),
-        ("mixtral", {"quant": "fp8"}, "fp8-rows-experts"),
         ("llama", {"quant": "fp8", "dtype": "fp32"}, "quantised-dtype"),
         ("llama", {"quant": "fp8", "kv_cache": "fp8"}, "kv-cache-not-calibrated"),
-        ("llama", {"quant": "fp8-block"}, "partial-blocks"),
     ],
 )
-def test_what_a_consumer_will_not_load_is_a_warning(case, options, code, tmp_path):
+def test_what_is_asked_for_against_advice_is_a_warning(case, options, code, tmp_path):
     assert weightcast.export(tiny(case).path, tmp_path, "hf", dry_run=True, **options).warning_codes == (code,)
 
 
@@ -120,7 +118,7 @@ def test_rows_are_16_bit_by_default_and_say_where_they_do_not_run(tmp_path):
     report = weightcast.export(tiny().path, tmp_path / "hf", "hf", quant="fp8")
     assert config_of(tmp_path / "hf")["dtype"] == "bfloat16"
     assert tensors_in(tmp_path / "hf")["model.norm.weight"].dtype == torch.bfloat16
-    assert any("above the 2 kv heads" in note for note in report.notes)
+    assert any("TensorRT-LLM 1.3 does not load" in note for note in report.notes)
     for scheme in ("fp8", "int4-group", "int8-wo", "int4-wo"):
         report = weightcast.export(tiny(**BLOCKS).path, tmp_path / "ranks", "trtllm", quant=scheme, dry_run=True)
         assert any("B200 and B300 refuse it" in note for note in report.notes)

@@ -51,6 +51,8 @@ def test_the_pytorch_backend_loads_every_folder(case, tp, scheme, tmp_path):
     sizes = {"head_dim": 128} if case != "phi3" else {"num_attention_heads": 4, "head_dim": 128}
     source = tiny(case, dtype="bfloat16", **(PHI3 if case == "phi3" else SIZES) | sizes).path
     options = options_for(scheme) | ({"kv_cache": "fp8"} if scheme == "fp8-static" else {})
+    if (case, scheme) == ("phi3", "fp8-block"):
+        options["quant_exclude"] = ["*.qkv_proj", "*.gate_up_proj"]
     report = weightcast.export(source, tmp_path, "hf", **options)
     assert not report.warnings
     if (scheme, tp) == ("fp8-block", 4):

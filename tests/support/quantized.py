@@ -5,7 +5,7 @@ import json
 import os
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from .models import CORPUS
 from .tools import lasting_folder
@@ -42,3 +42,17 @@ def assert_same_bits(written, expected):
     for name, tensor in expected.items():
         assert (written[name].dtype, written[name].shape) == (tensor.dtype, tensor.shape), name
         assert torch.equal(written[name].reshape(-1).view(torch.uint8), tensor.reshape(-1).view(torch.uint8)), name
+
+
+def adapter_for(folder, shapes):
+    """Returns what it adds to each weight."""
+    folder.mkdir()
+    generator, tensors, deltas = torch.Generator().manual_seed(0), {}, {}
+    for module, (rows, columns) in shapes.items():
+        a, b = torch.randn(4, columns, generator=generator) * 0.2, torch.randn(rows, 4, generator=generator) * 0.2
+        tensors |= {f"base_model.model.{module}.lora_A.weight": a, f"base_model.model.{module}.lora_B.weight": b}
+        deltas[f"{module}.weight"] = (b @ a).numpy()
+    save_file(tensors, folder / "adapter_model.safetensors")
+    settings = {"peft_type": "LORA", "r": 4, "lora_alpha": 4, "target_modules": list(shapes)}
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+    return deltas

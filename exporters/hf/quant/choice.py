@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from ....canonical.checkpoint import Checkpoint
 from ....canonical.model import Model
@@ -59,20 +58,18 @@ def _has_layers_for_codes(model: Model) -> bool:
     if not found or any(each.parts.zeros for each in found):
         return False
     try:
-        model, family, config = fit(model)
+        model, family, _ = fit(model)
         slots = family.namings[0].slots(model.config)
-        kept_parts({name: tensor for name, _, tensor in slots.write(model.tensors)}, slots, config)
+        kept_parts({name: tensor for name, _, tensor in slots.write(model.tensors)}, slots)
     except UnsupportedError:
         return False
     return True
 
 
-def kept_parts(
-    tensors: Mapping[str, Tensor], slots: Mapping[str, Slot] | None, config: Mapping[str, Any]
-) -> dict[str, Parts]:
+def kept_parts(tensors: Mapping[str, Tensor], slots: Mapping[str, Slot] | None) -> dict[str, Parts]:
     """The codes and scales of each weight, for a source in another layout. A folder has one scheme for all."""
     kept: dict[str, Parts] = {}
-    for name, weight, _ in find_linears(tensors, slots, config):
+    for name, weight, _ in find_linears(tensors, slots):
         parts = parts_of(weight)
         if (parts := parts and simplified(parts)) and not parts.input_factors:
             kept[name] = parts

@@ -19,12 +19,13 @@ from ....tensors.dtypes import F32
 from ....tensors.measured import peak_of
 from ....tensors.quantized_views import is_view_of_quantized
 from ....tensors.tensor import Tensor
-from ...schemes import gpu_note
 from ..contents import Contents
 from . import layouts
 from .choice import INSTEAD, decoded, kept_parts, quantized_checkpoint, schemes_of
-from .linears import fused_name, left_in_floats
-from .rounding import kv_cache_tensors, replace_weights
+from .exclusions import exclusions
+from .linears import fused_name
+from .rounding import replace_weights
+from .trtllm_loading import serving_notes
 
 
 def keep(contents: Contents, model: Model, is_as_stored: bool) -> None:
@@ -34,7 +35,7 @@ def keep(contents: Contents, model: Model, is_as_stored: bool) -> None:
         _from_parts(contents, model)
     elif not is_as_stored or base is not model.checkpoint:
         _in_form_of(base, contents, model)
-    contents.notes += [gpu_note(scheme, "hf") for scheme in sorted(schemes_of(model))]
+    contents.notes += serving_notes(contents, schemes_of(model))
 
 
 def _in_form_of(base: Checkpoint, contents: Contents, model: Model) -> None:
@@ -109,10 +110,10 @@ def _declare_as(base: Checkpoint, contents: Contents, model: Model, is_text_alon
 
 def _from_parts(contents: Contents, model: Model) -> None:
     """A source in another layout gets that of the tool which is usual for its scheme."""
-    kept = kept_parts(contents.tensors, contents.slots, contents.config)
+    kept = kept_parts(contents.tensors, contents.slots)
     floats = {name: tensor for name, tensor in contents.tensors.items() if name not in kept}
     replace_weights(contents, {name: layouts.stored(name, parts) for name, parts in kept.items()})
     example = next(iter(kept.values()))
     kv_scales = model.quantization.kv_scales if example.scheme in layouts.KV_CACHE_SCHEMES else {}
-    contents.tensors |= kv_cache_tensors(contents.slots or {}, kv_scales)
-    layouts.declare(contents, example, left_in_floats(floats), bool(kv_scales))
+    contents.tensors |= layouts.kv_cache_tensors(example.scheme, contents.slots or {}, kv_scales)
+    layouts.declare(contents, example, exclusions(floats, kept, contents.config), bool(kv_scales))

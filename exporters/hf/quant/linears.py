@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import fnmatch
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ....canonical.checkpoint import WIDE_FLOATS
 from ....canonical.parts.tensor_spec import TensorSpec
-from ....common.errors import InputError, UnsupportedError, listing
+from ....common.errors import UnsupportedError
 from ....families.naming import Slot
 from ....tensors.compose import split
 from ....tensors.tensor import Tensor
@@ -21,7 +20,8 @@ _FUSED = {
     **dict.fromkeys(("in_proj_qkv", "in_proj_z"), "in_proj_qkvz"),
 }
 """TensorRT-LLM and vLLM join these by their names, and a joined matrix has one scheme and one scale."""
-_EXPERTS = re.compile(r"(.*\.experts)\.(\d+\..*|\w+_proj)")
+_EXPERTS = re.compile(r"(.*)\.(experts\..+|(?<=_moe\.)(in|out)put_linear\.weight)")
+"""Granite's stacks lie directly in the mixture's module."""
 _IN_A_LAYER = re.compile(r"(^|\.)\d+\.")
 _STAYS_IN_FLOATS = re.compile(
     r"embed|(^|\.)(wte|wpe|gate|in_proj_(a|b|ba)|weights_proj|eh_proj|dt_proj|x_proj)\.weight|_gate\.weight|router"
@@ -44,6 +44,11 @@ class Linear(NamedTuple):
     def module(self) -> str:
         return self.name.removesuffix(".weight")
 
+    @property
+    def is_stack(self) -> bool:
+        """DBRX lays its experts end to end in a matrix."""
+        return len(self.weight.shape) == 3 or not self.name.endswith(".weight")
+
 
 def fused_name(name: str) -> str:
     """The same for all the weights that a consumer joins."""
@@ -51,10 +56,19 @@ def fused_name(name: str) -> str:
     return f"{parent}.{_FUSED.get(last, last)}"
 
 
-def find_linears(
-    tensors: Mapping[str, Tensor], slots: Mapping[str, Slot] | None, config: Mapping[str, Any]
-) -> list[Linear]:
-    """The matrices of the layers' linear modules: by their roles if there are `slots`, else by their names."""
+def experts_module(name: str) -> str | None:
+    """The module that holds all of a layer's experts, if this tensor is theirs."""
+    match = _EXPERTS.fullmatch(name)
+    return f"{match[1]}.experts" if match else None
+
+
+def unit_of(name: str) -> str:
+    """The module that a consumer quantises whole or not at all."""
+    return experts_module(name) or fused_name(name)
+
+
+def find_linears(tensors: Mapping[str, Tensor], slots: Mapping[str, Slot] | None) -> list[Linear]:
+    """The layers' matrices and stacks of experts: by their roles if there are `slots`, else by their names."""
     linears = []
     for name, tensor in tensors.items():
         slot = slots.get(name) if slots else None
@@ -65,7 +79,8 @@ def find_linears(
                 f"--quant needs matrices stored as [out, in], and {name} is stored as [in, out]. Leave --quant out."
             )
         is_matrix = len(tensor.shape) == 2 and name.endswith(".weight")
-        if is_matrix or _is_usual_stack(name, tensors, config):
+        is_of_experts = len(tensor.shape) > 1 and experts_module(name) and not name.endswith("bias")
+        if is_matrix or is_of_experts:
             linears.append(Linear(name, tensor, slot.specs if slot else ()))
     return linears
 
@@ -82,20 +97,9 @@ def _has_linear_name(name: str) -> bool:
     return _IN_A_LAYER.search(name) is not None and _STAYS_IN_FLOATS.search(name) is None
 
 
-def _is_usual_stack(name: str, tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> bool:
-    """Whether it is one of a pair [experts, out, in] under the names of transformers 5. Only those have a layout."""
-    parent, _, last = name.rpartition(".")
-    up = tensors.get(f"{parent}.gate_up_proj") or tensors.get(f"{parent}.up_proj")
-    down = tensors.get(f"{parent}.down_proj")
-    if not (parent.endswith(".experts") and last.endswith("_proj") and up and down):
-        return False
-    hidden = (config.get("text_config") or config).get("hidden_size")
-    return len(up.shape) == len(down.shape) == 3 and up.shape[2] == down.shape[1] == hidden
-
-
 def unstacked(linear: Linear) -> Iterator[Linear]:
-    """A stack as one module for each matrix, which is how ModelOpt stores experts."""
-    if len(linear.weight.shape) == 2:
+    """A stack [experts, out, in] under the names of transformers 5, as one module for each matrix."""
+    if not linear.is_stack:
         yield linear
         return
     parent, _, last = linear.name.rpartition(".")
@@ -104,40 +108,3 @@ def unstacked(linear: Linear) -> Iterator[Linear]:
         specs = linear.specs[expert * len(names) : (expert + 1) * len(names)]
         for name, weight in zip(names, split(linear.weight[expert], len(names)), strict=True):
             yield Linear(f"{parent}.{expert}.{name}.weight", weight, specs)
-
-
-def unit_of(name: str) -> str:
-    """The module that a consumer quantises whole or not at all."""
-    return match[1] if (match := _EXPERTS.fullmatch(name)) else fused_name(name)
-
-
-def without_excluded(linears: Sequence[Linear], patterns: Sequence[str]) -> tuple[list[Linear], list[str]]:
-    """The linears that --quant-exclude leaves, and the modules that it takes although no pattern names them."""
-    named = set()
-    for pattern in patterns:
-        found = {each.name for each in linears if matches(each.name, pattern)}
-        if not found:
-            raise InputError(
-                f"--quant-exclude {pattern} matches none of the modules that are quantised, which have names such as "
-                f"{listing([each.module for each in linears], 2)}. Correct it, or leave it out."
-            )
-        named |= found
-    units = set(map(unit_of, named))
-    along = [each.module for each in linears if unit_of(each.name) in units and each.name not in named]
-    return [each for each in linears if unit_of(each.name) not in units], along
-
-
-def matches(name: str, pattern: str) -> bool:
-    """A pattern may name a weight, its module, or any module above that."""
-    return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"{pattern}.*")
-
-
-def left_in_floats(tensors: Mapping[str, Tensor]) -> list[str]:
-    """The modules that a consumer must be told not to quantise, given the tensors that are not."""
-    modules = {"lm_head"}
-    for name, tensor in tensors.items():
-        if len(tensor.shape) > 1 and (experts := _EXPERTS.fullmatch(name)):
-            modules.add(experts[1])
-        elif len(tensor.shape) == 2 and name.endswith(".weight"):
-            modules.add(name.removesuffix(".weight"))
-    return sorted(modules)

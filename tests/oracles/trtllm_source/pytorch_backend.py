@@ -1,6 +1,7 @@
 """The config and weight loaders of TensorRT-LLM's PyTorch backend, in the order of its own model loader."""
 
 import inspect
+from contextlib import contextmanager
 from unittest import mock
 
 import torch
@@ -10,6 +11,8 @@ from tensorrt_llm._torch.models import AutoModelForCausalLM
 from tensorrt_llm._torch.models.checkpoints.hf.checkpoint_loader import HfCheckpointLoader
 from tensorrt_llm.mapping import Mapping
 from torch.overrides import TorchFunctionMode
+
+_LOADED = ("weight", "bias", "weight_scale")
 
 
 class _OnTheCpu(TorchFunctionMode):
@@ -22,15 +25,27 @@ class _OnTheCpu(TorchFunctionMode):
         return function(*map(moved, args), **{key: moved(value) for key, value in (kwargs or {}).items()})
 
 
-def load(folder, tp):
-    """Every float parameter starts as NaN, so one that the loader leaves unfilled shows."""
+@contextmanager
+def _built(folder, mapping):
     _ipc_utils.cudart.cudaDeviceCanAccessPeer = lambda *devices: (_ipc_utils.cudart.cudaError_t.cudaSuccess, 0)
+    with _OnTheCpu(), mock.patch.object(AllReduce, "__init__", lambda self, **_: torch.nn.Module.__init__(self)):
+        loader = HfCheckpointLoader()
+        config = loader.load_config(checkpoint_dir=folder, mapping=mapping)
+        yield loader, config, AutoModelForCausalLM.from_config(config)
+
+
+def coded(folder):
+    """The parameters that it expects to be codes."""
+    with _built(folder, Mapping()) as (_, _, model):
+        return [name for name, each in model.named_parameters() if name.endswith("weight") and each.element_size() == 1]
+
+
+def load(folder, tp):
+    """Every float parameter and weight scale starts as NaN, so one that the loader leaves unfilled shows."""
     for rank in range(tp):
-        mapping, loader = Mapping(world_size=tp, tp_size=tp, rank=rank), HfCheckpointLoader()
-        with _OnTheCpu(), mock.patch.object(AllReduce, "__init__", lambda self, **_: torch.nn.Module.__init__(self)):
-            config = loader.load_config(checkpoint_dir=folder, mapping=mapping)
-            model = AutoModelForCausalLM.from_config(config)
-            weights = {name: each for name, each in model.named_parameters() if name.endswith(("weight", "bias"))}
+        mapping = Mapping(world_size=tp, tp_size=tp, rank=rank)
+        with _built(folder, mapping) as (loader, config, model):
+            weights = {name: each for name, each in model.named_parameters() if name.endswith(_LOADED)}
             weights = {name: each for name, each in weights.items() if each.is_floating_point()}
             for parameter in weights.values():
                 parameter.data.fill_(torch.nan)

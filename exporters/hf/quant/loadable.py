@@ -1,0 +1,66 @@
+"""Which matrices a scheme may round, so that transformers, vLLM and TensorRT-LLM 1.3 all read the folder rightly."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ....common.coded import Coded
+from ....common.errors import UnsupportedError, listing
+from ...schemes import QuantOptions
+from .linears import BLOCK, Linear, experts_module, unit_of
+
+_LATENT = {"fp8-static": (".kv_b_proj", ".kv_a_proj_with_mqa"), "nvfp4": (".kv_b_proj",)}
+"""TensorRT-LLM cuts and joins these matrices of latent attention itself, and drops their scales in these schemes."""
+
+
+def refuse_stacks(scheme: str, linears: Sequence[Linear]) -> None:
+    """Consumers load quantised experts only as a module for each matrix."""
+    if stacks := [each.name for each in linears if each.is_stack]:
+        raise UnsupportedError(
+            f"--quant {scheme} cannot round this model's experts: they are stacked ({listing(stacks, 2)}), and "
+            "consumers misread the scales of a stack. To round the rest and write the experts as floats, add "
+            "--quant-exclude '*.experts'. Or leave --quant out."
+        )
+
+
+def misread_units(scheme: str, linears: Sequence[Linear], config: Mapping[str, Any]) -> set[str]:
+    """The units that stay in floats, since a consumer would misread them in this scheme."""
+    if scheme != "fp8-block":
+        return {unit_of(each.name) for each in linears if each.module.endswith(_LATENT.get(scheme, ()))}
+    if config.get("model_type") == "phi3" and any(each.module.endswith(("qkv_proj", "up_proj")) for each in linears):
+        raise UnsupportedError(
+            "--quant fp8-block does not suit Phi-3: TensorRT-LLM loads its fused matrices without their scales. "
+            "Use --quant fp8, or for TensorRT-LLM --quant fp8-static with --calibrate FILE."
+        )
+    return _with_partial_blocks(linears)
+
+
+def _with_partial_blocks(linears: Sequence[Linear]) -> set[str]:
+    """transformers takes a matrix's blocks to be equal, and the others join the blocks of fused matrices wrongly."""
+    partial = [each for each in linears if each.weight.rows % BLOCK or each.weight.columns % BLOCK]
+    units = {unit_of(each.name) for each in partial}
+    left = sum(each.weight.size for each in linears if unit_of(each.name) in units)
+    if 2 * left > sum(each.weight.size for each in linears):
+        example = next((each for each in partial if experts_module(each.name)), partial[0])
+        raise UnsupportedError(
+            f"--quant fp8-block needs whole blocks of {BLOCK}, as consumers misread partial ones, and most of this "
+            f"model's weights have none: {example.module} is {list(example.weight.shape)}. Use --quant fp8."
+        )
+    return units
+
+
+def warnings(scheme: str, options: QuantOptions) -> Iterator[str]:
+    if options.dtype == "fp32" or (scheme == "fp8-block" and options.dtype == "fp16"):
+        yield Coded(
+            "quantised-dtype",
+            f"TensorRT-LLM does not compute --quant {scheme} in {options.dtype}. Leave --dtype out to get bf16.",
+        )
+
+
+def notes(scheme: str, config: Mapping[str, Any]) -> Iterator[str]:
+    if scheme == "fp8-block" and (heads := (config.get("text_config") or config).get("num_key_value_heads")):
+        yield (
+            f"TensorRT-LLM 1.3 does not load {scheme} at a tp above the {heads} kv heads. "
+            "For that, use --quant fp8-static."
+        )

@@ -1,0 +1,84 @@
+"""transformers with compressed-tensors and bitsandbytes installed, in a process of its own.
+
+transformers looks for those packages only once, and the other tests need it not to find them.
+"""
+
+import atexit
+import functools
+import os
+import pickle
+import subprocess
+import sys
+import traceback
+from pathlib import Path
+
+_TESTS = Path(__file__).parents[1]
+_PACKAGES = ("compressed_tensors", "loguru", "bitsandbytes")
+
+
+class RejectedError(Exception):
+    """transformers did not load or run the folder. The message is its traceback."""
+
+
+def logits(folder, ids):
+    """Every tensor of the folder must be used, and every parameter filled."""
+    return call(__name__, "_logits", str(folder), list(ids))
+
+
+def call(module, function, *arguments):
+    """Call a function of a module of the tests in that process."""
+    worker = _worker()
+    pickle.dump((module, function, arguments), worker.stdin)
+    worker.stdin.flush()
+    succeeded, answer = pickle.load(worker.stdout)
+    if not succeeded:
+        raise RejectedError(answer)
+    return answer
+
+
+@functools.cache
+def _worker():
+    from support.tools import lasting_folder
+
+    links = lasting_folder()  # The other packages there cannot be imported without a GPU.
+    for package in (_TESTS.parent / ".tools" / "quantizers").iterdir():
+        if package.name.startswith(_PACKAGES):
+            (links / package.name).symlink_to(package)
+    path = os.pathsep.join([str(_TESTS), str(links)])
+    environment = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1", "TQDM_DISABLE": "1"}
+    worker = subprocess.Popen(
+        [sys.executable, "-m", __name__], env=environment, cwd=_TESTS, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    )
+    atexit.register(worker.communicate)
+    return worker
+
+
+def _logits(folder, ids):
+    import torch
+    import transformers
+
+    (name,) = transformers.AutoConfig.from_pretrained(folder).architectures
+    model, found = getattr(transformers, name).from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    unused = [key for key in found["unexpected_keys"] if ".experts." not in key or "input_scale" not in key]
+    assert not found["missing_keys"] and not unused, found
+    with torch.no_grad():
+        return model(input_ids=torch.tensor([ids])).logits[0].float().numpy()
+
+
+def _serve():
+    import importlib
+
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    while sys.stdin.buffer.peek(1):
+        module, function, arguments = pickle.load(sys.stdin.buffer)
+        try:
+            answer = True, getattr(importlib.import_module(module), function)(*arguments)
+        except Exception:
+            answer = False, traceback.format_exc()
+        pickle.dump(answer, answers)
+        answers.flush()
+
+
+if __name__ == "__main__":
+    _serve()
