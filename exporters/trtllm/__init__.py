@@ -22,6 +22,7 @@ from . import kept
 from .architectures import FEATURES
 from .choices import Choices, choose, valid_tp
 from .config import checkpoint_config
+from .keeping import settled
 from .objections import FIXED_EPSILON
 from .options import TrtllmOptions
 from .quantization import Quantization
@@ -41,10 +42,11 @@ _NO_TOKENIZER = "The source has no tokenizer, so none lies beside the ranks. Giv
 def _prepare(model: Model, options: TrtllmOptions) -> Model:
     if model.is_modelled:
         refuse_latent_attention(model.config)
-    return kept.prepare(model, options)
+    return kept.prepare(model, settled(model, options))
 
 
 def _check(model: Model, options: TrtllmOptions) -> Iterator[str]:
+    options = settled(model, options)
     choices, config = choose(model, options), model.config
     if any(mlp.activation == "gelu-erf" for mlp in config.find_all(Mlp)):
         message = "TensorRT-LLM has only the tanh form of GELU, which differs from this model's by up to 0.0005."
@@ -58,7 +60,7 @@ def _check(model: Model, options: TrtllmOptions) -> Iterator[str]:
         )
     yield from choices.quantization.caveats(bool(model.quantization.ranges or model.quantization.kv_scales))
     if kept.keeps(model, options):
-        yield from kept.caveats(choices.adapt(model).tensors, units_of(config), choices.quantization)
+        yield from kept.caveats(choices.adapt(model), choices.quantization)
 
 
 def _epsilon_caveats(config: Config) -> Iterator[Coded]:
@@ -69,7 +71,7 @@ def _epsilon_caveats(config: Config) -> Iterator[Coded]:
 
 
 def _plan(model: Model, options: TrtllmOptions, name: str) -> Plan:
-    choices = choose(model, options)
+    choices = choose(model, settled(model, options))
     model, mapping = choices.adapt(model), choices.mapping
     config, sharder = checkpoint_config(model.config, choices), Sharder(model, choices)
     ranks = [

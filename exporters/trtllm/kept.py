@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ...canonical.model import Model
@@ -20,7 +20,7 @@ from ...tensors.regrid import round_like
 from ...tensors.tensor import Tensor
 from .options import TrtllmOptions
 from .quantization import GROUP_SIZES, Quantization
-from .units import Unit, units_of
+from .units import units_of
 
 _INTEGERS = ("int4-group", "gptq", "awq")
 
@@ -33,17 +33,25 @@ def refusal(reason: str) -> UnsupportedError:
 
 
 def keeps(model: Model, options: TrtllmOptions) -> bool:
-    """By default, a checkpoint that is only split anew stays as it is."""
-    return options.quant == "keep" or (not options.quant and model.layout == "trtllm" and options.dtype != "fp32")
+    return options.quant == "keep"
 
 
 def prepare(model: Model, options: TrtllmOptions) -> Model:
     if not (model.is_modelled and keeps(model, options)):
         return model
+    return replace(model, checks=(*model.checks, *checks(model)), warnings=without_losses(model.warnings))
+
+
+def checks(model: Model) -> list[_Symmetric]:
+    """What only the values tell of whether the codes can be kept."""
     experts = [model[spec.name] for spec in model.config.tensors() if spec.expert is not None]
-    if any(each.parts.zeros for each in quantized_under(experts)):
-        model = replace(model, checks=(*model.checks, _Symmetric(experts)))
-    return replace(model, warnings=without_losses(model.warnings))
+    return [_Symmetric(experts)] if any(each.parts.zeros for each in quantized_under(experts)) else []
+
+
+def changed_matrices(model: Model) -> list[str]:
+    """The layers' quantised matrices that an adapter or a folded scale has taken off their grid."""
+    matrices = {spec.name: model[spec.name] for unit in units_of(model.config) for spec in unit.specs}
+    return [name for name, each in matrices.items() if any(quantized_under([each])) and not is_view_of_quantized(each)]
 
 
 @dataclass(frozen=True)
@@ -144,18 +152,19 @@ def _rounded_again(matrix: Tensor) -> Parts | None:
     return replace(round_like(form, matrix, peak_of([matrix])), input_scales=tuple(inputs[-1:]))
 
 
-def caveats(tensors: Mapping[str, Tensor], units: Sequence[Unit], kept: Quantization) -> Iterator[str]:
+def caveats(model: Model, kept: Quantization) -> Iterator[str]:
     """What is not kept bit for bit after all."""
-    matrices = {spec.name for unit in units for spec in unit.specs}
+    tensors = model.tensors
+    matrices = {spec.name for unit in units_of(model.config) for spec in unit.specs}
     quantised = [name for name, tensor in tensors.items() if any(quantized_under([tensor]))]
-    if changed := [name for name in quantised if name in matrices and not is_view_of_quantized(tensors[name])]:
+    if changed := changed_matrices(model):
         yield Coded(
             "requantised",
             f"{len(changed)} matrices are dequantised, changed by an adapter or a folded scale, and rounded again, "
             "which blurs a small change. --quant none keeps all of it.",
         )
     if others := [name for name in quantised if name not in matrices]:
-        yield Coded("dequantised", f"TensorRT-LLM holds {listing(others, 3)} in floats, so that is multiplied out.")
+        yield Coded("dequantised", f"TensorRT-LLM holds {listing(others, 3)} in floats, so that is dequantised.")
     if kept.scheme == "fp8" and any(each.parts.input_scales for each in quantized_under(tensors.values())):
         yield Coded(
             "run-time-scales-left-out",

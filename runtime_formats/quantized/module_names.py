@@ -9,23 +9,18 @@ from typing import Any
 
 HOLDER = "language_model"
 """The module in which most models with vision or audio hold their language model."""
-_REGEX_MARK = re.compile(r"re:|[+-]:")
+_REGEX_MARK = re.compile(r"^(re|[+-]):")
 """compressed-tensors' mark, and those of GPTQModel's `dynamic`."""
 _PLAIN = re.compile(r"[\w.-]*")
 
 
-def covers(entry: str, module: str) -> bool:
-    """Whether some consumer takes the entry to name this module, or one above it."""
-    if mark := _REGEX_MARK.match(entry):
-        return _matches_regex(entry[mark.end() :], module)
-    if _PLAIN.fullmatch(entry):
-        return f".{entry.strip('.')}." in f".{module}."
-    return fnmatch.fnmatchcase(module, entry) or _matches_regex(entry, module)
+def _matches_glob(pattern: str, module: str) -> bool:
+    return fnmatch.fnmatchcase(module, pattern) or fnmatch.fnmatchcase(module, f"{pattern}.*")
 
 
 def _matches_regex(pattern: str, module: str) -> bool:
     try:
-        return re.match(pattern, module) is not None
+        return re.match(_REGEX_MARK.sub("", pattern, count=1), module) is not None
     except re.error:
         return False
 
@@ -58,15 +53,15 @@ def _entries(entry: str, holder: str, modules: list[str]) -> list[str]:
     cut = cut_holder(entry, holder)
     if _PLAIN.fullmatch(entry) and not entry.endswith(holder):
         return [cut]
-    meant = [module for module in modules if any(covers(entry, name) for name in _names_within(holder, module))]
+    mark = _REGEX_MARK.match(entry)
+    matches = _matches_regex if mark or "\\" in entry else _matches_glob
+    meant = [module for module in modules if any(matches(entry, name) for name in _names_within(holder, module))]
     if not meant:
         return [cut]
     for candidate in (cut, entry.replace(holder, "model")):
-        if meant == [module for module in modules if covers(candidate, module)]:
+        if meant == [module for module in modules if matches(candidate, module)]:
             return [candidate]
-    if mark := _REGEX_MARK.match(entry):
-        return [f"{mark[0]}({'|'.join(map(re.escape, meant))})$"]
-    return meant
+    return [f"{mark[0]}({'|'.join(map(re.escape, meant))})$"] if mark else meant
 
 
 def _names_within(holder: str, module: str) -> tuple[str, str]:

@@ -52,6 +52,7 @@ def codes_in(folder):
         ("llama-tied", "fp8-static", {"kv_cache": "fp8"}),
         ("llama-tied", "fp8", {"kv_cache": "fp8", "calibrate": calibration_file}),
         ("mixtral", "fp8", NO_EXPERTS),
+        ("llama4", "fp8", NO_EXPERTS),
         ("mixtral", "fp8-block", NO_EXPERTS),
         ("deepseek-v3", "fp8-block", {}),
     ],
@@ -60,6 +61,13 @@ def codes_in(folder):
 def test_transformers_applies_the_scales(case, scheme, options, tmp_path):
     options = {key: value() if callable(value) else value for key, value in options.items()}
     assert_transformers_computes(exported(case, scheme, tmp_path, **options), model_of(case))
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "fp8-static"])
+def test_llama_4s_experts_are_rounded_as_its_makers_store_them(scheme, tmp_path):
+    exported("llama4", scheme, tmp_path, verify=True)
+    assert "model.layers.1.feed_forward.experts.0.up_proj.weight" in codes_in(tmp_path)
+    assert_transformers_computes(tmp_path, model_of("llama4"))
 
 
 def test_transformers_stops_at_nvfp4(tmp_path):
@@ -106,7 +114,8 @@ def test_blocks_that_would_be_misread_are_refused_and_rows_work(case, sizes, rea
 
 
 @pytest.mark.parametrize(
-    ("case", "scheme"), [("gpt-oss", "fp8-block"), ("llama4", "fp8"), ("granitemoe", "fp8-block"), ("dbrx", "fp8")]
+    ("case", "scheme"),
+    [("gpt-oss", "fp8-block"), ("llama4", "fp8-block"), ("granitemoe", "fp8-block"), ("dbrx", "fp8")],
 )
 def test_stacked_experts_are_refused_until_they_are_excluded(case, scheme, tmp_path):
     model = tiny(case, dtype="bfloat16") if case == "dbrx" else model_of(case)

@@ -69,7 +69,7 @@ def _has_layers_for_codes(model: Model) -> bool:
 def kept_parts(tensors: Mapping[str, Tensor], slots: Mapping[str, Slot] | None) -> dict[str, Parts]:
     """The codes and scales of each weight, for a source in another layout. A folder has one scheme for all."""
     kept: dict[str, Parts] = {}
-    for name, weight, _ in find_linears(tensors, slots):
+    for name, weight, *_ in find_linears(tensors, slots):
         parts = parts_of(weight)
         if (parts := parts and simplified(parts)) and not parts.input_factors:
             kept[name] = parts

@@ -78,7 +78,8 @@ def exclusions(floats: Mapping[str, Tensor], quantised: Iterable[str], config: M
             modules.add(name.removesuffix(".weight"))  # TensorRT-LLM holds a recurrence's convolution in a Linear.
     quantised = list(quantised)
     drafting = _layers_from(layers, floats) - _layers_from(layers, quantised) if isinstance(layers, int) else set()
-    towers = {_part_of(module) for module in modules if re.search(r"\.\d+\.", module)} - set(map(_part_of, quantised))
+    parts = {_part_of(module) for module in modules if "." in module.removeprefix("model.")}
+    towers = parts - set(map(_part_of, quantised))
     return Exclusions(_in_all_spellings(modules, config), _in_all_spellings(groups | drafting, config), sorted(towers))
 
 

@@ -39,6 +39,8 @@ class Linear(NamedTuple):
     """[out, in], or a stack of such matrices."""
     specs: Sequence[TensorSpec] = ()
     """The canonical tensors that it holds, if the model is modelled."""
+    is_transposed: bool = False
+    """Whether a stack's matrices are [in, out] instead."""
 
     @property
     def module(self) -> str:
@@ -81,7 +83,7 @@ def find_linears(tensors: Mapping[str, Tensor], slots: Mapping[str, Slot] | None
         is_matrix = len(tensor.shape) == 2 and name.endswith(".weight")
         is_of_experts = len(tensor.shape) > 1 and experts_module(name) and not name.endswith("bias")
         if is_matrix or is_of_experts:
-            linears.append(Linear(name, tensor, slot.specs if slot else ()))
+            linears.append(Linear(name, tensor, slot.specs, slot.is_transposed) if slot else Linear(name, tensor))
     return linears
 
 
@@ -98,7 +100,7 @@ def _has_linear_name(name: str) -> bool:
 
 
 def unstacked(linear: Linear) -> Iterator[Linear]:
-    """A stack [experts, out, in] under the names of transformers 5, as one module for each matrix."""
+    """A stack under the names of transformers 5, as one module for each matrix."""
     if not linear.is_stack:
         yield linear
         return
@@ -106,5 +108,6 @@ def unstacked(linear: Linear) -> Iterator[Linear]:
     names = ("gate_proj", "up_proj") if last == "gate_up_proj" else (last,)
     for expert in range(linear.weight.shape[0]):
         specs = linear.specs[expert * len(names) : (expert + 1) * len(names)]
-        for name, weight in zip(names, split(linear.weight[expert], len(names)), strict=True):
+        matrix = linear.weight[expert].T if linear.is_transposed else linear.weight[expert]
+        for name, weight in zip(names, split(matrix, len(names)), strict=True):
             yield Linear(f"{parent}.{expert}.{name}.weight", weight, specs)

@@ -14,6 +14,11 @@ _LATENT = {"fp8-static": (".kv_b_proj", ".kv_a_proj_with_mqa"), "nvfp4": (".kv_b
 """TensorRT-LLM cuts and joins these matrices of latent attention itself, and drops their scales in these schemes."""
 
 
+def takes_experts_apart(scheme: str, linears: Sequence[Linear]) -> bool:
+    """Llama 4's transposed stacks are known as modules only in compressed-tensors' layout, which its makers use."""
+    return scheme in ("fp8", "fp8-static") or not any(each.is_transposed for each in linears)
+
+
 def refuse_stacks(scheme: str, linears: Sequence[Linear]) -> None:
     """Consumers load quantised experts only as a module for each matrix."""
     if stacks := [each.name for each in linears if each.is_stack]:

@@ -23,10 +23,13 @@ from .trtllm_loading import serving_notes
 
 def quantize(contents: Contents, model: Model, scheme: str, options: QuantOptions) -> None:
     """Replace the weights of the linear modules in `contents`, and declare that."""
-    linears, along = without_excluded(find_linears(contents.tensors, contents.slots), options.quant_exclude)
+    found = find_linears(contents.tensors, contents.slots)
+    linears, along = without_excluded(found, options.quant_exclude)
     if along:
         contents.notes.append(f"These stay in floats too, as consumers fuse them with excluded ones: {listing(along)}.")
-    if not _has_names_for_experts(contents):
+    if _has_names_for_experts(contents) and loadable.takes_experts_apart(scheme, found):
+        _unstack_excluded([each for each in found if each.is_transposed and each not in linears], contents)
+    else:
         loadable.refuse_stacks(scheme, linears)
     matrices = {each.name: list(unstacked(each)) for each in linears}
     misread = loadable.misread_units(scheme, list(chain(*matrices.values())), contents.config)
@@ -52,6 +55,13 @@ def _has_names_for_experts(contents: Contents) -> bool:
     """Whether the model is also known with a module for each expert's matrix, which is what consumers load."""
     namings = family_for(Fields(contents.config, "The config")).namings if contents.slots else ()
     return any("{expert}" in name for naming in namings for name in naming.modules.values())
+
+
+def _unstack_excluded(stacks: Sequence[Linear], contents: Contents) -> None:
+    """transformers takes Llama 4's experts apart in any folder of compressed-tensors, even floats."""
+    for stack in stacks:
+        dtype = contents.dtypes.get(stack.name, stack.weight.dtype)
+        replace_weights(contents, {stack.name: {each.name: each.weight.astype(dtype) for each in unstacked(stack)}})
 
 
 def _stored(matrices: Sequence[Linear], rounded: Mapping[str, Parts]) -> dict[str, Tensor]:

@@ -73,6 +73,8 @@ def _objection_of_class(config: Fields, algorithm: str | None, excluded: list[st
         return "TensorRT-LLM 1.3 does not load experts with a scale for each row."
     if algorithm == _BY_BLOCKS and model_type == "phi3" and not any(name.endswith(".qkv_proj") for name in excluded):
         return "TensorRT-LLM 1.3 does not load the scales of Phi-3's blocks."
+    if model_type in ("llama4", "llama4_text") and stated_in(config).raw("quant_method") == "compressed-tensors":
+        return "TensorRT-LLM 1.3 loads Llama 4's experts only as stacks, and compressed-tensors has them apart."
     if algorithm == "NVFP4" and model_type == "gpt_oss" and excludes_experts:
         return "TensorRT-LLM 1.3 takes gpt-oss in NVFP4 only with quantised experts and attention in floats."
     return None
@@ -86,5 +88,5 @@ def serving_notes(contents: Contents, schemes: Collection[str]) -> list[str]:
     side = contents.files.get(MODELOPT_FILE)
     with suppress(InputError):  # A declaration that is only copied may be of any form.
         if reason := objection(contents.config, parse_json(side, MODELOPT_FILE) if isinstance(side, bytes) else None):
-            return [f"{reason} --quant fp8-static runs there, on every GPU with FP8."] if schemes else [reason]
+            return [f"{reason} `weightcast plan` finds a scheme that it serves on your GPUs."]
     return notes

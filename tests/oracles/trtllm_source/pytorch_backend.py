@@ -28,7 +28,8 @@ class _OnTheCpu(TorchFunctionMode):
 @contextmanager
 def _built(folder, mapping):
     _ipc_utils.cudart.cudaDeviceCanAccessPeer = lambda *devices: (_ipc_utils.cudart.cudaError_t.cudaSuccess, 0)
-    with _OnTheCpu(), mock.patch.object(AllReduce, "__init__", lambda self, **_: torch.nn.Module.__init__(self)):
+    alone = mock.patch.object(AllReduce, "__init__", lambda self, **_: torch.nn.Module.__init__(self))
+    with _OnTheCpu(), alone, mock.patch.object(torch.cuda, "current_device", lambda: "cpu"):
         loader = HfCheckpointLoader()
         config = loader.load_config(checkpoint_dir=folder, mapping=mapping)
         yield loader, config, AutoModelForCausalLM.from_config(config)
