@@ -161,3 +161,8 @@ def _once(scales: Sequence[Tensor]) -> tuple[Tensor, ...]:
     if len(scales) < 2:
         return tuple(scales)
     return tuple({scale.numpy(F32).tobytes(): scale for scale in scales}.values())
+
+
+def is_off_its_grid(tensor: Tensor) -> bool:
+    """Whether it comes from codes, but was changed so that they no longer give its values."""
+    return any(quantized_under([tensor])) and not is_view_of_quantized(tensor)

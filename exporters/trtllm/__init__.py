@@ -28,7 +28,6 @@ from .options import TrtllmOptions
 from .quantization import Quantization
 from .serving import build_commands, plugin_faults, refuse_latent_attention, server_files
 from .tensors import Sharder
-from .units import units_of
 
 _ROUTES = (
     "trtllm-build takes this checkpoint up to TensorRT-LLM 1.2.1. "

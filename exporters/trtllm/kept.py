@@ -14,7 +14,14 @@ from ...tensors.compose import concat, zeros
 from ...tensors.dtypes import E4M3, F32
 from ...tensors.measured import peak_of
 from ...tensors.quantized import OnGrid, Parts, Quantized
-from ...tensors.quantized_views import is_view_of_quantized, matrix_scales, parts_of, quantized_under, simplified
+from ...tensors.quantized_views import (
+    is_off_its_grid,
+    is_view_of_quantized,
+    matrix_scales,
+    parts_of,
+    quantized_under,
+    simplified,
+)
 from ...tensors.reading import ancestry
 from ...tensors.regrid import round_like
 from ...tensors.tensor import Tensor
@@ -51,7 +58,7 @@ def checks(model: Model) -> list[_Symmetric]:
 def changed_matrices(model: Model) -> list[str]:
     """The layers' quantised matrices that an adapter or a folded scale has taken off their grid."""
     matrices = {spec.name: model[spec.name] for unit in units_of(model.config) for spec in unit.specs}
-    return [name for name, each in matrices.items() if any(quantized_under([each])) and not is_view_of_quantized(each)]
+    return [name for name, each in matrices.items() if is_off_its_grid(each)]
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from ...canonical.model import Model
 from ...common.errors import UnsupportedError
 from ...common.fields import Fields
 from ...runtime_formats.quantized import decode, is_quantized, undeclared
-from ...runtime_formats.quantized.declaration import SIDE_FILES
+from ...runtime_formats.quantized.declaration import SIDE_FILES, refuse_rounding_at_run_time, stated_in
 from ...storage.location import Location
 from ..hf.model import read_again
 from .adapter import Adapter
@@ -33,8 +33,11 @@ _HEAD = re.compile(
 
 def merge_checkpoint(model: Model, checkpoint: Checkpoint, adapter: Adapter) -> Model:
     """A quantised checkpoint stays so if the adapter changes only its plain tensors, as in gpt-oss's attention."""
+    if not is_quantized(checkpoint.tensors):  # Its consumer would round the adapter's change away.
+        refuse_rounding_at_run_time(stated_in(Fields(checkpoint.config, f"The config of {checkpoint.where}")))
     try:
-        return read_again(model, _merged(checkpoint, adapter))
+        merged = read_again(model, _merged(checkpoint, adapter))
+        return replace(merged, quantization=model.quantization)
     except (QuantisedError, UnknownModulesError) as error:
         if not is_quantized(checkpoint.tensors):
             raise

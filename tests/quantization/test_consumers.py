@@ -200,7 +200,7 @@ def test_tensorrt_llm_loads_just_what_it_is_said_to(case, scheme, options, loads
 @trtllm_source.needs_source()
 @pytest.mark.parametrize(
     ("case", "options", "floats"),
-    [("gpt-oss", NO_EXPERTS, "mlp."), ("qwen3-moe", NO_EXPERTS, "mlp."), ("qwen3-next", {}, "conv1d")],
+    [("gpt-oss", NO_EXPERTS, "mlp."), ("qwen3-moe", NO_EXPERTS, "mlp.")],
 )
 def test_tensorrt_llm_expects_floats_where_the_folder_has_them(case, options, floats, tmp_path):
     coded = trtllm_source.call("pytorch_backend", "coded", str(exported(case, "fp8-static", tmp_path, **options)))

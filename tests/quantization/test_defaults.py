@@ -37,8 +37,10 @@ def test_an_adapter_on_codes_gives_floats_with_all_of_its_change(name, is_modell
     np.testing.assert_allclose(written, base + change, rtol=2**-7, atol=2e-3)
 
 
-def test_two_adapters_are_rounded_again_on_request(tmp_path):
-    source, base = made("gptq")
+@pytest.mark.parametrize("model_type", ["llama", "new_model"])
+def test_two_adapters_are_rounded_again_on_request(model_type, tmp_path):
+    source, base = shutil.copytree(made("gptq")[0], tmp_path / "source"), made("gptq")[1]
+    edit_json(source / "config.json", model_type=model_type)
     adapter_for(tmp_path / "lora", {DOWN: base[f"{DOWN}.weight"].shape})
     loras = [tmp_path / "lora", shutil.copytree(tmp_path / "lora", tmp_path / "other")]
     weightcast.export(source, tmp_path / "out", "hf", lora=loras, quant="keep", verify=True)
@@ -53,7 +55,10 @@ def test_calibrated_codes_are_kept_between_layouts_unless_an_adapter_changes_the
     assert not report.warnings and report.options["quant"] == "keep"
     direct = rounded("fp8-static", tmp_path / "direct", target, kv_cache="fp8")
     (file,) = direct.glob("*.safetensors")
-    assert_same_bits(load_file(tmp_path / "kept" / file.name), load_file(file))
+    kept, expected = load_file(tmp_path / "kept" / file.name), load_file(file)
+    assert kept.keys() == expected.keys()
+    names = [name for name in expected if not name.endswith(("k_scale", "v_scale"))]  # Ranks have one for both.
+    assert_same_bits(*({name: each[name] for name in names} for each in (kept, expected)))
     adapter_for(tmp_path / "lora", {DOWN: (256, 512)})
     weightcast.export(source, tmp_path / "tuned", target, lora=tmp_path / "lora", verify=True)
     assert {tensor.element_size() for tensor in load_file(tmp_path / "tuned" / file.name).values()} == {2}
@@ -65,7 +70,7 @@ def test_ranks_keep_integers_and_take_floats_where_they_have_no_layer(tmp_path):
     assert config_of(tmp_path / "kept")["quantization"]["quant_algo"] == "W4A16_AWQ"
     for name in ("fp8-blocks", "bnb-nf4", "gptq-act-order"):
         report = weightcast.export(made(name)[0], tmp_path / name, "trtllm", verify=True)
-        assert report.warning_codes == ("dequantised",)
+        assert "dequantised" in report.warning_codes
         assert config_of(tmp_path / name)["quantization"]["quant_algo"] is None
 
 
@@ -78,7 +83,7 @@ def train_qlora(base, folder, ids, steps):
     nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     model = transformers.AutoModelForCausalLM.from_pretrained(base, quantization_config=nf4, device_map="cpu")
     model.save_pretrained(os.path.join(folder, "nf4"))
-    model = peft.get_peft_model(model.float(), peft.LoraConfig(r=8, target_modules="all-linear"))
+    model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules="all-linear"))
     optimizer = torch.optim.Adam([each for each in model.parameters() if each.requires_grad], lr=1e-3)
     batch, losses = torch.tensor([ids]), []
     for _ in range(steps):

@@ -113,7 +113,7 @@ def test_experts_that_share_awqs_factors_are_not_changed_one_by_one(tmp_path):
     factors = "transformer.layers.0.mlp.proj.prequant_scaling_factor"
     edit_tensors(base / "rank0.safetensors", lambda tensors: tensors[factors].mul_(2))
     adapter_for(lora, {"model.layers.0.block_sparse_moe.experts.0.w2": (256, 512)})
-    with pytest.raises(weightcast.UnsupportedError, match=r"factors.*--quant none"):
+    with pytest.raises(weightcast.UnsupportedError, match=r"factors.*quant.{1,2}none"):
         weightcast.export(base, tmp_path / "out", "trtllm", lora=lora, quant="keep")
 
 
@@ -207,7 +207,7 @@ def test_ranks_compute_what_the_source_does(maker, settings, tp, tmp_path):
     ],
 )
 def test_ranks_refuse_what_they_cannot_keep_and_the_advice_works(name, reason, tmp_path):
-    with pytest.raises(weightcast.UnsupportedError, match=f"{reason}.*--quant none"):
+    with pytest.raises(weightcast.UnsupportedError, match=f"{reason}.*quant.{1, 2}none"):
         weightcast.export(made(name)[0], tmp_path, "trtllm", quant="keep")
     assert "dequantised" in weightcast.export(made(name)[0], tmp_path, "trtllm", quant="none").warning_codes
 

@@ -14,7 +14,7 @@ from ....families.naming import Slot
 from ....runtime_formats.quantized import Decoded, decode, is_in_force, undeclared
 from ....runtime_formats.quantized.declaration import SIDE_FILES, stated_in
 from ....tensors.quantized import OnGrid, Parts
-from ....tensors.quantized_views import parts_of, quantized_under, simplified
+from ....tensors.quantized_views import is_off_its_grid, parts_of, quantized_under, simplified
 from ....tensors.reading import ancestry
 from ....tensors.tensor import Tensor
 from ...base import Options
@@ -37,7 +37,7 @@ def keeps(model: Model, options: Options) -> bool:
     quant, checkpoint = getattr(options, "quant", None), quantized_checkpoint(model)
     if quant == "keep":
         return bool(checkpoint) or any(isinstance(each, OnGrid) for each in ancestry(model.tensors.values()))
-    if quant or model.quantization.base:
+    if quant or _has_changed_codes(model):
         return False
     return bool(checkpoint) or (model.layout == "trtllm" and _has_layers_for_codes(model))
 
@@ -50,6 +50,13 @@ def undoes(model: Model, options: Options) -> bool:
         return True
     checkpoint = model.checkpoint
     return bool(model.is_modelled and checkpoint and stated_in(Fields(checkpoint.config, "The config")).values)
+
+
+def _has_changed_codes(model: Model) -> bool:
+    """An adapter is merged into the dequantised checkpoint, or into the canonical tensors."""
+    if model.as_stored is not None:
+        return model.quantization.base is not None
+    return any(map(is_off_its_grid, model.tensors.values()))
 
 
 def _has_layers_for_codes(model: Model) -> bool:
