@@ -14,9 +14,9 @@ from ..canonical.model import Model
 from ..common.coded import Coded
 from ..common.errors import InputError, UnsupportedError, listing, suggestion
 from ..exporters.base import Exporter, Options
-from ..exporters.source_files import with_source_files
+from ..exporters.travel import refuse_linked_text, with_source_files
 from ..exporters.unused import refuse_unused
-from ..readers.hf.text_model import text_model_of
+from ..readers.hf.text_model import lacks_other_parts, text_model_of
 from ..runtime_formats.plan import Plan
 from ..tensors import dtypes
 from ..tensors.tensor import Tensor
@@ -86,13 +86,16 @@ class Planned(NamedTuple):
 
 def plan_export(model: Model, exporter: Exporter[Any], options: Options, name: str) -> Planned:
     """Every check that needs neither weights nor a destination, and then the plan."""
-    model = text_model_of(model) if options.modalities == "text" else model
+    if options.modalities == "text" or (exporter.by_name and not options.modalities and lacks_other_parts(model)):
+        model = text_model_of(model)
     model = stopping_at_end_token(exporter.prepare(model, options))
     caveats = judge(model, exporter, options)
     warnings = [*model.warnings, *caveats, *vocabulary_warnings(model)]
     plan = exporter.plan(model, options, name)
     if exporter.suffix is None:
         plan = with_source_files(plan, model, options.include)
+    else:
+        refuse_linked_text(model)
     if exporter.name in registry.TARGETS:  # Another package's target may mean to write only a part of the model.
         refuse_unused(model, plan, exporter.name)
         warnings += text_warnings(model, plan)

@@ -45,7 +45,7 @@ class Reading:
     unread_keys: tuple[str, ...]
     """The keys of the config that the family does not read."""
     is_respelled: bool
-    """Whether `export hf` writes the model anew from its family, in the spelling that most consumers read."""
+    """Whether its model type or its names are outdated, so that `export hf` writes it anew from its family."""
     slots: Mapping[str, Any]
     """By the name of each stored weight, the `families.naming.Slot` that says which canonical tensors it holds."""
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..canonical.model import Model
 from ..common.errors import InputError, listing
+from ..families import portable_config
 from .distance import distance
 from .export import Export
 from .report import Step, counted, judged
@@ -42,12 +43,12 @@ def check_by_name(export: Export, source: Model, reference: Reference | None, po
             "values": judged("", [f"{export.location} is not the same kind of model as its source. {unknown.config}"])
         }
     compared = compare_stored(ours, theirs, theirs.tensors, pool)
-    files = compare_files(export.location.folder, as_compared)
+    files = compare_files(export, as_compared)
     config = dict(theirs.config)
     if source.tokenizer is not theirs.tokenizer:  # Another tokenizer brings its own ids, which step 5 compares.
         config |= {key: value for key, value in ours.config.items() if key.endswith("_token_id")}
     faults = [
-        *key_faults(ours.config, config, f"{ours.where}/config.json"),
+        *key_faults(portable_config(ours.config), portable_config(config), f"{ours.where}/config.json"),
         *(each.fault for each in compared if each.fault),
     ]
     faults += key_faults(

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import json
-import shlex
 from dataclasses import dataclass
 
 from ...canonical.features import FEATURES
 from ...canonical.model import Model
 from ...common.errors import InputError
 from ...common.fields import byte_count
+from ...families import portable_config
 from ...runtime_formats.plan import OutputFile, Plan
 from ...tensors import dtypes
 from ...tensors.dtypes import BF16, F16, DType
 from ..base import Exporter, option
 from ..schemes import UNCALIBRATED_CACHE, QuantOptions, kv_scales, parse_scheme
+from ..travel import is_tokenizer_file
 from .as_stored import as_stored
 from .form import prepare, stored_form
 from .quant.choice import keeps
@@ -24,8 +25,7 @@ from .quant.layouts import KV_CACHE_SCHEMES
 from .quant.rounding import quantize
 from .respelled import config_file, fit, respelled
 from .shards import weight_files
-from .side_files import is_tokenizer_file
-from .usage import loading_code
+from .usage import loading_code, usage
 
 __all__ = ["EXPORTER", "config_file", "fit"]
 
@@ -71,18 +71,24 @@ def plan(model: Model, options: HfOptions, name: str) -> Plan:
         quantize(contents, model, options.rounds_to, options)
     has_tokenizer = any(map(is_tokenizer_file, contents.files))
     notes = [] if has_tokenizer else ["The source has no tokenizer, so none is written. --tokenizer PATH adds one."]
-    command = contents.command or ["python", "-c", loading_code(contents.config, has_tokenizer)]
+    config = portable_config(contents.config)
+    loader = ["python", "-c", loading_code(config, contents.files)]
     # Python reads Infinity, which some configs hold.
-    files = {"config.json": (json.dumps(contents.config, indent=2, default=str) + "\n").encode(), **contents.files}
+    files = {"config.json": (json.dumps(config, indent=2, default=str) + "\n").encode(), **contents.files}
+    chosen = {"dtype": dtypes.name_of(dtype), "form": "stored" if checkpoint else "respelled"}
+    if is_kept:
+        chosen["quant"] = "keep"
+    if model.checkpoint and model.checkpoint.is_wrapper:
+        chosen["modalities"] = "all" if checkpoint else "text"
     return Plan(
         [
             *(OutputFile(path, [data]) for path, data in files.items()),
             *weight_files(contents.take_rounded(), options.max_shard_size, header_metadata(model) if is_kept else {}),
         ],
-        lambda path: [shlex.join([*command, path])],
+        lambda path: usage(contents.command or loader, path),
         warnings=contents.warnings,
         notes=[*notes, *contents.notes],
-        chosen={"dtype": dtypes.name_of(dtype), **({"quant": "keep"} if is_kept else {})},
+        chosen=chosen,
     )
 
 

@@ -11,15 +11,13 @@ from ...runtime_formats.quantized import without_losses
 from ..base import Options
 from .quant.choice import keeps, undoes, with_floats
 
-_TEXT_BY_DEFAULT = ("gemma3",)
-
 
 def stored_form(model: Model, options: Options) -> Checkpoint | None:
     """The checkpoint to write under its own names. None if the model is to be written by its family."""
     checkpoint = model.as_stored
     if checkpoint is None:
         return None
-    if wants_text_alone(checkpoint, options):
+    if checkpoint.is_wrapper and options.modalities == "text":
         model.require_modelled()
         return None
     reading = checkpoint.reading
@@ -27,23 +25,20 @@ def stored_form(model: Model, options: Options) -> Checkpoint | None:
     return None if is_respelled and not keeps(model, options) else checkpoint
 
 
-def wants_text_alone(checkpoint: Checkpoint, options: Options) -> bool:
-    by_default = checkpoint.reading is not None and checkpoint.config.get("model_type") in _TEXT_BY_DEFAULT
-    return checkpoint.is_wrapper and (options.modalities or ("text" if by_default else "all")) == "text"
-
-
 def prepare(model: Model, options: Options) -> Model:
     """What only the canonical model loses is no loss to a folder that keeps its source's form."""
     checkpoint, is_kept = stored_form(model, options), keeps(model, options)
     if is_kept:
         model = replace(model, warnings=without_losses(model.warnings))
+    if model.checkpoint and _has_foreign_tokenizer(model, model.checkpoint):
+        model = replace(model, tokenizer=None)
     if checkpoint is None:
         return model
     losses = checkpoint.reading.losses if checkpoint.reading else ()
     model = replace(model, warnings=tuple(warning for warning in model.warnings if warning not in losses))
     if undoes(model, options):
         model = with_floats(model, checkpoint)
-    return replace(model, tokenizer=None) if _has_foreign_tokenizer(model, checkpoint) else model
+    return model
 
 
 def _has_foreign_tokenizer(model: Model, checkpoint: Checkpoint) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -10,24 +10,19 @@ from ...canonical import rewrite
 from ...canonical.model import Model
 from ...canonical.parts.norm import Norm
 from ...common.errors import InputError, UnsupportedError
-from ...common.fields import Fields, boolean, integer, number
-from ...families import Family, family_expressing, is_widely_served
+from ...common.fields import Fields
+from ...families import Family, family_expressing, is_widely_served, portable_config
 from ...families.base.family import UNMODELLED
 from ...runtime_formats.text import json_bytes
 from ...tensors.dtypes import DType
-from ..companions import companion_files, token_ids
+from ..companions import token_ids
 from .casting import dtype_of, dtype_of_slot
 from .contents import Contents
+from .repairs import KINDS
+from .side_files import side_files
 
 _OF_THE_SOURCE = ("_name_or_path", "auto_map", "quantization_config", "compression_config", "transformers_weights")
 """Keys that describe the source's files, and would mislead about the export's."""
-_KINDS: dict[str, Callable[[Any], Any]] = {
-    **dict.fromkeys(("pretraining_tp", "chunk_size_feed_forward"), integer),
-    **dict.fromkeys(("use_cache", "output_router_logits"), boolean),
-    **dict.fromkeys(("initializer_range", "router_aux_loss_coef", "attention_dropout", "hidden_dropout"), number),
-    **dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), number),
-}
-"""transformers refuses these keys if an editor has given them another type."""
 
 
 def respelled(model: Model, asked: DType | None, usual: DType) -> Contents:
@@ -47,7 +42,7 @@ def respelled(model: Model, asked: DType | None, usual: DType) -> Contents:
         if dtype != tensor.dtype:
             dtypes[name] = dtype
     config = _config(model, _with_unread_keys(keys, model, family), usual)
-    return Contents(config, tensors, dtypes, dict(companion_files(model)), slots, notes)
+    return Contents(config, tensors, dtypes, side_files(model, config), slots, notes)
 
 
 def fit(model: Model) -> tuple[Model, Family, dict[str, Any]]:
@@ -73,7 +68,7 @@ def fit(model: Model) -> tuple[Model, Family, dict[str, Any]]:
 
 def config_file(model: Model, keys: Mapping[str, Any], dtype: DType) -> bytes:
     """config.json, given a family's keys."""
-    return json_bytes(_config(model, keys, dtype))
+    return json_bytes(portable_config(_config(model, keys, dtype)))
 
 
 def _forms(model: Model) -> Iterator[Model]:
@@ -112,7 +107,7 @@ def _with_unread_keys(keys: dict[str, Any], model: Model, family: Family) -> dic
         says_nothing = key in (*UNMODELLED, "rope_scaling") and (checkpoint.config[key] is None or not is_same_model)
         if key not in (*keys, *_OF_THE_SOURCE) and not says_nothing:
             with suppress(InputError):
-                unread[key] = source.get(key, _KINDS.get(key, lambda value: value), None)
+                unread[key] = source.get(key, KINDS.get(key, lambda value: value), None)
     whole = {**keys, **unread}
     with suppress(InputError):
         if family.read_config(Fields(whole, "")) == family.read_config(Fields(keys, "")):

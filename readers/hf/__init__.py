@@ -52,7 +52,7 @@ def read(source: Location, overrides: Overrides) -> Model:
     )
     checkpoint = model.checkpoint
     assert checkpoint
-    if found[0].faults and not (checkpoint.reading and checkpoint.reading.is_respelled):
+    if found[0].faults:
         raise InputError(found[0].faults[0])  # The export would hide that its source is damaged.
     return replace(model, checkpoint=replace(checkpoint, weight_files=found[0].files))
 

@@ -23,7 +23,7 @@ from ..common.wrapped_names import unwrap
 from ..tokenizers import find_tokenizer
 from .bounds import with_bounds_unchecked
 from .generation import with_main_stop_first
-from .modelled import has_own_code, is_respelled, read_modelled
+from .modelled import has_own_code, is_known_in_full, read_modelled
 from .tasks import is_bare
 
 
@@ -48,7 +48,7 @@ def read_model(
         except InputError as error:
             raise _misspelt(overrides, fields) or error from None
         ids = _generation(model, fields, generation, overrides)
-        if not (model.is_modelled and is_respelled(fields)):
+        if not (model.checkpoint and model.checkpoint.reading and model.checkpoint.reading.is_respelled):
             warnings += _take_as_given(overrides, config, fields, model)
     tokenizer = find_tokenizer(folder) if folder else None
     ids = with_main_stop_first(ids, tokenizer)
@@ -123,8 +123,8 @@ def _may_be_sound(error: InputError, fields: Fields) -> bool:
     if isinstance(error, HeadlessError) and is_bare(fields):
         return True
     if isinstance(error, OtherTensorsError):
-        return error.is_another_module or (bool(error.extra) and not is_respelled(fields))
-    return bool(fields.values.get("quantization_config")) and not is_respelled(fields)
+        return error.is_another_module or (bool(error.extra) and not is_known_in_full(fields))
+    return bool(fields.values.get("quantization_config")) and not is_known_in_full(fields)
 
 
 def _misspelt(overrides: Overrides, fields: Fields) -> InputError | None:

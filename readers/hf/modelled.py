@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from ...canonical.checkpoint import Checkpoint, Reading
@@ -11,26 +11,18 @@ from ...canonical.model import Model
 from ...common.coded import Coded
 from ...common.errors import InputError
 from ...common.fields import Fields, integer
-from ...families import Family, family_for
+from ...families import Family, family_for, is_widely_served
 from ...runtime_formats.quantized import decode
 from ...storage.location import Location
-from ..common.assemble import best_naming
+from ..common.assemble import Expected, best_naming
 from .quantized import assemble_decoded
 from .tasks import refuse_other_tasks
 
-RESPELLED = (
-    *("llama", "mistral", "ministral", "mixtral", "qwen2", "qwen3", "qwen3_moe"),
-    *("phi", "phi-msft", "mixformer-sequential", "phi3"),
-    *("gemma", "gemma2", "gemma3", "gemma3_text", "gpt2", "opt", "openai-gpt"),
-)
-"""The model types that have been stored in many ways over the years. `export hf` writes them in the current one."""
 
-
-def is_respelled(fields: Fields) -> bool:
-    if model_type := fields.values.get("model_type"):
-        return model_type in RESPELLED
+def is_known_in_full(fields: Fields) -> bool:
+    """Whether the family is so widely served that a checkpoint which does not fit it is at fault, and not a variant."""
     family = _family_if_any(fields)
-    return family is not None and family.model_type in RESPELLED
+    return family is not None and is_widely_served(family)
 
 
 def has_own_code(fields: Fields) -> bool:
@@ -56,11 +48,23 @@ def read_modelled(checkpoint: Checkpoint, fields: Fields, folder: Location | Non
         losses,
         left_out=tuple(name for name in naming.all_left_out(checkpoint.tensors) if name not in slots),
         unread_keys=tuple(key for key in fields.values if key not in fields.asked),
-        is_respelled=is_respelled(fields) and not has_own_code(fields),
+        is_respelled=not has_own_code(fields) and _is_outdated(fields, family, model.config, expected, found.floats),
         slots=slots,
     )
     warnings = (*losses, *family.warnings(fields), *_unused_window(fields, family, config))
     return replace(model, checkpoint=replace(checkpoint, reading=reading), warnings=warnings)
+
+
+def _is_outdated(fields: Fields, family: Family, config: Config, expected: Expected, names: Collection[str]) -> bool:
+    """Whether it has a model type, or names for its tensors, that today's consumers do not all know."""
+    if family.wrapper and "text_config" in fields.values:
+        return False
+    if fields.values.get("model_type") != family.model_type:
+        return True
+    current = family.namings[0]
+    if current.name_of("embed") not in names:
+        return True
+    return expected.naming != current.adapted(config) and not all(name in names for name in current.slots(config))
 
 
 def _family_if_any(fields: Fields) -> Family | None:

@@ -51,6 +51,15 @@ def text_model_of(model: Model) -> Model:
     return read_again(model, alone)
 
 
+def lacks_other_parts(model: Model) -> bool:
+    """Whether the config describes vision or audio of which no tensor is stored. A consumer would make them up."""
+    checkpoint = model.as_stored
+    if checkpoint is None or not checkpoint.is_wrapper or checkpoint.reading is None:
+        return False
+    wrapper = family_for(Fields(checkpoint.config, checkpoint.where)).wrapper
+    return wrapper is not None and not any(re.match(wrapper.others, name) for name in checkpoint.reading.left_out)
+
+
 def _declaration(fields: Fields) -> tuple[Wrapper, Family]:
     model_type = fields.raw("model_type")
     wrapper = next((each for each in _AROUND_ANY_FAMILY if each.model_type == model_type), None)

@@ -14,17 +14,22 @@ from ...canonical.model import Model
 from ...canonical.parts.norm import Norm
 from ...common.errors import InputError, listing
 from ...common.fields import Fields, boolean, integer, list_of, text
-from ...families import family_for
+from ...exporters.hf.repairs import KINDS
+from ...families import family_for, portable_config
 from ...readers.hf.generation import generation_file
 from ...runtime_formats.checks import AGAIN, differing_blocks
+from ...runtime_formats.quantized import DECLARING_KEYS
 from ...tensors.dtypes import E4M3, E5M2
 from ..export import Export
 from ..folds import USUAL_FOLDS
 from ..requantised import comparable
 from ..rules import FileCheck, TargetRules
-from ..stored_files import compare_files
+from ..stored_files import compare_files, is_from_before_forms
 from ..stored_values import compare_stored, key_faults
 from ..tokens import require_tokenizer
+
+_REPAIRED = ("architectures", *DECLARING_KEYS, *KINDS)
+"""An export may correct these keys. Other checks judge those that matter."""
 
 
 def _config(export: Export) -> Fields:
@@ -32,11 +37,11 @@ def _config(export: Export) -> Fields:
 
 
 def _is_inherited(export: Export, source: Model | None, key: str) -> bool:
-    """A folder that keeps its source's form keeps its oddities too."""
-    theirs = source.as_stored if source else None
-    if theirs is None or (theirs.reading and theirs.reading.is_respelled):
+    """A folder with its own code keeps its source's oddities, and so did one from before forms were recorded."""
+    theirs, ours = source.as_stored if source else None, _config(export).values
+    if theirs is None or not (is_from_before_forms(export) or "auto_map" in ours):
         return False
-    return theirs.config.get(key) == _config(export).values.get(key)
+    return theirs.config.get(key) == ours.get(key)
 
 
 def _undeclared_fp8(export: Export, source: Model | None) -> Iterator[str]:
@@ -76,7 +81,8 @@ def _rope_lost_in_transformers_4(export: Export, source: Model | None) -> Iterat
     """It ignores `rope_parameters`. A config that states `torch_dtype` is meant for it too."""
     config, checkpoint = _config(export), export.model.checkpoint
     reading = checkpoint.reading if checkpoint else None
-    if reading and reading.is_respelled and config.raw("rope_parameters") and "torch_dtype" in config:
+    is_meant_for_it = "torch_dtype" in config and not is_from_before_forms(export)
+    if reading and is_meant_for_it and config.raw("rope_parameters") and "rope_theta" in portable_config(config.values):
         older = Fields({key: value for key, value in config.values.items() if key != "rope_parameters"}, config.origin)
         family = family_for(config)
         if "rope_theta" not in config or family.read_config(older) != family.read_config(config):
@@ -126,15 +132,21 @@ def _beyond_the_language_model(export: Export, source: Model | None) -> Iterator
         return
     manifest = export.manifest
     keeps_all = manifest is None or "modalities" in manifest.job.options  # The first release kept the model alone.
-    if not keeps_all or (theirs.reading.is_respelled and not theirs.is_wrapper):
+    if not keeps_all:
+        return
+    yield from compare_files(export, source).faults
+    if theirs.reading.is_respelled:
         return
     beyond = set(theirs.reading.left_out)
     left_out = [name for name in theirs.tensors if name in beyond]
     with ThreadPoolExecutor(2) as pool:
         yield from (each.fault for each in compare_stored(ours, theirs, left_out, pool) if each.fault)
-    yield from compare_files(export.location.folder, source).faults
-    unread = [key for key in theirs.reading.unread_keys if theirs.is_wrapper or manifest or key == "auto_map"]
-    kept, wanted = ({key: each.config[key] for key in unread if key in each.config} for each in (ours, theirs))
+    if is_from_before_forms(export) and not theirs.is_wrapper:
+        return
+    keeps_keys = theirs.is_wrapper or manifest
+    unread = [key for key in theirs.reading.unread_keys if keeps_keys or (key == "auto_map" and theirs.reading.losses)]
+    configs = (portable_config(each.config) for each in (ours, theirs))
+    kept, wanted = ({key: each[key] for key in unread if key in each and key not in _REPAIRED} for each in configs)
     yield from (fault for fault in key_faults(kept, wanted, _config(export).origin) if "_token_id" not in fault)
 
 

@@ -1,0 +1,61 @@
+"""Keys of a modelled source's config with which a consumer would not load the model that weightcast read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from ...canonical.checkpoint import Checkpoint
+from ...canonical.model import Model
+from ...common.errors import InputError
+from ...common.fields import Fields, boolean, integer, number
+from ...families import family_for
+from ...runtime_formats.quantized import is_quantized, undeclared
+
+KINDS: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(("pretraining_tp", "chunk_size_feed_forward"), integer),
+    **dict.fromkeys(("use_cache", "output_router_logits"), boolean),
+    **dict.fromkeys(("initializer_range", "router_aux_loss_coef", "attention_dropout", "hidden_dropout"), number),
+    **dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), number),
+}
+"""transformers refuses these keys if an editor has given them another type."""
+_TIED = "tie_word_embeddings"
+
+
+def repaired(config: dict[str, Any], model: Model, checkpoint: Checkpoint) -> dict[str, Any]:
+    if not model.is_modelled:
+        return config
+    fields = Fields(config, "The config")
+    family = family_for(fields)
+    config = _with_types(config, family_keys=_keys_of(model, fields))
+    if not is_quantized(checkpoint.tensors):
+        config = dict(undeclared(config))
+    if not model.config.head.tied and family.read_config(fields).head.tied:  # Some consumers would skip the head.
+        config[_TIED] = False
+        if isinstance(config.get("text_config"), Mapping):
+            config["text_config"] = {**config["text_config"], _TIED: False}
+    pad_id = config.get("pad_token_id")
+    if isinstance(pad_id, int) and pad_id >= model.config.vocab_size:
+        config["pad_token_id"] = None  # transformers cannot build an embedding that lacks its padding row.
+    if not checkpoint.is_wrapper and "auto_map" not in config:  # Servers pick their code by the class.
+        config["architectures"] = [family.architecture]
+    return config
+
+
+def _keys_of(model: Model, fields: Fields) -> Mapping[str, Any]:
+    with suppress(InputError):
+        return family_for(fields).write_config(model.config)
+    return {}
+
+
+def _with_types(config: Mapping[str, Any], family_keys: Mapping[str, Any]) -> dict[str, Any]:
+    """weightcast takes 64.0 and "64" for a count, and 1 for true. transformers does not."""
+    by_type = {bool: boolean, int: integer, float: number}
+    kinds = KINDS | {key: by_type[type(value)] for key, value in family_keys.items() if type(value) in by_type}
+    kinds |= dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), integer)
+    typed = dict(config)
+    for key in kinds.keys() & config.keys():
+        with suppress(ValueError):
+            typed[key] = None if config[key] is None else kinds[key](config[key])
+    return typed
