@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,8 @@ from . import registry
 from .loading import Adapters, as_model
 from .weight_summary import EXPERT_COUNT_KEYS, stated_count, summarize
 
+_PREDICTS_TOKENS = r"LM|Generation|Causal"
+"""In the name of a class that has an lm_head."""
 _STATED_SIZES = {
     "layers": ("num_hidden_layers", "n_layer", "num_layers", "n_layers"),
     "hidden": ("hidden_size", "n_embd", "d_model"),
@@ -97,7 +100,9 @@ def inspect(
         sizes, features, tied = _sizes(model.config), tuple(features_of(model.config)), model.config.head.tied
     else:
         sizes = {name: stated_count(stated, *keys) for name, keys in _STATED_SIZES.items()}
-        features, tied = (), stated.get("tie_word_embeddings") is not False and "lm_head" not in weights.parts
+        predicts_tokens = architecture is None or re.search(_PREDICTS_TOKENS, architecture) is not None
+        features = ()
+        tied = predicts_tokens and stated.get("tie_word_embeddings") is not False and "lm_head" not in weights.parts
     return Inspection(
         source=model.origin.source,
         layout=model.layout,

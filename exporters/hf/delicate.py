@@ -15,6 +15,8 @@ _IN_ANY_MODEL = (
     *(r"e_score_correction(_bias)?", "expert_bias", "balancing_biases", r"(gate|router)\.bias"),  # A router's bias
     *("A_log", "dt_bias", r"dt_proj\.bias", "D", "time_decay", "time_first", "recurrent_param"),  # A state's decay
     *(r"\w*scale(s|_inv|_2|_ub)?$", r"_?amax$", "inv_freq", "freqs"),
+    r"\w+_(decay|rate|freqs?|timescales)$|frequencies|dft_mat_\w+|boundaries|bin_centers",  # Tables, not weights
+    r"(\w+_)?(mean|var|std|invstd)$|cluster_(size|usage)|embed_(avg|sum)",  # Statistics
     r"\w*(_min|_max|mask|masked_bias)$",  # Bounds, which may be infinite
 )
 _ROUTER = r"gate\.weight"

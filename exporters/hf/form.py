@@ -8,6 +8,8 @@ from ...canonical.checkpoint import Checkpoint
 from ...canonical.model import Model
 from ...common.errors import InputError, UnsupportedError
 from ...runtime_formats.quantized import without_losses
+from ...runtime_formats.text import read_fields
+from ...storage.location import Location
 from ..base import Options
 from .quant.choice import keeps, undoes, with_floats
 
@@ -49,5 +51,13 @@ def _has_foreign_tokenizer(model: Model, checkpoint: Checkpoint) -> bool:
     try:
         tokenizer.files()
     except InputError as error:
-        return isinstance(error, UnsupportedError) or not tokenizer.origin.endswith("tokenizer.json")
+        if isinstance(error, UnsupportedError):
+            return True
+        return not tokenizer.origin.endswith("tokenizer.json") and (not model.is_modelled or _names_code(model.folder))
     return False
+
+
+def _names_code(folder: Location | None) -> bool:
+    """Whether the tokenizer is a class of the model's own code."""
+    file = folder / "tokenizer_config.json" if folder else None
+    return file is not None and file.is_file() and "auto_map" in read_fields(file)

@@ -32,6 +32,7 @@ def loading_code(config: Mapping[str, Any], files: Collection[str]) -> str:
     classes, own = config.get("architectures"), config.get("auto_map")
     name = str(classes[0]) if isinstance(classes, list) and classes else "AutoModelForCausalLM"
     own_classes = [key for key in own if key.startswith("AutoModel")] if isinstance(own, dict) else []
+    own_classes = [key for key in own_classes if str(config["auto_map"][key]).endswith(f".{name}")] or own_classes
     trust = ", trust_remote_code=True" if any(name.endswith(".py") for name in files) or own_classes else ""
     if "modules.json" in files:
         return _EMBED.format(trust)

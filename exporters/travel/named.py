@@ -113,7 +113,8 @@ def _strings(value: Any) -> Iterator[str]:
 def _of_code(data: bytes, home: str) -> tuple[set[str], set[str]]:
     """The string constants of a Python file in the folder `home`, and the paths of the modules that it imports."""
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             nodes = list(ast.walk(ast.parse(data)))
     except (SyntaxError, ValueError, RecursionError, MemoryError):  # It may be written for a later Python.
         words = set(re.findall(r"[\w./-]+", data.decode(errors="replace")))

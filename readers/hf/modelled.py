@@ -42,13 +42,15 @@ def read_modelled(checkpoint: Checkpoint, fields: Fields, folder: Location | Non
     naming, slots = expected = best_naming(family.namings, config, found.floats)
     model = assemble_decoded(family, config, expected, found, checkpoint.where)
     losses = (*model.warnings, *_own_code_warning(fields, family))
+    left_out = tuple(name for name in naming.all_left_out(checkpoint.tensors) if name not in slots)
+    can_be_rewritten = not (left_out or checkpoint.is_wrapper or has_own_code(fields))
     reading = Reading(
         model.config,
         model.tensors,
         losses,
-        left_out=tuple(name for name in naming.all_left_out(checkpoint.tensors) if name not in slots),
+        left_out=left_out,
         unread_keys=tuple(key for key in fields.values if key not in fields.asked),
-        is_respelled=not has_own_code(fields) and _is_outdated(fields, family, model.config, expected, found.floats),
+        is_respelled=can_be_rewritten and _is_outdated(fields, family, model.config, expected, found.floats),
         slots=slots,
     )
     warnings = (*losses, *family.warnings(fields), *_unused_window(fields, family, config))
@@ -57,8 +59,6 @@ def read_modelled(checkpoint: Checkpoint, fields: Fields, folder: Location | Non
 
 def _is_outdated(fields: Fields, family: Family, config: Config, expected: Expected, names: Collection[str]) -> bool:
     """Whether it has a model type, or names for its tensors, that today's consumers do not all know."""
-    if family.wrapper and "text_config" in fields.values:
-        return False
     if fields.values.get("model_type") != family.model_type:
         return True
     current = family.namings[0]
