@@ -28,7 +28,7 @@ _PARTS = {
     "experts": r"\.experts\.|moe\.(in|out)put_linear",
     "attention": r"attn|attention(?!_(layer)?norm)|\.mixer\.[qkvo]_proj",
     "recurrent layers": r"mamba|\.mixer\.(in_proj|out_proj|x_proj|dt_|conv1d|A_log|D)|\.conv\.",
-    "mlp": r"mlp|ffn|feed_forward|moe\.|shared_expert|\.fc\d|\.\d+\.(intermediate|output)\.dense|\.mixer\.(up|down|gate)",
+    "mlp": r"mlp|ffn|feed_forward|moe\.|shared_expert|\.fc\d|(intermediate|output)\.dense|\.mixer\.(up|down|gate)",
     "embedding": r"embed(?!_out)|(^|\.)w[tp]e\.",
     "lm_head": r"(^|\.)(lm_head|embed_out|cls\.predictions)\.|^(\w+\.)?(head|output)\.(weight|bias)",
 }

@@ -16,6 +16,7 @@ from support.any_class import WRAPPERS, logits, tiny_of
 from support.cli import run
 from support.folders import GONE, assert_computes, copied, edit_json, edit_tensors, refusal
 from support.models import HIDDEN, tiny, write_tokenizer
+from weightcast.families import portable_config
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -161,7 +162,7 @@ def test_shards_that_disagree_with_their_index_are_refused(fault, tmp_path):
 def test_a_known_family_with_something_unmodelled_is_kept_as_it_is(change, tmp_path):
     change(source := copied(tmp_path))
     assert weightcast.export(source, tmp_path / "out", "hf", verify=True).depth == "by name"
-    assert config_of(tmp_path / "out") == config_of(source)
+    assert config_of(tmp_path / "out") == portable_config(config_of(source))
     assert load_file(tmp_path / "out" / WEIGHTS).keys() == load_file(source / WEIGHTS).keys()
     assert re.search("spiral|medusa_head", run("export", "trtllm", source, tmp_path / "ranks").err)
 
@@ -172,7 +173,8 @@ def test_a_modelled_family_loses_neither_its_further_heads_nor_its_keys(tmp_path
     edit_tensors(source / WEIGHTS, lambda tensors: tensors | {name: torch.randn(32, 64)})
     edit_json(source / "config.json", num_nextn_predict_layers=1, ep_size=1)
     report = weightcast.export(source, tmp_path / "out", "hf", verify=True)
-    assert (report.depth, report.warnings, config_of(tmp_path / "out")) == ("modelled", (), config_of(source))
+    assert (report.depth, report.warnings) == ("modelled", ())
+    assert config_of(tmp_path / "out") == portable_config(config_of(source))
     (tmp_path / "out" / "weightcast.json").unlink()
     edit_tensors(tmp_path / "out" / WEIGHTS, lambda tensors: tensors[name].zero_())
     with pytest.raises(weightcast.VerificationError, match="eh_proj"):
@@ -266,11 +268,8 @@ def test_modalities(model_type, tmp_path):
     source = saved(tmp_path / "source", model_type)
     edit_json(source / "preprocessor_config.json", size=8)
     report = weightcast.export(source, tmp_path / "default", "hf")
-    if model_type == "gemma3":
-        assert 'modalities="all"' in report.warnings[0]
-        report = weightcast.export(source, tmp_path / "all", "hf", modalities="all")
     assert not report.warnings and "preprocessor_config.json" in {file.name for file in report.files}
-    assert config_of(tmp_path / report.output) == config_of(source)
+    assert config_of(tmp_path / report.output) == portable_config(config_of(source))
 
     report = weightcast.export(source, tmp_path / "text", "hf", modalities="text")
     assert not report.warnings and "preprocessor_config.json" not in {file.name for file in report.files}
