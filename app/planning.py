@@ -94,11 +94,10 @@ def plan_export(model: Model, exporter: Exporter[Any], options: Options, name: s
     plan = exporter.plan(model, options, name)
     if exporter.suffix is None:
         plan = with_source_files(plan, model, options.include)
-    else:
-        refuse_linked_text(model)
     if exporter.name in registry.TARGETS:  # Another package's target may mean to write only a part of the model.
         refuse_unused(model, plan, exporter.name)
         warnings += text_warnings(model, plan)
+    refuse_linked_text(model, None if exporter.suffix else options.include)
     return Planned(model, plan, [*warnings, *plan.warnings])
 
 

@@ -17,7 +17,7 @@ from ..base import Exporter, option
 from ..schemes import UNCALIBRATED_CACHE, QuantOptions, kv_scales, parse_scheme
 from ..travel import is_tokenizer_file
 from .as_stored import as_stored
-from .form import prepare, stored_form
+from .form import prepare, refuse_mlx_towers, stored_form
 from .quant.choice import keeps
 from .quant.headers import header_metadata
 from .quant.keep import keep
@@ -49,7 +49,9 @@ def check(model: Model, options: HfOptions) -> list[str]:
     options.refuse_contradictions(model)
     if options.kv_cache and options.quant not in KV_CACHE_SCHEMES:
         raise InputError("A folder declares its kv cache only with --quant fp8-static, nvfp4 or fp8. Add one of those.")
-    if not stored_form(model, options):
+    if checkpoint := stored_form(model, options):
+        refuse_mlx_towers(model, checkpoint)
+    else:
         fit(model)
     return [UNCALIBRATED_CACHE] if options.kv_cache and not (model.is_modelled and kv_scales(model)) else []
 

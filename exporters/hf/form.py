@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from ...canonical.checkpoint import Checkpoint
 from ...canonical.model import Model
-from ...common.errors import InputError, UnsupportedError
+from ...common.errors import InputError, UnsupportedError, listing
+from ...runtime_formats import mlx
 from ...runtime_formats.quantized import without_losses
 from ...runtime_formats.text import read_fields
 from ...storage.location import Location
@@ -41,6 +42,18 @@ def prepare(model: Model, options: Options) -> Model:
     if undoes(model, options):
         model = with_floats(model, checkpoint)
     return model
+
+
+def refuse_mlx_towers(model: Model, checkpoint: Checkpoint) -> None:
+    """The reader has refused a language model that MLX rearranged."""
+    if model.folder is None or not checkpoint.is_wrapper or "quantization" in checkpoint.config:
+        return
+    files = checkpoint.weight_files if model.layout == "hf" else ()
+    if odd := mlx.rearranged(checkpoint.tensors, model.folder, files):
+        raise UnsupportedError(
+            f"{checkpoint.where} was converted for MLX, which rearranges {listing(odd, 2)}. {mlx.ADVICE} "
+            "Or add --modalities text for its language model alone."
+        )
 
 
 def _has_foreign_tokenizer(model: Model, checkpoint: Checkpoint) -> bool:

@@ -11,7 +11,6 @@ from ...canonical.model import Model
 from ...common.errors import InputError
 from ...common.fields import Fields, boolean, integer, number
 from ...families import family_for
-from ...runtime_formats.quantized import is_quantized, undeclared
 
 KINDS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("pretraining_tp", "chunk_size_feed_forward"), integer),
@@ -29,8 +28,8 @@ def repaired(config: dict[str, Any], model: Model, checkpoint: Checkpoint) -> di
     fields = Fields(config, "The config")
     family = family_for(fields)
     config = _with_types(config, family_keys=_keys_of(model, fields))
-    if not is_quantized(checkpoint.tensors):
-        config = dict(undeclared(config))
+    # transformers 5 saves some keys under other spellings than those that every consumer reads.
+    config |= {usual: config[key] for key, usual in family.synonyms.items() if config.get(key) is not None}
     if not model.config.head.tied and family.read_config(fields).head.tied:  # Some consumers would skip the head.
         config[_TIED] = False
         if isinstance(config.get("text_config"), Mapping):
@@ -58,4 +57,7 @@ def _with_types(config: Mapping[str, Any], family_keys: Mapping[str, Any]) -> di
     for key in kinds.keys() & config.keys():
         with suppress(ValueError):
             typed[key] = None if config[key] is None else kinds[key](config[key])
+    for key, section in config.items():
+        if isinstance(section, Mapping) and isinstance(family_keys.get(key), Mapping):
+            typed[key] = _with_types(section, family_keys[key])
     return typed

@@ -16,6 +16,7 @@ from ...families.base.family import UNMODELLED
 from ...runtime_formats.text import json_bytes
 from ...tensors.dtypes import DType
 from ..companions import token_ids
+from ..travel import declares_quantization
 from .casting import dtype_of, dtype_of_slot
 from .contents import Contents
 from .repairs import KINDS
@@ -42,7 +43,8 @@ def respelled(model: Model, asked: DType | None, usual: DType) -> Contents:
         if dtype != tensor.dtype:
             dtypes[name] = dtype
     config = _config(model, _with_unread_keys(keys, model, family), usual)
-    return Contents(config, tensors, dtypes, side_files(model, config), slots, notes)
+    files = {name: file for name, file in side_files(model, config).items() if not declares_quantization(name)}
+    return Contents(config, tensors, dtypes, files, slots, notes)
 
 
 def fit(model: Model) -> tuple[Model, Family, dict[str, Any]]:
@@ -86,6 +88,8 @@ def _folded(model: Model) -> Model:
 def _forms_with_more_biases(model: Model) -> Iterator[Model]:
     for more in ({}, {"mlp": True}, {"mlp": True, "head": True}):
         yield rewrite.with_zero_biases(_folded(model), qkv=True, out=True, **more)
+    all_biases = rewrite.with_zero_biases(_folded(model), qkv=True, out=True, mlp=True)
+    yield rewrite.with_whole_norms(all_biases, bias=True)
 
 
 def _config(model: Model, keys: Mapping[str, Any], dtype: DType) -> dict[str, Any]:

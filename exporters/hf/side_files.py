@@ -20,7 +20,7 @@ def side_files(model: Model, config: Mapping[str, object]) -> dict[str, bytes | 
             files |= tokenizer.files()
         elif tokenizer.kind == "tokenizer.json":  # The same, as transformers 4 reads them too.
             files |= {name: data for name, data in tokenizer.files().items() if name in files}
-    if _has_other_generation(model) or (model.is_modelled and GENERATION not in files):
+    if model.is_modelled or _has_other_generation(model):
         files[GENERATION] = companion_files(model)[GENERATION]
     return files
 

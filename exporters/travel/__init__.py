@@ -21,13 +21,14 @@ from ...storage.resolve import locate
 from ...tensors.tensor import Tensor
 from .folder import copy_of, files_below, visible_names
 from .include import included
-from .kinds import is_licence, is_loaded_as_weights, is_tokenizer_file
-from .links import Links
+from .kinds import declares_quantization, is_licence, is_loaded_as_weights, is_tokenizer_file
+from .links import Links, refuse_linked_text
 from .named import named_files
 from .needed import has_other_tokenizer, model_files, tokenizer_files
 
 __all__ = [
     "copies",
+    "declares_quantization",
     "has_other_tokenizer",
     "is_tokenizer_file",
     "model_files",
@@ -60,20 +61,13 @@ def with_source_files(plan: Plan, model: Model, include: Sequence[str]) -> Plan:
         return _with_code_warning(plan)
     if "generation_config.json" in _names(plan):  # The target keeps Hugging Face's files about text.
         plan = _with_files(plan, copies(folder, tokenizer_files(model)))
-    links, written = Links(model, include), _names(plan)
+    links, written = Links(model, folder, include), _names(plan)
     links.refuse(path for path in written if _comes_from_folder(path, model))
     licences = files_below(folder, filter(is_licence, visible_names(folder)))
     wanted = [*licences, *included(folder, include, written)]
     plan = _with_code_warning(plan)
     plan = _with_files(plan, {path: copy_of(folder, path) for path in wanted if not links.target_of(path)})
     return replace(plan, notes=[*plan.notes, *_left_behind(model, _names(plan), links)])
-
-
-def refuse_linked_text(model: Model) -> None:
-    """For a target that writes one file, and puts the tokenizer's templates and settings into it."""
-    if model.folder and model.tokenizer and not has_other_tokenizer(model):
-        names = [name for name in visible_names(model.folder) if "chat_template" in name or name == _TOKENIZER_CONFIG]
-        Links(model, None).refuse(files_below(model.folder, names))
 
 
 def _names(plan: Plan) -> list[str]:
@@ -101,7 +95,7 @@ def _named_by_tokenizer(plan: Plan, model: Model) -> dict[str, bytes | Tensor]:
     named = named_files(home, {_TOKENIZER_CONFIG: config})
     paths = [path for path in named if path != "config.json" and not is_loaded_as_weights(path)]
     if home is not model.folder:
-        Links(replace(model, folder=home), None).refuse(paths)
+        Links(model, home, None).refuse(paths)
     return copies(home, paths)
 
 
@@ -109,7 +103,7 @@ def _comes_from_folder(path: str, model: Model) -> bool:
     """Whether a written file has the contents of its namesake in the source's folder."""
     if is_loaded_as_weights(path) or path == "config.json" or not (model.folder / path).is_file():
         return False
-    return not (is_tokenizer_file(path) and model.origin.tokenizer)
+    return not (is_tokenizer_file(path) and has_other_tokenizer(model))
 
 
 def _with_code_warning(plan: Plan) -> Plan:

@@ -16,12 +16,13 @@ _TOKENIZER = re.compile(
     r"|(tokenizer|spiece|tiktoken|sentencepiece(\.bpe)?|spm(_char)?)\.model(\.v\d\w*)?"
     r"|chat_template\.jinja|additional_chat_templates/[^/]*\.jinja"
 )
+_DECLARATION = r"(hf_quant|quant|quantize|quantization)_config\.json|quant_cfg\.json"
 _LOADED = re.compile(
     # transformers
     r"(generation|(video_)?preprocessor|processor|audio_tokenizer)_config\.json|custom_generate/generate\.py"
     r"|speaker_embeddings_path\.json|spk_dict\.pt"
-    # Quantisers, and the servers that read their declarations
-    r"|(hf_quant|quant|quantize|quantization|sparse_attention)_config\.json|quant_cfg\.json"
+    # TensorRT-LLM and vLLM
+    rf"|sparse_attention_config\.json|{_DECLARATION}"
     # sentence-transformers and FlagEmbedding
     r"|modules\.json|config_sentence_transformers\.json|sentence_[\w-]+_config\.json|(colbert|sparse)_linear\.pt"
     # Heads and projectors that are stored apart, and vLLM's parser plug-ins and templates
@@ -52,6 +53,10 @@ def is_licence(name: str) -> bool:
 
 def is_tokenizer_file(path: str) -> bool:
     return _TOKENIZER.fullmatch(path) is not None
+
+
+def declares_quantization(path: str) -> bool:
+    return re.fullmatch(_DECLARATION, path) is not None
 
 
 def is_loaded(path: str) -> bool:

@@ -8,7 +8,9 @@ from collections.abc import Iterator, Mapping
 from ...canonical.checkpoint import Checkpoint
 from ...canonical.model import Model
 from ...common.errors import InputError
+from ...common.fields import Fields
 from ...runtime_formats.manifest import FOLDER_MANIFEST
+from ...runtime_formats.quantized import is_in_force
 from ...runtime_formats.safetensors import read_safetensors
 from ...storage.location import Location
 from ...tensors.stored import Stored
@@ -31,10 +33,11 @@ def model_files(model: Model, config: Mapping[str, object]) -> list[str]:
         return tokenizer_files(model)
 
     def may_travel(path: str) -> bool:
-        is_replaced = has_other_tokenizer(model) and kinds.is_tokenizer_file(path)
-        return not (
-            is_replaced or path in _WRITTEN_ANEW or path in checkpoint.weight_files or kinds.is_other_copy(path)
-        )
+        if path in _WRITTEN_ANEW or path in checkpoint.weight_files or kinds.is_other_copy(path):
+            return False
+        if kinds.declares_quantization(path):  # One that is left over would stop consumers.
+            return not model.is_modelled or is_in_force(checkpoint.tensors, Fields(checkpoint.config, "The config"))
+        return not (kinds.is_tokenizer_file(path) and has_other_tokenizer(model))
 
     names = [name for name in visible_names(folder) if may_travel(name) and not kinds.is_of_training(name)]
     loaded = [path for path in _loadable(folder, names) if kinds.is_loaded(path) and may_travel(path)]

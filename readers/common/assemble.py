@@ -112,12 +112,11 @@ def _canonical_tensors(slots: Slots, slices: Slices, joiner: Joiner) -> dict[str
     return tensors
 
 
-def text_only_warnings(left_out: Sequence[str]) -> Iterator[str]:
+def text_only_warnings(left_out: Sequence[str], advice: str = "`export hf` keeps them.") -> Iterator[str]:
     if left_out:
         yield Coded(
             "text-model-only",
-            f"Only the text model is read. {len(left_out)} tensors are left out: {listing(left_out, 2)}. "
-            "`export hf --modalities all` keeps them.",
+            f"Only the text model is read. {len(left_out)} tensors are left out: {listing(left_out, 2)}. {advice}",
         )
 
 

@@ -5,13 +5,15 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ...canonical.model import Model
-from ...common.errors import InputError
+from ...common.errors import InputError, listing
 from ...common.fields import Fields
+from ...runtime_formats import mlx
 from ...runtime_formats.text import read_fields
 from ...storage.location import Location
 from ...tensors.tensor import Tensor
 from ..base import Overrides, Reader
 from .generation import generation_file
+from .misplaced import TOWER
 from .model import read_model
 from .weights import ENTRIES, SUFFIXES, Weights, entry_file, read_weight_files
 
@@ -39,6 +41,7 @@ def read(source: Location, overrides: Overrides) -> Model:
 
     def weights(config: Fields) -> dict[str, Tensor]:
         found.append(read_weight_files(entry_file(source, config)))
+        _refuse_mlx(found[0], config, folder)
         return found[0].tensors
 
     model = read_model(
@@ -55,6 +58,13 @@ def read(source: Location, overrides: Overrides) -> Model:
     if found[0].faults:
         raise InputError(found[0].faults[0])  # The export would hide that its source is damaged.
     return replace(model, checkpoint=replace(checkpoint, weight_files=found[0].files))
+
+
+def _refuse_mlx(weights: Weights, config: Fields, folder: Location) -> None:
+    """A tower in MLX's order matters only to an export that keeps it. MLX's quantised models are known by name."""
+    odd = [name for name in mlx.rearranged(weights.tensors, folder, weights.files) if not TOWER.match(name)]
+    if odd and "quantization" not in config.values:
+        raise InputError(f"{folder} was converted for MLX, which rearranges {listing(odd, 2)}. {mlx.ADVICE}")
 
 
 READER = Reader("hf", detect, read)

@@ -23,6 +23,7 @@ from ..common.wrapped_names import unwrap
 from ..tokenizers import find_tokenizer
 from .bounds import with_bounds_unchecked
 from .generation import with_main_stop_first
+from .misplaced import in_their_places
 from .modelled import has_own_code, is_known_in_full, read_modelled
 from .tasks import is_bare
 
@@ -43,8 +44,10 @@ def read_model(
     """
     with overridden(config, overrides) as fields:
         tensors, warnings = unwrap(with_bounds_unchecked(weights(fields)), where)
+        tensors, fields, left_out = in_their_places(_without_common_prefix(tensors, fields), fields, where)
+        warnings += left_out
         try:
-            model = deepest(Checkpoint(fields.values, _without_common_prefix(tensors, fields), where), fields, folder)
+            model = deepest(Checkpoint(fields.values, tensors, where), fields, folder)
         except InputError as error:
             raise _misspelt(overrides, fields) or error from None
         ids = _generation(model, fields, generation, overrides)

@@ -59,7 +59,8 @@ def read_modelled(checkpoint: Checkpoint, fields: Fields, folder: Location | Non
 
 def _is_outdated(fields: Fields, family: Family, config: Config, expected: Expected, names: Collection[str]) -> bool:
     """Whether it has a model type, or names for its tensors, that today's consumers do not all know."""
-    if fields.values.get("model_type") != family.model_type:
+    stated = fields.values.get("model_type")
+    if not stated or (stated != family.model_type and is_widely_served(family)):
         return True
     current = family.namings[0]
     if current.name_of("embed") not in names:

@@ -13,6 +13,7 @@ from ...families.base.wrapper import BESIDE, TEXT_CONFIG, WITHIN, Place, Wrapper
 from ...runtime_formats.quantized import is_quantized
 from ...runtime_formats.quantized.declaration import SIDE_FILES
 from ...runtime_formats.quantized.module_names import without_holder
+from .misplaced import moved
 from .model import read_again
 
 _TOWER = r"(model\.)?(vision_tower|vision_model|multi_modal_projector|connector|image_newline)\b"
@@ -40,7 +41,7 @@ def text_model_of(model: Model) -> Model:
         model.require_modelled()  # A side file names its modules, so only its family can write it anew.
         return model
     place = max(wrapper.places, key=lambda each: sum(name.startswith(each.base) for name in checkpoint.tensors))
-    own = {_moved(name, place): each for name, each in checkpoint.tensors.items() if not re.match(wrapper.others, name)}
+    own = {moved(name, place): each for name, each in checkpoint.tensors.items() if not re.match(wrapper.others, name)}
     config |= {"model_type": inner.get("model_type") or family.model_type, "architectures": [family.architecture]}
     config["tie_word_embeddings"] = not any(name.startswith("lm_head.") for name in own) and _is_tied(fields, wrapper)
     if config.get("quantization_config"):
@@ -77,7 +78,3 @@ def _declaration(fields: Fields) -> tuple[Wrapper, Family]:
 
 def _is_tied(fields: Fields, wrapper: Wrapper) -> bool:
     return wrapper.text_config(fields).raw("tie_word_embeddings") is not False
-
-
-def _moved(name: str, place: Place) -> str:
-    return name.replace(place.base, "model.", 1).replace(place.head, "lm_head", 1)

@@ -89,7 +89,9 @@ def test_configs_saved_by_transformers_4_and_5_are_read_right(name, exports, in_
 
 @pytest.mark.parametrize("case", ["mistral-window", "qwen2", "phi3-longrope", "gemma2", "gpt2", "gpt1", "phi"])
 def test_a_model_of_no_known_family_finds_one(case, tmp_path):
-    report = weightcast.export(replace(weightcast.load(tiny(case).path), family=None), tmp_path / "out", "hf")
+    report = weightcast.export(
+        replace(weightcast.load(tiny(case).path), family=None, checkpoint=None), tmp_path / "out", "hf"
+    )
     assert "which computes the same" in " ".join(report.notes)
     assert_close(logits_in_transformers(tmp_path / "out"), tiny(case).logits())
 
