@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from ...canonical.checkpoint import Checkpoint
 from ...canonical.model import Model
+from ...families.naming import Slots
 from ...tensors.dtypes import DType
 from ...tensors.tensor import Tensor
 from ..companions import token_ids
@@ -40,7 +41,8 @@ def _tensors(model: Model, checkpoint: Checkpoint) -> dict[str, Tensor]:
     """A torch file lists a tied head beside its embedding, though it stores the values once."""
     tensors = dict(checkpoint.tensors)
     if checkpoint.reading and model.config.head.tied:
-        embed, head = map(checkpoint.reading.slots.name_holding, ("embed.weight", "head.weight"))
+        slots = cast(Slots, checkpoint.reading.slots)
+        embed, head = map(slots.name_holding, ("embed.weight", "head.weight"))
         if embed in tensors:
             tensors.pop(head, None)
     return tensors

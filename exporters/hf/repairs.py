@@ -28,6 +28,8 @@ def repaired(config: dict[str, Any], model: Model, checkpoint: Checkpoint) -> di
     fields = Fields(config, "The config")
     family = family_for(fields)
     config = _with_types(config, family_keys=_keys_of(model, fields))
+    if config.get("quantization_config") is None:  # Consumers ask whether the key is there.
+        config.pop("quantization_config", None)
     # transformers 5 saves some keys under other spellings than those that every consumer reads.
     config |= {usual: config[key] for key, usual in family.synonyms.items() if config.get(key) is not None}
     if not model.config.head.tied and family.read_config(fields).head.tied:  # Some consumers would skip the head.

@@ -24,12 +24,13 @@ from .include import included
 from .kinds import declares_quantization, is_licence, is_loaded_as_weights, is_tokenizer_file
 from .links import Links, refuse_linked_text
 from .named import named_files
-from .needed import has_other_tokenizer, model_files, tokenizer_files
+from .needed import has_other_tokenizer, has_tokenizer, model_files, tokenizer_files
 
 __all__ = [
     "copies",
     "declares_quantization",
     "has_other_tokenizer",
+    "has_tokenizer",
     "is_tokenizer_file",
     "model_files",
     "refuse_linked_text",

@@ -26,6 +26,11 @@ def has_other_tokenizer(model: Model) -> bool:
     return model.tokenizer is not None and (not model.checkpoint or model.tokenizer is not model.checkpoint.tokenizer)
 
 
+def has_tokenizer(model: Model) -> bool:
+    """Whether a folder gets one, which may be one that weightcast cannot read."""
+    return bool(model.tokenizer or tokenizer_files(model))
+
+
 def model_files(model: Model, config: Mapping[str, object]) -> list[str]:
     """The paths of what a Hugging Face folder with this `config` needs beside its weights."""
     folder, checkpoint = model.folder, model.checkpoint
