@@ -13,7 +13,7 @@ from ...canonical.parts.tensor_spec import TensorSpec, layer_prefix
 from ...common.errors import UnsupportedError
 from .slot import Slot
 from .slots import Group, Slots
-from .steps import InterleaveHeads, OffsetPositions, OneHead, StackExperts, Step, Transpose
+from .steps import OneHead, StackExperts, Step
 
 __all__ = ["QKV", "Naming", "Slot", "Slots"]
 
@@ -40,10 +40,6 @@ class Naming:
     """A pattern for the last components of names that hold no weights."""
     left_out: str | None = None
     """A pattern for the start of names that belong to something other than the language model."""
-    # Short for the steps InterleaveHeads, OffsetPositions and Transpose. Other packages' families use them.
-    interleaved: bool = False
-    position_offset: int = 0
-    transposed: bool = False
     fused_order: Sequence[str] = ()
     """Canonical modules in the order in which they are fused, where that is not the model's: q, k, v and gate, up."""
     adapt: Callable[[Naming, Config], Naming] | None = None
@@ -94,13 +90,12 @@ class Naming:
         held: dict[str, list[TensorSpec]] = defaultdict(list)
         for spec in group:
             held[self._rest(spec, end)].append(spec)
-        steps = self._all_steps()
         slots: dict[str, Slot] = {}
         for name, specs in held.items():
             if self.fused_order:
                 specs.sort(key=self._place_when_fused)
             stacking = [StackExperts()] if self._is_stacked(specs[0]) else []
-            taken = tuple(step for step in (*stacking, *steps) if step.applies(specs))
+            taken = tuple(step for step in (*stacking, *self.steps) if step.applies(specs))
             if "{head}" in name:
                 slots |= {name.format(head=h): Slot(specs, (*taken, OneHead(h))) for h in range(specs[0].heads)}
             else:
@@ -111,14 +106,6 @@ class Naming:
         """Stacked experts stay apart. Modules that `fused_order` does not list come last."""
         order = self.fused_order
         return spec.expert or 0, order.index(spec.module) if spec.module in order else len(order)
-
-    def _all_steps(self) -> list[Step]:
-        shorthands = (
-            (self.interleaved, InterleaveHeads()),
-            (self.position_offset, OffsetPositions(self.position_offset)),
-            (self.transposed, Transpose()),
-        )
-        return [*self.steps, *(step for is_set, step in shorthands if is_set)]
 
     def _prefix(self, layer: int | None) -> str:
         return "" if layer is None else self.base + self.layer.format(self.first_layer + layer)

@@ -21,15 +21,6 @@ from ...common.coded import Coded
 from ...common.errors import InputError, suggestion
 
 _TOP_LEVEL = ("hidden_size", "context", "layers", "ops", "mixer", "final_norm")
-_SYNONYMS = {
-    "embedding.tied": "head.tied",
-    "embedding.head_bias": "head.bias",
-    "embedding.logit_soft_cap": "head.soft_cap",
-    "norm.placement": "wiring.placement",
-    "norm.on_outputs": "wiring.output_norms",
-    "norm.final": "final_norm",
-}
-"""Paths that other packages' families use, and so stay."""
 
 
 class Draft:
@@ -130,8 +121,7 @@ _held_parts: Callable[[Any], dict[str, type[Part]]] = functools.cache(_find_held
 
 @functools.cache
 def checked_path(path: str) -> str:
-    """The usual spelling of a path. One that leads to no field is an error, as its value would be lost."""
-    path = _SYNONYMS.get(path, path)
+    """The path itself. One that leads to no field is an error, as its value would be lost."""
     group = path.partition(".")[0]
     known = _paths(GROUPS[group], group) if group in GROUPS else [*_TOP_LEVEL, *(f"{each}.*" for each in GROUPS)]
     if path not in known:
