@@ -10,7 +10,7 @@ from ...canonical.parts.attention import Attention
 from ...canonical.parts.experts import Experts
 from ...canonical.parts.mlp import Mlp
 from ...canonical.parts.norm import Norm
-from . import version1, version2
+from . import version2
 from .profile import Profile
 
 
@@ -19,12 +19,11 @@ def model_metadata(model: Model, profile: Profile) -> dict[str, str]:
     values = {"arch": f"{(model.family or 'llama').title().replace('_', '')}ForCausalLM", "dtype": profile.weights}
     values |= _upstream_keys(config, profile.context)
     if profile.name == "extended":
-        version = version1 if profile.version == 1 else version2
         values |= {
             "dtype": f"{profile.weights}+ext",  # Upstream aborts on this, where it would ignore what it cannot run.
-            "ext_version": str(profile.version),
-            "ext_features": json.dumps(version.ext_features(config)),
-            "ext_config": json.dumps(version.ext_config(config), separators=(",", ":")),
+            "ext_version": "2",
+            "ext_features": json.dumps(version2.ext_features(config)),
+            "ext_config": json.dumps(version2.ext_config(config), separators=(",", ":")),
         }
     return values
 

@@ -11,11 +11,9 @@ from ...canonical.features import FEATURES, features_of
 from ...canonical.parts.attention import Attention
 from ...canonical.parts.experts import Experts
 from ...canonical.parts.mlp import Mlp
-from ...canonical.parts.rope import Llama3Scaling
 from ...common.coded import Coded
 from ...common.errors import InputError, UnsupportedError
 from ..base import MissingFeatureError, Options, option
-from . import version1
 
 UPSTREAM_FEATURES = frozenset({"partial-rotary", "head-size", "qkv-clip", "experts", "gelu-tanh", "sliding-window"})
 _MOST_UPSTREAM_EXPERTS = 64
@@ -29,7 +27,7 @@ class YalmOptions(Options):
     )
     profile: str = option(
         "auto",
-        "upstream runs on yalm too; extended takes every model. auto is upstream if the model fits it.",
+        "upstream runs on yalm too; extended takes every model. auto is upstream if all of the model fits it.",
         choices=("auto", "upstream", "extended"),
     )
     quant: str | None = option(
@@ -44,8 +42,6 @@ class Profile:
     weights: str
     """A dtype's name, int8 or int4."""
     context: int
-    version: int
-    """Of the extended profile. 0 for upstream's."""
     caveats: tuple[str, ...] = ()
 
     @property
@@ -58,25 +54,20 @@ def choose_profile(config: Config, options: YalmOptions) -> Profile:
         raise InputError(f"--quant {options.quant} leaves no matrix for --dtype {options.dtype}. Give one of the two.")
     weights = options.quant or options.dtype or "fp16"
     if options.profile == "extended":
-        return Profile("extended", "it was asked for", weights, config.context, _least_version(config, weights))
+        return Profile("extended", "it was asked for", weights, config.context)
     features = [name for name in features_of(config) if name not in UPSTREAM_FEATURES]
     obstacles = [*(FEATURES[name].description for name in features), *_other_obstacles(config, weights)]
+    if options.profile == "auto" and _upstream_context(config) < config.context:
+        obstacles.append("a context beyond the sliding window")
     if not obstacles:
         return _upstream(config, weights)
     reason = f"upstream yalm cannot run {'; '.join(obstacles)}"
     if options.profile == "auto":
-        return Profile("extended", reason, weights, config.context, _least_version(config, weights))
+        return Profile("extended", reason, weights, config.context)
     way_out = "Leave out --profile upstream to get the extended profile, which `weightcast run` takes."
     if len(features) == len(obstacles):
         raise MissingFeatureError("The upstream profile of yalm", features, way_out)
     raise UnsupportedError(f"The model does not fit the upstream profile: {reason}. {way_out}")
-
-
-def _least_version(config: Config, weights: str) -> int:
-    """Earlier releases run version 1, so it is written wherever they can."""
-    has_sharp_step = any(each.low_freq_factor == each.high_freq_factor for each in config.find_all(Llama3Scaling))
-    fits = set(features_of(config)) <= set(version1.FEATURES) and weights != "int4" and not has_sharp_step
-    return 1 if fits else 2
 
 
 def _other_obstacles(config: Config, weights: str) -> Iterator[str]:
@@ -90,8 +81,14 @@ def _other_obstacles(config: Config, weights: str) -> Iterator[str]:
         yield f"fp16 matrices whose width is no multiple of {_UPSTREAM_FP16_LANES} (--dtype fp32 fits)"
 
 
+def _upstream_context(config: Config) -> int:
+    """Upstream has no sliding window, so it is right only until the narrowest one starts to slide."""
+    windows = (attention.window for attention in config.find_all(Attention) if attention.window)
+    return min([config.context, *windows])
+
+
 def _upstream(config: Config, weights: str) -> Profile:
-    context = min(config.context, *(layer.attention.window or config.context for layer in config.layers))
+    context = _upstream_context(config)
     caveats = []
     if context < config.context:
         caveats.append(
@@ -109,4 +106,4 @@ def _upstream(config: Config, weights: str) -> Profile:
                 "--quant int8 is nearly as small and far more accurate.",
             )
         )
-    return Profile("upstream", "the model fits it", weights, context, 0, tuple(caveats))
+    return Profile("upstream", "the model fits it", weights, context, tuple(caveats))

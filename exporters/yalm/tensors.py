@@ -16,8 +16,8 @@ from ...tensors.tensor import Tensor
 from .profile import Profile
 
 _GROUP = 64
-_BEFORE_VERSION_2 = {
-    **{name: name for name in ("embed", "positions", "project_in", "project_out", "attn.q_norm", "attn.k_norm")},
+_UPSTREAM_NAMES = {
+    "embed": "embed",
     "final_norm": "norm",
     "head": "output",
     "attn_norm": "attn.norm",
@@ -25,13 +25,11 @@ _BEFORE_VERSION_2 = {
     "attn.k": "attn.wk",
     "attn.v": "attn.wv",
     "attn.o": "attn.wo",
-    "attn_out_norm": "attn.out_norm",
     "mlp_norm": "mlp.norm",
     "mlp.router": "moegate",
     **dict.fromkeys(("mlp.gate", "mlp.experts.gate"), "mlp.w1"),
     **dict.fromkeys(("mlp.down", "mlp.experts.down"), "mlp.w2"),
     **dict.fromkeys(("mlp.up", "mlp.experts.up"), "mlp.w3"),
-    "mlp_out_norm": "mlp.out_norm",
 }
 _NEVER_QUANTIZED = ("positions", "router", "other")
 """All are small, and an error in the router picks other experts."""
@@ -44,8 +42,8 @@ def model_tensors(model: Model, profile: Profile) -> dict[str, Tensor]:
     for spec, tensor in _with_experts_stacked(model):
         prefix = "model." if spec.layer is None else f"model.layers.{spec.layer}."
         module = spec.module
-        if profile.version < 2:
-            module = _BEFORE_VERSION_2[module]
+        if profile.name == "upstream":
+            module = _UPSTREAM_NAMES[module]
             tensor = spec.rotary.to_interleaved(tensor) if spec.rotary else tensor
         weights = _weights_of(spec, model.config, profile)
         tensors |= {f"{prefix}{module}.{suffix}": stored for suffix, stored in _stored(tensor, spec, weights).items()}
@@ -65,8 +63,7 @@ def _with_experts_stacked(model: Model) -> Iterator[tuple[TensorSpec, Tensor]]:
 
 def _weights_of(spec: TensorSpec, config: Config, profile: Profile) -> str:
     """The name of its dtype, int8 or int4."""
-    keeps_small_ones = profile.weights == "int8" or profile.version >= 2
-    if len(spec.shape) == 1 or (keeps_small_ones and spec.role in _NEVER_QUANTIZED):
+    if len(spec.shape) == 1 or (profile.name == "extended" and spec.role in _NEVER_QUANTIZED):
         return "fp32"
     if profile.weights == "int4" and (spec.module in _NEVER_INT4 or _is_shared_value(spec, config)):
         return "int8"

@@ -20,10 +20,13 @@ from ...canonical.parts.mlp import Mlp
 from ...canonical.parts.norm import Norm
 from ...canonical.parts.positions import Alibi, QueryTemperature
 from ...canonical.parts.short_conv import ShortConv
-from . import version1
 
 FEATURES = (
-    *version1.FEATURES,
+    *("rope-scaling", "partial-rotary", "no-rope", "learned-positions", "head-size", "qkv-bias", "output-bias"),
+    *("qk-norm", "attention-scale", "sliding-window", "attention-soft-cap", "qkv-clip", "ungated-mlp", "mlp-bias"),
+    *("experts", "unnormalized-experts", "gelu-erf", "gelu-tanh", "quick-gelu", "relu", "relu2", "layer-norm"),
+    *("norm-offset", "post-norm", "parallel-block", "output-norms", "no-final-norm", "embedding-scale"),
+    *("projected-embedding", "head-bias", "logit-soft-cap", "mixed-layers"),
     *("no-norm-gain", "rms-norm-bias", "no-norm-bias", "mixed-norms", "parallel-norms", "no-input-norm"),
     *("other-sublayers", "residual-scale", "layer-gain", "embedding-norm", "logit-scale", "proportional-rope"),
     *("alibi", "alibi-max-bias", "scaled-alibi", "qk-norm-across-heads", "qk-norm-for-each-head", "chunked-attention"),

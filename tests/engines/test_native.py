@@ -1,6 +1,7 @@
 """The C++ engine's arithmetic and its loader, through the Python binding."""
 
 import json
+import shutil
 import struct
 
 import numpy as np
@@ -10,6 +11,7 @@ import weightcast
 from support.exports import edit_safetensors
 from support.models import CASES, CONTEXT, IDS, VOCAB, tiny
 from support.synthetic import CONFIGS, random_model
+from support.tools import ROOT
 from weightcast.engines.forward import NumpySession
 from weightcast.engines.native import NativeSession, available_kernels
 
@@ -32,7 +34,7 @@ def test_the_engine_is_built():
 @pytest.mark.parametrize("case", CASES)
 def test_every_family_on_every_code_path_has_the_logits_of_transformers(tmp_path, case):
     source = tiny(case)
-    path = export(tmp_path, source.path, dtype="fp32", profile="extended" if case == "mistral-window" else "auto")
+    path = export(tmp_path, source.path, dtype="fp32")
     expected = source.logits()
     for kernels in available_kernels():
         session = NativeSession(path, threads=2, kernels=kernels)
@@ -102,12 +104,12 @@ def _replace(old, new):
 @pytest.mark.parametrize(
     ("profile", "damage", "message"),
     [
-        ("extended", _set("ext_version", "3"), "unknown ext_version '3'"),
-        ("extended", _set("ext_features", json.dumps(["telepathy"])), "unknown feature 'telepathy'"),
-        ("extended", _set("dtype", "fp4+ext"), "unknown dtype 'fp4'"),
-        ("extended", _replace('"silu"', '"mish"'), "unknown activation 'mish'"),
-        ("extended", _replace('"kv_heads":2', '"kv_heads":4'), "6 heads cannot share 4"),
-        ("extended", _replace('"window":null,', ""), "'window' is missing"),
+        ("version 1", _set("ext_version", "3"), "unknown ext_version '3'"),
+        ("version 1", _set("ext_features", json.dumps(["telepathy"])), "unknown feature 'telepathy'"),
+        ("version 1", _set("dtype", "fp4+ext"), "unknown dtype 'fp4'"),
+        ("version 1", _replace('"silu"', '"mish"'), "unknown activation 'mish'"),
+        ("version 1", _replace('"kv_heads":2', '"kv_heads":4'), "6 heads cannot share 4"),
+        ("version 1", _replace('"window":null,', ""), "'window' is missing"),
         ("upstream", _set("dim", "22"), r"model.embed.weight is F32 \[331, 21\], but .* F32 \[331, 22\]"),
         ("upstream", _set("dtype", "fp16"), "but the metadata implies F16"),
         ("upstream", _set("n_layers", "0"), "n_layers: expected an integer"),
@@ -122,7 +124,10 @@ def _replace(old, new):
     ],
 )
 def test_an_inconsistent_or_unknown_file_is_refused(tmp_path, profile, damage, message):
-    path = export(tmp_path, random_model(), dtype="fp32", profile=profile)
+    if profile == "upstream":
+        path = export(tmp_path, random_model(), dtype="fp32", profile=profile)
+    else:
+        path = shutil.copy(ROOT / "tests" / "stable" / "version-1-yalm" / "scaled.yalm", tmp_path / "model.yalm")
     with edit_safetensors(path) as (tensors, metadata):
         damage(tensors, metadata)
     with pytest.raises(weightcast.InputError, match=message):

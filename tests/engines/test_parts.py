@@ -18,7 +18,7 @@ from weightcast.canonical.features import features_of
 from weightcast.canonical.parts.rope import Llama3Scaling, Rope
 from weightcast.engines.forward import NumpySession
 from weightcast.engines.native import NativeSession, available_kernels
-from weightcast.exporters.yalm import version1, version2
+from weightcast.exporters.yalm import version2
 
 LONG = np.random.default_rng(0).integers(300, size=470).tolist()
 """Long enough for every ring of pages to wrap."""
@@ -54,8 +54,8 @@ def test_every_family_on_every_code_path_has_the_logits_of_transformers(tmp_path
 
 
 def test_the_configs_have_every_feature_and_the_file_every_field():
-    found = {name for config in LATER_CONFIGS.values() for name in features_of(config)}
-    assert found | set(version1.FEATURES) == set(version2.FEATURES)
+    found = {name for config in (CONFIGS | LATER_CONFIGS).values() for name in features_of(config)}
+    assert found == set(version2.FEATURES)
     for part, keys in version2.KEYS.items():
         assert {field.name for field in dataclasses.fields(part)} <= set(keys.split()), part
 
@@ -113,10 +113,10 @@ def test_a_cache_holds_only_the_floats_that_its_op_needs(tmp_path, op, after_one
     assert session.cache_bytes == 4 * after_all
 
 
-def test_version_1_is_written_wherever_earlier_releases_can_run_it(tmp_path):
-    sharp = PLAIN.map(Rope, lambda rope: replace(rope, scaling=Llama3Scaling(4.0, 32, 1.0, 1.0)))
-    for config, quant, version in ((CONFIGS["parallel"], "int8", "1"), (PLAIN, "int4", "2"), (sharp, None, "2")):
-        assert version_of(export(tmp_path, random_model(config), quant=quant, force=True)) == version
+def test_llama_3_scaling_with_a_sharp_step(tmp_path):
+    model = random_model(PLAIN.map(Rope, lambda rope: replace(rope, scaling=Llama3Scaling(4.0, 32, 1.0, 1.0))))
+    session = NativeSession(export(tmp_path, model, dtype="fp32"))
+    np.testing.assert_allclose(session.feed(IDS), NumpySession(model).feed(IDS), atol=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -12,17 +12,18 @@ from safetensors import safe_open
 import weightcast
 from oracles.yalm_upstream import Aborted, Upstream, read
 from support.cli import run
-from support.models import CHAT_TEMPLATE, IDS, VOCAB, tiny
+from support.models import CHAT_TEMPLATE, CONTEXT, IDS, VOCAB, tiny
 from support.synthetic import CONFIGS, PLAIN, layer, model_for, random_model
 from support.vocabularies import write_sentencepiece
 from weightcast.canonical.features import features_of
 from weightcast.canonical.generation import Generation
 from weightcast.canonical.parts.experts import Experts
 from weightcast.canonical.parts.mlp import Mlp
-from weightcast.canonical.parts.rope import LinearScaling
 from weightcast.engines.forward import NumpySession
-from weightcast.exporters.yalm.version1 import FEATURES
+from weightcast.engines.native import NativeSession
+from weightcast.readers.yalm.version1 import FEATURES
 
+VERSION_1 = Path(__file__).parents[1] / "stable" / "version-1-yalm"
 SPECIFICATION = (Path(__file__).parents[2] / "docs/reference/yalm.md").read_text(encoding="utf-8")
 
 
@@ -47,9 +48,22 @@ def test_upstream_takes_partial_rope_a_clamp_and_gelu(out):
     np.testing.assert_allclose(Upstream(out).logits(IDS), NumpySession(model).feed(IDS, True), atol=1e-4)
 
 
-def test_a_window_caps_the_upstream_context(out):
+@pytest.mark.parametrize(("case", "config"), [("mistral-window", {}), ("mixtral", {"sliding_window": 7})], ids=str)
+def test_a_window_gets_the_extended_profile_and_its_whole_context(out, case, config):
+    source = tiny(case, **config)
+    report = weightcast.export(source.path, out, "yalm", dtype="fp32")
+    assert report.options["profile"] == "extended" and not report.warnings
+    np.testing.assert_allclose(NativeSession(out).feed(IDS, all_logits=True), source.logits(), atol=3e-4)
+
+
+def test_a_window_that_never_slides_fits_upstream(out):
+    report = weightcast.export(tiny("mistral", sliding_window=CONTEXT).path, out, "yalm")
+    assert report.options["profile"] == "upstream" and not report.warnings
+
+
+def test_a_window_caps_the_context_if_upstream_is_asked_for(out):
     source = tiny("mistral-window")
-    (warning,) = weightcast.export(source.path, out, "yalm", dtype="fp32").warnings
+    (warning,) = weightcast.export(source.path, out, "yalm", dtype="fp32", profile="upstream").warnings
     assert "11 tokens" in warning and 'profile="extended"' in warning
     assert Upstream(out).max_seq_len == 11
     np.testing.assert_allclose(Upstream(out).logits(IDS[:11]), source.logits(IDS[:11]), atol=2e-4)
@@ -97,11 +111,11 @@ def test_int8_is_within_half_a_step(out):
     model = random_model(PLAIN.map(Mlp, lambda _: Experts(Mlp(150), 2, 1)))
     weightcast.export(model, out, "yalm", quant="int8")
     _, tensors, _ = read(out)
-    values, scales = (tensors[f"model.layers.0.mlp.w2.{kind}"] for kind in ("weight", "scale"))
+    values, scales = (tensors[f"model.layers.0.mlp.experts.down.{kind}"] for kind in ("weight", "scale"))
     assert (values.dtype, scales.shape) == (np.int8, (2, 21, 3)) and (np.abs(values).max(axis=-1) == 127).all()
     steps = scales[1].repeat(64, axis=1)[:, :150]
     assert (np.abs(values[1] * steps - model["layers.0.mlp.experts.1.down.weight"].numpy()) <= 0.5001 * steps).all()
-    assert tensors["model.layers.0.moegate.weight"].dtype == np.float32
+    assert tensors["model.layers.0.mlp.router.weight"].dtype == np.float32
     with pytest.raises(weightcast.InputError, match="dtype="):
         weightcast.export(model, out, "yalm", quant="int8", dtype="bf16", force=True)
 
@@ -132,7 +146,7 @@ def test_a_model_without_a_tokenizer_is_refused(out):
         weightcast.export(random_model(tokenizer=None), out, "yalm")
 
 
-def test_the_specification_has_every_feature_and_key(out):
+def test_the_specification_has_every_feature_and_key_of_version_1():
     listed = set(re.findall("`(.+?)`", SPECIFICATION.partition("Feature names:")[2].partition("\n\n")[0]))
     assert listed == set(FEATURES) == {name for config in CONFIGS.values() for name in features_of(config)}
 
@@ -141,7 +155,8 @@ def test_the_specification_has_every_feature_and_key(out):
             return keys(value[0])
         return {key: keys(inner) for key, inner in value.items()} if isinstance(value, dict) else None
 
-    config = replace(PLAIN, layers=(layer(Experts(Mlp(3), 2, 1), LinearScaling(2.0)),))
-    weightcast.export(random_model(config), out, "yalm")
-    example = re.search("```json\n(.*?)```", SPECIFICATION, re.DOTALL)[1]
-    assert keys(json.loads(read(out)[0]["ext_config"])) == keys(json.loads(example))
+    example = keys(json.loads(re.search("```json\n(.*?)```", SPECIFICATION, re.DOTALL)[1]))
+    stored = keys(json.loads(read(VERSION_1 / "scaled.yalm")[0]["ext_config"]))
+    mixture = keys(json.loads(read(VERSION_1 / "parallel.yalm")[0]["ext_config"]))
+    stored["layers"]["mlp"] = mixture["layers"]["mlp"]
+    assert stored == example

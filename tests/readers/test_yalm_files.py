@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -6,7 +7,10 @@ import pytest
 import weightcast
 from support.exports import edit_safetensors, foreign_copy
 from support.models import CORPUS, IDS, tiny
+from support.tools import ROOT
 from weightcast.engines.forward import NumpySession
+
+VERSION_1 = ROOT / "tests" / "stable" / "version-1-yalm" / "parallel.yalm"
 
 
 @pytest.fixture
@@ -64,11 +68,11 @@ def test_a_list_of_stop_ids_is_read_and_reported(upstream):
     [
         ("ext_version", "1", "3", "version 3"),
         ("ext_features", "rope-scaling", "alibi", "needs alibi"),
-        ("ext_features", "rope-scaling", "qk-norm", "disagree"),
+        ("ext_features", "rope-scaling", "post-norm", "disagree"),
         ("ext_config", '"qk_norm"', '"qk_nrom"', "lacks the key qk_norm"),
         ("ext_config", '"llama3"', '"llama4"', "Did you mean llama3"),
-        ("ext_config", '"silu"', "[]", "activation cannot be"),
-        ("ext_config", "5000.0", "null", "theta"),
+        ("ext_config", '"relu2"', "[]", "activation cannot be"),
+        ("ext_config", "500.0", "null", "theta"),
         ("ext_config", "{", "[", "not valid JSON"),
         ("dtype", "fp16", "fp32", "is fp16, but must be fp32"),
         ("dtype", "fp16", "int3", "unknown dtype"),
@@ -78,7 +82,7 @@ def test_a_list_of_stop_ids_is_read_and_reported(upstream):
     ids=json.dumps,
 )
 def test_refusals_name_their_cause(key, old, new, message, tmp_path):
-    file = foreign_copy(tmp_path, "llama-llama3", "yalm")
+    file = shutil.copy(VERSION_1, tmp_path / "model.yalm")
     with edit_safetensors(file) as (_, metadata):
         metadata[key] = metadata[key].replace(old, new)
     with pytest.raises(weightcast.InputError, match=message):
