@@ -1,4 +1,4 @@
-"""DeepSeek V2, V3 and R1: latent attention, and shared and routed experts after the first few layers."""
+"""DeepSeek V2, V3 and R1, and Kimi K2: latent attention, and shared and routed experts after the first few layers."""
 
 from __future__ import annotations
 
@@ -168,6 +168,7 @@ DEEPSEEK_V3 = Family(
     (*DECODER, Requires("rope_interleave", True), grouped_sigmoid_routing(SharedExperts()), DenseLayersFirst()),
     [replace(names, adapt=without_drafting_layer) for names in NAMES],
     FIXED,
+    aliases=["kimi_k2"],
     ships_code=True,
     harmless=["num_mtp_layers"],
     synonyms={"num_local_experts": "n_routed_experts"},

@@ -10,11 +10,13 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from . import olmo3
 from .rules.rope import NEOX_KEYS
 from .rules.rope_scaling import ORIGINAL, PLAIN
 from .rules.window import FULL, SLIDING
 
 _KIND_KEYS = ("rope_type", "type")
+_TIED = "tie_word_embeddings"
 _UNSCALED = (None, "default", "axial")
 _GEMMAS = ("gemma3", "gemma3_text", "gemma3n", "gemma3n_text")
 _BERTS = ("modernbert", "modernbert-decoder")
@@ -30,6 +32,12 @@ _LAYER_TYPES = {
     "zamba2": ("layers_block_type", {"linear_attention": "mamba"}),
 }
 """The key that lists the layers' types, and what transformers 4 calls them."""
+_ASSUMED = {
+    "deepseek_v2": {"moe_layer_freq": 1, "scoring_func": "softmax"},
+    "deepseek_v3": {"moe_layer_freq": 1, "scoring_func": "sigmoid", "topk_method": "noaux_tc"},
+    "phi3": {"attention_bias": False},
+}
+"""Keys that TensorRT-LLM or vLLM reads and transformers' classes lack, with the values that transformers computes."""
 
 
 def portable_config(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -43,6 +51,10 @@ def _portable(config: Mapping[str, Any], outer_type: str) -> dict[str, Any]:
     for key, part in config.items():
         if isinstance(part, Mapping) and (key == "text_config" or "model_type" in part or "rope_parameters" in part):
             values[key] = _portable(part, model_type if key == "text_config" else "")
+    for key, value in _ASSUMED.get(model_type, {}).items():
+        values.setdefault(key, value)
+    if _TIED in values and _section(values, "text_config") and str(values.get("transformers_version")).startswith("5."):
+        values["text_config"].setdefault(_TIED, values[_TIED])  # transformers 4 looks only there.
     if isinstance(values.get("dtype"), str):
         values["torch_dtype"] = values["dtype"]
     if model_type in _BASE_KEYS:
@@ -70,18 +82,30 @@ def _spell_one_rope(values: dict[str, Any], model_type: str) -> None:
     if any(isinstance(each, Mapping) for each in gathered.values()):
         return  # A rope for each type of layer, in a model that only transformers 5 knows.
     rope = _section(values, "rope_scaling") or gathered
-    plain = {key: each[key] for each in (gathered, rope) for key in PLAIN if each.get(key) is not None}
-    if gathered or plain:
+    # As in transformers 5, the section that holds the scaling has the last word.
+    plain = {key: each[key] for each in (gathered, values, rope) for key in PLAIN if each.get(key) is not None}
+    if gathered or rope.keys() & PLAIN:
         values |= plain
         values["rope_scaling"] = _scaling(rope)
     if model_type.startswith("gpt_neox"):
         for own, usual in NEOX_KEYS.items():
-            if usual in plain or (values.get(own) is None and values.get(usual) is not None):
+            if rope.get(usual) is not None or (usual in plain and values.get(own) is None):
                 values[own] = values[usual]
-    if model_type == "dbrx" and "rope_theta" in plain:
-        values["attn_config"] = _section(values, "attn_config") | {"rope_theta": plain["rope_theta"]}
+    if model_type == "dbrx":
+        _spell_dbrx(values)
     if _kind(rope) == "longrope":
         _spell_longrope(values, model_type)
+
+
+def _spell_dbrx(values: dict[str, Any]) -> None:
+    """transformers 4 has the base in `attn_config`, and stops at the keys that 5 adds to `ffn_config`."""
+    attention = _section(values, "attn_config")
+    if base := attention.get("rope_theta") or values.get("rope_theta"):
+        values.setdefault("rope_theta", base)
+        values["attn_config"] = attention | {"rope_theta": base}
+    if feed_forward := _section(values, "ffn_config"):
+        own = ("ffn_", "moe_", "uniform_")
+        values["ffn_config"] = {key: value for key, value in feed_forward.items() if key.startswith(own)}
 
 
 def _spell_longrope(values: dict[str, Any], model_type: str) -> None:
@@ -113,12 +137,15 @@ def _spell_two_ropes(values: dict[str, Any], model_type: str) -> None:
             values[key] = rope["rope_theta"]
     if full:
         values["rope_scaling"] = _scaling(full)
-    if _scaling(local) == (_scaling(full) if model_type in _BERTS else None) and full_key != local_key:
+    if model_type == "olmo3":
+        # transformers 5 gives the one base to the full layers alone, and its default to the others.
+        plain = {"rope_type": "default", "rope_theta": values.get(full_key) or olmo3.THETA}
+        by_type = {FULL: plain | full, SLIDING: plain | local}
+        if any(rope["rope_theta"] != olmo3.THETA for rope in by_type.values()):
+            values["rope_parameters"] = by_type
+            return
+    if _scaling(local) is None and model_type not in _BERTS:  # Their `rope_scaling` would scale all layers.
         values.pop("rope_parameters", None)
-    elif full_key == local_key and values.get(full_key) is not None:
-        # transformers 5 gives the one base to the full layers alone.
-        base = {"rope_type": "default", "rope_theta": values[full_key]}
-        values["rope_parameters"] = {FULL: base | full, SLIDING: base | local}
 
 
 def _scaling(rope: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -127,7 +154,8 @@ def _scaling(rope: Mapping[str, Any]) -> dict[str, Any] | None:
     kind = _kind(rope)
     if kind in _UNSCALED and not settings:
         return None
-    return settings | dict.fromkeys(_KIND_KEYS, kind or "default")
+    kind = kind or "default"
+    return {"rope_type": kind, "type": rope.get("type") or kind, **settings}
 
 
 def _kind(rope: Mapping[str, Any]) -> Any:

@@ -29,6 +29,7 @@ UNMODELLED: Mapping[str, Any] = {
     "pruned_heads": {},
 }
 """Keys that change the arithmetic, each with the value at which it does not. One that no rule reads must have it."""
+_QK_NORM_KEYS = ("use_qk_norm", "qk_layernorm")
 HARMLESS = (
     *("architectures", "dtype", "transformers_version", "use_cache", "pretraining_tp", "chunk_size_feed_forward"),
     *("output_hidden_states", "output_router_logits", "return_dict", "id2label", "label2id", "problem_type"),
@@ -87,7 +88,7 @@ class Family:
         draft = Draft(self.fixed)
         for rule in self.rules:
             rule.read(seen, draft)
-        for rule in _unmodelled_keys(seen):
+        for rule in _unmodelled_keys(seen, self.fixed):
             rule.read(seen, draft)
         fields.asked.update(seen.asked - overruled)
         return draft
@@ -115,6 +116,8 @@ class MismatchError(UnsupportedError):
         self.paths = paths
 
 
-def _unmodelled_keys(fields: Fields) -> list[Rule]:
+def _unmodelled_keys(fields: Fields, fixed: Mapping[str, Any]) -> list[Rule]:
+    """A key that only repeats what the family always has changes nothing."""
+    repeated = _QK_NORM_KEYS if fixed.get("attention.qk_norm") else ()
     unread = (key for key in UNMODELLED if key in fields.values and fields.prefix + key not in fields.asked)
-    return [Requires(key, UNMODELLED[key]) for key in unread]
+    return [Requires(key, UNMODELLED[key], also=[True] if key in repeated else []) for key in unread]
