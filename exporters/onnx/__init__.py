@@ -20,7 +20,7 @@ from ..companions import companion_files
 from ..hf import config_file, fit
 from .decoder import FEATURES, decoder_graph
 from .genai import genai_config, sampling_warnings
-from .positions import ropes, switch_length, usable_context
+from .positions import cached_context, ropes, usable_context
 
 LONGEST_CONTEXT = 1 << 22
 """Rope's tables have a row for each position, and take gigabytes beyond this."""
@@ -54,13 +54,6 @@ def _check(model: Model, options: OnnxOptions) -> Iterator[str]:
             f"Fixed tables cannot hold dynamic rope scaling. The graph is exact up to {context:,} tokens, where the "
             "scaling would start, and fails beyond.",
         )
-    for length in {length for rope in ropes(config) if (length := switch_length(rope, context))}:
-        yield Coded(
-            "longrope-stale-cache",
-            f"LongRoPE changes its factors once a sequence passes {length:,} tokens, which makes the cache stale. "
-            "To stay exact, feed the whole sequence again at that point: `weightcast run` does, onnxruntime-genai "
-            "does not.",
-        )
 
 
 def _plan(model: Model, options: OnnxOptions, name: str) -> Plan:
@@ -72,6 +65,11 @@ def _plan(model: Model, options: OnnxOptions, name: str) -> Plan:
         files["config.json"] = config_file(model, keys, dtype)
     except UnsupportedError as error:
         notes.append(f"There is no config.json, which onnxruntime and onnxruntime-genai do without. {error}")
+    if (length := cached_context(model.config)) < usable_context(model.config):
+        notes.append(
+            f"onnxruntime-genai stops at {length:,} tokens, where LongRoPE changes its factors and the cache goes "
+            "stale. `weightcast run` goes on: it feeds the whole sequence again there."
+        )
     if model.dtype == BF16 and not options.dtype:
         notes.append("A bf16 graph does not load on the CPU, so this one is fp32. --dtype fp16 halves its size.")
     if not model.tokenizer:

@@ -10,7 +10,7 @@ from ...common.errors import listing
 from ...common.fields import Fields, boolean, integer, number
 from ...runtime_formats.onnx import GRAPH_FILE
 from .attention import cached_form
-from .positions import usable_context
+from .positions import cached_context, usable_context
 
 _SAMPLING = {
     "do_sample": boolean,
@@ -56,7 +56,7 @@ def genai_config(model: Model) -> dict[str, Any]:
     return {
         "model": {"type": "decoder", **sizes, **_token_ids(model), "decoder": decoder},
         # Attention returns a new, longer cache at each step, so there is no buffer to share.
-        "search": {"max_length": context, "past_present_share_buffer": False, **_sampling(model)},
+        "search": {"max_length": cached_context(config), "past_present_share_buffer": False, **_sampling(model)},
     }
 
 

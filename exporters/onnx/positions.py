@@ -34,6 +34,12 @@ def switch_length(rope: Rope, context: int) -> int | None:
     return None
 
 
+def cached_context(config: Config) -> int:
+    """The longest sequence that can grow token by token on one cache. LongRoPE's switch changes all earlier keys."""
+    context = usable_context(config)
+    return min((switch_length(rope, context) or context for rope in ropes(config)), default=context)
+
+
 class _Table(Tensor):
     """The cosine or sine for each position and pair of channels, in a sequence of `length` tokens."""
 

@@ -14,7 +14,7 @@ import torch
 
 import weightcast
 from support.cli import run
-from support.models import CASES, CONTEXT, FAMILIES, IDS, VOCAB, WIDTH, tiny
+from support.models import CASES, CONTEXT, FAMILIES, IDS, LONGROPE, ORIGINAL, VOCAB, WIDTH, tiny
 from weightcast.canonical.parts.experts import Router
 from weightcast.canonical.parts.rope import Rope
 from weightcast.engines.forward import NumpySession
@@ -148,7 +148,6 @@ def test_features_that_no_family_combines(tmp_path):
 def test_only_ropes_that_depend_on_the_length_have_a_caveat(exported):
     caveats = {case: " ".join(exported(case)[1].warnings) for case in CASES}
     assert f"exact up to {CONTEXT} tokens" in caveats.pop("llama-dynamic")
-    assert "passes 16 tokens" in caveats.pop("phi3-longrope")
     assert not any(caveats.values())
 
 
@@ -171,12 +170,13 @@ def test_the_session_keeps_its_cache_and_rebuilds_it_for_longrope(case, exported
             session.feed(ids)
 
 
-def genai_tokens(folder, ids, count):
+def genai_tokens(folder, ids, count=None):
+    """Without a count, it goes on for as long as the folder says."""
     import onnxruntime_genai as genai
 
     model = genai.Model(str(folder))
     settings = genai.GeneratorParams(model)
-    settings.set_search_options(max_length=len(ids) + count, do_sample=False)
+    settings.set_search_options(do_sample=False, **({"max_length": len(ids) + count} if count else {}))
     generator = genai.Generator(model, settings)
     generator.append_tokens(ids)
     while not generator.is_done():
@@ -192,6 +192,15 @@ def test_genai_runs_the_folder_as_it_is(case, exported):
     assert tokens[12:] == tiny(case).logits(tokens[:-1]).argmax(1)[11:].tolist()
     text = "The quick fox naps for 1234 seconds."
     assert tokenizer.encode(text).tolist() == weightcast.load(tiny(case).path).tokenizer.encode(text)
+
+
+@pytest.mark.parametrize(("case", "config"), [("phi3-longrope", {}), ("llama", {"rope_scaling": LONGROPE | ORIGINAL})])
+def test_genai_stops_before_longrope_makes_its_cache_stale(tmp_path, case, config):
+    source = tiny(case, **config)
+    assert not weightcast.export(source.path, tmp_path / "out", "onnx", verify=True).warnings
+    tokens, _ = genai_tokens(tmp_path / "out", IDS[:12])
+    assert len(tokens) == ORIGINAL["original_max_position_embeddings"]
+    assert tokens[12:] == source.logits(tokens[:-1]).argmax(1)[11:].tolist()
 
 
 def test_smollm2_gives_transformers_greedy_tokens_in_genai(tmp_path):
