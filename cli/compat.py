@@ -5,16 +5,18 @@ They are parsed by argparse, as the originals are, so that abbreviations and opt
 
 from __future__ import annotations
 
+import shlex
 from argparse import SUPPRESS, Action, ArgumentParser, Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import click
 
 from ..app.exporting import export
 from ..app.loading import load
+from ..canonical.model import Model
 from ..common.coded import Coded
-from ..common.errors import InputError
+from ..common.errors import InputError, UnsupportedError
 from ..tensors.dtypes import BF16
 from .export import print_report
 from .printing import show, warn
@@ -78,10 +80,23 @@ def _converter(flags: Callable[[ArgumentParser], None]) -> Callable[[Callable[[N
     return register
 
 
-def _export(source: Any, out: str, target: str, **options: Any) -> None:
-    with progress_display() as progress:
-        report = export(source, out, target, force=True, progress=progress, **options)
+def _export(source: str, out: str, target: str, model: Model | None = None, **options: Any) -> None:
+    """`model` is the source, if that is loaded already. A refusal may name flags that only `export` has."""
+    try:
+        with progress_display() as progress:
+            report = export(model or source, out, target, force=True, progress=progress, **options)
+    except UnsupportedError as error:
+        line = _export_command(source, out, target, options)
+        raise UnsupportedError(f"{error} To change its flags, spell this command as `{line}`.") from None
     print_report(report)
+
+
+def _export_command(source: str, out: str, target: str, options: Mapping[str, Any]) -> str:
+    words = ["weightcast", "export", target, source, out]
+    for name, value in options.items():
+        if value is not None:
+            words += [f"--{name.replace('_', '-')}", str(value)]
+    return shlex.join(words)
 
 
 def _yalm_flags(parser: ArgumentParser) -> None:
@@ -92,8 +107,18 @@ def _yalm_flags(parser: ArgumentParser) -> None:
 
 @_converter(_yalm_flags)
 def _yalm(given: Namespace) -> None:
-    """yalm's convert.py. It writes the upstream profile, which has no rope scaling."""
-    _export(given.input, given.output, "yalm", dtype=given.dtype, profile="upstream", drop=["rope-scaling"])
+    """yalm's convert.py. It writes the upstream profile, and refuses a model that does not fit it."""
+    try:
+        _export(given.input, given.output, "yalm", dtype=given.dtype, profile="upstream")
+    except UnsupportedError as error:
+        if "--drop rope-scaling" not in str(error):
+            raise
+        whole = _export_command(given.input, given.output, "yalm", {"dtype": given.dtype})
+        raise UnsupportedError(
+            "compat yalm writes for upstream yalm, which has no rope scaling, and would compute other logits. "
+            f"For the exact model, which `weightcast run` takes, use `{whole}`. For upstream yalm, at a cost in "
+            f"accuracy, use `{whole} --profile upstream --drop rope-scaling`."
+        ) from None
 
 
 def _opennmt_flags(parser: ArgumentParser) -> None:
@@ -135,7 +160,8 @@ def _trtllm_flags(parser: ArgumentParser) -> None:
 @_converter(_trtllm_flags)
 def _trtllm(given: Namespace) -> None:
     """TensorRT-LLM's convert_checkpoint.py. --dtype auto turns an fp32 source into fp16."""
-    model = load(given.model_dir or given.meta_ckpt_dir)
+    source = given.model_dir or given.meta_ckpt_dir
+    model = load(source)
     options = {"tp": given.tp_size, "pp": given.pp_size, "dtype": given.dtype}
     if given.dtype == "auto":
         options["dtype"] = "bf16" if model.dtype == BF16 else "fp16"
@@ -149,4 +175,4 @@ def _trtllm(given: Namespace) -> None:
         options["quant"] = f"{precision}-wo" if precision in ("int8", "int4") else precision
     elif given.weight_only_precision:
         warn([Coded("flag-without-effect", "--weight_only_precision has no effect without --use_weight_only.")])
-    _export(model, given.output_dir, "trtllm", **options)
+    _export(source, given.output_dir, "trtllm", model, **options)

@@ -15,13 +15,15 @@ def sentencepiece_model(tokenizer: Tokenizer) -> tuple[bytes, list[Coded]]:
     """The file, and its caveats. Only spellings leave it, so its ids need not be the model's."""
     listed = _listed_scores(tokenizer)
     scores, joins_more = scores_of_merges(tokenizer.each_merge()) if listed is None else (listed, False)
-    byte_fallback = len({token.spelling for _, token in _tokens(tokenizer) if token.kind == "byte"}) == 256
+    byte_fallback = any(token.kind == "byte" for _, token in _tokens(tokenizer))
     unknown = (tokenizer.spellings[tokenizer.unk_id] if tokenizer.unk_id is not None else None) or "<unk>"
     pieces = {unknown: Piece(unknown, 0.0, Kind.UNKNOWN)}
     for id, token in _tokens(tokenizer):
         if token.spelling != unknown and "\0" not in token.spelling:
-            piece = _piece(token, scores, byte_fallback, is_control=id in (tokenizer.bos_id, tokenizer.eos_id))
+            piece = _piece(token, scores, is_control=id in (tokenizer.bos_id, tokenizer.eos_id))
             pieces[piece.text] = piece
+    if byte_fallback:  # sentencepiece wants all 256. Gemma has a tab of its own in place of that byte.
+        pieces |= {text: Piece(text, 0.0, Kind.BYTE) for text in map("<0x{:02X}>".format, range(256))}
     has_space = leading_space(tokenizer.pipeline)
     model = SentencePieceModel(list(pieces.values()), listed is not None, byte_fallback, has_space)
     return model.to_bytes(), [joining_caveat("OpenNMT-py")] if joins_more else []
@@ -37,9 +39,9 @@ def _tokens(tokenizer: Tokenizer) -> Iterator[tuple[int, Token]]:
     return ((id, token) for id, token in enumerate(tokenizer.each_token()) if token and token.spelling)
 
 
-def _piece(token: Token, scores: Mapping[str, float], byte_fallback: bool, is_control: bool) -> Piece:
+def _piece(token: Token, scores: Mapping[str, float], is_control: bool) -> Piece:
     text = token.spelling
-    if token.kind == "byte" and byte_fallback:
+    if token.kind == "byte":
         return Piece(text, 0.0, Kind.BYTE)
     if token.kind in ("added", "special"):
         return Piece(text.replace(" ", SPACE), 0.0, Kind.CONTROL if is_control else Kind.USER_DEFINED)

@@ -43,17 +43,13 @@ def check(model: Model, options: OpenNmtOptions) -> Iterator[str]:
         raise MissingFeatureError(
             "opennmt", ["learned-positions"], "It needs an even hidden size and no rope or ALiBi for them."
         )
+    if any(layer.attention.in_effect(config.context).window for layer in config.layers):
+        raise MissingFeatureError("opennmt", ["sliding-window"], "OpenNMT-py crashes when it generates past one.")
 
     if mlp.activation == "gelu-tanh":
         yield Coded(
             "other-gelu",
             "OpenNMT-py has only the erf form of GELU, and this model uses the tanh form: logits differ slightly.",
-        )
-    if windows := [w for layer in config.layers if (w := layer.attention.window) and w < config.context]:
-        yield Coded(
-            "window-not-stored",
-            f"The export is exact only up to {min(windows)} tokens: it leaves out the sliding window, "
-            "since OpenNMT-py crashes when it generates past one.",
         )
     if config.embedding.learned_positions and config.context > POSITIONS:
         yield Coded(

@@ -11,6 +11,7 @@ from ...canonical.model import Model
 from ...canonical.tokenizer import Spelling, Tokenizer
 from ...canonical.tokenizer.spelling import SPACE, spell_bytes
 from ...common.coded import Coded
+from ...common.errors import UnsupportedError, listing
 
 PAD, STOP, UNKNOWN = "<blank>", "</s>", "<unk>"
 _FILLER = "averyunlikelytoken"
@@ -32,7 +33,7 @@ def vocabulary(model: Model, tokenizer: Tokenizer, spelling: Spelling | None) ->
     rows = model.config.vocab_size
     names = _spelled(tokenizer, spelling)[:rows]
     names += [None] * (rows - len(names))
-    stops = [id for id in model.generation.stop_ids or [tokenizer.eos_id] if id is not None and 0 <= id < rows]
+    stops = _stop_ids(model, tokenizer, names)
     warnings, notes = [], []
     if stops[1:]:
         others = ", ".join(repr(names[id] or id) for id in stops[1:])
@@ -63,6 +64,22 @@ def vocabulary(model: Model, tokenizer: Tokenizer, spelling: Spelling | None) ->
     tokens = _unique(names, fixed)
     start = tokens[tokenizer.bos_id] if tokenizer.adds_bos and tokenizer.bos_id is not None else ""
     return Vocabulary(tokens, start, warnings, notes)
+
+
+def _stop_ids(model: Model, tokenizer: Tokenizer, names: list[str | None]) -> list[int]:
+    """First comes the one at which OpenNMT-py is to stop."""
+    stops = [id for id in model.generation.stop_ids or [tokenizer.eos_id] if id is not None and 0 <= id < len(names)]
+    if "eos_token_id" in model.origin.overrides:
+        return stops
+    stated = model.checkpoint.generation.stop_ids if model.checkpoint else stops
+    if len(set(stops) & set(stated)) > 1:
+        choices = listing(f"{id} for {names[id]!r}" for id in stops)
+        raise UnsupportedError(
+            "OpenNMT-py has one stop token, and would run past this model's others. "
+            f"Name the one that ends its replies with --set eos_token_id=N: {choices}."
+        )
+    # Where the tokenizer has another end token than the config, a fine-tune has brought it in.
+    return sorted(stops, key=lambda id: id != tokenizer.eos_id)
 
 
 def _spelled(tokenizer: Tokenizer, spelling: Spelling | None) -> list[str | None]:

@@ -8,6 +8,8 @@ from dataclasses import replace
 from ...canonical.config import Config
 from ...canonical.generation import Generation
 from ...canonical.model import Check, Model
+from ...canonical.parts.norm import Norm
+from ...canonical.parts.tensor_spec import Role
 from ...canonical.rewrite import fold_embedding_scale
 from ...common.coded import Coded
 from ...runtime_formats.checks import Same, Zero, is_zero
@@ -64,7 +66,7 @@ def read_as_stored(file: Location) -> Model:
 
 
 def read(file: Location, overrides: Overrides) -> Model:
-    model = fold_embedding_scale(_without_zero_biases(read_as_stored(file)))
+    model = fold_embedding_scale(_without_fillers(read_as_stored(file)))
     lost = "the rules that split text into words, and the chat template" if model.tokenizer else "its tokenizer"
     warning = Coded(
         "tokenizer-settings-lost", f"{file} has lost {lost}. Restore the model's own tokenizer with --tokenizer PATH."
@@ -99,12 +101,20 @@ def _claim_all(saved: Saved) -> tuple[Config, dict[str, Tensor], list[Check]]:
     return config, tensors, [Same(tensors["embed.weight"], tensors.pop("head.weight"))] if config.head.tied else []
 
 
-def _without_zero_biases(model: Model) -> Model:
-    """OpenNMT-py insists on a head bias, and on an output bias beside those of q, k and v. Few families have them."""
+def _without_fillers(model: Model) -> Model:
+    """OpenNMT-py insists on a head bias, whole LayerNorms, and an output bias beside those of q, k and v."""
     config = model.config
-    if config.wiring.placement != "parallel" and is_zero(model["head.bias"]):
+
+    def is_filler(role: Role) -> bool:
+        return all(is_zero(model[spec.name]) for spec in config.tensors() if (spec.role, spec.kind) == (role, "bias"))
+
+    if is_filler("lm_head"):
         config = config.with_head(bias=False)
-    outputs = [model[spec.name] for spec in config.tensors() if (spec.role, spec.kind) == ("attention_output", "bias")]
-    if config.wiring.norm.kind == "rms" and all(map(is_zero, outputs)):
+    if is_filler("attention_output"):
         config = config.map_attention(lambda attention: replace(attention, out_bias=False))
+    if is_filler("norm"):
+        config = config.map(Norm, lambda norm: replace(norm, bias=False))
+    gains = (model[spec.name] for spec in config.tensors() if spec.role == "norm")
+    if config.wiring.norm.kind == "layer" and all(is_zero(gain.map(lambda values: values - 1)) for gain in gains):
+        config = config.map(Norm, lambda norm: replace(norm, gain=False))
     return replace(model, config=config, tensors={name: model[name] for name in config.shapes()})

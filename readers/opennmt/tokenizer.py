@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from dataclasses import replace
 
 from ...canonical.tokenizer import Settings, Spec, Tokenizer, build
 from ...common.errors import InputError
@@ -30,11 +31,25 @@ def tokenizer_beside(file: Location, vocabulary: Vocabulary) -> Tokenizer | None
     if model := subword_model(file, "bpe"):
         load = functools.partial(_byte_level, model, vocabulary)
     elif model := subword_model(file, "sentencepiece"):
+        vocabulary = _with_all_byte_tokens(vocabulary)
         load = functools.partial(_sentencepiece, model, vocabulary)
     else:
         return None
     roles = {"bos": vocabulary.start or "<s>", "eos": "</s>", "unk": "<unk>", "pad": "<blank>"}
+    roles = {role: token for role, token in roles.items() if token in vocabulary.tokens}
     return Tokenizer("OpenNMT-py vocabulary", str(model), load, lambda: Settings(roles, bool(vocabulary.start)))
+
+
+def _with_all_byte_tokens(vocabulary: Vocabulary) -> Vocabulary:
+    """A byte that UTF-8 never uses may have given its id to a special token. tokenizers 1.x needs all 256."""
+    tokens, last_kept = list(vocabulary.tokens), vocabulary.id_of("<0xBF>")
+    if last_kept is None:
+        return vocabulary
+    for id, byte in zip(range(last_kept + 1, len(tokens)), range(0xC0, 0x100), strict=False):
+        spelling = f"<0x{byte:02X}>"
+        if tokens[id] in ("<blank>", "</s>") and spelling not in tokens:
+            tokens[id] = spelling
+    return replace(vocabulary, tokens=tuple(tokens))
 
 
 def _byte_level(file: Location, vocabulary: Vocabulary) -> Spec:

@@ -1,11 +1,13 @@
 """The original converters' command lines give the bytes of the matching `export`."""
 
+import re
 import shlex
 from pathlib import Path
 
 import pytest
 
 from support.cli import run
+from support.folders import assert_computes
 from support.models import tiny
 
 TILED = {"intermediate_size": 320}
@@ -46,8 +48,8 @@ def line(text, source):
             "trtllm --model_dir SRC --output_dir o --use_weight_only --weight_only_precision int4",
             "trtllm SRC o --quant int4-wo",
         ),
-        ({}, "yalm m.yalm SRC", "yalm SRC m.yalm --profile upstream --drop rope-scaling --dtype fp16"),
-        ({}, "yalm --dtype fp8 m.yalm SRC", "yalm SRC m.yalm --profile upstream --drop rope-scaling --dtype fp8"),
+        ({}, "yalm m.yalm SRC", "yalm SRC m.yalm --profile upstream --dtype fp16"),
+        ({}, "yalm --dtype fp8 m.yalm SRC", "yalm SRC m.yalm --profile upstream --dtype fp8"),
         ({}, "opennmt --model_dir SRC --output m.pt", "opennmt SRC m.pt --dtype fp16 --format pytorch"),
         (
             {},
@@ -66,9 +68,24 @@ def test_same_bytes_as_export(model, theirs, ours):
     assert files(Path()) == expected
 
 
-def test_yalm_drops_rope_scaling_with_a_warning():
-    result = run("compat", "yalm", "m.yalm", tiny("llama-llama3").path)
-    assert result.code == 0 and "warning: Dropped rope scaling" in result.err
+def commands_in(message):
+    return [shlex.split(text)[1:] for text in re.findall(r"`(weightcast export [^`]*)`", message)]
+
+
+@pytest.mark.parametrize("case", ["llama-llama3", "llama-yarn"])
+def test_yalm_refuses_rope_scaling_and_names_both_exports(case):
+    result = run("compat", "yalm", "my model.yalm", tiny(case).path, "--dtype", "fp32")
+    assert result.code == 2 and not files(Path())
+    exact, lossy = commands_in(result.err)
+    assert run(*exact).code == 0
+    assert_computes(Path("my model.yalm"), tiny(case).logits())
+    assert "Profile: upstream" in run(*lossy, "--force").err
+
+
+def test_a_refusal_that_names_a_flag_gives_the_command_that_takes_it():
+    result = run("compat", "opennmt", "--model_dir", tiny("mistral-window").path, "--output", "m.pt")
+    assert result.code == 2 and "--drop sliding-window" in result.err
+    assert run(*commands_in(result.err)[0], "--drop", "sliding-window").code == 0
 
 
 def test_a_precision_alone_is_not_ignored_in_silence():

@@ -67,7 +67,7 @@ def test_a_checkpoint_of_the_real_opennmt_computes_the_same(name, tmp_path):
 def test_the_way_back_to_hugging_face(case, overrides, tmp_path):
     from transformers import AutoModelForCausalLM
 
-    file = foreign_copy(tmp_path, case, "opennmt")
+    file = foreign_copy(tmp_path, case, "opennmt", drop=["sliding-window"])
     weightcast.export(file, tmp_path / "hf", "hf", overrides=overrides, tokenizer=tiny(case).path)
     module = AutoModelForCausalLM.from_pretrained(tmp_path / "hf", attn_implementation="eager")
     np.testing.assert_allclose(reference_logits(module, IDS), tiny(case).logits(), atol=2e-4)

@@ -139,8 +139,8 @@ def phi3_cut_into_row_blocks(out):
 
 
 def coarse_int8(stored):
-    stored[YALM + "mlp.w2.weight"].zero_()
-    stored[YALM + "mlp.w2.scale"].mul_(1000)
+    stored[YALM + "mlp.down.weight"].zero_()
+    stored[YALM + "mlp.down.scale"].mul_(1000)
 
 
 def stale_shard(out):
@@ -222,7 +222,7 @@ FAULTS = {
     "opennmt: no rope": (onmt(), saved("opt", remove("max_relative_positions")), "values", "rope of layer 0 is None"),
     "opennmt: a misspelt option": (onmt(), saved("opt", rename("norm_eps", "norm_esp")), "structure", "Did you mean norm_eps"),
     "opennmt: a width that would crop": (onmt(), saved("opt", setting(transformer_ff=256)), "structure", r"has shape \[272, 192\]"),
-    "opennmt: a window one too wide": (onmt("mistral-window"), saved("opt", setting(sliding_window=11)), "values", "window of layer 0 is 12"),
+    "opennmt: a window one too wide": (onmt("mistral-window", drop=["sliding-window"]), saved("opt", setting(sliding_window=11)), "values", "window of layer 0 is 12"),
     "opennmt: a head shared by mistake": (onmt(), saved("opt", setting(share_decoder_embeddings=True)), "structure", "must be a copy"),
     "opennmt: a generator bias": (onmt(), saved("generator", alter("bias", lambda bias: bias + 0.01)), "values", r"head\.bias"),
     "opennmt: the embedding not divided": (onmt("gpt2"), saved("model", alter(EMBEDDING + "emb_luts.0.weight", lambda w: w * 192**0.5)), "values", "emb_luts"),
@@ -241,11 +241,11 @@ FAULTS = {
     "yalm: heads rolled under an fp8 cast": (yalm(dtype="fp8"), tensors(alter(YALM + "attn.wq.weight", lambda w: rolled_heads(w.view(torch.uint8)).view(w.dtype))), "values", "wq"),
     "yalm: the head dropped": (yalm(), tensors(remove("model.output.weight")), "values", r"head\.weight"),
     "yalm: half of each head rotated": (yalm(), metadata(setting(rotary_dim="8")), "values", r"rope\.dims"),
-    "yalm: the context not cut to the window": (yalm("mistral-window"), metadata(setting(max_seq_len="128")), "values", "window"),
-    "yalm: scaling dropped": (yalm("llama-llama3"), metadata(setting(dtype="fp16")), "values", "scaling"),
-    "yalm: biases under upstream's dtype": (yalm("qwen2"), metadata(setting(dtype="fp16")), "structure", "no place"),
+    "yalm: the context not cut to the window": (yalm("mistral-window", profile="upstream"), metadata(setting(max_seq_len="128")), "values", "window"),
+    "yalm: scaling dropped": (yalm("llama-llama3"), embedded("ext_config", lambda c: c["layers"][0]["sublayers"][0]["op"]["rope"].update(scaling=None)), "values", "scaling"),
+    "yalm: the extended profile under upstream's dtype": (yalm("qwen2"), metadata(setting(dtype="fp16")), "structure", "lacks the tensor"),
     "yalm: a window on the wrong layer": (yalm("gemma2"), embedded("ext_config", lambda c: c["layers"].insert(0, c["layers"].pop(1))), "values", "window"),
-    "yalm: int8 scales that round all to zero": (yalm(quant="int8"), tensors(coarse_int8), "values", "w2"),
+    "yalm: int8 scales that round all to zero": (yalm(quant="int8"), tensors(coarse_int8), "values", "down"),
     "yalm: a shifted token table": (yalm(), tensors(alter("tokenizer.tokens", lambda table: table.roll(1))), "structure", r"tokenizer\.tokens"),
     "yalm: BOS added": (yalm(), embedded("tokenizer_config", setting(add_bos=True)), "tokens", "place 0"),
     "hf: a shifted embedding": (hf(), tensors(alter("model.embed_tokens.weight", lambda w: w.roll(1, 0))), "values", "embed_tokens"),

@@ -13,7 +13,7 @@ from weightcast.verification import transformers_reference
 from weightcast.verification.distance import distance
 
 NOT_IN_OPENNMT = {"mixtral", "qwen3", "qwen3-moe", "gemma2", "gemma3", "opt-350m", "gpt1", "phi3-longrope"}
-NOT_IN_OPENNMT |= {f"llama-{scaling}" for scaling in ("linear", "dynamic", "llama3", "yarn")}
+NOT_IN_OPENNMT |= {f"llama-{scaling}" for scaling in ("linear", "dynamic", "llama3", "yarn")} | {"mistral-window"}
 OPTIONS = {"trtllm": {"tp": 2, "dtype": "bf16"}, "opennmt": {"dtype": "fp16"}, "yalm": {}, "onnx": {}, "hf": {}}
 MATRIX = [(case, target) for target in OPTIONS for case in CASES if target != "opennmt" or case not in NOT_IN_OPENNMT]
 
@@ -35,8 +35,7 @@ def test_no_clean_export_fails(case, target, tmp_path):
     report = weightcast.verify(out)
     assert statuses(report) | {"logits": "passed"} == dict.fromkeys(report.steps, "passed")
     assert not any(step.not_checked for step in report.steps.values())
-    lost_a_window = any("window is not stored" in limit for limit in report.steps["values"].limits)
-    assert (report.steps["logits"].figures["kl_divergence"] > 0.01) == lost_a_window
+    assert report.steps["logits"].figures["kl_divergence"] < 0.01
 
 
 @pytest.mark.parametrize(

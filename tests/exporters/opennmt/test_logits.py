@@ -5,11 +5,13 @@ import copy
 import numpy as np
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 import weightcast
 from oracles import opennmt
+from support.cli import run
 from support.folders import assert_computes
-from support.models import CASES, IDS, reference_logits, tiny
+from support.models import CASES, CONTEXT, IDS, reference_logits, tiny
 
 REFUSED = {
     "mixtral": "router reads the hidden state before the norm",
@@ -22,10 +24,10 @@ REFUSED = {
     "falcon-rw": "scaled-alibi",
     "olmo": "qkv-clip",
     "nemotron": "relu2",
+    **dict.fromkeys(["mistral-window", "starcoder2"], "sliding-window"),
     **dict.fromkeys(["llama-linear", "llama-dynamic", "llama-llama3", "llama-yarn", "phi3-longrope"], "rope-scaling"),
 }
 TANH_GELU = {"phi", "gemma", "gpt2"}
-WINDOW = 11
 
 
 def exported(source, folder, **options):
@@ -47,29 +49,29 @@ def test_logits(tmp_path, case):
     source = tiny(case)
     logits, warnings = exported(source.path, tmp_path)
     expected = source.logits()
-    assert ("GELU" in warnings, "sliding window" in warnings) == (case in TANH_GELU, case == "mistral-window")
+    assert ("GELU" in warnings) == (case in TANH_GELU)
     if case in TANH_GELU:  # The caveat is small, and is the whole difference.
         np.testing.assert_allclose(logits, expected, atol=1e-2)
         expected = logits_with_erf_gelu(source.module)
-    if case == "mistral-window":
-        assert f"only up to {WINDOW} tokens" in warnings
-        assert np.abs(logits[WINDOW] - expected[WINDOW]).max() > 1e-2
-        logits, expected = logits[:WINDOW], expected[:WINDOW]
     np.testing.assert_allclose(logits, expected, atol=1e-4)
 
 
 CLASSIC = """gptj gpt-neox gpt-neox-sequential falcon-7b falcon-11b falcon-40b bloom mpt cohere glm gpt-bigcode
     starcoder2 stablelm olmo granite granite4""".split()  # noqa: SIM905
+RETURNING = [case for case in (*CLASSIC, "phi") if case != "bloom"]  # Its embedding norm is folded for good.
+FITTING = {
+    "mpt": {"attn_config": {"clip_qkv": None}},
+    "olmo": {"clip_qkv": None},
+    "starcoder2": {"sliding_window": CONTEXT},
+}
 
 
 @pytest.mark.parametrize("case", CLASSIC)
 def test_logits_of_further_families_and_of_what_is_read_back(tmp_path, case):
-    without_clamp = {"mpt": {"attn_config": {"clip_qkv": None}}, "olmo": {"clip_qkv": None}}
-    source = tiny(case, **without_clamp.get(case, {}))
+    source = tiny(case, **FITTING.get(case, {}))
     logits, warnings = exported(source.path, tmp_path, verify=True)
     expected = logits_with_erf_gelu(source.module) if "GELU" in warnings else source.logits()
-    exact = WINDOW if "sliding window" in warnings else len(IDS)
-    np.testing.assert_allclose(logits[:exact], expected[:exact], atol=2e-4)
+    np.testing.assert_allclose(logits, expected, atol=2e-4)
     assert_computes(tmp_path / "m.pt", logits)
 
 
@@ -108,6 +110,39 @@ def test_dropping_rope_scaling_gives_the_unscaled_model(tmp_path):
     logits, warnings = exported(tiny("llama-llama3").path, tmp_path, drop=["rope-scaling"])
     assert "Dropped rope scaling" in warnings
     np.testing.assert_allclose(logits, tiny("llama").logits(), atol=1e-4)
+
+
+def test_dropping_the_window_gives_the_model_without_one(tmp_path):
+    logits, _ = exported(tiny("mistral-window").path, tmp_path, drop=["sliding-window"], verify=True)
+    np.testing.assert_allclose(logits, tiny("mistral").logits(), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("case", "config"),
+    [*((case, FITTING.get(case, {})) for case in RETURNING), ("cohere", {"attention_bias": True})],
+    ids=str,
+)
+def test_the_way_back_to_hf_sheds_the_biases_that_opennmt_needed(tmp_path, case, config):
+    logits, _ = exported(tiny(case, **config).path, tmp_path)
+    weightcast.export(tmp_path / "m.pt", tmp_path / "back", "hf", verify=True)
+    back = AutoModelForCausalLM.from_pretrained(tmp_path / "back", attn_implementation="eager")
+    np.testing.assert_allclose(reference_logits(back, IDS), logits, atol=2e-4)
+    assert case != "cohere" or back.config.model_type == "cohere"
+
+
+@pytest.mark.parametrize("stop_ids", [[2, 0], [0, 7, 2]], ids=str)
+def test_of_several_stop_tokens_one_must_be_chosen(tmp_path, stop_ids):
+    source, out = tiny(eos_token_id=stop_ids).path, tmp_path / "m.pt"
+    refusal = run("export", "opennmt", source, out)
+    assert refusal.code == 2 and "--set eos_token_id=N" in refusal.err and "2 for '<|im_end|>'" in refusal.err
+    for chosen in stop_ids:
+        assert run("export", "opennmt", source, out, "--set", f"eos_token_id={chosen}", "--verify", "--force").code == 0
+        assert weightcast.load(out).generation.stop_ids == (chosen,)
+
+
+def test_an_end_token_that_only_the_tokenizer_names_is_the_stop_token(tmp_path):
+    weightcast.export(tiny(eos_token_id=0).path, tmp_path / "m.pt", "opennmt", verify=True)
+    assert weightcast.load(tmp_path / "m.pt").generation.stop_ids == (2,)
 
 
 def test_an_mlp_that_opennmt_lacks_is_refused(tmp_path):

@@ -121,12 +121,6 @@ def test_a_stop_token_without_a_row_is_refused():
         export(source)
 
 
-def test_a_second_stop_token_is_a_warning():
-    tokens, said = export(changed_copy(generation_config={"eos_token_id": [0, 2]}))
-    assert tokens[2] == "</s>"
-    assert "stops at '<|im_end|>', not at '<|endoftext|>'" in said
-
-
 def test_ordinary_tokens_give_up_opennmts_spellings():
     tokens, _ = export(changed_copy(added_tokens={"</s>": 320, "<blank>": 321, "averyunlikelytoken0": 322}))
     assert len(tokens) == VOCAB
