@@ -80,10 +80,10 @@ def random_model(config=PLAIN, **parts):
     return Model(config, tensors, "memory", **{"tokenizer": _tokenizer(), "generation": Generation(1, (2,))} | parts)
 
 
-def model_for(tokenizer_file):
-    """With a few more embedding rows than tokens."""
+def model_for(tokenizer_file, spare_rows=3):
+    """By default with a few more embedding rows than tokens."""
     tokenizer = find_tokenizer(locate(tokenizer_file))
-    return random_model(replace(PLAIN, embedding=Embedding(tokenizer.size + 3)), tokenizer=tokenizer)
+    return random_model(replace(PLAIN, embedding=Embedding(tokenizer.size + spare_rows)), tokenizer=tokenizer)
 
 
 @functools.cache
