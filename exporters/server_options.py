@@ -47,7 +47,7 @@ def options_files(options: Mapping[str, Any]) -> dict[str, bytes]:
 
 
 def local_folder(path: str) -> tuple[str, list[str]]:
-    """TensorRT-LLM reads only local folders: the one to give it for an export, and the commands that fetch that."""
+    """Consumers read only local folders: the one to give them for an export, and the commands that fetch that."""
     folder = path.rstrip("/")
     if path.startswith("s3://"):
         folder = f"./{posixpath.basename(folder)}"

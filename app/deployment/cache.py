@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from ...canonical.parts.short_conv import ShortConv
 from ...common.arithmetic import ceil_div
 from ...common.errors import UnsupportedError
 from ...common.fields import Fields, count, integer, list_of, text
-from .sizes import language_model_keys
+from .sizes import stored_keys
 
 _CACHE_BYTES, _STATE_BYTES = 2, 4
 
@@ -37,11 +38,18 @@ def size_of(layers: Sequence[LayerCache], tokens: int) -> int:
     return sum(layer.size(tokens) for layer in layers)
 
 
-def layer_caches(model: Model, tp: int) -> list[LayerCache]:
-    """One for each layer. For a model that is known by name only, it is an estimate from the usual keys."""
+def layer_caches(model: Model, tp: int, windows: Sequence[int]) -> list[LayerCache]:
+    """One for each layer. For a model that is known by name only, it is an estimate from the usual keys.
+
+    The server keeps a whole sequence, but for the `windows` that it is given, which it repeats over the layers.
+    """
     if model.is_modelled:
-        return [_of_layer(layer, model.config.hidden_size, tp) for layer in model.config.layers]
-    return _from_keys(language_model_keys(model), tp)
+        caches = [_of_layer(layer, model.config.hidden_size, tp) for layer in model.config.layers]
+    else:
+        caches = _from_keys(stored_keys(model), tp)
+    if not windows:
+        return caches
+    return [cache._replace(window=window) for cache, window in zip(caches, itertools.cycle(windows))]
 
 
 def _of_layer(layer: Layer, hidden_size: int, tp: int) -> LayerCache:
@@ -54,7 +62,7 @@ def _of_layer(layer: Layer, hidden_size: int, tp: int) -> LayerCache:
 def _of_op(op: Op, hidden_size: int, tp: int) -> LayerCache:
     match op:
         case Attention(kv_layer=None):
-            return _keys_and_values(op.kv_heads, op.head_dim, op.window or op.chunk, tp)
+            return _keys_and_values(op.kv_heads, op.head_dim, tp)
         case Attention():
             return LayerCache()
         case LatentAttention():  # Every GPU keeps the whole latent.
@@ -64,9 +72,9 @@ def _of_op(op: Op, hidden_size: int, tp: int) -> LayerCache:
     raise UnsupportedError(f"weightcast cannot count the cache of {type(op).__name__} layers.")
 
 
-def _keys_and_values(kv_heads: int, head_dim: int, window: int | None, tp: int) -> LayerCache:
+def _keys_and_values(kv_heads: int, head_dim: int, tp: int) -> LayerCache:
     """With fewer kv heads than GPUs, each GPU keeps a copy of one."""
-    return LayerCache(2 * ceil_div(kv_heads, tp) * head_dim * _CACHE_BYTES, window)
+    return LayerCache(2 * ceil_div(kv_heads, tp) * head_dim * _CACHE_BYTES)
 
 
 def _from_keys(keys: Fields, tp: int) -> list[LayerCache]:
@@ -75,9 +83,6 @@ def _from_keys(keys: Fields, tp: int) -> list[LayerCache]:
         return [LayerCache((rank + keys.get("qk_rope_head_dim", integer, 0)) * _CACHE_BYTES)] * layers
     kv_heads = keys.get("num_key_value_heads", count, heads)
     head_dim = keys.get("head_dim", integer, 0) or keys.get("hidden_size", count) // heads
-    by_type = {
-        "sliding_attention": _keys_and_values(kv_heads, head_dim, keys.get("sliding_window", integer, None), tp),
-        "linear_attention": LayerCache(),
-    }
+    attention = _keys_and_values(kv_heads, head_dim, tp)
     types = keys.get("layer_types", list_of(text), ("full_attention",) * layers)
-    return [by_type.get(kind, _keys_and_values(kv_heads, head_dim, None, tp)) for kind in types]
+    return [LayerCache() if kind == "linear_attention" else attention for kind in types]

@@ -21,6 +21,8 @@ from .routes import TARGETS, Route, Routes
 from .sizes import RUNTIME_BYTES, Sizes
 
 _MOST_GPUS_TRIED = 128
+_CACHE_PERCENT = 90
+"""What trtllm-serve gives the cache of the memory that the weights and the runtime leave free."""
 
 
 def plan(
@@ -77,8 +79,11 @@ class _Planner:
         return [self._weighed(route, gpus) for route in sorted(self.routes.on(gpus), key=_preference)]
 
     def missing_routes(self, deployments: list[Deployment]) -> Iterator[str]:
-        for name in (name for name in TARGETS if not any(each.route == name for each in deployments)):
-            yield f"There is no {name} route. {self.routes.refusals[name]}"
+        for name in TARGETS:
+            if not any(each.route == name for each in deployments):
+                yield f"There is no {name} route. {self.routes.refusals[name]}"
+            elif name in self.routes.not_kept:
+                yield f"The {name} route does not keep the source's quantisation. {self.routes.not_kept[name]}"
 
     def least_that_fits(self, gpus: Gpus, deployments: list[Deployment]) -> Iterator[str]:
         if not deployments:
@@ -97,11 +102,12 @@ class _Planner:
                 return
 
     def _needed(self, deployment: Deployment) -> int:
-        return deployment.weight_bytes + deployment.overhead_bytes + self.batch * deployment.cache_bytes_per_sequence
+        for_cache = ceil_div(self.batch * deployment.cache_bytes_per_sequence * 100, _CACHE_PERCENT)
+        return deployment.weight_bytes + deployment.overhead_bytes + for_cache
 
     def _weighed(self, route: Route, gpus: Gpus) -> Deployment:
         overhead = RUNTIME_BYTES + self.sizes.activation_bytes(max(self.context, BATCH_TOKENS), self.batch, route.tp)
-        caches = layer_caches(self.model, route.tp)
+        caches = layer_caches(self.model, route.tp, route.windows)
         stages = [
             (weights, caches[layers.start : layers.stop])
             for weights, layers in zip(
@@ -129,7 +135,8 @@ class _Planner:
             tuple(commands_for(route, self.model, self.context, self.batch)),
         )
 
-    def _tokens(self, room: int, layers: list[LayerCache]) -> int:
+    def _tokens(self, free: int, layers: list[LayerCache]) -> int:
+        room = free * _CACHE_PERCENT // 100
         if sequences := max(0, room) // max(1, size_of(layers, self.context)):
             return sequences * self.context
         return bisect.bisect_right(range(1, self.context), room, key=lambda tokens: size_of(layers, tokens))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -12,7 +12,9 @@ from ...canonical.quantization import Ranges
 from ...common.arithmetic import ceil_div
 from ...common.errors import InputError, UnsupportedError
 from ...exporters.base import Exporter
-from ...exporters.hf.pytorch_backend import LISTED
+from ...exporters.hf.pytorch_backend import LISTED, RELEASE, class_of, language_model_keys, served_windows
+from ...exporters.hf.quant.trtllm_loading import objection
+from ...exporters.server_options import windows
 from ...exporters.trtllm.mapping import Mapping, divisors
 from ...exporters.trtllm.quantization import BY_BUILDER
 from ...exporters.trtllm.serving import plugin_faults
@@ -23,10 +25,14 @@ from ..planning import parse_options
 from ..weight_summary import summarize
 from .gpus import Gpus
 from .sizes import Sizes
-from .weights import folder_of, stage_bytes
+from .weights import Folder, folder_of, ranks_of
 
 RouteName = Literal["pytorch", "engine"]
 TARGETS: dict[RouteName, str] = {"pytorch": "hf", "engine": "trtllm"}
+_BLOCKS = {"fp8-block": 128, "nvfp4": 16}
+"""The channels that share a scale, and so must stay on one GPU."""
+_KV_HEAD_ON_ONE_GPU = ("fp8", "fp8-block")
+"""The PyTorch backend copies a kv head's weights to several GPUs, but not these schemes' scales."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,11 @@ class Route:
     """The weights on each GPU, by pipeline stage."""
     is_exact: bool
     caveats: tuple[str, ...]
+    """What the export warns of."""
+    windows: Sequence[int]
+    """Those that the server is given."""
+    config: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """That of a Hugging Face folder."""
 
     @property
     def needs_data(self) -> bool:
@@ -59,10 +70,13 @@ class Routes:
         quantization = replace(model.quantization, ranges=Ranges())
         self._model = replace(model, tokenizer=None, quantization=quantization, source_dtype=model.dtype)
         self._sizes = sizes
+        self._can_calibrate = model.is_modelled and model.tokenizer is not None
         stored, _, _remark = (summarize(model).quantization or "").partition(" (")
         self._own_schemes = tuple(SCHEMES.get(name) or Scheme(name, "", 8) for name in stored.split(", ") if name)
-        self._folders: dict[str | None, tuple[int, tuple[str, ...]] | InputError] = {}
+        self._folders: dict[str | None, Folder | InputError] = {}
         self.refusals: dict[RouteName, str] = {}
+        self.not_kept: dict[RouteName, str] = {}
+        """Why a route has no row with the codes of a quantised source."""
 
     def on(self, gpus: Gpus) -> list[Route]:
         """Each route on all of the GPUs, or on as many of them as it can be split over."""
@@ -74,41 +88,58 @@ class Routes:
 
     def _tried(self, name: RouteName, gpus: Gpus, count: int) -> Iterator[Route]:
         exporter = registry.exporter(TARGETS[name])
+        make = self._engine if name == "engine" else self._pytorch
+        found: set[tuple[tuple[Scheme, ...], int]] = set()
         for flags, schemes in self._schemes(exporter):
+            reasons = []
             for tp in reversed(divisors(count)):
                 try:
                     _refuse_without_kernels(name, schemes, gpus)
-                    make = self._engine if name == "engine" else self._pytorch
-                    yield make(exporter, flags, schemes, tp, count // tp)
+                    if (schemes, tp) not in found:  # What can be kept is not rounded anew.
+                        yield make(exporter, flags, schemes, tp, count // tp)
+                        found.add((schemes, tp))
                 except InputError as error:
+                    reasons.append(str(error))
                     self.refusals.setdefault(name, str(error))
+            if flags.get("quant") == "keep" and not found:
+                self.not_kept[name] = reasons[0]
+            elif flags.get("quant") == "keep":
+                self.not_kept.pop(name, None)
 
     def _schemes(self, exporter: Exporter[Any]) -> Iterator[tuple[dict[str, Any], tuple[Scheme, ...]]]:
-        """The source's own form first, then 16 bits, then every scheme that the target writes."""
+        """The source's own form, unless that would round an adapter away; then 16 bits; then the target's schemes."""
         dtype = {"dtype": "bf16"} if self._model.dtype == F32 else {}
-        if self._own_schemes:
+        is_quantised = bool(self._own_schemes or self._model.quantization.base)
+        if self._own_schemes and not self._model.origin.loras:
             yield {"quant": "keep"}, self._own_schemes
-        yield dtype | ({"quant": "none"} if self._own_schemes else {}), ()
+        yield dtype | ({"quant": "none"} if is_quantised else {}), ()
         quant = next(field for field in dataclasses.fields(exporter.options) if field.name == "quant")
         for name in (name for name in quant.metadata["choices"] if name in SCHEMES):
-            if (SCHEMES[name],) != self._own_schemes:
+            if self._can_calibrate or not SCHEMES[name].needs_data:
                 yield dtype | {"quant": name}, (SCHEMES[name],)
+
+    def _judged(self, exporter: Exporter[Any], options: Any) -> tuple[Model, list[str]]:
+        """The model as the target sees it, and the warnings that the target adds before it plans."""
+        model = exporter.prepare(self._model, options)
+        added = [warning for warning in model.warnings if warning not in self._model.warnings]
+        return model, [*added, *exporter.judge(model, options)]
 
     def _engine(
         self, exporter: Exporter[Any], flags: dict[str, Any], schemes: tuple[Scheme, ...], tp: int, pp: int
     ) -> Route:
-        model = self._model
         flags = {"tp": tp, "pp": pp, **flags}
         options = parse_options(exporter, flags)
-        caveats = tuple(exporter.judge(model, options))
+        model, warnings = self._judged(exporter, options)
         for fault in plugin_faults(model.config):
             raise UnsupportedError(fault)
-        stored = on_gpu = stage_bytes(model, exporter, options)
+        ranks = ranks_of(model, exporter, options)
+        stored = on_gpu = ranks.stage_bytes
         if rounded_later := next((scheme for scheme in schemes if scheme.name in BY_BUILDER), None):
             stages = Mapping(tp=1, pp=pp).stages(len(model.config.layers))
             saved = (self._sizes.matrix_parameters(stage) * (16 - rounded_later.bits) / 8 / tp for stage in stages)
             on_gpu = [int(size - less) for size, less in zip(stored, saved, strict=True)]
-        return Route("engine", tp, pp, flags, schemes, max(stored), on_gpu, rounded_later is None, caveats)
+        caveats, is_exact = (*warnings, *ranks.warnings), rounded_later is None
+        return Route("engine", tp, pp, flags, schemes, max(stored), on_gpu, is_exact, caveats, windows(model.config))
 
     def _pytorch(
         self, exporter: Exporter[Any], flags: dict[str, Any], schemes: tuple[Scheme, ...], tp: int, pp: int
@@ -121,20 +152,30 @@ class Routes:
                 self._folders[quant] = error
         if isinstance(folder := self._folders[quant], InputError):
             raise folder
-        self._sizes.refuse_split(tp, pp, whole_kv_heads=any(scheme.name == "fp8" for scheme in schemes))
-        (total, caveats), layers = folder, self._sizes.layers
+        names, config = [scheme.name for scheme in schemes], folder.config
+        whole_kv_heads = class_of(config) == "Phi3ForCausalLM" or any(name in _KV_HEAD_ON_ONE_GPU for name in names)
+        self._sizes.refuse_split(tp, pp, whole_kv_heads, block=max((_BLOCKS.get(name, 1) for name in names), default=1))
+        total, layers = folder.weight_bytes, self._sizes.layers
         shares = [ceil_div(total * len(stage), layers * tp) for stage in Mapping(tp=1, pp=pp).stages(layers)]
-        return Route("pytorch", tp, pp, flags, schemes, total, shares, tp * pp == 1, caveats)
+        caveats, sizes = tuple(folder.warnings), served_windows(self._model, config)
+        return Route("pytorch", tp, pp, flags, schemes, total, shares, tp * pp == 1, caveats, sizes, config)
 
-    def _folder(self, exporter: Exporter[Any], flags: dict[str, Any]) -> tuple[int, tuple[str, ...]]:
+    def _folder(self, exporter: Exporter[Any], flags: dict[str, Any]) -> Folder:
         options = parse_options(exporter, flags)
-        model = exporter.prepare(self._model, options)
-        caveats = tuple(exporter.judge(model, options))
-        total, classes = folder_of(model, exporter, options)
-        if LISTED.isdisjoint(classes):
-            name = classes[0] if classes else "this model's class"
-            raise UnsupportedError(f"TensorRT-LLM's PyTorch backend does not list {name}.")
-        return total, caveats
+        model, warnings = self._judged(exporter, options)
+        folder = folder_of(model, exporter, options)
+        _refuse_unloadable(folder)
+        return folder._replace(warnings=[*warnings, *folder.warnings])
+
+
+def _refuse_unloadable(folder: Folder) -> None:
+    """The backend goes by what a folder declares, and takes only some declarations of a scheme that it has."""
+    if (name := class_of(folder.config)) not in LISTED:
+        raise UnsupportedError(f"The PyTorch backend of TensorRT-LLM {RELEASE} does not list {name or 'its class'}.")
+    if reason := objection(folder.config, folder.modelopt_config):
+        raise UnsupportedError(reason)
+    if "full_attention" in language_model_keys(folder.config).section("rope_parameters"):
+        raise UnsupportedError(f"TensorRT-LLM {RELEASE} does not read rope_parameters by layer type.")
 
 
 def _refuse_without_kernels(route: RouteName, schemes: tuple[Scheme, ...], gpus: Gpus) -> None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ...canonical.config import Config
 from ...canonical.model import Model
 from ...canonical.parts.attention import Attention
 from ...canonical.parts.experts import Experts
@@ -11,16 +13,16 @@ from ...canonical.parts.latent_attention import LatentAttention
 from ...canonical.parts.mlp import Mlp
 from ...common.errors import UnsupportedError
 from ...common.fields import Fields, count, integer
+from ...exporters.hf.pytorch_backend import language_model_keys
 
 RUNTIME_BYTES = 1_500_000_000
 """An estimate of what CUDA, NCCL and the runtime take on each GPU."""
+_WIDTH_KEYS = ("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size")
 
 
-def language_model_keys(model: Model) -> Fields:
-    """From the config of a model that is known by name only."""
-    whole = Fields(model.checkpoint.config if model.checkpoint else {}, "The model's config")
-    inner = (whole.section(key) for key in ("text_config", "llm_config", "language_config"))
-    return next((section for section in inner if section.values), whole)
+def stored_keys(model: Model) -> Fields:
+    """Those of the language model, from the config of a model that is known by name only."""
+    return language_model_keys(model.checkpoint.config if model.checkpoint else {})
 
 
 @dataclass(frozen=True)
@@ -31,8 +33,11 @@ class Sizes:
     """The channels that one token passes through in an MLP, or in all of its active experts."""
     heads: int
     kv_heads: int
+    head_dim: int
     vocabulary: int
     context: int
+    split_widths: frozenset[int]
+    """Of the sides of matrices that tensor parallelism cuts: each MLP's and expert's, and all heads' together."""
     matrices: tuple[int, ...] = ()
     """For each layer of a modelled family, the parameters that a quantiser rounds."""
 
@@ -46,7 +51,11 @@ class Sizes:
         widths = [mlp.width for mlp in config.find_all(Mlp)]
         widths += [experts.active * experts.expert.width for experts in config.find_all(Experts)]
         attention, latent = config.find(Attention), config.find(LatentAttention)
-        heads = attention.heads if attention else latent.heads if latent else 1
+        heads, kv_heads, head_dim = 1, 1, 1
+        if attention:
+            heads, kv_heads, head_dim = attention.heads, attention.kv_heads, attention.head_dim
+        elif latent:
+            heads, kv_heads, head_dim = latent.heads, latent.heads, latent.value_dim
         matrices = {
             layer: sum(
                 spec.shape[0] * spec.shape[1]
@@ -60,25 +69,31 @@ class Sizes:
             config.hidden_size,
             max(widths, default=0),
             heads,
-            attention.kv_heads if attention else heads,
+            kv_heads,
+            head_dim,
             config.vocab_size,
             config.context,
+            frozenset(_split_widths(config)),
             tuple(matrices[layer] for layer in config.layers),
         )
 
     @classmethod
     def _by_name(cls, model: Model) -> Sizes:
-        keys = language_model_keys(model)
+        keys = stored_keys(model)
         hidden, heads = keys.get("hidden_size", count), keys.get("num_attention_heads", count)
         in_experts = keys.get("moe_intermediate_size", integer, 0) * keys.get("num_experts_per_tok", integer, 0)
+        head_dim = keys.get("v_head_dim", integer, 0) or keys.get("head_dim", integer, 0) or hidden // heads
+        widths = [heads * head_dim, *(keys.get(key, integer, 0) for key in _WIDTH_KEYS)]
         return cls(
             keys.get("num_hidden_layers", count),
             hidden,
             max(keys.get("intermediate_size", integer, 4 * hidden), in_experts),
             heads,
             keys.get("num_key_value_heads", count, heads),
+            head_dim,
             keys.get("vocab_size", count),
             keys.get("max_position_embeddings", count),
+            frozenset(filter(None, widths)),
         )
 
     def matrix_parameters(self, layers: range) -> int:
@@ -90,10 +105,24 @@ class Sizes:
             2 * tokens * (4 * self.hidden + (3 * self.widest_mlp + 4 * self.hidden) // tp) + 4 * batch * self.vocabulary
         )
 
-    def refuse_split(self, tp: int, pp: int, whole_kv_heads: bool) -> None:
-        """What the PyTorch backend asks of a split. With `whole_kv_heads` it cannot copy a kv head to several GPUs."""
+    def refuse_split(self, tp: int, pp: int, whole_kv_heads: bool, block: int) -> None:
+        """What the PyTorch backend asks of a split.
+
+        With `whole_kv_heads` it cannot copy a kv head to several GPUs. `block` channels share a scale: where a cut
+        falls among them, a dense layer fails to load, and experts load with the wrong scales.
+        """
         shares_kv_heads = self.kv_heads % tp == 0 or (tp % self.kv_heads == 0 and not whole_kv_heads)
         if self.heads % tp or not shares_kv_heads or pp > self.layers:
             raise UnsupportedError(
                 f"{self.layers} layers of {self.heads} heads cannot be split by tp {tp} and pp {pp}."
             )
+        widths = (*self.split_widths, max(self.kv_heads, tp) * self.head_dim)
+        if tp > 1 and (cut := [width for width in widths if width % (block * tp)]):
+            raise UnsupportedError(f"At tp {tp}, a width must be a multiple of {block * tp}, and {min(cut)} is not.")
+
+
+def _split_widths(config: Config) -> Iterator[int]:
+    yield from (mlp.width for mlp in config.find_all(Mlp))
+    yield from (attention.heads * attention.head_dim for attention in config.find_all(Attention))
+    for latent in config.find_all(LatentAttention):
+        yield from (latent.heads * latent.head_dim, latent.heads * latent.value_dim)

@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import itertools
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
 from ...canonical.model import Model
 from ...canonical.parts.base import distinct
 from ...exporters.base import Exporter
+from ...exporters.hf.quant.trtllm_loading import MODELOPT_FILE
 from ...exporters.trtllm.mapping import Mapping
 from ...runtime_formats.plan import OutputFile
 from ...tensors.tensor import Tensor
@@ -22,8 +24,15 @@ _FEW_LAYERS = 3
 
 class Folder(NamedTuple):
     weight_bytes: int
-    classes: list[str]
-    """The `architectures` of its config."""
+    config: dict[str, Any]
+    modelopt_config: dict[str, Any] | None
+    warnings: Sequence[str]
+
+
+class Ranks(NamedTuple):
+    stage_bytes: list[int]
+    """For each pipeline stage, the weights of its fullest rank."""
+    warnings: Sequence[str]
 
 
 def folder_of(model: Model, exporter: Exporter[Any], options: Any) -> Folder:
@@ -34,18 +43,18 @@ def folder_of(model: Model, exporter: Exporter[Any], options: Any) -> Folder:
         return _planned_folder(model, exporter, options)
     before = len(layers) - alike
     one, two = (_planned_folder(_first_layers(model, before + each), exporter, options) for each in (1, 2))
-    return Folder(_extended(one.weight_bytes, two.weight_bytes, alike), two.classes)
+    return two._replace(weight_bytes=_extended(one.weight_bytes, two.weight_bytes, alike))
 
 
-def stage_bytes(model: Model, exporter: Exporter[Any], options: Any) -> list[int]:
-    """For each pipeline stage of a TensorRT-LLM checkpoint, the weights of its fullest rank."""
+def ranks_of(model: Model, exporter: Exporter[Any], options: Any) -> Ranks:
+    """A TensorRT-LLM checkpoint."""
     config, stages = model.config, options.pp
     forms = {tuple(spec.shape for spec in layer.tensors(config.hidden_size)) for layer in distinct(config.layers[1:])}
     if len(forms) > 1 or len(config.layers) <= _FEW_LAYERS * stages:
         return _planned_stages(model, exporter, options)
     one, two = (_planned_stages(_first_layers(model, each * stages), exporter, options) for each in (1, 2))
     layers = map(len, Mapping(tp=1, pp=stages).stages(len(config.layers)))
-    return list(map(_extended, one, two, layers))
+    return two._replace(stage_bytes=list(map(_extended, one.stage_bytes, two.stage_bytes, layers)))
 
 
 def _extended(with_one: int, with_two: int, layers: int) -> int:
@@ -53,14 +62,21 @@ def _extended(with_one: int, with_two: int, layers: int) -> int:
 
 
 def _planned_folder(model: Model, exporter: Exporter[Any], options: Any) -> Folder:
-    files = exporter.plan(model, options, "folder").files
-    config = json.loads(cast(bytes, files[0].segments[0]))
-    return Folder(sum(map(_tensor_bytes, files)), config.get("architectures") or [])
+    plan = exporter.plan(model, options, "folder")
+    configs = {
+        file.name: json.loads(cast(bytes, file.segments[0]))
+        for file in plan.files
+        if file.name in ("config.json", MODELOPT_FILE)
+    }
+    return Folder(
+        sum(map(_tensor_bytes, plan.files)), configs["config.json"], configs.get(MODELOPT_FILE), plan.warnings
+    )
 
 
-def _planned_stages(model: Model, exporter: Exporter[Any], options: Any) -> list[int]:
-    ranks = list(filter(None, map(_tensor_bytes, exporter.plan(model, options, "checkpoint").files)))
-    return [max(ranks[first : first + options.tp]) for first in range(0, len(ranks), options.tp)]
+def _planned_stages(model: Model, exporter: Exporter[Any], options: Any) -> Ranks:
+    plan = exporter.plan(model, options, "checkpoint")
+    ranks = list(filter(None, map(_tensor_bytes, plan.files)))
+    return Ranks([max(ranks[first : first + options.tp]) for first in range(0, len(ranks), options.tp)], plan.warnings)
 
 
 def _tensor_bytes(file: OutputFile) -> int:

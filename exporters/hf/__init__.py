@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import shlex
 from dataclasses import dataclass
 
 from ...canonical.features import FEATURES
@@ -15,9 +16,11 @@ from ...tensors import dtypes
 from ...tensors.dtypes import BF16, F16, DType
 from ..base import Exporter, option
 from ..schemes import UNCALIBRATED_CACHE, QuantOptions, kv_scales, parse_scheme
+from ..server_options import local_folder
 from ..travel import is_tokenizer_file
 from .as_stored import as_stored
 from .form import prepare, refuse_mlx_towers, stored_form
+from .pytorch_backend import serve_commands, server_files
 from .quant.choice import keeps
 from .quant.headers import header_metadata
 from .quant.keep import keep
@@ -25,7 +28,7 @@ from .quant.layouts import KV_CACHE_SCHEMES
 from .quant.rounding import quantize
 from .respelled import config_file, fit, respelled
 from .shards import weight_files
-from .usage import loading_code, usage
+from .usage import loading_code
 
 __all__ = ["EXPORTER", "config_file", "fit"]
 
@@ -74,20 +77,27 @@ def plan(model: Model, options: HfOptions, name: str) -> Plan:
     has_tokenizer = any(map(is_tokenizer_file, contents.files))
     notes = [] if has_tokenizer else ["The source has no tokenizer, so none is written. --tokenizer PATH adds one."]
     config = portable_config(contents.config)
-    loader = ["python", "-c", loading_code(config, contents.files)]
     # Python reads Infinity, which some configs hold.
     files = {"config.json": (json.dumps(config, indent=2, default=str) + "\n").encode(), **contents.files}
+    files |= server_files(model, config)
     chosen = {"dtype": dtypes.name_of(dtype), "form": "stored" if checkpoint else "respelled"}
     if is_kept:
         chosen["quant"] = "keep"
     if model.checkpoint and model.checkpoint.is_wrapper:
         chosen["modalities"] = "all" if checkpoint else "text"
+
+    def usage(path: str) -> list[str]:
+        if contents.is_for_trtllm:
+            return serve_commands(path, model, config)
+        folder, fetch = local_folder(path)
+        return [*fetch, shlex.join(["python", "-c", loading_code(config, contents.files), folder])]
+
     return Plan(
         [
             *(OutputFile(path, [data]) for path, data in files.items()),
             *weight_files(contents.take_rounded(), options.max_shard_size, header_metadata(model) if is_kept else {}),
         ],
-        lambda path: usage(contents.command or loader, path),
+        usage,
         warnings=contents.warnings,
         notes=[*notes, *contents.notes],
         chosen=chosen,

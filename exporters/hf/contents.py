@@ -24,8 +24,8 @@ class Contents:
     """What each tensor is, if the model is modelled."""
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    command: list[str] | None = None
-    """What takes the folder's path as its last argument, if transformers does not."""
+    is_for_trtllm: bool = False
+    """Whether the export prints a trtllm-serve line, and not one for transformers."""
 
     def take_rounded(self) -> Iterator[tuple[str, Tensor]]:
         """Hands the tensors over, and keeps none."""

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...canonical.model import Model
-from ...common.fields import Fields, boolean, count, integer, list_of, text
+from ...common.fields import Fields, boolean, count, list_of, text
 from ..server_options import SERVER_FILE, cache_options, local_folder, options_files, repeating_windows, windows
 
 RELEASE = "1.3.0rc3"
@@ -48,8 +48,8 @@ def served_windows(model: Model, config: Mapping[str, Any]) -> list[int]:
 
 
 def _windows_by_name(keys: Fields) -> list[int]:
-    window = keys.get("sliding_window", integer, None)
-    if not window or not keys.get("use_sliding_window", boolean, True):
+    window = keys.raw("sliding_window")
+    if not (isinstance(window, int) and window > 0) or not keys.get("use_sliding_window", boolean, True):
         return []
     context = keys.get("max_position_embeddings", count, window + 1)
     if kinds := keys.get("layer_types", list_of(text), ()):

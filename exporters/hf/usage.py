@@ -1,10 +1,8 @@
-"""The commands that try an exported folder."""
+"""The Python line that tries an exported folder."""
 
 from __future__ import annotations
 
-import posixpath
-import shlex
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ..travel import is_tokenizer_file
@@ -16,14 +14,6 @@ _EMBED = (
     "import sys, sentence_transformers; "
     'print(sentence_transformers.SentenceTransformer(sys.argv[1]{}).encode("Once upon a time"))'
 )
-
-
-def usage(command: Sequence[str], path: str) -> list[str]:
-    """`command` takes a local folder as its last argument, so one in object storage is fetched first."""
-    if "://" not in path:
-        return [shlex.join([*command, path])]
-    local = "./" + posixpath.basename(path.rstrip("/"))
-    return [shlex.join(["aws", "s3", "sync", path, local]), shlex.join([*command, local])]
 
 
 def loading_code(config: Mapping[str, Any], files: Collection[str]) -> str:

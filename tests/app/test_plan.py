@@ -10,6 +10,9 @@ from support.models import CORPUS, tiny
 from weightcast.engines.native import NativeSession
 
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "head_dim": 64, "num_hidden_layers": 7}
+LATENT_BLOCKS = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 2, "num_hidden_layers": 7}
+LATENT_BLOCKS |= dict.fromkeys(("intermediate_size", "moe_intermediate_size", "q_lora_rank", "kv_lora_rank"), 128)
+LATENT_BLOCKS |= dict.fromkeys(("qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"), 64)
 TOKENS = {"context": 100, "batch": 3}
 
 
@@ -36,12 +39,12 @@ def test_the_printed_exports_have_the_promised_sizes(case, gpus, tmp_path, monke
 
 @pytest.mark.parametrize("is_quantised", [False, True])
 def test_a_folder_with_a_dense_layer_before_its_experts_has_the_promised_size(is_quantised, tmp_path):
-    source = tiny("deepseek-v3", dtype="bfloat16", num_hidden_layers=7).path
+    source = tiny("deepseek-v3", dtype="bfloat16", **LATENT_BLOCKS).path
     if is_quantised:
         source = weightcast.export(source, tmp_path / "source", "hf", quant="fp8-block").output
     deployments = weightcast.plan(source, "H100", **TOKENS).deployments
     folders = [each for each in deployments if each.route == "pytorch" and "--calibrate" not in each.commands[0]]
-    assert {each.scheme for each in folders} >= {"16 bits", "fp8"}
+    assert {each.scheme for each in folders} >= {"16 bits", "fp8-block"}
     for each in folders:
         _, *flags = shlex.split(each.commands[0])[4:]
         assert run("export", "hf", source, tmp_path / "out", *flags, "--force").code == 0
@@ -82,7 +85,7 @@ def test_the_most_faithful_that_fits_is_recommended():
     roomy = weightcast.plan(source, "H100", **TOKENS)
     best = roomy.recommended
     assert (best.route, best.scheme) == ("pytorch", "16 bits")
-    needed = best.weight_bytes + best.overhead_bytes + 3 * best.cache_bytes_per_sequence
+    needed = best.weight_bytes + best.overhead_bytes + 3 * best.cache_bytes_per_sequence / 0.9 + 2
     assert weightcast.plan(source, f"{needed / 1e9 + 1e-9:.9f}GB-hopper", **TOKENS).recommended.scheme == "16 bits"
     assert weightcast.plan(source, f"{needed / 1e9 - 1e-6:.9f}GB-hopper", **TOKENS).recommended.scheme.startswith("fp8")
     assert "fp8" not in json.dumps(weightcast.plan(source, "A100", **TOKENS).to_dict())

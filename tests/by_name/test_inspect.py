@@ -22,7 +22,7 @@ PUBLISHED = {
     "openai--gpt-oss-20b": (21, 4, True),
     "meta-llama--Llama-4-Scout-17B-16E-Instruct": (109, 18, True),
     "MiniMaxAI--MiniMax-M2.5": (229, 11, True),
-    "Qwen--Qwen3-VL-8B-Instruct": (9, 9, False),
+    "Qwen--Qwen3-VL-8B-Instruct": (9, 9, True),
 }
 """Billions of parameters, in all and for each token, and whether TensorRT-LLM's PyTorch backend lists the class."""
 SLOW = ("deepseek-ai--DeepSeek-V3", "nvidia--Qwen3-235B-A22B-NVFP4", "Qwen--Qwen3.5-35B-A3B")
@@ -44,10 +44,10 @@ def test_a_mixture_with_vision_that_is_known_by_name(tmp_path):
     assert (found.size, found.dtypes) == (weight_bytes(tmp_path), {"bf16": found.parameters})
     assert (found.parts["vision"], found.parts["experts"]) == (2 * module.model.visual.num_parameters(), 2 * experts)
     assert sum(found.parts.values()) == found.size
-    assert (found.sizes["layers"], found.sizes["experts"], found.trtllm_pytorch_backend) == (4, 4, False)
+    assert (found.sizes["layers"], found.sizes["experts"], found.trtllm_pytorch_backend) == (4, 4, True)
     assert [target for target, each in found.targets.items() if each.verdict != "refused"] == ["hf"]
     shown = run("inspect", tmp_path).out
-    assert all(word in shown for word in ("by name", "vision", "active", "does not list"))
+    assert all(word in shown for word in ("by name", "vision", "active", "lists"))
 
 
 def test_active_parameters_of_a_modelled_mixture():

@@ -13,7 +13,7 @@ import weightcast
 from support.cli import run
 from support.folders import GONE, copied, edit_json, refusal
 from support.models import tiny
-from weightcast.exporters.hf.usage import usage
+from weightcast.exporters.server_options import local_folder
 
 SECRET = "hf_not_a_real_token"
 FORMS = {"modelled": {}, "respelled": {"model_type": GONE}, "by name": {"model_type": "nova9"}}
@@ -168,5 +168,5 @@ def test_the_printed_line_fits_the_model_and_its_place(tmp_path):
     report = weightcast.export(folder, tmp_path / "out", "hf")
     assert "SentenceTransformer" in report.usage[0] and "text-generation" not in report.usage[0]
     assert [file.name for file in report.files if "/" in file.name] == ["1_Pooling/config.json"]
-    fetch, load = map(shlex.split, usage(["python"], "s3://bucket/my model/"))
-    assert (fetch[-2:], load) == (["s3://bucket/my model/", "./my model"], ["python", "./my model"])
+    local, (fetch,) = local_folder("s3://bucket/my model/")
+    assert (shlex.split(fetch)[-2:], local) == (["s3://bucket/my model/", "./my model"], "./my model")

@@ -88,7 +88,7 @@ def declare(contents: Contents, example: Parts, excluded: Exclusions, kv_cache: 
     """
     if example.scheme in _ALGORITHMS:
         contents.files[MODELOPT_FILE] = json_bytes(_modelopt_side_file(example.scheme, excluded, kv_cache))
-        contents.command = ["trtllm-serve"]
+        contents.is_for_trtllm = True
     if example.scheme == "nvfp4":
         contents.config["quantization_config"] = _modelopt_nvfp4(excluded, kv_cache)
         contents.notes.append(

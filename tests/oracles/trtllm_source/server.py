@@ -46,5 +46,6 @@ def _settings(arguments):
     return {
         "ranks": arguments.parallel_config.world_size,
         "max_batch_size": arguments.max_batch_size,
+        "reuses_blocks": arguments.kv_cache_config.enable_block_reuse,
         "windows": arguments.kv_cache_config.max_attention_window or [],
     }
