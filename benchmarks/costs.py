@@ -52,6 +52,8 @@ def costs(bench: Bench, name: str, pool: Executor) -> None:
     for target, options in EXPORTS:
         bench.clear()
         out = bench.out / ("model" if target in ("hf", "trtllm") else f"model.{target}")
+        if (name, options.get("quant")) == (SMOLLM2, "fp8-block"):
+            continue  # Its width of 576 is not whole blocks.
         weightcast.export(source, out, target, **options)
         session, divergence, agreement = RoundedSession(weightcast.load(out), pool), 0.0, 0.0
         for row, truth in zip(ids, truths, strict=True):

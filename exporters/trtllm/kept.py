@@ -120,8 +120,6 @@ def fused_parts(matrices: Sequence[Tensor]) -> Parts | None:
     """Those of the matrices joined by rows, or None if they are floats. Changed values are rounded again."""
     if not any(isinstance(each, OnGrid) for each in ancestry(matrices)):
         return None
-    if len({matrix.columns for matrix in matrices}) > 1:
-        raise refusal("it has no quantised layer for latent attention")
     pieces = [parts_of(each) if is_view_of_quantized(each) else _rounded_again(each) for each in _pieces(matrices)]
     if not (parts := _joined(pieces)):
         raise refusal(f"{concat(matrices).label} does not have the one scheme and scale that its fused layer takes")

@@ -15,7 +15,7 @@ from oracles.quantizers import made
 from support.cli import run
 from support.folders import copied, edit_json, edit_tensors
 from support.models import IDS, tiny
-from support.quantized import assert_same_bits, config_of, tensors_in
+from support.quantized import adapter_for, assert_same_bits, config_of, tensors_in
 from weightcast.runtime_formats.quantized.module_names import without_holder
 
 FP8 = {"num_bits": 8, "type": "float", "strategy": "tensor"}
@@ -44,6 +44,14 @@ def test_one_that_changes_float_weights_is_kept_or_refused_by_name(name, tmp_pat
         assert result.code == 2 and declared["quant_method"] in result.err
         assert "--set quantization_config=null" in result.err
         assert run(*command, "--set", "quantization_config=null", "--dry-run").code == 0
+
+
+def test_an_adapter_is_not_merged_into_weights_that_are_rounded_at_run_time(tmp_path):
+    source = copied(tmp_path, quantization_config=CHANGING_WEIGHTS["bitnet"])
+    module = "model.layers.0.mlp.up_proj"
+    adapter_for(tmp_path / "lora", {module: tensors_in(source)[f"{module}.weight"].shape})
+    with pytest.raises(weightcast.UnsupportedError, match="bitnet"):
+        weightcast.export(source, tmp_path / "out", "hf", lora=tmp_path / "lora")
 
 
 @pytest.mark.parametrize("name", OF_THE_CACHE)

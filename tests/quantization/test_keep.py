@@ -207,7 +207,7 @@ def test_ranks_compute_what_the_source_does(maker, settings, tp, tmp_path):
     ],
 )
 def test_ranks_refuse_what_they_cannot_keep_and_the_advice_works(name, reason, tmp_path):
-    with pytest.raises(weightcast.UnsupportedError, match=f"{reason}.*quant.{1, 2}none"):
+    with pytest.raises(weightcast.UnsupportedError, match=f"{reason}.*quant.*none"):
         weightcast.export(made(name)[0], tmp_path, "trtllm", quant="keep")
     assert "dequantised" in weightcast.export(made(name)[0], tmp_path, "trtllm", quant="none").warning_codes
 

@@ -64,7 +64,7 @@ def test_weights_are_those_that_the_maker_reads(name, tmp_path):
 @pytest.mark.parametrize("recipe", ["tensor", "channel", "block"])
 def test_modelopt_with_only_its_side_file(recipe, tmp_path):
     folder = shutil.copytree(modelopt_folder(recipe), tmp_path / "source")
-    weightcast.export(folder, tmp_path / "declared", target="hf")
+    weightcast.export(folder, tmp_path / "declared", target="hf", quant="none")
     written = {name: weight.numpy() for name, weight in load_file(tmp_path / "declared" / "model.safetensors").items()}
     for name, weight in load_file(folder / "simulated.safetensors").items():
         # Its simulation multiplies where its exporter divides, so the two may round a near tie differently.
@@ -91,7 +91,7 @@ def test_fp8_with_inverse_scales_gives_the_logits_of_its_scaled_weights(tmp_path
     folder, expected = made("fp8-blocks")
     reference = copy.deepcopy(tiny(dtype="bfloat16", **SIZES).module)
     reference.load_state_dict({name: torch.tensor(weight) for name, weight in expected.items()}, strict=False)
-    weightcast.export(folder, tmp_path / "out", target="hf", dtype="fp32")
+    weightcast.export(folder, tmp_path / "out", target="hf", dtype="fp32", quant="none")
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     np.testing.assert_allclose(reference_logits(exported, IDS), reference_logits(reference, IDS), atol=1e-4)
 
@@ -107,7 +107,7 @@ def test_every_target_takes_them(name, target, out, options, tmp_path):
 
 
 def test_the_default_dtype_is_that_of_the_unquantised_tensors(tmp_path):
-    assert weightcast.export(made("awq")[0], tmp_path / "out", target="hf").options["dtype"] == "bf16"
+    assert weightcast.export(made("awq")[0], tmp_path / "out", target="hf", quant="none").options["dtype"] == "bf16"
 
 
 def test_stacked_experts(tmp_path):

@@ -29,7 +29,7 @@ class _OnTheCpu(TorchFunctionMode):
 def _built(folder, mapping):
     _ipc_utils.cudart.cudaDeviceCanAccessPeer = lambda *devices: (_ipc_utils.cudart.cudaError_t.cudaSuccess, 0)
     alone = mock.patch.object(AllReduce, "__init__", lambda self, **_: torch.nn.Module.__init__(self))
-    with _OnTheCpu(), alone, mock.patch.object(torch.cuda, "current_device", lambda: "cpu"):
+    with _OnTheCpu(), alone:
         loader = HfCheckpointLoader()
         config = loader.load_config(checkpoint_dir=folder, mapping=mapping)
         yield loader, config, AutoModelForCausalLM.from_config(config)
