@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
+
+import msgspec
 
 from ..canonical.model import Model
 from ..canonical.quantization import Ranges
@@ -38,24 +40,28 @@ class Measuring:
         if isinstance(options, QuantOptions) and options.calibrate and model.is_modelled:
             self._read(options.calibrate, options.calibrate_tokens)
 
-    def _read(self, path: str, most_tokens: int) -> None:
+    def _read(self, source: str | tuple[Any, ...], most_tokens: int) -> None:
         from ..calibration import Calibration
         from ..calibration.sample import read_sample
+        from ..engines.user_text import UserText
 
-        sample = read_sample(path, self.model, most_tokens)
+        text = UserText(source, "--calibrate")
+        sample = read_sample(text, self.model, most_tokens)
         self._calibration = Calibration(self.model, sample)
         ranges = Ranges(self._calibration.ranges)
         self.model = replace(self.model, quantization=replace(self.model.quantization, ranges=ranges))
         self.chosen = {"calibration": {"sha256": sample.sha256, "tokens": sample.tokens}}
+        if not isinstance(source, str):
+            self.chosen["calibrate"] = None  # The user's texts are not for publishing.
         if sample.tokens < min(FEW_TOKENS, most_tokens):
-            message = f"{path} has only {sample.tokens} tokens, so larger activations will be clipped. Give more text."
+            message = f"{text} has only {sample.tokens} tokens, so larger activations will be clipped. Give more text."
             self.warnings.append(Coded("little-calibration-data", message))
 
     def measure(self, plan: Plan, job: Job, threads: int | None, progress: Any) -> list[str]:
         """Find every number that the plan waits for, and return notes. A `progress` may have a `calibrating` method."""
         notes, threads = [], threads or usable_cores()
         if calibration := self._calibration:
-            inputs = asdict(replace(job, target="", options={}))
+            inputs = msgspec.to_builtins(msgspec.structs.replace(job, target="", options={}))
             identity = None if self.model.origin.in_memory else json.dumps(inputs)
             calibration.run(identity, threads, getattr(progress, "calibrating", None))
             if done := calibration.resumed_after:

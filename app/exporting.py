@@ -4,35 +4,24 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from ..canonical.model import Model
-from ..common.coded import Coded, code_of
-from ..common.errors import VerificationError
+from msgspec import structs
+
+from ..common.coded import code_of
+from ..common.texts import Texts
 from ..jobs.destinations import destination_for
-from ..jobs.writer import Progress, write
+from ..jobs.writer import Progress
 from ..runtime_formats.manifest import FileRecord, Manifest
-from ..storage.location import Location
-from ..tensors import kernels
-from ..version import __version__
 from . import registry
-from .calibrating import Measuring
+from .export_steps import ExportJob, Request, plan_job, reusable_output, settle_output, write_job
 from .loading import Adapters, PathLike, as_model
-from .planning import (
-    drop_features,
-    feature_names,
-    parse_options,
-    plan_export,
-    suffix_warnings,
-)
-from .provenance import checked_labels, flags_of, is_up_to_date, job_of, resume_key
+from .planning import feature_names, parse_options
+from .provenance import checked_labels
 from .resources import Resources
 from .strictness import Strictness
-
-NO_KERNELS = "The C kernels are not installed, so numpy casts, several times slower. Reinstall with a C compiler."
-HALF_PUBLISHED = "A job was killed while it published this output. A real run first puts the earlier one back."
 
 
 @dataclass(frozen=True)
@@ -53,6 +42,8 @@ class ExportReport:
     depth: str = "modelled"
     """Or "by name", if weightcast knows the model's tensors and files but not what they compute."""
     labels: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    figures: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    """What verification measured: those of the logits step in a `VerificationReport`."""
 
     @property
     def warning_codes(self) -> tuple[str, ...]:
@@ -63,7 +54,8 @@ class ExportReport:
         return sum(file.size for file in self.files)
 
     def to_dict(self) -> dict[str, Any]:
-        return {**dataclasses.asdict(self), "size": self.size, "warning_codes": self.warning_codes}
+        files = tuple(map(structs.asdict, self.files))
+        return {**dataclasses.asdict(self), "files": files, "size": self.size, "warning_codes": self.warning_codes}
 
 
 def export(
@@ -78,7 +70,7 @@ def export(
     drop: Iterable[str] = (),
     verify: bool = False,
     max_kl: float | None = None,
-    verify_text: PathLike | None = None,
+    verify_text: Texts | None = None,
     strict: bool = False,
     allow: Iterable[str] = (),
     sha256: bool = False,
@@ -117,99 +109,51 @@ def export(
         progress: Called with the bytes written and the bytes in all. Its method `calibrating`, if it has one, is
             called with the layers measured and the layers in all.
         **options: The target's own, named as their flags are: `dtype`, `tp`, `parallel_embedding`, ...
+            `calibrate` takes a file or a list of texts.
     """
     started = time.perf_counter()
     exporter = registry.exporter(target)
-    parsed = parse_options(exporter, options)
-    resources, strictness = Resources.of(threads, max_memory, ray), Strictness.of(strict, allow)
-    labels = checked_labels(label)
-    verify = verify or max_kl is not None or verify_text is not None
-    dropped = feature_names(drop)
-    destination = destination_for(out, single_file=exporter.suffix is not None, verify=verify)
-    stream = stream or dry_run or ray is not None or "://" in str(out)
-    model = drop_features(as_model(source, tokenizer, lora, overrides, config, stream), dropped)
-    measuring = Measuring(model, parsed)
-    model, plan, warnings = plan_export(measuring.model, exporter, parsed, destination.name)
-    if exporter.suffix and (entry := plan.files[0].name) != destination.name and target in registry.TARGETS:
-        # The parts of a split model have numbered names, and the first stands for all.
-        destination = destination_for(str(destination).removesuffix(destination.name) + entry, True, verify=verify)
-    job = job_of(model.origin, target, {**flags_of(parsed), **plan.chosen, **measuring.chosen}, dropped)
-    manifest = Manifest(__version__, job, warnings=(), files=(), labels=labels)
-    manifest = manifest.warned([*warnings, *measuring.warnings, *suffix_warnings(destination.name, exporter)])
-    strictness.refuse(manifest.warnings)
-    notes = [*plan.notes, *([NO_KERNELS] if kernels.PATHS == ("numpy",) else [])]
-    notes += resources.notes(verifies=verify, calibrates="calibration" in measuring.chosen)
-    approve = _verifier(model, target, max_kl, verify_text, strictness) if verify else None
+    gate = None
+    if verify or max_kl is not None or verify_text is not None:
+        from ..verification.gate import checked_gate
 
-    if not dry_run:
-        destination.recover()
-    elif destination.is_half_published():
-        notes.append(HALF_PUBLISHED)
-    earlier = destination.earlier() if skip_unchanged and not model.origin.in_memory else None
-    earlier = earlier if earlier and is_up_to_date(earlier, manifest, parsed, sha256) else None
-    if earlier and destination.current() and (dry_run or _passes(approve, destination.location())):
-        status, manifest = "skipped", earlier
-        strictness.refuse(manifest.warnings)
-    else:
-        sources = [address for files in model.origin.files.values() for address in files]
-        destination.check(plan, force or bool(earlier and verify), sources)
-        network = "://" in f"{model.origin.source} {destination}"
-        resources.require_room(plan, destination, network)
-        if dry_run:
-            status, files = "planned", tuple(FileRecord(file.name, file.size) for file in plan.files)
-            shortage = destination.shortage(plan)
-            manifest = replace(manifest, files=files).warned([Coded("no-room", shortage)] if shortage else [])
-            strictness.refuse(manifest.warnings)
-        else:
-            status, key = "written", None if model.origin.in_memory else resume_key(manifest, plan, sha256)
-            manifest = manifest.warned(warning for check in model.checks for warning in check())
-            strictness.refuse(manifest.warnings)
-            notes += measuring.measure(plan, job, threads, progress)
-            schedule, here = resources.schedules(network)
-            manifest = write(
-                plan,
-                destination,
-                manifest,
-                schedule=schedule,
-                hashing=here if sha256 else None,
-                key=key,
-                progress=progress,
-                approve=approve,
-            )
-    return ExportReport(
-        status,
-        target,
-        str(destination),
-        job.options,
-        manifest.files,
-        manifest.warnings,
-        tuple(notes),
-        tuple(plan.usage(str(destination))),
-        verified=verify and not dry_run,
-        seconds=round(time.perf_counter() - started, 3),
-        depth=model.depth,
-        labels=labels,
+        gate = checked_gate(max_kl, verify_text)
+    request = Request(
+        exporter=exporter,
+        options=parse_options(exporter, options),
+        resources=Resources.of(threads, max_memory, ray),
+        strictness=Strictness.of(strict, allow),
+        labels=checked_labels(label),
+        dropped=feature_names(drop),
+        destination=destination_for(out, single_file=exporter.suffix is not None, verify=gate is not None),
+        gate=gate,
+        sha256=sha256,
+        dry_run=dry_run,
     )
+    stream = stream or dry_run or ray is not None or "://" in str(out)
+    job = plan_job(as_model(source, tokenizer, lora, overrides, config, stream), request)
+    settle_output(job)
+    if skip_unchanged and (earlier := reusable_output(job)):
+        return report(job, earlier, "skipped", started)
+    manifest = write_job(job, force, threads, progress)
+    return report(job, manifest, "planned" if dry_run else "written", started)
 
 
-def _verifier(
-    model: Model, target: str, max_kl: float | None, verify_text: PathLike | None, strictness: Strictness
-) -> Callable[[Location], None]:
-    from ..verification.gate import checked_gate
-    from .verifying import verify_staged
-
-    gate = checked_gate(max_kl, verify_text)
-
-    def approve(staged: Location) -> None:
-        strictness.judged(verify_staged(staged, model, target, gate), caveats=False)
-
-    return approve
-
-
-def _passes(approve: Callable[[Location], None] | None, output: Location) -> bool:
-    try:
-        if approve:
-            approve(output)
-    except VerificationError:
-        return False
-    return True
+def report(job: ExportJob, manifest: Manifest, status: str, started: float) -> ExportReport:
+    """`manifest` is that of the output, which may be an earlier job's."""
+    verified = job.request.gate is not None and not job.request.dry_run
+    return ExportReport(
+        status=status,
+        target=job.request.exporter.name,
+        output=str(job.destination),
+        options=job.manifest.job.options,
+        files=manifest.files,
+        warnings=manifest.warnings,
+        notes=tuple(job.notes),
+        usage=tuple(job.plan.usage(str(job.destination))),
+        verified=verified,
+        seconds=round(time.perf_counter() - started, 3),
+        depth=job.model.depth,
+        labels=job.request.labels,
+        figures=manifest.verification.figures if verified and manifest.verification else {},
+    )

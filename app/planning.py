@@ -17,7 +17,8 @@ from ..exporters.base import Exporter, Options
 from ..exporters.travel import refuse_linked_text, with_source_files
 from ..exporters.unused import refuse_unused
 from ..readers.hf.text_model import lacks_other_parts, text_model_of
-from ..runtime_formats.plan import Plan
+from ..runtime_formats.local_paths import without_local_paths
+from ..runtime_formats.plan import OutputFile, Plan
 from ..tensors import dtypes
 from ..tensors.tensor import Tensor
 from . import registry
@@ -96,9 +97,17 @@ def plan_export(model: Model, exporter: Exporter[Any], options: Options, name: s
         plan = with_source_files(plan, model, options.include)
     if exporter.name in registry.TARGETS:  # Another package's target may mean to write only a part of the model.
         refuse_unused(model, plan, exporter.name)
+        plan = replace(plan, files=[_without_local_paths(file) for file in plan.files])
         warnings += text_warnings(model, plan)
     refuse_linked_text(model, None if exporter.suffix else options.include)
     return Planned(model, plan, [*warnings, *plan.warnings])
+
+
+def _without_local_paths(file: OutputFile) -> OutputFile:
+    match file.segments:
+        case [bytes(data)]:
+            return replace(file, segments=[without_local_paths(file.name, data)])
+    return file
 
 
 def judge(model: Model, exporter: Exporter[Any], options: Options) -> list[str]:

@@ -7,12 +7,14 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from ..canonical.model import Origin
 from ..common.errors import InputError
 from ..exporters.base import Options
+from ..runtime_formats.local_paths import RecordedPaths
 from ..runtime_formats.manifest import Input, Job, Manifest
 from ..runtime_formats.plan import Plan
 from ..storage.location import STAMP
@@ -61,10 +63,11 @@ def flags_of(options: Options) -> dict[str, Any]:
     return {flag.name: getattr(options, flag.name) for flag in dataclasses.fields(options)}
 
 
-def is_up_to_date(stored: Manifest, wanted: Manifest, options: Options, sha256: bool) -> bool:
+def is_up_to_date(stored: Manifest, wanted: Manifest, options: Options, sha256: bool, paths: RecordedPaths) -> bool:
     """Whether an earlier export's manifest has all that `wanted` would."""
     has_digests = not sha256 or all(file.sha256 for file in stored.files)
-    return has_digests and stored.labels == wanted.labels and _is_same_job(stored.job, wanted.job, options)
+    stored_job, job = (each.job.with_paths(paths.comparable) for each in (stored, wanted))
+    return has_digests and stored.labels == wanted.labels and _is_same_job(stored_job, job, options)
 
 
 def _is_same_job(stored: Job, job: Job, options: Options) -> bool:

@@ -15,7 +15,6 @@ from urllib.parse import quote
 from ..common.errors import InputError, WeightcastError, suggestion
 from ..common.fields import Fields, boolean, byte_count, count, list_of, number, text
 from ..jobs.destinations.source_files import inode_of
-from ..runtime_formats.schema import mapping
 from ..runtime_formats.text import decode
 from ..storage.local import LocalLocation
 from ..storage.resolve import is_hub_id, scheme_of
@@ -52,7 +51,7 @@ def shared_keys(base: Path) -> dict[str, SharedKey]:
         "tokenizer": SharedKey("tokenizer", address),
         "lora": SharedKey("lora", list_of(address)),
         "config": SharedKey("config", address),
-        "set": SharedKey("overrides", mapping),
+        "set": SharedKey("overrides", _table),
         "drop": SharedKey("drop", list_of(text)),
         "verify": SharedKey("verify", boolean),
         "stream": SharedKey("stream", boolean),
@@ -61,7 +60,7 @@ def shared_keys(base: Path) -> dict[str, SharedKey]:
         "strict": SharedKey("strict", boolean),
         "allow": SharedKey("allow", list_of(text)),
         "sha256": SharedKey("sha256", boolean),
-        "label": SharedKey("label", mapping),
+        "label": SharedKey("label", _table),
         "max_memory": SharedKey("max_memory", byte_count),
     }
 
@@ -115,6 +114,12 @@ def _options(target: str) -> list[str]:
 def _settings(fields: Fields, base: Path) -> dict[str, Any]:
     """Those of the shared keys that a table gives."""
     return {key.argument: fields.get(name, key.kind) for name, key in shared_keys(base).items() if name in fields}
+
+
+def _table(value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError("an object")
+    return value
 
 
 def _place(value: Any) -> str:

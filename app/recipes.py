@@ -49,7 +49,7 @@ def checked_steps(recipe: PathLike, *, dry_run: bool, force: bool, **resources: 
             destination = destination_for(arguments["out"], single_file)
             if not dry_run:
                 destination.recover()
-            replace = force or destination.current() is not None
+            replace = force or destination.holds_whole_export()
             arguments |= {"force": replace, "skip_unchanged": not force}
             arguments |= {name: value for name, value in resources.items() if value is not None}
             planned = export(**arguments, dry_run=True)

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..canonical.model import Model
 from ..common.errors import InputError
+from ..common.texts import Texts
 from ..readers.hf.text_model import text_model_of
 from ..runtime_formats.manifest import Job
 from ..storage.location import Location
@@ -40,7 +41,7 @@ def verify(
     checksums_only: bool = False,
     reference: str = "numpy",
     max_kl: float | None = None,
-    verify_text: PathLike | None = None,
+    verify_text: Texts | None = None,
     strict: bool = False,
     allow: Iterable[str] = (),
 ) -> VerificationReport:
@@ -53,7 +54,7 @@ def verify(
         checksums_only: Compare the files with the manifest, and no more.
         reference: What computes the source's logits: "numpy", or "transformers".
         max_kl: Fail if the KL divergence from the source is above this.
-        verify_text: A text file to measure that on, and the perplexity before and after.
+        verify_text: A file or a list of texts to measure that on, and the perplexity before and after.
         strict: Fail also for a warning, a known limit, and whatever could not be checked.
         allow: The codes of those that `strict` accepts.
 
@@ -138,4 +139,8 @@ def _load_source(
         source = job.source.path
         if os.path.isabs(source) and not os.path.exists(source):
             raise _NoSourceError(f"the source is no longer at {source}; give it with --source")
+    for flag, given in (("--lora", lora), ("--tokenizer", tokenizer), ("--config", config)):
+        for path in given if isinstance(given, list) else [given]:
+            if job and isinstance(path, str) and path in job.paths and os.path.isabs(path) and not os.path.exists(path):
+                raise InputError(f"The export was made with a {flag} that is no longer at {path}. Give it with {flag}.")
     return as_model(source, tokenizer, lora, overrides, config)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import weightcast
 from weightcast.calibration.sample import read_sample
+from weightcast.engines.user_text import UserText
 
 from .harness import Bench, summary, timed, warm
 from .models import llama
@@ -32,7 +33,7 @@ with torch.no_grad():
 
 def run(bench: Bench) -> None:
     source = llama(bench.folder)
-    sequences = read_sample(str(PROSE), weightcast.load(source), TOKENS).sequences
+    sequences = read_sample(UserText(str(PROSE), "--calibrate"), weightcast.load(source), TOKENS).sequences
     commands = {
         "weightcast": bench.command("hf", source, "--quant", "fp8-static", *calibration_flags(TOKENS)),
         "ModelOpt": [MODELOPT_PYTHON, "-I", "-c", _MODELOPT, source, bench.out / "model", json.dumps(sequences)],

@@ -7,23 +7,21 @@ from dataclasses import dataclass
 from ..canonical.model import Model
 from ..common.errors import InputError
 from ..engines.user_text import UserText
-from ..runtime_formats.checksums import sha256_of
-from ..storage.local import LocalLocation
 
 
 @dataclass(frozen=True)
 class Sample:
     sequences: list[list[int]]
     sha256: str
-    """Of the whole file."""
+    """Of the whole text."""
 
     @property
     def tokens(self) -> int:
         return sum(map(len, self.sequences))
 
 
-def read_sample(path: str, model: Model, most_tokens: int) -> Sample:
-    text, sequences, room = UserText(path, "--calibrate"), [], most_tokens
+def read_sample(text: UserText, model: Model, most_tokens: int) -> Sample:
+    sequences, room = [], most_tokens
     for ids in text.sequences(model.require_tokenizer(text.flag), model.config.context):
         sequences.append(ids[:room])
         if (room := room - len(ids)) <= 0:
@@ -32,4 +30,4 @@ def read_sample(path: str, model: Model, most_tokens: int) -> Sample:
         raise InputError(f"{text} holds no text. Give it some of what the model will see in use.")
     if (largest := max(map(max, sequences))) >= model.config.vocab_size:
         raise InputError(f"{text} has the token {largest}, which has no embedding. Remove it from the text.")
-    return Sample(sequences, sha256_of(LocalLocation(path).open()))
+    return Sample(sequences, text.sha256())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import click
@@ -101,6 +102,8 @@ def print_report(report: ExportReport, quiet: bool = False) -> None:
     scheme = report.options.get("quant")
     stored_as = report.options.get("dtype") if scheme in (None, "none") else scheme
     what = f"{report.output} ({', '.join(filter(None, [human_bytes(report.size), stored_as]))})"
+    if report.figures:
+        show(_cost(report.figures))
     if report.status == "skipped":
         show(f"{what} is up to date{', and verified' if report.verified else ''}.")
     elif report.status == "planned":
@@ -111,3 +114,15 @@ def print_report(report: ExportReport, quiet: bool = False) -> None:
         show(f"Wrote {'and verified ' if report.verified else ''}{what} in {report.seconds:.1f} s. Use it with:")
         for line in report.usage:
             show(f"  {line}")
+
+
+def _cost(figures: Mapping[str, float]) -> str:
+    """What verification measured, as one line."""
+    parts = []
+    if "kl_divergence" in figures:
+        parts.append(f"KL {figures['kl_divergence']:.3g}")
+    parts.append(f"top-1 {figures['top1_agreement']:.1%}")
+    if "perplexity_before" in figures and "perplexity_after" in figures:
+        before, after = figures["perplexity_before"], figures["perplexity_after"]
+        parts.append(f"perplexity {before:.5g} to {after:.5g} on {figures['tokens']:,} tokens")
+    return f"Against the source: {', '.join(parts)}."

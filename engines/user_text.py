@@ -1,22 +1,32 @@
-"""The text that `--calibrate` and `--verify-text` name, plain or as JSON lines, cut into sequences of tokens."""
+"""The text of `--calibrate` and `--verify-text`, cut into sequences of tokens.
+
+It is a file of plain text, JSON lines or a JSON array, or from Python a list.
+"""
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from ..canonical.tokenizer import Tokenizer
 from ..canonical.tokenizer.chat import render_chats
+from ..common import limits
 from ..common.errors import InputError
-from ..runtime_formats.text import read_in_parts
+from ..runtime_formats.checksums import sha256_of
+from ..runtime_formats.text import open_text, read_in_parts
+from ..storage.local import LocalLocation
 
 SEQUENCE_TOKENS = 512
 _RECORDS_AT_ONCE = 64
 """Rendering chats starts a process."""
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_ARRAY_START = re.compile(r'\s*\[\s*(\{\s*"|"([^"\\]|\\.)*"\s*(,|\]\s*\Z))')
 
 Record = str | dict[str, Any]
 """A text, or a chat as the variables of a template."""
@@ -24,21 +34,30 @@ Record = str | dict[str, Any]
 
 @dataclass(frozen=True)
 class UserText:
-    """A file of any length. It is read in parts, and more than once."""
+    """A file of any length, which is read in parts and more than once; or a list."""
 
-    path: str
+    source: str | tuple[Any, ...]
     flag: str
 
     def __post_init__(self) -> None:
-        if os.path.exists(self.path) and not os.path.isfile(self.path):
+        if isinstance(self.source, str) and os.path.exists(self.source) and not os.path.isfile(self.source):
             raise InputError(f"{self} is a folder or a pipe. Give a file.")
 
     def __str__(self) -> str:
-        return f"{self.flag} {self.path}"
+        return f"{self.flag} {self.source}" if isinstance(self.source, str) else f"The list in {self.flag}"
+
+    @property
+    def name(self) -> str:
+        return self.source if isinstance(self.source, str) else f"the list in {self.flag}"
+
+    def sha256(self) -> str:
+        if isinstance(self.source, str):
+            return sha256_of(LocalLocation(self.source).open())
+        return hashlib.sha256(json.dumps(list(self._records() or ()), default=str).encode()).hexdigest()
 
     def is_empty(self) -> bool:
         """It reads the whole file, so a fault in any line is raised."""
-        texts: Iterable[Record] = self._records() if self._is_json_lines() else self._parts()
+        texts = self._records() or self._parts()
         return not sum(isinstance(each, dict) or bool(each.strip()) for each in texts)
 
     def sequences(self, tokenizer: Tokenizer, context: int) -> Iterator[list[int]]:
@@ -53,47 +72,65 @@ class UserText:
 
     def _documents(self, tokenizer: Tokenizer) -> Iterator[tuple[Iterable[str], bool]]:
         """Each in parts, and whether it is a chat."""
-        if not self._is_json_lines():
+        records = self._records()
+        if records is None:
             yield self._parts(), False
             return
-        records = self._records()
         while batch := list(itertools.islice(records, _RECORDS_AT_ONCE)):
             chats = [record for record in batch if isinstance(record, dict)]
             if chats and not tokenizer.chat_template:
                 raise InputError(f"{self} has `messages`, but the model has no chat template. Give `text`.")
-            rendered = iter(render_chats(tokenizer, chats, f"Correct the messages in {self.path}.") if chats else ())
+            rendered = iter(render_chats(tokenizer, chats, f"Correct the messages in {self.name}.") if chats else ())
             for record in batch:
                 text = record if isinstance(record, str) else next(rendered)
                 yield [text.encode(errors="replace").decode()], isinstance(record, dict)  # JSON may hold half an emoji.
 
     def _parts(self) -> Iterator[str]:
-        return read_in_parts(self.path, self.flag)
+        return read_in_parts(self.name, self.flag)
+
+    def _records(self) -> Iterator[Record] | None:
+        """None for plain text."""
+        if not isinstance(self.source, str):
+            return self._items(self.source)
+        start = next(filter(None, map(str.lstrip, self._parts())), "")
+        is_json = self.source.lower().endswith(_JSON_SUFFIXES)
+        if _ARRAY_START.match(start) or (is_json and start.startswith("[")):
+            return self._items(self._array())
+        if is_json or (start.startswith("{") and _json_or_none(next(self._lines())[1]) is not None):
+            return (self._record(_json_or_none(line), f"Line {number}") for number, line in self._lines())
+        return None
 
     def _lines(self) -> Iterator[tuple[int, str]]:
         """Those that are not blank, with their numbers."""
-        number, rest = 0, ""
-        for part in itertools.chain(self._parts(), ["\n"]):
-            *whole, rest = (rest + part).split("\n")
-            yield from ((at, line) for at, line in enumerate(whole, number + 1) if line.strip())
-            number += len(whole)
+        with open_text(self.name, self.flag) as file:
+            yield from ((number, line) for number, line in enumerate(file, 1) if line.strip())
 
-    def _is_json_lines(self) -> bool:
-        if self.path.lower().endswith((".jsonl", ".ndjson", ".json")):
-            return True
-        return any(isinstance(_json_or_none(line), dict) for _, line in itertools.islice(self._lines(), 1))
+    def _array(self) -> Any:
+        if os.path.getsize(self.name) > limits.JSON_BYTES:
+            raise InputError(
+                f"{self} is a JSON array of over {limits.JSON_BYTES >> 20} MiB, the limit. "
+                "Save it as JSON lines, which may be of any length."
+            )
+        try:
+            return json.loads("".join(self._parts()))
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{self} is not one JSON array ({error}). Give that, or one object a line.") from None
 
-    def _records(self) -> Iterator[Record]:
-        for number, line in self._lines():
-            match record := _json_or_none(line):
-                case {"messages": [dict(), *_] as messages}:
-                    yield {"messages": messages, "tools": record.get("tools"), "add_generation_prompt": False}
-                case {"text": str(text)}:
-                    yield text
-                case _:
-                    raise InputError(
-                        f"Line {number} of {self.path} is not a JSON object with `text` or `messages`. "
-                        "Give one such object a line, or plain text."
-                    )
+    def _items(self, items: Iterable[Any]) -> Iterator[Record]:
+        return (self._record(item, f"Item {number}") for number, item in enumerate(items, 1))
+
+    def _record(self, value: Any, place: str) -> Record:
+        match value:
+            case {"messages": [dict(), *_] as messages}:
+                return {"messages": messages, "tools": value.get("tools"), "add_generation_prompt": False}
+            case [{"role": str()}, *_]:
+                return self._record({"messages": value}, place)
+            case {"text": str(text)} | str(text):
+                return text
+        raise InputError(
+            f"{place} of {self.name} is not a JSON object with `text` or `messages`. "
+            "Give one such object a line, an array of them, or plain text."
+        )
 
 
 def _json_or_none(line: str) -> Any:

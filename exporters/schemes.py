@@ -12,6 +12,7 @@ from ..canonical.parts.attention import Attention
 from ..common.coded import Coded
 from ..common.errors import InputError, UnsupportedError
 from ..common.fields import count, list_of, text
+from ..common.texts import text_source
 from ..tensors.measured import peak_of
 from ..tensors.quantize import FP8_LIMIT, NVFP4_LIMIT, quantize, scale_for, to_fp8_static, to_nvfp4
 from ..tensors.quantized import Parts
@@ -51,8 +52,9 @@ def _parse_kv_cache(value: Any) -> str:
     return str(value)
 
 
-def _path(value: Any) -> str:
-    return os.path.abspath(os.path.expanduser(value if isinstance(value, os.PathLike) else text(value)))
+def _calibration_text(value: Any) -> str | tuple[Any, ...]:
+    source = text_source(value, "--calibrate")
+    return os.path.abspath(source) if isinstance(source, str) else source
 
 
 @dataclass(frozen=True)
@@ -64,8 +66,8 @@ class QuantOptions(Options):
         (), "Leave the modules that match this pattern in floats too.", kind=list_of(text)
     )
     kv_cache: str | None = option(None, "Quantise the kv cache.", kind=_parse_kv_cache, choices=("fp8",))
-    calibrate: str | None = option(
-        None, "Measure activations on this text, or JSON lines with `text` or `messages`.", kind=_path
+    calibrate: str | tuple[Any, ...] | None = option(
+        None, "Measure activations on this text, or JSON with `text` or `messages`.", kind=_calibration_text
     )
     calibrate_tokens: int = option(16384, "The most tokens to calibrate on. Default: 16384.", kind=count)
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+from msgspec import structs
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from ..common.errors import AccessError, DiskFullError, InputError, VerificationError
 from ..runtime_formats.checksums import file_crc32
-from ..runtime_formats.manifest import FileRecord, Manifest
+from ..runtime_formats.manifest import FileRecord, Manifest, Verified
 from ..runtime_formats.plan import Late, OutputFile, Plan, size_of
 from ..storage.location import Location
 from .destinations.base import Destination, Patch
@@ -29,11 +30,11 @@ def write(
     hashing: Schedule | None = None,
     key: str | None = None,
     progress: Progress | None = None,
-    approve: Callable[[Location], None] | None = None,
+    approve: Callable[[Location], Verified] | None = None,
 ) -> Manifest:
     """Write `plan` to a destination that has checked it, and return `manifest` with the files filled in.
 
-    A job resumes an interrupted one that had the same `key`. `approve` may refuse the staged output by raising.
+    A job resumes an interrupted one that had the same `key`. `approve` verifies the staged output, or raises.
     With `hashing`, a schedule on this machine, each file's SHA-256 is recorded: at least cost if it is `schedule` too.
     """
     resumable, publishing = key is not None, False
@@ -52,11 +53,12 @@ def write(
         if hashing:
             digests |= made_again([_filled(file, late[file]) for file in late if file.name not in digests], hashing)
         records = (_record(file, checksums[file], late[file], digests.get(file.name)) for file in plan.files)
-        manifest = replace(manifest, files=tuple(records))
+        manifest = structs.replace(manifest, files=tuple(records))
         patches = [Patch(file.name, file.offsets[at], data) for file in plan.files for at, data in late[file].items()]
         destination.complete(receipts, patches, manifest.to_bytes())
         if approve:
-            approve(destination.staged())
+            manifest = structs.replace(manifest, verification=approve(destination.staged()))
+            destination.amend(manifest.to_bytes())
         publishing = True
         destination.publish()
         return manifest

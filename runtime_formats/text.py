@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TextIO
 
 import msgspec
 
@@ -117,12 +117,19 @@ def ascii_json(value: Any) -> bytes:
 
 def read_in_parts(path: str, flag: str) -> Iterator[str]:
     """A local file of any length that `flag` names. Each part ends with a line, unless that is very long."""
+    with open_text(path, flag) as file:
+        while part := file.read(_CHARACTERS_AT_ONCE):
+            yield part + file.readline(_CHARACTERS_AT_ONCE)
+
+
+@contextmanager
+def open_text(path: str, flag: str) -> Iterator[TextIO]:
+    """Open a local file that `flag` names."""
     try:
         with open(path, "rb") as raw:
             encoding = json.detect_encoding(raw.read(4))
         with open(path, encoding=encoding) as file:
-            while part := file.read(_CHARACTERS_AT_ONCE):
-                yield part + file.readline(_CHARACTERS_AT_ONCE)
+            yield file
     except UnicodeDecodeError:
         raise InputError(f"{flag} {path} is not UTF-8 text. Save it as UTF-8.") from None
     except OSError as error:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import posixpath
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +20,7 @@ OPTIONAL_FILES = (
     "generation_config.json",
 )
 """A model loads without these, but as another model."""
+_SELF_CONTAINED = (".gguf", ".yalm")
 
 
 class HubCache:
@@ -46,10 +49,18 @@ class HubCache:
                 return {name: file["size"] for name, file in files.items()}
         return None
 
-    def unknown(self, commit: str) -> list[str]:
-        """The optional files that are neither here nor noted by the client as absent from the hub."""
-        places = (self.snapshot(commit), self.folder / ".no_exist" / commit)
-        return [name for name in OPTIONAL_FILES if not any((place / name).exists() for place in places)]
+    def unknown(self, commit: str, path: str) -> list[str]:
+        """The optional files of the model at `path` that are neither here nor noted by the client as absent."""
+        is_file = (self.snapshot(commit) / path).is_file()
+        if is_file and path.endswith(_SELF_CONTAINED):
+            return []
+        folder = posixpath.dirname(path) if is_file else path
+        here, absent = self.snapshot(commit) / folder, self.folder / ".no_exist" / commit / folder
+        names = list(OPTIONAL_FILES)
+        with suppress(OSError):
+            if re.search(rb'"(vision|audio)_config"', (here / "config.json").read_bytes()):
+                names.append("preprocessor_config.json")
+        return [name for name in names if not (here / name).exists() and not (absent / name).exists()]
 
     def note(self, revision: str, commit: str, sizes: Mapping[str, int | None]) -> None:
         """What a later job needs if it cannot reach the hub. The client notes only revisions that it resolves."""

@@ -17,6 +17,7 @@ from .ranged import CHUNK_BYTES, Interrupted
 NETWORK_ERRORS = (OSError, errors.HTTPError)  # type: ignore[attr-defined]
 READ_SECONDS = 60
 MOST_REDIRECTS = 5
+SIGN_IN = "sign in with `hf auth login` or set HF_TOKEN"
 
 
 def failure(error: BaseException, repo: str, revision: str) -> InputError | Interrupted:
@@ -44,20 +45,19 @@ def _response_of(error: BaseException) -> Any:
 
 
 def _refusal(error: BaseException, status: int, repo: str, revision: str) -> InputError | None:
-    sign_in = "sign in with `hf auth login` or set HF_TOKEN"
     if isinstance(error, errors.GatedRepoError):
-        return AccessError(f"{repo} is gated. Accept its terms on its Hugging Face page, then {sign_in}.")
+        return AccessError(f"{repo} is gated. Accept its terms on its Hugging Face page, then {SIGN_IN}.")
     if isinstance(error, errors.RevisionNotFoundError):
         return InputError(f"{repo} has no branch, tag or commit {revision!r} on the Hugging Face hub.")
     if isinstance(error, errors.RepositoryNotFoundError) or status == 404:
         return AccessError(
             f"{repo} is neither a local path nor a model on the Hugging Face hub. "
-            f"Check the spelling; for a private model, {sign_in}."
+            f"Check the spelling; for a private model, {SIGN_IN}."
         )
     if status in (401, 403):
         return AccessError(
             f"The Hugging Face hub refuses access to {repo} (HTTP {status}). "
-            f"Check that your token is valid and may read it: {sign_in}."
+            f"Check that your token is valid and may read it: {SIGN_IN}."
         )
     return None
 

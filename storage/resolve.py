@@ -19,6 +19,7 @@ _WITHOUT_OWNER = ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl", "distilgpt2", 
 """The decoders that are older than the hub's owners. Any other single word is a path."""
 _HUB_URI = re.compile(rf"(models/)?{_REPO}(@(?P<revision>refs/\w+/[^/]+|[^/]+))?(/(?P<path>.*))?", re.ASCII)
 _HUB_PAGE = re.compile(rf"{_REPO}(/(tree|blob|resolve|commit)/(?P<revision>[^/]+)(/(?P<path>.*))?)?", re.ASCII)
+_NO_MODEL = re.compile(r"(dataset|space|bucket|kernel|collection)s/")
 _HUB_HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co")
 _FILE_ENDINGS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".json", ".yalm", ".onnx", ".model", ".npy", ".gguf")
 
@@ -61,7 +62,7 @@ def _parse_hub_url(url: str) -> re.Match[str]:
     address = re.split("[?#]", url)[0].rstrip("/")
     scheme, rest = scheme_of(url), address.partition("://")[2]
     if scheme == "hf":
-        match = _HUB_URI.fullmatch(rest)
+        path, pattern = rest, _HUB_URI
     else:
         from huggingface_hub import constants
 
@@ -72,8 +73,13 @@ def _parse_hub_url(url: str) -> re.Match[str]:
                 f"Cannot read from {scheme}://{host.partition(':')[0]}. A source is a local path, a Hugging Face id "
                 "or URL, or s3://BUCKET/KEY (for any S3-compatible store, with AWS_ENDPOINT_URL)."
             )
-        match = _HUB_PAGE.fullmatch(path)
-    if not match:
+        pattern = _HUB_PAGE
+    if other := _NO_MODEL.match(path):
+        raise InputError(
+            f"That URL names a {other[1]} on the Hugging Face hub, and weightcast reads only its models. "
+            "Download the checkpoint's files, and give their folder."
+        )
+    if not (match := pattern.fullmatch(path)):
         raise InputError("That URL names no model on the Hugging Face hub. Give ORG/NAME or ORG/NAME@REVISION.")
     return match
 
@@ -82,8 +88,9 @@ def _on_hub(match: re.Match[str], stream: bool) -> Location:
     from .hub import HubLocation
     from .hub_snapshot import find_snapshot
 
-    snapshot = find_snapshot(match["repo"], unquote(match["revision"] or "main"))
-    location = HubLocation(snapshot, unquote(match.groupdict().get("path") or ""), stream)
+    path = unquote(match.groupdict().get("path") or "")
+    snapshot = find_snapshot(match["repo"], unquote(match["revision"] or "main"), path)
+    location = HubLocation(snapshot, path, stream)
     if not location.is_file() and not location.is_dir():
         raise InputError(f"{snapshot.repo} has no file or folder {location.path} at {snapshot.revision}.")
     return location

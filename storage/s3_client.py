@@ -24,7 +24,17 @@ MISSING = ("NoSuchKey", "404")
 DENIED = ("AccessDenied", "403")
 UNSUPPORTED = ("NotImplemented", "501", "InvalidRequest", "InvalidArgument", "MethodNotAllowed")
 """How stores say that they lack a request or a header."""
-_BAD_KEYS = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken")
+_BAD_KEYS = (
+    *("InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken", "TokenRefreshRequired"),
+    *("ExpiredTokenException", "InvalidClientTokenId", "InvalidIdentityToken"),  # From assuming a role.
+)
+_STILL_EXPIRED = "ExpiredCredentials"
+_NO_LOGIN = (
+    *("TokenRetrievalError", "SSOTokenLoadError", "UnauthorizedSSOTokenError", "InvalidGrantException"),
+    *("LoginRefreshRequired", "LoginTokenLoadError", "CredentialRetrievalError", _STILL_EXPIRED),
+)
+"""The profile gets its keys from a login or a program, which has given none that are valid."""
+_BAD_SETTINGS = ("ConfigParseError", "InvalidConfigError", "InfiniteLoopConfigError", "UnknownCredentialError")
 _TRANSIENT = (
     "SlowDown",
     "RequestTimeout",
@@ -141,6 +151,10 @@ class Bucket:
         except exceptions.BotoCoreError as error:
             network = exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError
             return _Failure(type(error).__name__, isinstance(error, network))
+        except RuntimeError as error:
+            if "still expired" not in str(error):  # botocore has no class for this.
+                raise
+            return _Failure(_STILL_EXPIRED, False)
         self.link.has_answered = True
         return reply
 
@@ -213,6 +227,13 @@ def _explain(code: str, operation: str, url: str) -> WeightcastError:
         )
     if code == "ProfileNotFound":
         return InputError(f"The AWS profile chosen for {url} does not exist. Check AWS_PROFILE.")
+    if code in _NO_LOGIN:
+        return AccessError(
+            f"The AWS login for {url} has expired or failed ({code}). Sign in again, as with `aws sso login`, "
+            "or check the profile's credential_process. The same command then resumes."
+        )
+    if code in _BAD_SETTINGS:
+        return InputError(f"The AWS settings for {url} are malformed ({code}). Check the profile in ~/.aws/config.")
     if code == "NoSuchBucket":
         return InputError(f"The bucket of {url} does not exist. Check its name and AWS_ENDPOINT_URL, or create it.")
     if code in _BAD_KEYS:

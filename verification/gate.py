@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ..canonical.model import Model
 from ..common.errors import InputError
+from ..common.texts import Texts, text_source
 from ..engines.session import Session
 from ..engines.user_text import UserText
-from .report import Step
-from .text_scoring import score_text
+from ..runtime_formats.manifest import Verified
+from .report import Step, VerificationReport
+from .text_scoring import score_text, too_little_text
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,33 @@ class Gate:
     text: UserText | None = None
     """To score in place of the built-in prompt."""
 
+    @property
+    def is_set(self) -> bool:
+        return self.max_kl is not None or self.text is not None
+
+    def check_source(self, source: Model) -> list[str]:
+        """Refuse what could only fail once the export is written. Returns notes on what will not be measured."""
+        if not source.is_modelled:
+            cause = "weightcast cannot run this model, which it knows by name only"
+            if self.max_kl is not None:
+                raise InputError(
+                    f"--max-kl cannot be measured: {cause}. Leave it out, and then have transformers measure it, "
+                    f"with `weightcast verify OUT --reference transformers --max-kl {self.max_kl:g}`."
+                )
+            return [f"{self.text} is not scored: {cause}."] if self.text else []
+        if self.text:
+            sequences = self.text.sequences(source.require_tokenizer(self.text.flag), source.config.context)
+            if not any(len(ids) > 1 for ids in sequences):
+                raise too_little_text(self.text)
+        return []
+
+    def record(self, report: VerificationReport) -> Verified:
+        """What the manifest keeps of a verification that passed."""
+        figures = {name: value for name, value in report.steps["logits"].figures.items() if math.isfinite(value)}
+        steps: dict[str, str] = {name: step.status for name, step in report.steps.items()}
+        text_sha256 = self.text.sha256() if self.text and "tokens" in figures else None
+        return Verified(steps, figures, self.max_kl, text_sha256)
+
     def scored(self, step: Step, source: Model, export: Model, start: Callable[[Model], Session]) -> Step:
         """The logits step, with the figures of the user's text in place of the prompt's."""
         if self.text is None or not step.figures:
@@ -28,7 +56,7 @@ class Gate:
         tokenizer = source.require_tokenizer(self.text.flag)
         score = score_text(self.text, tokenizer, source.config.vocab_size, start(source), start(export))
         before, after = score.perplexities
-        scored = f"{score.tokens:,} tokens of {self.text.path}"
+        scored = f"{score.tokens:,} tokens of {self.text.name}"
         summary = f"{score.distance}, perplexity {before:.5g} to {after:.5g} ({scored})"
         perplexities = {"perplexity_before": before, "perplexity_after": after, "tokens": score.tokens}
         figures = score.distance._asdict() | perplexities
@@ -57,11 +85,11 @@ class Gate:
         return replace(step, status="failed", failures=(fault,))
 
 
-def checked_gate(max_kl: float | None, path: str | os.PathLike[str] | None) -> Gate:
+def checked_gate(max_kl: float | None, given: Texts | None) -> Gate:
     """Refuses a bad bound or file at once, before an export is written for nothing."""
     if max_kl is not None and not 0 <= max_kl < math.inf:
         raise InputError(f"--max-kl must be a number of 0 or more, such as 0.01, not {max_kl}.")
-    text = None if path is None else UserText(os.path.expanduser(path), "--verify-text")
+    text = None if given is None else UserText(text_source(given, "--verify-text"), "--verify-text")
     if text and text.is_empty():
         raise InputError(f"{text} is empty. Give it a few sentences or more.")
     return Gate(max_kl, text)

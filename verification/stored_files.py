@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ..canonical.model import Model
 from ..exporters.travel import is_tokenizer_file, model_files
 from ..runtime_formats.checks import AGAIN
+from ..runtime_formats.local_paths import without_local_paths
 from ..runtime_formats.text import as_utf8
 from ..storage.location import Location
 from .export import Export
@@ -49,7 +50,8 @@ def compare_files(export: Export, source: Model) -> FileComparison:
 
 def _are_same(copy: Location, original: Location) -> bool:
     if copy.name.endswith((".json", ".jinja")):
-        return as_utf8(copy.read_bytes(), str(copy)) == as_utf8(original.read_bytes(), str(original))
+        texts = (without_local_paths(copy.name, as_utf8(file.read_bytes(), str(file))) for file in (copy, original))
+        return len(set(texts)) == 1
     return all(ours == theirs for ours, theirs in zip_longest(_blocks(copy), _blocks(original)))
 
 

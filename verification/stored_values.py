@@ -14,6 +14,7 @@ from ..canonical.checkpoint import WIDE_FLOATS, Checkpoint
 from ..canonical.model import Model
 from ..common.errors import listing
 from ..runtime_formats.checks import differing_blocks
+from ..runtime_formats.local_paths import without_noted_paths
 from ..tensors.tensor import Tensor
 from .tensor_values import Comparison, compare_tensors
 
@@ -42,6 +43,7 @@ def compare_stored(ours: Checkpoint, theirs: Checkpoint, names: Collection[str],
 
 
 def key_faults(ours: Mapping[str, Any], theirs: Mapping[str, Any], where: str, prefix: str = "") -> Iterator[str]:
+    ours, theirs = without_noted_paths(dict(ours)), without_noted_paths(dict(theirs))
     for key in dict.fromkeys([*theirs, *ours]):
         got, wanted = ours.get(key), theirs.get(key)
         if isinstance(got, Mapping) and isinstance(wanted, Mapping):

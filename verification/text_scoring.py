@@ -62,5 +62,9 @@ def score_text(text: UserText, tokenizer: Tokenizer, vocab_size: int, source: Se
             logits = export.feed(fed, all_logits=True)
             score.add(np.nan_to_num(logits, nan=-1e30), source.feed(fed, all_logits=True), next_ids)
     if not score.tokens:
-        raise InputError(f"{text} holds too little text to score. Give it a few sentences or more.")
+        raise too_little_text(text)
     return score
+
+
+def too_little_text(text: UserText) -> InputError:
+    return InputError(f"{text} holds too little text to score. Give it a few sentences or more.")

@@ -13,7 +13,7 @@ from ...runtime_formats.manifest import Manifest
 from ...runtime_formats.plan import Plan
 from ...storage.location import Location
 from ..pieces import Piece, Receipt, Sink
-from .overwrite import manifest_at, whole_export
+from .overwrite import manifest_at, namesakes, whole_export
 
 
 class Patch(NamedTuple):
@@ -52,12 +52,18 @@ class Destination(ABC):
         return False
 
     def earlier(self) -> Manifest | None:
-        """The manifest of the export that stands here, whole or not."""
+        """The manifest of the export that stands here, whole or not, unless one that was split otherwise does too."""
+        if namesakes(self.location(), self.single_file):
+            return None
         return manifest_at(self.location(), self.single_file)
 
-    def current(self) -> Manifest | None:
-        """The manifest of the export that stands here, if all its files do too, with their sizes."""
-        return whole_export(self.location(), self.single_file)
+    def holds_whole_export(self) -> bool:
+        """Whether an export stands here, however it was split, and has all its files with their sizes."""
+        output = self.location()
+        found = namesakes(output, self.single_file)
+        if manifest_at(output, self.single_file):
+            found.append(output)
+        return bool(found) and all(whole_export(each, self.single_file) for each in found)
 
     @abstractmethod
     def check(self, plan: Plan, force: bool, sources: Collection[str]) -> None:
@@ -78,6 +84,14 @@ class Destination(ABC):
     @abstractmethod
     def staged(self) -> Location:
         """The completed output, to verify before it is published."""
+
+    @abstractmethod
+    def amend(self, manifest: bytes) -> None:
+        """Have this manifest published in place of the one that `complete` was given."""
+
+    @abstractmethod
+    def restate(self, manifest: bytes) -> None:
+        """Replace the manifest of the export that stands here, and no other file. It is a job of its own."""
 
     @abstractmethod
     def publish(self) -> None: ...

@@ -137,6 +137,21 @@ class LocalDestination(Destination):
     def staged(self) -> Location:
         return LocalLocation(self._workspace.new / self.name if self.single_file else self._workspace.new)
 
+    def amend(self, manifest: bytes) -> None:
+        with disk.writing(self):
+            _write_durably(self._workspace.new / self._manifest, manifest)
+
+    def restate(self, manifest: bytes) -> None:
+        staged = self._workspace.path / self._manifest
+        with disk.writing(self):
+            try:
+                self._workspace.acquire()
+                _write_durably(staged, manifest)
+                disk.copy_access(self.folder / self._manifest, staged)
+                staged.replace(self.folder / self._manifest)
+            finally:
+                self._workspace.release(keep=self._workspace.resumable)
+
     def publish(self) -> None:
         replaced = self._replaced()  # The user may have put something there meanwhile.
         close_files()
@@ -190,6 +205,13 @@ class LocalDestination(Destination):
         with suppress(OSError):  # Only empty ones go.
             for folder in self._created:
                 folder.rmdir()
+
+
+def _write_durably(path: Path, data: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(data)
+        file.flush()
+        disk.sync(file.fileno())
 
 
 def _intact(piece: Piece, receipt: Receipt, staged: Mapping[str, LocalFile]) -> bool:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import fnmatch
 import os
+import re
 from collections.abc import Collection, Iterator
 from pathlib import PurePosixPath
 
 from ...common.errors import InputError, listing
-from ...runtime_formats.manifest import Manifest, manifest_name, parse_manifest
+from ...runtime_formats.manifest import FOLDER_MANIFEST, Manifest, manifest_name, parse_manifest
 from ...runtime_formats.plan import Plan
 from ...runtime_formats.text import read_fields
 from ...storage.location import Location
@@ -16,6 +17,8 @@ from ...storage.location import Location
 STAGING = ".weightcast-partial"
 CLUTTER = {STAGING, "lost+found", ".DS_Store", "Thumbs.db", "desktop.ini"}
 """What a folder may hold and still count as empty. It is left where it is."""
+_FIRST_PART = re.compile(r"-00001-of-\d{5}(?=\.\w+$)")
+"""What a single file's name gains when the model is split."""
 
 
 def manifest_at(output: Location, single_file: bool) -> Manifest | None:
@@ -24,6 +27,25 @@ def manifest_at(output: Location, single_file: bool) -> Manifest | None:
     if single_file and manifest and output.name not in (record.name for record in manifest.files):
         return None
     return manifest
+
+
+def namesakes(output: Location, single_file: bool) -> list[Location]:
+    """The earlier exports to the same output that were split otherwise, and so have another entry file."""
+    if not single_file:
+        return []
+    unsplit = _FIRST_PART.sub("", output.name)
+    names = (name.removesuffix(f".{FOLDER_MANIFEST}") for name in output.parent.names())
+    others = {name for name in names if name != output.name and _FIRST_PART.sub("", name) == unsplit}
+    return [output.parent / name for name in sorted(others) if manifest_at(output.parent / name, single_file)]
+
+
+def _files_of(output: Location, single_file: bool) -> list[str]:
+    """Those of an earlier export, the entry file and the manifest first."""
+    manifest = manifest_at(output, single_file)
+    if manifest is None:
+        return []
+    recorded = [record.name for record in manifest.files]
+    return [*recorded[:1], manifest_name(output.name, single_file), *recorded[1:]]
 
 
 def whole_export(output: Location, single_file: bool) -> Manifest | None:
@@ -40,9 +62,7 @@ def files_to_replace(output: Location, single_file: bool, plan: Plan, force: boo
         raise InputError(f"{output} is a {'folder' if single_file else 'file'}, but this target writes {wanted}.")
     folder = output.parent if single_file else output
     own_manifest = manifest_name(output.name, single_file)
-    manifest = manifest_at(output, single_file)
-    recorded = [record.name for record in manifest.files] if manifest else []
-    earlier = [*recorded[:1], own_manifest, *recorded[1:]] if manifest else []
+    earlier = [name for each in (output, *namesakes(output, single_file)) for name in _files_of(each, single_file)]
     written = {own_manifest, *(file.name for file in plan.files)}
     subfolders = {parent.as_posix() for name in (*earlier, *written) for parent in PurePosixPath(name).parents}
     present = set(_entries(folder, subfolders))

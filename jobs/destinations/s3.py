@@ -135,6 +135,18 @@ class S3Destination(Destination):
     def staged(self) -> Location:
         return S3Location(self.bucket, self._staging + self.name if self.single_file else self._staging.rstrip("/"))
 
+    def amend(self, manifest: bytes) -> None:
+        if (key := self._prefix + self._manifest) not in self._finished:
+            self._etags[key] = [self._uploads[key].put(1, manifest)]
+
+    def restate(self, manifest: bytes) -> None:
+        has_unfinished_job = bool(self._workspace.lease.peek().get("job"))
+        self._workspace.acquire()
+        try:
+            self.bucket.call("put_object", Key=self._prefix + self._manifest, Body=manifest)
+        finally:
+            self._workspace.release(keep=has_unfinished_job)
+
     def publish(self) -> None:
         if self.verify:
             for name, stat in self.bucket.list(self._staging, recursive=True).files.items():
@@ -150,7 +162,8 @@ class S3Destination(Destination):
             ) from None
 
     def _copy(self, name: str, stat: Stat) -> None:
-        if name in self._names and (key := self._prefix + name) not in self._finished:
+        key = self._prefix + name
+        if name in self._names and key not in self._finished and key not in self._etags:  # An amended manifest is.
             self._etags[key] = self._uploads[key].copy(S3File(self.bucket, self._staging + name, stat))
 
     def _replace(self, replaced: Sequence[str]) -> None:

@@ -29,7 +29,9 @@ def written(files, out, workers=2, can_patch=True):
     plan, destination = Plan(files, usage=lambda path: []), LocalDestination(out, single_file=False)
     destination.can_patch = can_patch
     destination.check(plan, False, [])
-    manifest = Manifest("0", Job("test", {}, Input(None, None), None, None, {}, ()), (), ())
+    manifest = Manifest(
+        tool_version="0", job=Job("test", {}, Input(None, None), None, None, {}, ()), warnings=(), files=()
+    )
     records = write(plan, destination, manifest, schedule=threads.on_threads(workers)).files
     contents = {record.name: (out / record.name).read_bytes() for record in records}
     for record in records:

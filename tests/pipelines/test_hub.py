@@ -229,6 +229,53 @@ def test_an_uncached_file_is_not_an_absent_one(hub, small, tmp_path, monkeypatch
     assert report.warning_codes == ("hub-partial-cache",) and "chat_template.jinja" in report.warnings[0]
 
 
+def forget_listings(tmp_path):
+    """Leave the cache as another program does."""
+    for name in ("weightcast", "trees"):
+        for folder in tmp_path.glob(f"cache/*/{name}"):
+            shutil.rmtree(folder)
+
+
+@pytest.mark.parametrize(("fault", "code"), [("busy", 1), ((401, {}, b""), 2)])
+def test_an_outage_never_changes_an_export(hub, expected, tmp_path, monkeypatch, fault, code):
+    export()
+    forget_listings(tmp_path)
+    hub.fault = lambda request: fault
+    failed = run("export", "trtllm", REPO, "again")
+    assert failed.code == code and "chat_template.jinja" in failed.err and not os.path.exists("again")
+    assert "HF_HUB_OFFLINE=1" in failed.err
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert export("again") == expected
+
+
+def test_a_cached_file_that_needs_no_other_is_used_in_an_outage(hub, small, tmp_path):
+    weightcast.export(small, "m.gguf", "gguf")
+    hub.commit({"m.gguf": (tmp_path / "m.gguf").read_bytes()})
+    weightcast.export(f"hf://{REPO}/m.gguf", "first", "hf")
+    forget_listings(tmp_path)
+    hub.fault = lambda request: "busy"
+    assert "hub-fallback" in weightcast.export(f"hf://{REPO}/m.gguf", "again", "hf").warning_codes
+
+
+@pytest.mark.parametrize(("status", "code"), [(401, "RepoNotFound"), (404, "RepoNotFound"), (403, "GatedRepo")])
+def test_a_cached_private_model_needs_no_token(hub, expected, tmp_path, status, code):
+    export()
+    hub.fault = lambda request: (status, {"X-Error-Code": code}, b"")
+    assert export("again") == expected
+    next(tmp_path.glob("cache/*/snapshots/*/model.safetensors")).unlink()
+    refused = run("export", "trtllm", REPO, "third")
+    assert refused.code == 2 and "HF_TOKEN" in refused.err
+    hub.fault = lambda request: None
+    assert export("third") == expected
+
+
+@pytest.mark.parametrize("kind", ["dataset", "bucket", "space"])
+def test_what_is_no_model_is_not_taken_for_one(hub, kind):
+    for url in (f"hf://{kind}s/a/b", f"hf://{kind}s/a", f"{hub.endpoint}/{kind}s/a/b/tree/main"):
+        assert f"names a {kind}" in run("inspect", url).err
+    assert not hub.requests
+
+
 @pytest.mark.parametrize("flags", [[], ["--stream"]])
 def test_a_model_without_an_owner(hub, expected, flags):
     assert export("out", *flags, source=OLD_NAME) == expected

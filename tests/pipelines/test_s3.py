@@ -195,3 +195,18 @@ def test_secrets_reach_no_message_and_no_object(store, proxy, small, key):
     assert json.loads(manifest)["job"]["source"]["path"] == source
     seen = b"".join([*written, manifest, (failed.out + failed.err + done.out + done.err).encode()])
     assert ACCESS_KEY.encode() not in seen and SECRET_KEY.encode() not in seen
+
+
+def test_a_manifest_in_the_store_has_its_verification_and_no_local_path(store, proxy, small, key, monkeypatch):
+    def stored():
+        return json.loads(store.read(f"{key}/weightcast.json"))
+
+    monkeypatch.chdir(small.parent)
+    out = f"s3://models/{key}"
+    report = weightcast.export(small, out, "hf", dtype="bf16", verify=True)
+    assert stored()["verification"]["figures"] == report.figures != {}
+    assert str(small) not in json.dumps(stored()) and weightcast.verify(out).steps["values"].status == "passed"
+    monkeypatch.chdir(small.parent.parent)
+    names = store.names(key)
+    assert weightcast.export(small, out, "hf", dtype="bf16", max_kl=1, skip_unchanged=True).status == "skipped"
+    assert stored()["verification"]["max_kl"] == 1 and store.names(key) == names and not store.uploads(key)

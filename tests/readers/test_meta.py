@@ -135,7 +135,7 @@ def test_norms_that_drifted_give_those_of_part_0_and_a_warning(llama, source, ou
     ("name", "message"),
     [
         ("norm.weight", r"norm\.weight in .*03\.pth differs.*not parts of one checkpoint"),
-        ("layers.2.attention.wv.weight", r"Head 3 of layers\.2\.attention\.wv.*--set num_key_value_heads=4"),
+        ("layers.2.attention.wv.weight", r'Head 3 of layers\.2\.attention\.wv.*"num_key_value_heads": 4'),
     ],
 )
 def test_copies_that_are_none_fail_the_export(llama, source, out, name, message):

@@ -67,7 +67,7 @@ def test_flat_350m_is_read_by_its_metadata_and_never_by_a_guessed_order(opt, sou
 
 def test_sizes_can_all_come_from_set(opt, source, out):
     write_flat_metaseq(opt.module, source, described=False, cfg=False)
-    with pytest.raises(InputError, match=r"do not add up.*--set"):
+    with pytest.raises(InputError, match=r"do not add up.*overrides="):
         weightcast.load(source)
     sizes = {"hidden_size": HIDDEN, "ffn_dim": 272, "num_hidden_layers": 3, "max_position_embeddings": 128}
     assert_is_model(source, opt, out, overrides=sizes | HEAD_COUNT | {"vocab_size": 336})

@@ -1,4 +1,7 @@
-"""The C++ example that people copied from the first release keeps working. The files in examples/ are never changed."""
+"""The C++ example that people copied from the manual keeps working.
+
+It changes only where users gain by the break, with the upgrade step in CHANGELOG.md.
+"""
 
 import subprocess
 from pathlib import Path

@@ -1,4 +1,7 @@
-"""Plug-ins that people copied from the first release keep working. The files in examples/ are never changed."""
+"""Plug-ins that people copied from the manual keep working.
+
+A file in examples/ changes only where users gain by the break, with the upgrade step in CHANGELOG.md.
+"""
 
 import json
 import shutil

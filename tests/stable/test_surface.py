@@ -1,4 +1,7 @@
-"""The public surface. A release may add lines to surface.txt, and may never change or remove one."""
+"""The documented surface keeps working. A release may add lines to surface.txt.
+
+It changes or removes one only where users gain by it, with the upgrade step in CHANGELOG.md.
+"""
 
 import inspect
 import json
@@ -68,6 +71,8 @@ def results(folder):
         report = run("export", target, source, folder / name, "--tokenizer", source, "--json").json
         yield f"export.{target}.options", report.pop("options")
         yield "export", report
+    weightcast.export(source, folder / "verified", "hf", max_kl=1, verify_text=["The quick brown fox."])
+    yield "manifest.verification", json.loads((folder / "verified" / "weightcast.json").read_text())["verification"]
     yield "manifest", json.loads((folder / "hf" / "weightcast.json").read_text())
     yield "inspect", run("inspect", source, "--json").json
     yield "plan", run("plan", source, "--gpus", "H100", "--json").json
@@ -89,5 +94,5 @@ def test_the_surface_is_the_pinned_one(tmp_path):
     }
     (tmp_path / "surface.txt").write_text("".join(f"{line}\n" for line in sorted(found)))
     pinned = set(PINNED.read_text().splitlines())
-    assert not pinned - found, "These are public, and may not change."
-    assert not found - pinned, f"If these are meant to be public for ever, pin them: see {tmp_path / 'surface.txt'}."
+    assert not pinned - found, "These are public. A break needs a gain, and an upgrade step in CHANGELOG.md."
+    assert not found - pinned, f"If these are meant to be public, pin them: see {tmp_path / 'surface.txt'}."

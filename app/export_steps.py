@@ -1,0 +1,169 @@
+"""The steps of `export`: plan the job, look for an output that already is its result, and write."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from msgspec import structs
+
+from ..canonical.model import Model
+from ..common.coded import Coded
+from ..common.errors import VerificationError
+from ..exporters.base import Exporter, Options
+from ..jobs.destinations import destination_for
+from ..jobs.destinations.base import Destination
+from ..jobs.writer import Progress, write
+from ..runtime_formats.local_paths import RecordedPaths
+from ..runtime_formats.manifest import FileRecord, Manifest, Verified
+from ..runtime_formats.plan import Plan
+from ..storage.location import Location
+from ..tensors import kernels
+from ..version import __version__
+from . import registry
+from .calibrating import Measuring
+from .planning import drop_features, plan_export, suffix_warnings
+from .provenance import flags_of, is_up_to_date, job_of, resume_key
+from .resources import Resources
+from .strictness import Strictness
+
+if TYPE_CHECKING:
+    from ..verification.gate import Gate
+
+NO_KERNELS = "The C kernels are not installed, so numpy casts, several times slower. Reinstall with a C compiler."
+HALF_PUBLISHED = "A job was killed while it published this output. A real run first puts the earlier one back."
+
+
+@dataclass(frozen=True)
+class Request:
+    """What `export` was asked for, checked as far as that needs no model."""
+
+    exporter: Exporter[Any]
+    options: Options
+    destination: Destination
+    dropped: tuple[str, ...]
+    labels: Mapping[str, str]
+    gate: Gate | None
+    """None if the export is not to be verified."""
+    strictness: Strictness
+    resources: Resources
+    sha256: bool
+    dry_run: bool
+
+
+@dataclass
+class ExportJob:
+    """A planned export. The steps add to its manifest and its notes."""
+
+    request: Request
+    model: Model
+    plan: Plan
+    measuring: Measuring
+    destination: Destination
+    manifest: Manifest
+    """With absolute paths, as the report has them."""
+    notes: list[str]
+    is_damaged: bool = False
+    """Whether the output is that of the same job, but has lost a file or failed verification."""
+
+    @property
+    def paths(self) -> RecordedPaths:
+        output = self.destination.location()
+        return RecordedPaths(output.parent if self.destination.single_file else output)
+
+    def warn(self, warnings: list[str]) -> None:
+        self.manifest = self.manifest.warned(warnings)
+        self.request.strictness.refuse(self.manifest.warnings)
+
+    @property
+    def verifier(self) -> Callable[[Location], Verified] | None:
+        if (gate := self.request.gate) is None:
+            return None
+        from .verifying import verify_staged
+
+        def approve(staged: Location) -> Verified:
+            found = verify_staged(staged, self.model, self.request.exporter.name, gate)
+            return gate.record(self.request.strictness.judged(found, caveats=False))
+
+        return approve
+
+
+def plan_job(source: Model, request: Request) -> ExportJob:
+    """Make every check that needs neither weights nor a look at the output."""
+    exporter, destination, gate = request.exporter, request.destination, request.gate
+    measuring = Measuring(drop_features(source, request.dropped), request.options)
+    model, plan, warnings = plan_export(measuring.model, exporter, request.options, destination.name)
+    if exporter.suffix and (entry := plan.files[0].name) != destination.name and exporter.name in registry.TARGETS:
+        # The parts of a split model have numbered names, and the first stands for all.
+        first_part = str(destination).removesuffix(destination.name) + entry
+        destination = destination_for(first_part, single_file=True, verify=gate is not None)
+    options = {**flags_of(request.options), **plan.chosen, **measuring.chosen}
+    inputs = job_of(model.origin, exporter.name, options, request.dropped)
+    manifest = Manifest(tool_version=__version__, job=inputs, warnings=(), labels=dict(request.labels), files=())
+    job = ExportJob(request, model, plan, measuring, destination, manifest, list(plan.notes))
+    job.warn([*warnings, *measuring.warnings, *suffix_warnings(destination.name, exporter)])
+    if kernels.PATHS == ("numpy",):
+        job.notes.append(NO_KERNELS)
+    job.notes += request.resources.notes(verifies=gate is not None, calibrates="calibration" in measuring.chosen)
+    if gate:
+        job.notes += gate.check_source(model)
+    return job
+
+
+def settle_output(job: ExportJob) -> None:
+    """Undo what a job did that was killed while it published. A dry run only says so."""
+    if not job.request.dry_run:
+        job.destination.recover()
+    elif job.destination.is_half_published():
+        job.notes.append(HALF_PUBLISHED)
+
+
+def reusable_output(job: ExportJob) -> Manifest | None:
+    """The manifest of the output, if that is the whole result of the same job, and passes any verification."""
+    request, destination = job.request, job.destination
+    earlier = None if job.model.origin.in_memory else destination.earlier()
+    if not earlier or not is_up_to_date(earlier, job.manifest, request.options, request.sha256, job.paths):
+        return None
+    job.is_damaged = True
+    if not destination.holds_whole_export():
+        return None
+    request.strictness.refuse(earlier.warnings)
+    found = earlier
+    if not request.dry_run and (verify := job.verifier):
+        try:
+            found = structs.replace(earlier, verification=verify(destination.location()))
+        except VerificationError:
+            return None
+    job.is_damaged = False
+    if request.gate and request.gate.is_set and found != earlier:
+        destination.restate(found.to_publish(job.paths).to_bytes())
+    return found
+
+
+def write_job(job: ExportJob, force: bool, threads: int | None, progress: Progress | None) -> Manifest:
+    """Write the output and return its manifest. A dry run returns the manifest that it would have."""
+    request, destination, plan, origin = job.request, job.destination, job.plan, job.model.origin
+    sources = [address for files in origin.files.values() for address in files]
+    destination.check(plan, force or (job.is_damaged and request.gate is not None), sources)
+    network = "://" in f"{origin.source} {destination}"
+    request.resources.require_room(plan, destination, network)
+    if request.dry_run:
+        if shortage := destination.shortage(plan):
+            job.warn([Coded("no-room", shortage)])
+        return structs.replace(job.manifest, files=tuple(FileRecord(file.name, file.size, None) for file in plan.files))
+    key = None if origin.in_memory else resume_key(job.manifest, plan, request.sha256)
+    job.warn([warning for check in job.model.checks for warning in check()])
+    job.notes += job.measuring.measure(plan, job.manifest.job, threads, progress)
+    schedule, here = request.resources.schedules(network)
+    written = write(
+        plan,
+        destination,
+        job.manifest.to_publish(job.paths),
+        schedule=schedule,
+        hashing=here if request.sha256 else None,
+        key=key,
+        progress=progress,
+        approve=job.verifier,
+    )
+    return structs.replace(written, warnings=job.manifest.warnings)
