@@ -52,9 +52,9 @@ def test_a_recipe_gives_what_its_commands_give(recipe):
         ("written", True),
     ]
     source = "project/models/llama", "--set", "rope_theta=500.0"
-    run("export", "trtllm", *source, "by-hand/trtllm", "--tp", 2, "--set", "max_position_embeddings=77")
-    run("export", "yalm", *source, "by-hand/model.yalm")
-    assert files_of("project/out") == files_of("by-hand")
+    run("export", "trtllm", *source, "project/cli/trtllm", "--tp", 2, "--set", "max_position_embeddings=77")
+    run("export", "yalm", *source, "project/cli/model.yalm", "--verify")
+    assert files_of("project/out") == files_of("project/cli")
     assert json.loads(files_of("project/out")["trtllm/config.json"])["max_position_embeddings"] == 77
 
 
