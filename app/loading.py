@@ -106,7 +106,8 @@ def _read(
     place, reader = _find(location)
     if config is not None or reader.name == "trainers":
         return runs.read_run(place, reader.name, overrides, config, adapters)
-    warnings = adapter_beside(place, adapters)
+    stands_alone = reader.name == "gguf" or (place.is_file() and reader.name != "hf")
+    warnings = () if stands_alone else adapter_beside(place, adapters)
     model = reader.read(place, overrides)
     return replace(model, folder=model.folder or place.folder, warnings=(*model.warnings, *warnings))
 

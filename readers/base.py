@@ -48,7 +48,8 @@ def overridden(config: Fields, overrides: Overrides) -> Iterator[Fields]:
         holder[last] = value
         if value is None and had_it:
             removed.add(key)
-        if value is None and sections and sections[-1] in ("rope_scaling", "rope_parameters"):
+        is_of_rope = sections and sections[-1] in ("rope_scaling", "rope_parameters")
+        if value is None and (is_of_rope or last == "auto_map"):
             del holder[last]  # transformers takes a null there for a value.
     merged = Fields(values, config.origin + (" with --set" if overrides else ""), asked=removed)
     yield merged

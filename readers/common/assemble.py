@@ -131,11 +131,15 @@ def _check_names(expected: Expected, missing: list[str], extra: list[str], where
         finding = f"{where} has {instead}{score}: it is a reward model or a classifier, not a text generator."
         advice = "If its config.json names its class in architectures, `weightcast export hf` keeps it whole."
         raise OtherTensorsError(finding, advice if missing else "", extra, is_another_module=not missing)
-    if missing == [head]:
+    of_the_head = [name for name in (head, head.removesuffix("weight") + "bias") if name in slots]
+    if missing and set(missing) == set(of_the_head):
         instead = f", but {listing(extra)}" if extra else ""
-        finding = f"{where} has no {head}{instead}: it was saved without its language-model head, or for another task."
-        advice = "Export the whole model; or, if its head is its embedding, add --set tie_word_embeddings=true."
-        raise HeadlessError(finding, advice, extra)
+        lacking = " and no ".join(of_the_head)
+        finding = (
+            f"{where} has no {lacking}{instead}: it was saved without its language-model head, or for another task."
+        )
+        tying = "; or, if its head is its embedding, add --set tie_word_embeddings=true" if missing == [head] else ""
+        raise HeadlessError(finding, f"Export the whole model{tying}.", extra)
     if missing:
         instead = f" It has these instead: {listing(extra, 3)}." if extra else ""
         finding = f"{where} lacks tensors that its config calls for: {listing(missing)}.{instead}"

@@ -15,6 +15,7 @@ from ...canonical.model import Model
 from ...canonical.tokenizer import Settings, Tokenizer
 from ...common.errors import InputError
 from ...runtime_formats.text import json_bytes, read_fields
+from ...storage.edited import EditedFolder
 from ...storage.layered import LayeredFolder
 from ...storage.location import Location
 from ..tokenizers import find_tokenizer
@@ -27,6 +28,11 @@ _VOCABULARY = re.compile(r"(tokenizer|vocab|tekken)\.json|(vocab|merges)\.txt|(t
 _TEMPLATE = re.compile(r"chat_template\.(jinja|json)|additional_chat_templates(/.*)?")
 _TOKEN_SETTINGS = re.compile(r"(tokenizer_config|special_tokens_map|added_tokens)\.json")
 _PROCESSOR = re.compile(r"\w*processor_config\.json")
+_WHOLE_PROCESSOR = "processor_config.json"
+_PROCESSOR_PARTS = {
+    **dict.fromkeys(("image_processor", "feature_extractor", "audio_processor"), "preprocessor_config.json"),
+    "video_processor": "video_preprocessor_config.json",
+}
 
 
 def laid_over(model: Model, saved: Location) -> Model:
@@ -45,8 +51,23 @@ def files_over(model: Model, saved: Location) -> Model:
     if model.folder and _has_whole_tokenizer(saved):
         names += filter(_is_of_a_tokenizer, [*saved.names(), *model.folder.names()])
         checkpoint = checkpoint and replace(checkpoint, tokenizer=tokenizer)
-    folder = LayeredFolder(model.folder, saved, names) if model.folder and names else model.folder
+    folder = model.folder
+    if folder and names:
+        folder = _with_processor_parts(LayeredFolder(folder, saved, names), saved)
     return replace(model, tokenizer=tokenizer, checkpoint=checkpoint, folder=folder)
+
+
+def _with_processor_parts(folder: Location, saved: Location) -> Location:
+    """A processor's part has a file of its own, or a section of processor_config.json. Releases of transformers
+    differ in which they prefer, so the base's goes wherever `saved` has the other."""
+    if _WHOLE_PROCESSOR not in folder.names():
+        return folder
+    values = read_fields(folder / _WHOLE_PROCESSOR).values
+    twice = {key: name for key, name in _PROCESSOR_PARTS.items() if key in values and name in folder.names()}
+    if _WHOLE_PROCESSOR in saved.names():
+        return LayeredFolder(folder, saved, twice.values())
+    kept = {key: value for key, value in values.items() if twice.get(key) not in saved.names()}
+    return folder if kept == values else EditedFolder(folder, {_WHOLE_PROCESSOR: json_bytes(kept)})
 
 
 def is_text_file(name: str) -> bool:

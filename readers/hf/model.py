@@ -11,7 +11,7 @@ from ...canonical.checkpoint import Checkpoint
 from ...canonical.generation import Generation
 from ...canonical.model import Model
 from ...common.coded import Coded
-from ...common.errors import InputError, UnsupportedError, suggestion
+from ...common.errors import InputError, UnsupportedError, listing, suggestion
 from ...common.fields import Fields, text
 from ...families import family_for, family_named
 from ...storage.location import Location
@@ -22,10 +22,12 @@ from ..common.generation import read_generation
 from ..common.wrapped_names import unwrap
 from ..tokenizers import find_tokenizer
 from .bounds import with_bounds_unchecked
+from .classes import other_class, refuse_own_class
 from .generation import with_main_stop_first
 from .misplaced import in_their_places
 from .modelled import has_own_code, is_known_in_full, read_modelled
 from .tasks import is_bare
+from .wrappers import wrapped_family
 
 
 def read_model(
@@ -70,6 +72,8 @@ def read_again(model: Model, changed: Checkpoint) -> Model:
     reading = model.checkpoint.reading if model.checkpoint else None
     kept = [warning for warning in model.warnings if not reading or warning not in reading.losses]
     read = deepest(changed, Fields(changed.config, f"The config of {changed.where}"), model.folder)
+    told = {warning.code for warning in kept if isinstance(warning, Coded)}
+    news = [warning for warning in read.warnings if not isinstance(warning, Coded) or warning.code not in told]
     return replace(
         read,
         layout=model.layout,
@@ -77,7 +81,8 @@ def read_again(model: Model, changed: Checkpoint) -> Model:
         origin=model.origin,
         tokenizer=model.tokenizer,
         generation=model.generation,
-        warnings=tuple(dict.fromkeys([*kept, *read.warnings])),
+        warnings=tuple(dict.fromkeys([*kept, *news])),
+        checks=(*model.checks, *read.checks),
         source_dtype=model.dtype,
         trained_dtype=model.trained_dtype,
     )
@@ -86,8 +91,10 @@ def read_again(model: Model, changed: Checkpoint) -> Model:
 def deepest(checkpoint: Checkpoint, fields: Fields, folder: Location | None) -> Model:
     """A checkpoint that is sound but not modelled is known by name. One that contradicts its config is refused."""
     try:
+        refuse_own_class(fields, family_for(fields))
         return read_modelled(checkpoint, fields, folder)
-    except InputError as error:
+    except InputError as fault:
+        error = _with_its_cause(fault, fields)
         if not _may_be_sound(error, fields):
             raise
         if not checkpoint.tensors:
@@ -117,6 +124,18 @@ def _needs_published_names(model: Model, checkpoint: Checkpoint) -> bool:
     if not family or not reading or reading.is_respelled or reading.left_out or "auto_map" in checkpoint.config:
         return False
     return not checkpoint.is_wrapper and not family.namings[0].slots(model.config).keys() <= checkpoint.tensors.keys()
+
+
+def _with_its_cause(error: InputError, fields: Fields) -> InputError:
+    """What a family cannot read is no fault in a wrapper around it, nor in a model of another class."""
+    if isinstance(error, UnsupportedError) and (wrapped := wrapped_family(fields)):
+        return UnsupportedError(
+            f"{fields.origin} describes a model with vision, of which weightcast models only the language model "
+            f"({wrapped[1].model_type}). To export that alone, to any target that takes it, add --modalities text."
+        )
+    if isinstance(error, OtherTensorsError) and error.extra and (other := other_class(fields)):
+        return UnsupportedError(f"{fields.origin} describes {other}, with tensors of its own: {listing(error.extra)}.")
+    return error
 
 
 def _may_be_sound(error: InputError, fields: Fields) -> bool:

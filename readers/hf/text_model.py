@@ -7,22 +7,16 @@ from dataclasses import replace
 
 from ...canonical.model import Model
 from ...common.errors import UnsupportedError, listing
-from ...common.fields import Fields, text
-from ...families import Family, all_families, family_for, family_named
-from ...families.base.wrapper import BESIDE, TEXT_CONFIG, WITHIN, Place, Wrapper
+from ...common.fields import Fields
+from ...families import Family, all_families, family_for
+from ...families.base.wrapper import TEXT_CONFIG, Wrapper
 from ...runtime_formats.quantized import is_quantized
 from ...runtime_formats.quantized.declaration import SIDE_FILES
 from ...runtime_formats.quantized.module_names import without_holder
 from .misplaced import moved
 from .model import read_again
+from .wrappers import AROUND_ANY_FAMILY, wrapped_family
 
-_TOWER = r"(model\.)?(vision_tower|vision_model|multi_modal_projector|connector|image_newline)\b"
-_AROUND_ANY_FAMILY = (
-    Wrapper("llava", "LlavaForConditionalGeneration", (BESIDE, WITHIN), _TOWER),
-    Wrapper("llava_next", "LlavaNextForConditionalGeneration", (BESIDE, WITHIN), _TOWER),
-    Wrapper("idefics3", "Idefics3ForConditionalGeneration", (Place("model.text_model.", "lm_head"),), _TOWER),
-)
-"""Their `text_config` names its own model type, and Llama's if it names none. The others are declared by a family."""
 _OF_THE_OTHER_PARTS = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 _INHERITED = ("dtype", "torch_dtype", "bos_token_id", "eos_token_id", "pad_token_id", "quantization_config")
 
@@ -63,13 +57,12 @@ def lacks_other_parts(model: Model) -> bool:
 
 def _declaration(fields: Fields) -> tuple[Wrapper, Family]:
     model_type = fields.raw("model_type")
-    wrapper = next((each for each in _AROUND_ANY_FAMILY if each.model_type == model_type), None)
-    if wrapper and (family := family_named(fields.section(TEXT_CONFIG).get("model_type", text, "llama"))):
-        return wrapper, family
+    if found := wrapped_family(fields):
+        return found
     declared = {family.wrapper.model_type: family.wrapper for family in all_families() if family.wrapper}
     if model_type in declared:
         return declared[model_type], family_for(fields)
-    known = sorted([*declared, *(each.model_type for each in _AROUND_ANY_FAMILY)])
+    known = sorted([*declared, *(each.model_type for each in AROUND_ANY_FAMILY)])
     raise UnsupportedError(
         f"--modalities text needs to know where the language model lies in this {model_type} model, and that is "
         f"declared only for {listing(known, 40)}. `export hf` without that flag keeps the whole model."

@@ -33,22 +33,31 @@ def adapter_as_source(adapter: Location) -> InputError:
 
 def adapter_beside(source: Location, loras: Sequence[Location]) -> tuple[str, ...]:
     """Warnings about adapters in the source's folder. Nothing tells whether the weights there already contain them."""
-    folder, merged = source.folder, {lora.folder.address for lora in loras}
-    below = (folder / name for name in folder.names()[:_MOST_NAMES] if "." not in name)
-    warnings = [
-        Coded(
-            "adapter-not-merged",
-            f"The adapter in {place} is not merged. If the model needs it, add --lora {shlex.quote(str(place))}.",
-        )
-        for place in below
-        if CONFIG in place.names() and place.address not in merged
-    ]
+    folder = source.folder
+    merged = {lora.folder.address for lora in loras if not lora.name.lower().endswith(".gguf")}
+    warnings = [_not_merged(place) for place in _adapters_below(source) if place.address not in merged]
     if not is_adapter(folder) or folder.address in merged:
         return tuple(warnings)
-    if merged or (source.is_file() and source.name != "config.json"):
-        message = f"The adapter in {folder} is not merged, although transformers would apply it."
-        return (Coded("adapter-not-merged", message), *warnings)
+    if source.is_file() and source.name != "config.json":
+        return (_not_merged(folder), *warnings)
+    order = " before any other --lora" if loras else ""
     raise InputError(
         f"{folder} holds both a model and an adapter ({CONFIG}). To merge them, as transformers would, add --lora "
-        f"{shlex.quote(str(folder))}. To export the weights as they are, give their file or index as the source."
+        f"{shlex.quote(str(folder))}{order}. To take the weights as they are, give their file or index as the source."
+    )
+
+
+def _adapters_below(source: Location) -> list[Location]:
+    """A file without a config beside it has no folder of its own, and what lies there may be any model's."""
+    names = source.folder.names()
+    if source.is_file() and "config.json" not in names:
+        return []
+    places = (source.folder / name for name in names[:_MOST_NAMES] if "." not in name)
+    return [place for place in places if CONFIG in place.names()]
+
+
+def _not_merged(adapter: Location) -> Coded:
+    return Coded(
+        "adapter-not-merged",
+        f"The adapter in {adapter} is not merged. If the model needs it, add --lora {shlex.quote(str(adapter))}.",
     )

@@ -44,7 +44,7 @@ _OTHER_PARAMETER = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.(?P<name
 """A saved module may have any parameters, such as a state-space layer's decay."""
 _OF_PEFT = re.compile(r"(^|\.)(lora_|modules_to_save\.|original_module\.|token_adapter\.)")
 _ONLY_FOR_GRADIENTS = ".lora_velora_embed"
-_SAVED = "saved "
+SAVED = "saved "
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,11 +63,11 @@ class Change:
     def all_saved(self) -> dict[str, Tensor]:
         """Every whole tensor, by its name in the module."""
         usual = {kind: saved for kind in ("weight", "bias") if (saved := self.saved(kind))}
-        return usual | {role.removeprefix(_SAVED): each for role, each in self.tensors.items() if _SAVED in role}
+        return usual | {role.removeprefix(SAVED): each for role, each in self.tensors.items() if SAVED in role}
 
     @property
     def changes_weight(self) -> bool:
-        return any(not role.endswith("bias") and _SAVED not in role for role in self.tensors)
+        return any(not role.endswith("bias") and SAVED not in role for role in self.tensors)
 
     @property
     def rows(self) -> int | None:
@@ -157,7 +157,7 @@ def _module_and_role(name: str, tensor: Tensor) -> tuple[str, str]:
     if (match := _KEY.fullmatch(name)) and not _OF_PEFT.search(match["module"] + "."):
         return match["module"], str(match.lastgroup)
     if (match := _OTHER_PARAMETER.fullmatch(name)) and not _OF_PEFT.search(name):
-        return match["module"], _SAVED + match["name"]
+        return match["module"], SAVED + match["name"]
     raise _not_plain(tensor)
 
 

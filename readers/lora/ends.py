@@ -12,6 +12,7 @@ from ...tensors.lowrank import Replacement
 from ...tensors.tensor import Tensor
 from .adapter import Adapter, Change
 from .by_name import apply_changes
+from .completeness import refuse_incomplete
 from .places import Parameters
 from .update import ADDED_TOKENS, expect_shape
 
@@ -38,6 +39,7 @@ def merge_named(
         for stored, change in sides.items():
             _resize(parameters, stored, changes[change.module])
     apply_changes(parameters, adapter, changes, is_transposed, model_type)
+    refuse_incomplete(parameters, adapter, shared=ends if ends and sides else ())
     if ends and sides:
         _check_vocabulary(sizes, _sizes(parameters, ends), adapter.where)
 

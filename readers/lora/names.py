@@ -6,8 +6,14 @@ The sweep over transformers' classes (tests/by_name) shows when a release needs 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
+
+import numpy as np
+
+from ...common.errors import InputError
+from ...common.fields import Fields, count
+from ...tensors.dtypes import Array
 
 _CONTAINERS = re.compile(
     r"(?<![^.])(model|language_model|text_model|llm|backbone|transformer)\.|(?<=vision_tower\.)vision_model\."
@@ -18,6 +24,8 @@ _IN_ANY_MODEL = {
     r"(experts(\.\d+)?)\.w1\.": r"\1.gate_proj.",
     r"(experts(\.\d+)?)\.w2\.": r"\1.down_proj.",
     r"(experts(\.\d+)?)\.w3\.": r"\1.up_proj.",
+    r"experts\.(gate_up|down)_projs\.(\d+)\.": r"experts.\2.\1_proj.",  # Unsloth's gpt-oss, as is the next.
+    r"\.router\.linear\.": ".router.",
     r"^embed_out\.": "lm_head.",
 }
 _RENAMED: dict[str, dict[str, str]] = {
@@ -115,7 +123,11 @@ _RENAMED: dict[str, dict[str, str]] = {
         "forget_weight": "forget_gate_proj.weight",
     },
     "kimi_k25": {
-        "encoder.blocks": "layers",
+        "blocks": "layers",
+        "vision_tower.encoder": "vision_tower",
+        "pos_emb.weight": "pos_emb.position_embeddings",
+        "norm1": "norm2",
+        "norm0": "norm1",
         "wo": "attn.proj",
         "mlp.fc1": "mlp.fc2",
         "mlp.fc0": "mlp.fc1",
@@ -156,6 +168,7 @@ _SPLIT: dict[str, dict[str, tuple[str, Start]]] = {
         **{f"self_attn.{part}_proj": ("self_attn.gqkv_proj", _after(i)) for i, part in enumerate(("gate", *"qkv"))},
         **{f"mlp.{part}_proj": ("mlp.gate_up_proj", _after(i)) for i, part in enumerate(("gate", "up"))},
     },
+    "kimi_k25": {f"attn.{part}_proj": ("wqkv", _after(i)) for i, part in enumerate("qkv")},
     "lara_mini": {
         "in_proj_qkv": ("in_proj", _after(0)),
         "in_proj_z": ("in_proj", _before_decay_rows),
@@ -189,6 +202,36 @@ class Names:
             if f".{part}." in name:
                 return name.replace(f".{part}.", f".{whole}."), lambda rows, total: start(rows, total, self._config)  # noqa: B023
         return None
+
+    def order_on_loading(self, name: str, rows: int) -> Array:
+        """For each row of a part that is cut out, its row in that part as it is stored.
+
+        Kimi's vision tower is stored with the pairs of rope side by side, and loaded with them in halves.
+        """
+        order = np.arange(rows)
+        if "kimi_k25" not in self._types or not re.search(r"\.attn\.[qk]_proj\.", name):
+            return order
+        heads = self._section("vision_config").get("num_attention_heads", count, 16)
+        if rows % (2 * heads):
+            raise InputError(f"The adapter's {name} does not fit {heads} heads. Use the base that it was made for.")
+        return order.reshape(heads, -1, 2).transpose(0, 2, 1).ravel()
+
+    def gate_and_up_rows(self, rows: int) -> Sequence[Array]:
+        """Where each lies in an expert's joined matrix."""
+        order = np.arange(rows)
+        return (order[::2], order[1::2]) if "gpt_oss" in self._types else np.array_split(order, 2)
+
+    def is_loaded(self, layer: int, module: str) -> bool:
+        """transformers loads no layer that drafts tokens, nor keys and values for one that shares another's."""
+        config = self._section("text_config") if self._config.get("text_config") else Fields(self._config, "The config")
+        layers, sharing = (config.raw(key) for key in ("num_hidden_layers", "num_kv_shared_layers"))
+        if not isinstance(layers, int):
+            return True
+        is_shared = isinstance(sharing, int) and layer >= layers - sharing and module.endswith(("k_proj", "v_proj"))
+        return layer < layers and not is_shared
+
+    def _section(self, key: str) -> Fields:
+        return Fields(self._config, "The config").section(key)
 
     def is_transposed_on_loading(self, stored: str) -> bool:
         return "ergo" in self._types and _TRANSPOSED_ON_LOADING.search(stored) is not None

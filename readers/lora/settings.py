@@ -40,6 +40,29 @@ class Settings:
         named = ((target, target.rpartition(".")[2]) for target in targets)
         return list(dict.fromkeys(name for target, name in named if f".{module}.{name}".endswith(f".{target}")))
 
+    def adapts(self, module: str, layer: int) -> bool:
+        """Whether peft gives LoRA to this module of a layer, or to its parameters, under this config."""
+        layers = self.fields.get("layers_to_transform", list_of(integer), ())
+        if (layers and layer not in layers) or self._lists("exclude_modules", module):
+            return False
+        if any(f"{name}." in f"{module}." for name in self.saved_modules):
+            return False
+        return self._lists("target_modules", module) or bool(self.target_parameters(module))
+
+    def _lists(self, key: str, module: str) -> bool:
+        """peft takes a text for a pattern of whole names, and a list for their endings."""
+        pattern = self.fields.raw(key)
+        if not isinstance(pattern, str):
+            return any(f".{module}".endswith(f".{name}") for name in self.fields.get(key, list_of(text), ()))
+        try:
+            return re.fullmatch(pattern, module) is not None
+        except re.error as error:
+            raise InputError(f"{self.fields.origin}: {key} is no valid pattern ({error}). Correct it.") from None
+
+    @property
+    def saved_modules(self) -> tuple[str, ...]:
+        return self.fields.get("modules_to_save", list_of(text), ())
+
     def is_from_peft(self, major: int, minor: int) -> bool:
         """Whether that release, or a later one, saved the adapter."""
         stated = re.match(r"(\d{1,9})\.(\d{1,9})", str(self.fields.raw("peft_version")))
@@ -61,7 +84,7 @@ class Settings:
 
     def saves_whole(self, module: str) -> bool:
         """Whether training worked on a copy of the module, which a tied module does not share."""
-        return module.endswith(self.fields.get("modules_to_save", list_of(text), ()))
+        return module.endswith(self.saved_modules)
 
     def token_ids(self, module: str) -> tuple[int, ...]:
         key = "trainable_token_indices"

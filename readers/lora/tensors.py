@@ -35,7 +35,11 @@ def merge_canonical(base: Model, adapter: Adapter) -> Model:
 
     before = {name: slot.write(model.tensors) for name, slot in slots.items()}
     parameters = Parameters(before, Names({"model_type": family.model_type}))
-    merge_named(parameters, adapter, ends, lambda name: slots[name].is_transposed, family.model_type)
+
+    def is_transposed(name: str) -> bool:
+        return slots[name].is_transposed and len(slots[name].shape) == 2
+
+    merge_named(parameters, adapter, ends, is_transposed, family.model_type)
     tensors = dict(model.tensors)
     for name, tensor in parameters.tensors.items():
         if tensor is not before[name]:

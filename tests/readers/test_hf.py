@@ -176,7 +176,7 @@ def test_stop_ids_come_from_both_files_with_the_tokenizers_own_first(tmp_path):
 @pytest.mark.parametrize(
     ("config", "warning"),
     [
-        ({"auto_map": {"AutoModelForCausalLM": "modeling_own.OwnModel"}}, "modeling_own.OwnModel"),
+        ({"auto_map": {"AutoModelForCausalLM": "modeling_own.LlamaForCausalLM"}}, "modeling_own.LlamaForCausalLM"),
         ({"sliding_window": 11}, 'overrides={"model_type": "mistral"}'),
     ],
 )

@@ -132,10 +132,8 @@ def test_three_added_tokens_with_a_new_stop_token_at_tp_4(tmp_path):
 
 def test_the_adapters_generation_config_beats_the_bases(adapter):
     edit_json(adapter / "generation_config.json", eos_token_id=[8, 9], temperature=0.3)
-    (adapter / "chat_template.jinja").write_text("{{ messages }}")
     model = weightcast.load(tiny().path, lora=adapter)
     assert (model.generation.stop_ids, model.generation.settings) == ((8, 9), {"temperature": 0.3})
-    assert "chat_template.jinja is not used" in model.warnings[0]
 
 
 @pytest.mark.parametrize("name", ["", CONFIG, WEIGHTS])

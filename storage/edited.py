@@ -1,0 +1,44 @@
+"""A folder in which some small files read as other bytes. The files themselves are not touched."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from ..tensors.stored import ByteSource
+from .layered import LayeredFolder
+from .location import Location
+
+
+class EditedFolder(LayeredFolder):
+    def __init__(self, folder: Location, contents: Mapping[str, bytes]) -> None:
+        super().__init__(folder, folder, ())
+        self._contents = contents
+
+    def _child(self, name: str) -> Location:
+        file = super()._child(name)
+        return _EditedFile(file, self._contents[name]) if name in self._contents else file
+
+
+class _EditedFile(LayeredFolder):
+    """It keeps the name, the address and the identity of the file that it stands for."""
+
+    def __init__(self, file: Location, data: bytes) -> None:
+        super().__init__(file, file, ())
+        self._data = data
+
+    def is_file(self) -> bool:
+        return True
+
+    def is_dir(self) -> bool:
+        return False
+
+    def _open(self) -> ByteSource:
+        return _Bytes(self._data, super()._open())
+
+
+class _Bytes(ByteSource):
+    def __init__(self, data: bytes, original: ByteSource) -> None:
+        self.name, self.size, self.identity, self._data = original.name, len(data), original.identity, data
+
+    def read_into(self, out: memoryview, offset: int) -> None:
+        out[:] = self._data[offset : offset + len(out)]
