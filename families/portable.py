@@ -19,6 +19,7 @@ _KIND_KEYS = ("rope_type", "type")
 _TIED = "tie_word_embeddings"
 _UNSCALED = (None, "default", "axial")
 _GEMMAS = ("gemma3", "gemma3_text", "gemma3n", "gemma3n_text")
+_DBRX_KEYS = ("attn_", "clip_", "kv_", "rope_", "ffn_", "moe_", "uniform_")
 _BERTS = ("modernbert", "modernbert-decoder")
 _BASE_KEYS = {
     **dict.fromkeys(_GEMMAS, ("rope_theta", "rope_local_base_freq")),
@@ -32,10 +33,11 @@ _LAYER_TYPES = {
     "zamba2": ("layers_block_type", {"linear_attention": "mamba"}),
 }
 """The key that lists the layers' types, and what transformers 4 calls them."""
-_ASSUMED = {
+_ASSUMED: dict[str, dict[str, Any]] = {
     "deepseek_v2": {"moe_layer_freq": 1, "scoring_func": "softmax"},
     "deepseek_v3": {"moe_layer_freq": 1, "scoring_func": "sigmoid", "topk_method": "noaux_tc"},
     "phi3": {"attention_bias": False},
+    "starcoder2": {"mlp_type": "default"},
 }
 """Keys that TensorRT-LLM or vLLM reads and transformers' classes lack, with the values that transformers computes."""
 
@@ -54,7 +56,7 @@ def _portable(config: Mapping[str, Any], outer_type: str) -> dict[str, Any]:
     for key, value in _ASSUMED.get(model_type, {}).items():
         values.setdefault(key, value)
     if _TIED in values and _section(values, "text_config") and str(values.get("transformers_version")).startswith("5."):
-        values["text_config"].setdefault(_TIED, values[_TIED])  # transformers 4 looks only there.
+        values["text_config"][_TIED] = values[_TIED]  # transformers 5 goes by the outer key, and 4 by the inner.
     if isinstance(values.get("dtype"), str):
         values["torch_dtype"] = values["dtype"]
     if model_type in _BASE_KEYS:
@@ -98,14 +100,13 @@ def _spell_one_rope(values: dict[str, Any], model_type: str) -> None:
 
 
 def _spell_dbrx(values: dict[str, Any]) -> None:
-    """transformers 4 has the base in `attn_config`, and stops at the keys that 5 adds to `ffn_config`."""
+    """transformers 4 has the base in `attn_config`, and stops at the keys that 5 adds to that and to `ffn_config`."""
     attention = _section(values, "attn_config")
     if base := attention.get("rope_theta") or values.get("rope_theta"):
         values.setdefault("rope_theta", base)
         values["attn_config"] = attention | {"rope_theta": base}
-    if feed_forward := _section(values, "ffn_config"):
-        own = ("ffn_", "moe_", "uniform_")
-        values["ffn_config"] = {key: value for key, value in feed_forward.items() if key.startswith(own)}
+    for name in values.keys() & {"attn_config", "ffn_config"}:
+        values[name] = {key: value for key, value in _section(values, name).items() if key.startswith(_DBRX_KEYS)}
 
 
 def _spell_longrope(values: dict[str, Any], model_type: str) -> None:

@@ -27,7 +27,7 @@ def repaired(config: dict[str, Any], model: Model, checkpoint: Checkpoint) -> di
         return config
     fields = Fields(config, "The config")
     family = family_for(fields)
-    config = _with_types(config, family_keys=_keys_of(model, fields))
+    config = _with_types(config, _keys_of(model, fields), KINDS)
     if config.get("quantization_config") is None:  # Consumers ask whether the key is there.
         config.pop("quantization_config", None)
     # transformers 5 saves some keys under other spellings than those that every consumer reads.
@@ -50,10 +50,12 @@ def _keys_of(model: Model, fields: Fields) -> Mapping[str, Any]:
     return {}
 
 
-def _with_types(config: Mapping[str, Any], family_keys: Mapping[str, Any]) -> dict[str, Any]:
+def _with_types(
+    config: Mapping[str, Any], family_keys: Mapping[str, Any], known: Mapping[str, Callable[[Any], Any]]
+) -> dict[str, Any]:
     """weightcast takes 64.0 and "64" for a count, and 1 for true. transformers does not."""
     by_type = {bool: boolean, int: integer, float: number}
-    kinds = KINDS | {key: by_type[type(value)] for key, value in family_keys.items() if type(value) in by_type}
+    kinds = dict(known) | {key: by_type[type(value)] for key, value in family_keys.items() if type(value) in by_type}
     kinds |= dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), integer)
     typed = dict(config)
     for key in kinds.keys() & config.keys():
@@ -61,5 +63,5 @@ def _with_types(config: Mapping[str, Any], family_keys: Mapping[str, Any]) -> di
             typed[key] = None if config[key] is None else kinds[key](config[key])
     for key, section in config.items():
         if isinstance(section, Mapping) and isinstance(family_keys.get(key), Mapping):
-            typed[key] = _with_types(section, family_keys[key])
+            typed[key] = _with_types(section, family_keys[key], {})  # MPT's `attn_pdrop` there is an integer.
     return typed

@@ -92,6 +92,8 @@ def expected(plan, tmp_path_factory):
 
 @pytest.mark.parametrize("bound", ["newest", "oldest"])
 def test_exports_and_ids_are_the_same(plan, expected, tmp_path, bound):
+    if bound == "oldest" and sys.version_info >= (3, 12):
+        pytest.skip("The oldest dependencies have no wheels for this Python.")
     python = ROOT / f".venv-{bound}" / "bin" / "python"
     assert python.exists(), "Run scripts/install-dependency-bounds."
     found = tour(python, plan, tmp_path)
