@@ -24,7 +24,7 @@ def is_draft(name: str, config: Mapping[str, Any]) -> bool:
     return bool(layer and layers and int(layer["index"]) >= layers and _stated(text_section(config)))
 
 
-def with_true_count(model: Model, overrides: Collection[str]) -> Model:
+def with_true_count(model: Model, overrides: Collection[str], advice: str = "") -> Model:
     """A server that is told of draft layers without weights fails, or drafts with random ones."""
     checkpoint = model.checkpoint
     assert checkpoint
@@ -33,12 +33,10 @@ def with_true_count(model: Model, overrides: Collection[str]) -> Model:
         return model
     if any(is_draft(name, checkpoint.config) for name in checkpoint.tensors):
         return model
-    message = (
-        f"The run has no layers that draft tokens, so {stated[0]} is set to 0. The text is the same without them. "
-        "To keep the base's, give its folder or hub id to --config."
-    )
+    message = f"The model has no layers that draft tokens, so {stated[0]} is set to 0. Its text is the same. {advice}"
+    warning = Coded("draft-layers-absent", message.strip())
     checkpoint = replace(checkpoint, config=_without_drafts(checkpoint.config))
-    return replace(model, checkpoint=checkpoint, warnings=(*model.warnings, Coded("draft-layers-absent", message)))
+    return replace(model, checkpoint=checkpoint, warnings=(*model.warnings, warning))
 
 
 def _stated(section: Mapping[str, Any]) -> list[str]:

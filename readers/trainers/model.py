@@ -29,6 +29,7 @@ from .saved import Saved
 from .side_files import SideFiles
 from .weights import Weights, dialect_of
 
+_KEEP_DRAFTS = "To keep those of the base, give its folder or hub id to --config."
 _OF_THE_STORED_WEIGHTS = ("architectures", "quantization_config", "tie_word_embeddings", "vocab_size")
 
 
@@ -83,7 +84,7 @@ def _read_whole(saved: Saved, files: SideFiles, overrides: Overrides, where: str
         fields = with_values(fields, {"tie_word_embeddings": False})
     weights = Weights(saved, frozen.base_in(files.base), overrides.keys(), where)
     model = read_model(fields, files.generation, overrides, weights.tensors, where, files.folder)
-    model = drafts.with_true_count(files.laid_over(model, overrides), overrides)
+    model = drafts.with_true_count(files.laid_over(model, overrides), overrides, _KEEP_DRAFTS)
     if dialect and dialect.pads_vocabulary and "vocab_size" not in overrides:
         refuse_cut_tokens(model, saved, dialect)
     assert model.checkpoint

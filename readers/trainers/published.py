@@ -6,6 +6,7 @@ Only the release that trained a model is sure to load the first. The base shows 
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -65,7 +66,7 @@ def under_the_bases_names(run: Mapping[str, Tensor], base: Mapping[str, Tensor],
     parameters = Parameters(base, Names(config))
     written: set[str] = set()
     strangers = {}
-    for name, tensor in run.items():
+    for name, tensor in _with_convolutions_apart(run, parameters):
         if tensor.dtype not in WIDE_FLOATS and (stored := parameters.stored_name(name)):
             parameters.tensors[stored] = tensor
             written.add(stored)
@@ -80,6 +81,19 @@ def under_the_bases_names(run: Mapping[str, Tensor], base: Mapping[str, Tensor],
         tensors[theirs] = strangers.pop(ours)
         del untouched[theirs]
     return Matched(tensors, strangers, untouched)
+
+
+def _with_convolutions_apart(run: Mapping[str, Tensor], base: Parameters) -> Iterator[tuple[str, Tensor]]:
+    """In linear attention, transformers joins the short convolutions of q, k and v."""
+    for name, tensor in run.items():
+        parts = [name.replace(".conv1d.", f".{part}_conv1d.") for part in "qkv"] if ".conv1d." in name else []
+        heights = [place.read().shape[0] for place in map(base.find, parts) if place]
+        if len(heights) != 3 or sum(heights) != tensor.shape[0]:
+            yield name, tensor
+            continue
+        matrix = tensor.reshape(tensor.shape[0], tensor.size // tensor.shape[0])
+        for part, height, stop in zip(parts, heights, itertools.accumulate(heights), strict=True):
+            yield part, matrix[stop - height : stop].reshape(height, *tensor.shape[1:])
 
 
 def _fits(tensor: Tensor, place: Place) -> bool:

@@ -11,7 +11,7 @@ from ...canonical.model import Check
 from ...common.errors import InputError, UnsupportedError, listing
 from ...common.fields import Fields
 from ...families import Family, family_for
-from ...runtime_formats.checks import Same
+from ...runtime_formats.checks import Same, differing_blocks
 from ...runtime_formats.quantized import is_quantized
 from ...tensors.tensor import Tensor
 from ..base import KEEP_BOTH
@@ -167,6 +167,8 @@ class Weights:
         if head is None or len(tables) != 1:
             return tensors
         if tables[0] is not head:
+            if any(differing_blocks(tables[0][:1], head[:1])):
+                return tensors  # Some classes never tie, whatever their config says.
             self.checks.append(Same(tables[0], head, KEEP_BOTH))
         return {name: tensor for name, tensor in tensors.items() if name != "lm_head.weight"}
 

@@ -35,6 +35,37 @@ def test_a_mixture_gets_its_published_names(model_type, config, tmp_path):
     assert_exports(step, tmp_path / "trained", tmp_path / "out", "--config", tmp_path / config, "--verify")
 
 
+@pytest.mark.parametrize("model_type", ["kimi_linear", "olmo_hybrid", "deepseek_v4", "hy_v3"])
+def test_the_base_shows_the_names_of_any_other_part(model_type, tmp_path):
+    step = step_of(trained(model_type, tmp_path).state_dict(), tmp_path / "step-1")
+    assert_exports(step, tmp_path / "trained", tmp_path / "out", "--config", tmp_path / "base")
+
+
+def test_a_module_in_memory_gets_its_published_names_and_no_draft_count(tmp_path):
+    module = trained("ernie4_5_moe", tmp_path, num_nextn_predict_layers=1)
+    weightcast.export(module, tmp_path / "out", "hf")
+    torch.testing.assert_close(weights_in(tmp_path / "out"), weights_in(tmp_path / "trained"), rtol=0, atol=0)
+    assert written(tmp_path / "out")["num_nextn_predict_layers"] == 0
+
+
+@pytest.mark.parametrize("text_only", [False, True])
+def test_a_wrapper_gets_the_draft_layers_and_the_tower_that_its_run_never_loaded(text_only, tmp_path):
+    module = trained("qwen3_5", tmp_path, class_name="Qwen3_5ForConditionalGeneration")
+    base, config = tmp_path / "base", written(tmp_path / "base")
+    config["text_config"]["mtp_num_hidden_layers"] = 1
+    (base / "config.json").write_text(json.dumps(config))
+    frozen = weights_in(base) | {"mtp.fc.weight": torch.randn(32, 64)}
+    save_file(frozen, base / "model.safetensors", {"format": "pt"})
+    tensors, moved = module.state_dict(), weights_in(tmp_path / "trained")
+    if text_only:
+        tensors = {name.replace("language_model.", ""): each for name, each in tensors.items() if "visual" not in name}
+        moved = {name: each for name, each in moved.items() if "visual" not in name}
+    step = step_of(tensors, tmp_path / "step-1")
+    weightcast.export(step, tmp_path / "out", "hf", config=base, verify=True)
+    torch.testing.assert_close(weights_in(tmp_path / "out"), frozen | moved, rtol=0, atol=0)
+    assert weightcast.load(step, config=config).checkpoint.config["text_config"]["mtp_num_hidden_layers"] == 0
+
+
 def test_frozen_experts_come_from_the_base(tmp_path):
     tensors = trained("ernie4_5_moe", tmp_path).state_dict()
     step = step_of({name: each for name, each in tensors.items() if "layers.2.mlp" not in name}, tmp_path / "step-1")
