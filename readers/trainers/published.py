@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ...canonical.checkpoint import WIDE_FLOATS
+from ...runtime_formats.quantized import is_quantized
 from ...tensors.compose import split
 from ...tensors.tensor import Tensor
 from ..lora.names import Names, key_of
@@ -40,7 +41,7 @@ _EXPERTS_APART = {
 }
 """For a run without a base: the mixtures whose consumers read the experts one by one."""
 _RENAMED = {
-    "aria_text": {"experts.gate_up_proj": "experts.fc1.weight", "experts.down_proj": "experts.fc2.weight"},
+    "aria_text": {".experts.gate_up_proj": ".experts.fc1.weight", ".experts.down_proj": ".experts.fc2.weight"},
     "ernie4_5_moe": {".gate.moe_statics.": ".moe_statics."},
     "exaone_moe": {".gate.e_score_correction_bias": ".e_score_correction_bias"},
     "granitemoeshared": {
@@ -129,7 +130,7 @@ def top_module(name: str) -> str:
 def without_a_base(run: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str, Tensor]:
     """The model type alone says how the common mixtures were published. Other models keep their names."""
     model_type = str(text_section(config).get("model_type"))
-    if not has_stacked_experts(run):
+    if not has_stacked_experts(run) or is_quantized(run):
         return dict(run)
     tensors, renamed = dict(run), _RENAMED.get(model_type, {})
     if apart := _EXPERTS_APART.get(model_type):
