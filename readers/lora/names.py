@@ -28,6 +28,7 @@ _IN_ANY_MODEL = {
     r"\.router\.linear\.": ".router.",
     r"^embed_out\.": "lm_head.",
 }
+_HYPER_CONNECTION = ("fn", "base", "scale")
 _RENAMED: dict[str, dict[str, str]] = {
     "aria aria_text": {"experts.fc1.weight": "experts.gate_up_proj", "experts.fc2.weight": "experts.down_proj"},
     "axk1": {"post_mlp_layernorm": "mlp.post_mlp_layernorm"},
@@ -57,6 +58,14 @@ _RENAMED: dict[str, dict[str, str]] = {
         "wgate": "gate_proj",
         "wo_a": "o_a_proj",
         "wo_b": "o_b_proj",
+        "self_attn.norm": "self_attn.kv_norm",
+        "compressor.norm": "compressor.kv_norm",
+        "indexer.norm": "indexer.kv_norm",
+        "ape": "position_bias",
+        "attn_sink": "sinks",
+        "mlp.gate.bias": "mlp.gate.e_score_correction_bias",
+        **{f"hc_{site}_{part}": f"{site}_hc.{part}" for site in ("attn", "ffn") for part in _HYPER_CONNECTION},
+        **{f"hc_head_{part}": f"hc_head.hc_{part}" for part in _HYPER_CONNECTION},
     },
     "dory": {"self_attn.g_proj": "self_attn.gate_proj", "embeddings": "embed_tokens"},
     "ergo": {
@@ -73,6 +82,13 @@ _RENAMED: dict[str, dict[str, str]] = {
         "gate_kernel": "gate.linear.weight",
         "shared_up_proj": "shared_experts.up_proj.weight",
         "shared_down_proj": "shared_experts.down_proj.weight",
+        "attention_norm": "input_layernorm",
+        "post_attention_norm": "post_attention_layernorm",
+        "ffn_norm": "pre_feedforward_layernorm",
+        "post_ffn_norm": "post_feedforward_layernorm",
+        "post_attention_residual.scale": "attention_residual_gate.weight",
+        "post_ffn_residual.scale": "feedforward_residual_gate.weight",
+        "shared_expert_output_norm.scale": "shared_experts.norm.weight",
     },
     "exaone": {
         "wte": "embed_tokens",
@@ -97,7 +113,12 @@ _RENAMED: dict[str, dict[str, str]] = {
     },
     "hrm_text": {"attn": "self_attn"},
     "hy_v3": {"router.gate": "gate", "shared_mlp": "shared_experts"},
-    "hy_v4": {"linear_gate": "gate_proj"},
+    "hy_v4": {
+        "linear_gate": "gate_proj",
+        **{f"hc_pre.hc_attn_layer.hc_{part}": f"attn_hc.{part}" for part in _HYPER_CONNECTION},
+        **{f"hc_pre.hc_mlp_layer.hc_{part}": f"ffn_hc.{part}" for part in _HYPER_CONNECTION},
+        **{f"hc_pre.hc_head.hc_head_{part}": f"hc_head.hc_{part}" for part in _HYPER_CONNECTION},
+    },
     "inkling2_text inkling2_loop_text": {
         "unembed": "lm_head",
         "embed": "embed_tokens",
@@ -135,9 +156,12 @@ _RENAMED: dict[str, dict[str, str]] = {
         "proj.2": "out_proj",
     },
     "kimi_linear": {"f_a_proj": "forget_gate.f_a_proj", "f_b_proj": "forget_gate.f_b_proj"},
+    "kolibri1": {"post_attn_norm": "post_self_attn_layernorm", "post_ffn_norm": "post_mlp_layernorm"},
     "laguna": {"shared_expert": "shared_experts"},
+    "lara_mini": {"out_norm": "norm"},
     "lfm3": {"self_attn.gate_proj": "self_attn.g_proj"},
     "minicpm5_moe": {"self_attn.q_proj": "self_attn.q_gate_proj"},
+    "olmo_hybrid": {"attention_layer_norm": "input_layernorm", "feedforward_layer_norm": "post_attention_layernorm"},
     "phimoe": {"gate": "router"},
 }
 """For some model types: runs of whole components, stored and loaded. They are replaced in this order."""
