@@ -25,7 +25,7 @@ _OF_THE_SOURCE = ("transformers_weights", "_name_or_path")
 
 def as_stored(model: Model, checkpoint: Checkpoint, asked: DType | None) -> Contents:
     """`asked` is --dtype."""
-    config = {key: value for key, value in checkpoint.config.items() if key not in _OF_THE_SOURCE}
+    config = _without_source_keys(checkpoint.config)
     if asked is not None or not model.folder:  # A module's config does not follow `module.to(dtype)`.
         config = _with_dtype(config, checkpoint.dtype if asked is None else asked)
     if has_other_tokenizer(model):
@@ -35,6 +35,11 @@ def as_stored(model: Model, checkpoint: Checkpoint, asked: DType | None) -> Cont
     notes = [] if model.is_modelled else [f"It is exported by name, not modelled: {_first_sentence(str(model.config))}"]
     slots = checkpoint.reading.slots if checkpoint.reading else None
     return Contents(config, _tensors(model, checkpoint), dtypes, side_files(model, config), slots, notes)
+
+
+def _without_source_keys(config: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in config.items() if key not in _OF_THE_SOURCE}
+    return kept | {key: _without_source_keys(part) for key, part in kept.items() if isinstance(part, Mapping)}
 
 
 def _tensors(model: Model, checkpoint: Checkpoint) -> dict[str, Tensor]:

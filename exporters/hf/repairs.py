@@ -39,9 +39,20 @@ def repaired(config: dict[str, Any], model: Model, checkpoint: Checkpoint) -> di
     pad_id = config.get("pad_token_id")
     if isinstance(pad_id, int) and pad_id >= model.config.vocab_size:
         config["pad_token_id"] = None  # transformers cannot build an embedding that lacks its padding row.
+    if family.ships_code and config.get("model_type") == family.model_type and _lacks_its_code(config, model):
+        del config["auto_map"]  # transformers has the same class, but would look for the files.
     if not checkpoint.is_wrapper and "auto_map" not in config:  # Servers pick their code by the class.
         config["architectures"] = [family.architecture]
     return config
+
+
+def _lacks_its_code(config: Mapping[str, Any], model: Model) -> bool:
+    classes = config.get("auto_map")
+    if not isinstance(classes, Mapping):
+        return False
+    local = [each for each in classes.values() if isinstance(each, str) and "--" not in each]
+    present = model.folder.names() if model.folder else []
+    return any(f"{each.partition('.')[0]}.py" not in present for each in local)
 
 
 def _keys_of(model: Model, fields: Fields) -> Mapping[str, Any]:

@@ -18,6 +18,7 @@ from ...tensors.dtypes import BF16, F16, F32, DType, name_of
 from ..base import Exporter, MissingFeatureError, Options, option
 from ..companions import companion_files
 from ..hf import config_file, fit
+from ..travel import has_tokenizer
 from .decoder import FEATURES, decoder_graph
 from .genai import genai_config, sampling_warnings
 from .positions import cached_context, ropes, usable_context
@@ -72,7 +73,7 @@ def _plan(model: Model, options: OnnxOptions, name: str) -> Plan:
         )
     if model.dtype == BF16 and not options.dtype:
         notes.append("A bf16 graph does not load on the CPU, so this one is fp32. --dtype fp16 halves its size.")
-    if not model.tokenizer:
+    if not has_tokenizer(model):
         notes.append("The source has no tokenizer, so the folder has none. Give one with --tokenizer PATH.")
     return Plan(
         [*onnx_files(decoder_graph(model, dtype)), *small_files(files)],

@@ -38,13 +38,11 @@ _OF_TRAINING = re.compile(
     r".*\.(md|rst|ipynb|log|jsonl|parquet|arrow|sh|pyc|lock|tmp|part|incomplete)|events\.out\..*|zero_to_fp32\.py"
     r"|((sft_|training_)?args|trainer_state|\w+_results|adapter_config|mlx_lora_config)\.(json|ya?ml|bin)"
     r"|(optimizer|scheduler|scaler|rng_state|random_states)(_.*)?\.(pt|pth|bin|pkl|safetensors)"
-    r"|(adapter_model|adapters|\d+_adapters)\.\w+|.*(rank_?\d+|_states).*\.(pt|bin|safetensors)"
+    r"|(adapter_model|adapters|\d+_adapters)\.\w+|.*(rank_?\d+|(model|optim)_states).*\.(pt|bin|safetensors)"
     r"|checkpoint-\d+|global_step_?\d+|runs|wandb",
     re.IGNORECASE,
 )
-_OTHER_COPY = re.compile(
-    rf"{_WEIGHTS}|(consolidated|pytorch_model)[._-].*|model\.(fp16|bf16|fp32)\..*|.*-\d+-of-\d+.*|.*\.(gguf|yalm)"
-)
+_OTHER_COPY = re.compile(rf"{_WEIGHTS}|(consolidated|pytorch_model)[._-].*|model\.(fp16|bf16|fp32)\..*")
 
 
 def is_licence(name: str) -> bool:

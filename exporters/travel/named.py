@@ -14,16 +14,18 @@ from ...storage.location import Location
 from .folder import files_below, visible_names
 from .kinds import is_of_a_part, is_of_training
 
-_OF_THE_PAST = re.compile(r"_?name_or_path|added_tokens_decoder|id2label|label2id|(\w+_)?(train\w*|dataset\w*)")
-"""Keys whose values say where a model came from, or are its tokens and labels."""
-_CLASS = re.compile(r"(?:.*--)?([\w.-]+)\.\w+")
+_NAMES_NO_FILE = re.compile(
+    r"_?name_or_path|(\w+_)?(train|dataset)\w*|added_tokens_decoder|id2label|model_type|(torch_)?dtype"
+)
+"""Keys that say where a model came from or what kind it is, or that hold its tokens and labels."""
+_CLASS = re.compile(r"(?:.*--)?([\w.-]+)\.[A-Z]\w*")
 """`module.Class`, perhaps after the name of a repository."""
 _WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".safetensors", ".ckpt", ".npy", ".npz", ".onnx")
 _MOST_LEVELS = 4
 
 
 def can_name_files(path: str) -> bool:
-    return path.endswith(("config.json", "modules.json", "speaker_embeddings_path.json", ".py"))
+    return path.endswith(("config.json", "modules.json", ".index.json", "speaker_embeddings_path.json", ".py"))
 
 
 def named_files(folder: Location, naming: Mapping[str, bytes]) -> list[str]:
@@ -51,6 +53,8 @@ def _named_by(folder: Location, path: str, data: bytes) -> Iterator[str]:
     for module in sorted(modules):
         yield from _files_of_module(folder, module)
     words = {word for text in texts if "\n" not in text for word in _words_of(text)}
+    if path.endswith(".py"):  # Code often adds the suffix to the name of a part.
+        words |= {word + suffix for word in words - {"model"} for suffix in _WEIGHT_SUFFIXES}
     for start in dict.fromkeys(["", home]):
         yield from _mentioned(folder, start, words, _MOST_LEVELS)
 
@@ -67,8 +71,7 @@ def _mentioned(folder: Location, start: str, words: set[str], levels: int) -> It
     place = folder / start if start else folder
     for name in visible_names(place):
         path = posixpath.join(start, name)
-        stem, suffix = posixpath.splitext(name)
-        if name not in words and not (suffix in _WEIGHT_SUFFIXES and stem in words and stem != "model"):
+        if name not in words:
             continue
         if (folder / path).is_file():
             yield path
@@ -107,7 +110,7 @@ def _strings(value: Any) -> Iterator[str]:
         elif isinstance(value, list):
             waiting += value
         elif isinstance(value, dict):
-            waiting += (each for key, each in value.items() if not _OF_THE_PAST.fullmatch(key))
+            waiting += (each for key, each in value.items() if not _NAMES_NO_FILE.fullmatch(key))
 
 
 def _of_code(data: bytes, home: str) -> tuple[set[str], set[str]]:

@@ -49,7 +49,7 @@ def model_files(model: Model, config: Mapping[str, object]) -> list[str]:
     modules = [name for name in names if name.endswith(".safetensors") and _is_module(folder / name, checkpoint)]
     naming = {"config.json": json.dumps(config, default=str).encode(), **_naming(folder, loaded)}
     named = [path for path in named_files(folder, naming) if may_travel(path)]
-    return [*loaded, *modules, *(path for path in named if "/" in path or not path.endswith(".safetensors"))]
+    return [*loaded, *modules, *(path for path in named if not _is_copy(folder, path, checkpoint))]
 
 
 def tokenizer_files(model: Model) -> list[str]:
@@ -75,10 +75,17 @@ def _naming(folder: Location, paths: list[str]) -> dict[str, bytes]:
 
 
 def _is_module(file: Location, checkpoint: Checkpoint) -> bool:
-    """Servers load every safetensors file of a folder. One that repeats the model's tensors is only another copy."""
+    """Servers load every safetensors file of a folder. One with the model's own names would replace its tensors."""
     try:
         held = read_safetensors(file).tensors.keys()
     except InputError:
         return False
     names_in_files = (tensor.name for tensor in checkpoint.tensors.values() if isinstance(tensor, Stored))
     return held.isdisjoint(checkpoint.tensors) and held.isdisjoint(names_in_files)
+
+
+def _is_copy(folder: Location, path: str, checkpoint: Checkpoint) -> bool:
+    """Whether a file beside the weights is shown to hold them all again."""
+    if "/" in path or not path.endswith(".safetensors"):
+        return False
+    return read_safetensors(folder / path).tensors.keys() >= checkpoint.tensors.keys()

@@ -104,5 +104,5 @@ def _is_part_of_its_parent(folder: Location) -> bool:
 
 def weight_files(folder: Location) -> tuple[str, ...]:
     """The files of a folder that hold weights in some form, and so never travel beside an export's."""
-    markers = (_PLAIN_FILES, re.compile(r".*_rank_?\d+.*|.*\.(ckpt|pt|pth)|zero_to_\w+\.py"), *FORMS.values())
+    markers = (_PLAIN_FILES, re.compile(r".*_rank_?\d+.*|zero_to_\w+\.py"), *FORMS.values())
     return tuple(name for name in folder.names() if any(marker.fullmatch(name) for marker in markers))

@@ -99,7 +99,7 @@ def test_what_the_config_and_the_code_name_travels_whatever_its_size(tmp_path):
     assert {*needed, "modeling_nova.py"} <= names and names.isdisjoint(others)
 
 
-@pytest.mark.parametrize("target", ["hf", "trtllm"])
+@pytest.mark.parametrize("target", ["hf", "trtllm", "onnx"])
 def test_a_vocabulary_that_weightcast_cannot_read_travels(target, tmp_path):
     folder = copied(tmp_path, "gpt2")
     (folder / "tokenizer.json").unlink()
@@ -153,6 +153,41 @@ def test_links_that_lead_where_the_weights_do_are_followed(store, tmp_path):
     for number, file in enumerate(list(folder.iterdir())):
         (snapshot / file.name).symlink_to(file.rename(tmp_path / store / str(number)))
     assert exported(snapshot, tmp_path) == expected
+
+
+def test_a_named_module_travels_though_it_shares_names_with_the_model(tmp_path):
+    folder = copied(tmp_path)
+    save_file({"model.norm.weight": torch.ones(2)}, folder / "draft.safetensors")
+    shutil.copy(folder / "model.safetensors", folder / "again.safetensors")
+    edit_json(folder / "config.json", parts=["draft.safetensors", "again.safetensors"])
+    names = exported(folder, tmp_path, verify=True)
+    assert "draft.safetensors" in names and "again.safetensors" not in names
+
+
+def test_a_config_does_not_name_its_makers_code_where_that_is_gone(tmp_path):
+    folder = copied(tmp_path, "phi3")
+    edit_json(folder / "config.json", auto_map={"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"})
+    exported(folder, tmp_path, verify=True)
+    assert "auto_map" not in (tmp_path / "out" / "config.json").read_text()
+    write(folder, {"modeling_phi3.py": ""})
+    assert "modeling_phi3.py" in exported(folder, tmp_path, verify=True)
+
+
+def test_a_class_of_its_own_code_is_not_taken_for_its_family(tmp_path):
+    folder = copied(tmp_path)
+    edit_json(folder / "config.json", architectures=["Own"], auto_map={"AutoModelForCausalLM": "modeling_own.Own"})
+    assert "--set auto_map=null" in run("export", "trtllm", folder, tmp_path / "ranks").err
+    assert run("export", "trtllm", folder, tmp_path / "ranks", "--set", "auto_map=null", "--verify").code == 0
+
+
+def test_a_run_gets_the_module_that_its_bases_config_names(tmp_path):
+    base = copied(tmp_path)
+    write(base, {"audio_decoder.pt": "", "other.pt": ""})
+    edit_json(base / "config.json", audio_decoder="audio_decoder.pt")
+    (tmp_path / "run").mkdir()
+    torch.save(tiny().module.state_dict(), tmp_path / "run" / "model.pt")
+    names = exported(tmp_path / "run", tmp_path, config=base)
+    assert [name for name in names if name.endswith(".pt")] == ["audio_decoder.pt"]
 
 
 def test_a_declaration_does_not_outlive_the_codes(tmp_path):

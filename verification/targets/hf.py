@@ -143,8 +143,9 @@ def _beyond_the_language_model(export: Export, source: Model | None) -> Iterator
         yield from (each.fault for each in compare_stored(ours, theirs, left_out, pool) if each.fault)
     if is_from_before_forms(export) and not theirs.is_wrapper:
         return
-    keeps_keys = theirs.is_wrapper or manifest
-    unread = [key for key in theirs.reading.unread_keys if keeps_keys or (key == "auto_map" and theirs.reading.losses)]
+    unread = [key for key in theirs.reading.unread_keys if theirs.is_wrapper or manifest or key == "auto_map"]
+    if family_for(_config(export)).ships_code and "auto_map" in unread:  # transformers' class computes the same.
+        unread.remove("auto_map")
     configs = (portable_config(each.config) for each in (ours, theirs))
     kept, wanted = ({key: each[key] for key in unread if key in each and key not in _REPAIRED} for each in configs)
     yield from (fault for fault in key_faults(kept, wanted, _config(export).origin) if "_token_id" not in fault)
