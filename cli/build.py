@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -16,6 +17,7 @@ from ..common.fields import count
 from ..engines.trtllm_build import PROGRAM, Build
 from ..exporters.companions import companion_files
 from ..exporters.server_options import BATCH_TOKENS, SERVER_FILE
+from ..exporters.travel.needed import has_tokenizer, tokenizer_files
 from ..exporters.trtllm.serving import (
     builder_settings,
     plugin_faults,
@@ -97,13 +99,14 @@ def _read(folder: LocalLocation) -> Model:
         raise InputError(f"{folder} is not a TensorRT-LLM checkpoint. Make one with `weightcast export trtllm`.")
     model = read_as_stored(folder)
     refuse_latent_attention(model.config)
-    return model
+    return replace(model, folder=folder)
 
 
 def _companions(folder: LocalLocation, model: Model) -> dict[str, bytes]:
     """The server's options travel as they are, since the user may have added some."""
     edited = {SERVER_FILE: (folder / SERVER_FILE).read_bytes()} if SERVER_FILE in folder.names() else {}
-    return companion_files(model) | server_files(model.config) | edited
+    unread = {path: (folder / path).read_bytes() for path in tokenizer_files(model) if "/" not in path}
+    return companion_files(model) | unread | server_files(model.config) | edited
 
 
 def _refuse_head_size(faults: list[Coded], build: Build) -> None:
@@ -118,7 +121,7 @@ def _serve_command(build: Build, model: Model, dry_run: bool) -> str:
     batch, tokens = (built.get(key) or build.value_of(f"--{key}") for key in ("max_batch_size", "max_num_tokens"))
     step_tokens = int(str(tokens)) if str(tokens).isdecimal() else BATCH_TOKENS
     has_options = SERVER_FILE in build.companions
-    return serve_command(str(build.engine), batch, step_tokens, model.tokenizer is not None, has_options)
+    return serve_command(str(build.engine), batch, step_tokens, has_tokenizer(model), has_options)
 
 
 def _check_length(config: Config, length: int | None) -> None:

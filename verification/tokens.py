@@ -95,8 +95,8 @@ def _lost_steps(ours: Tokenizer, theirs: Tokenizer) -> Iterator[str]:
         if lost := wanted.difference(kept, respelled):
             yield f"{ours.origin}: its {stage} lacks the source's {listing(lost)}."
     unwanted = () if theirs.adds_bos else (theirs.role_tokens.get("bos_token"),)
-    if lost := _added_around_a_text(theirs).difference(_added_around_a_text(ours), unwanted):
-        yield f"{ours.origin}: its post_processor does not add {listing(lost)} to a text, as the source's does."
+    if tokens := _added_around_a_text(theirs).difference(_added_around_a_text(ours), unwanted):
+        yield f"{ours.origin}: its post_processor does not add {listing(tokens)} to a text, as the source's does."
 
 
 def _added_around_a_text(tokenizer: Tokenizer) -> set[str]:

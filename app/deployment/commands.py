@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from ...canonical.model import Model
 from ...exporters.hf.pytorch_backend import serve_commands
 from ...exporters.server_options import BATCH_TOKENS
+from ...exporters.travel import has_tokenizer
 from ...exporters.trtllm.serving import serve_command
 from .routes import TARGETS, Route
 
@@ -23,7 +24,7 @@ def commands_for(route: Route, model: Model, context: int, batch: int) -> Iterat
     if route.name == "engine":
         engine = _free_name("engine")
         yield f"weightcast build {folder} {engine} --max-seq-len {context} --max-batch-size {batch}"
-        yield serve_command(engine, batch, context, model.tokenizer is not None, bool(route.windows))
+        yield serve_command(engine, batch, context, has_tokenizer(model), bool(route.windows))
         return
     flags = {"tp_size": route.tp, "pp_size": route.pp, "max_seq_len": context, "max_batch_size": batch}
     flags |= {"max_num_tokens": context} if context > BATCH_TOKENS else {}

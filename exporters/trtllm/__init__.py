@@ -18,6 +18,7 @@ from ...tensors.dtypes import F32, name_of
 from ..base import Exporter
 from ..companions import companion_files
 from ..server_options import SERVER_FILE, windows
+from ..travel import has_tokenizer
 from . import kept
 from .architectures import FEATURES
 from .choices import Choices, choose, valid_tp
@@ -79,10 +80,10 @@ def _plan(model: Model, options: TrtllmOptions, name: str) -> Plan:
         for rank, tensors in enumerate(sharder.stage(layers))
     ]
     companions = companion_files(model) | server_files(model.config)
-    has_windows, has_tokenizer = SERVER_FILE in companions, model.tokenizer is not None
+    context, has_windows = config["max_position_embeddings"], SERVER_FILE in companions
     return Plan(
         [*small_files({"config.json": json_bytes(config)}), *ranks, *small_files(companions)],
-        usage=lambda path: build_commands(path, config["max_position_embeddings"], has_windows, has_tokenizer),
+        usage=lambda path: build_commands(path, context, has_windows, has_tokenizer(model)),
         warnings=list(plugin_faults(model.config)),
         notes=list(_notes(model, options, choices)),
         chosen=_chosen(model.config, choices),
@@ -94,7 +95,7 @@ def _notes(model: Model, options: TrtllmOptions, choices: Choices) -> Iterator[s
     if choices.dtype == F32 and not options.dtype:
         yield _FP32
     yield from choices.quantization.notes()
-    if not model.tokenizer:
+    if not has_tokenizer(model):
         yield _NO_TOKENIZER
     elif not windows(model.config):
         yield _BUILD

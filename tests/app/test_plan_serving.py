@@ -196,3 +196,11 @@ def test_the_listed_classes_are_the_releases():
     page = Path(os.environ["TENSORRT_LLM_SOURCE"], "docs/source/models/supported-models.md").read_text()
     classes = set(re.findall(r"^\| `(\w+)", page, re.MULTILINE))
     assert {name for name in classes if not name.endswith(("RewardModel", "Classification"))} == LISTED
+
+
+@pytest.mark.parametrize(("case", "is_kept"), [("llama", True), ("phi3", False), ("mixtral", False)])
+def test_modelopts_rows_are_kept_where_the_class_loads_them(case, is_kept):
+    source = Path(weightcast.export(tiled(case).path, "source", "hf", quant="fp8").output)
+    declared = {"quantization": {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN", "exclude_modules": ["lm_head"]}}
+    (source / "hf_quant_config.json").write_text(json.dumps(declared))
+    assert (("fp8", 1) in rows(source, "H100")) == is_kept

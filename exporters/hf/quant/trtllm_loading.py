@@ -71,6 +71,8 @@ def _objection_of_class(config: Fields, algorithm: str | None, excluded: list[st
     has_experts = any(section.get(key, integer, 0) for section in sections for key in _EXPERT_COUNTS)
     if algorithm == _BY_ROWS and has_experts and not excludes_experts:
         return "TensorRT-LLM 1.3 does not load experts with a scale for each row."
+    if algorithm == _BY_ROWS and model_type == "phi3":
+        return "TensorRT-LLM 1.3 does not load Phi-3 with a scale for each row."
     if algorithm == _BY_BLOCKS and model_type == "phi3" and not any(name.endswith(".qkv_proj") for name in excluded):
         return "TensorRT-LLM 1.3 does not load the scales of Phi-3's blocks."
     if model_type in ("llama4", "llama4_text") and stated_in(config).raw("quant_method") == "compressed-tensors":

@@ -8,6 +8,7 @@ import yaml
 import weightcast
 from support.adapters import adapted
 from support.cli import run
+from support.folders import copied
 from support.models import tiny
 
 
@@ -40,3 +41,15 @@ def test_latent_attention_is_refused_for_export_hf(case, flags, tmp_path):
     refusal = run("export", "trtllm", tiny(case).path, tmp_path / "out", *flags)
     assert refusal.code == 2 and "`weightcast export hf`" in refusal.err and not any(tmp_path.iterdir())
     assert run("export", "hf", tiny(case).path, tmp_path / "out").code == 0
+
+
+def test_a_tokenizer_that_weightcast_cannot_read_reaches_the_engine(tmp_path, monkeypatch):
+    source = copied(tmp_path, "gpt2")
+    (source / "tokenizer.json").unlink()
+    (source / "vocab.txt").write_text("[PAD]\n[UNK]\nfox\n")
+    (source / "tokenizer_config.json").write_text('{"tokenizer_class": "BertTokenizer"}')
+    weightcast.export(source, tmp_path / "ckpt", "trtllm")
+    builds = []
+    monkeypatch.setattr("weightcast.cli.build._announce", builds.append)
+    assert "--tokenizer engine " in run("build", tmp_path / "ckpt", "engine", "--dry-run", "--json").json["usage"][0]
+    assert {"vocab.txt", "tokenizer_config.json"} <= builds[0].companions.keys()

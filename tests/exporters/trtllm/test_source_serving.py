@@ -10,6 +10,7 @@ import weightcast
 from oracles import trtllm_source
 from support.cli import run
 from support.models import IDS, tiny
+from support.quantized import options_for
 from support.trtllm import tiled
 from weightcast.engines import trtllm_build
 
@@ -112,6 +113,7 @@ def test_the_oracle_notices_what_the_server_cannot_take(build, tmp_path):
         "phi3-longrope",
         "qwen2-moe",
         "nemotron",
+        "gemma3",
     ],
 )
 def test_the_pytorch_backend_loads_an_hf_export(case, tp, tmp_path):
@@ -120,14 +122,7 @@ def test_the_pytorch_backend_loads_an_hf_export(case, tp, tmp_path):
     assert trtllm_source.load_in_pytorch_backend(tmp_path, tp) == name
 
 
-def test_this_release_takes_no_rope_by_layer_type(tmp_path):
-    """The manual says so. It pins transformers 4.57, and later ones read that spelling."""
-    weightcast.export(tiny("gemma3", dtype="bfloat16").path, tmp_path, "hf")
-    with pytest.raises(trtllm_source.RejectedError, match="Per-layer-type RoPE"):
-        trtllm_source.load_in_pytorch_backend(tmp_path)
-
-
 def test_the_line_for_an_fp8_folder(tmp_path):
-    report = weightcast.export(tiny(dtype="bfloat16", vocab_size=332).path, tmp_path, "hf", quant="fp8")
+    report = weightcast.export(tiny(dtype="bfloat16", vocab_size=332).path, tmp_path, "hf", **options_for("fp8-static"))
     assert trtllm_source.serve(report.usage[0])["ranks"] == 1
     assert trtllm_source.load_in_pytorch_backend(tmp_path, 2) == "LlamaForCausalLM"
