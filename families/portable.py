@@ -55,8 +55,9 @@ def _portable(config: Mapping[str, Any], outer_type: str) -> dict[str, Any]:
             values[key] = _portable(part, model_type if key == "text_config" else "")
     for key, value in _ASSUMED.get(model_type, {}).items():
         values.setdefault(key, value)
-    if _TIED in values and _section(values, "text_config") and str(values.get("transformers_version")).startswith("5."):
-        values["text_config"][_TIED] = values[_TIED]  # transformers 5 goes by the outer key, and 4 by the inner.
+    if model_type.startswith("qwen3_") and values.get("num_local_experts") is not None:
+        values["num_experts"] = values["num_local_experts"]
+    _spell_tie(values)
     if isinstance(values.get("dtype"), str):
         values["torch_dtype"] = values["dtype"]
     if model_type in _BASE_KEYS:
@@ -77,6 +78,17 @@ def _untagged(value: Any) -> Any:
     if value in ({"__float__": "Infinity"}, {"__float__": "-Infinity"}):
         return float(value["__float__"])
     return value
+
+
+def _spell_tie(values: dict[str, Any]) -> None:
+    """transformers 5 goes by a wrapper's own key, and 4 by that of its text config.
+
+    An inner false stays, as 5 saves true by default in some wrappers whose head is their own.
+    """
+    text = _section(values, "text_config")
+    is_saved_by_5 = str(values.get("transformers_version")).startswith("5.")
+    if is_saved_by_5 and text and _TIED in values:
+        values["text_config"] = text | {_TIED: values[_TIED] and text.get(_TIED, True)}
 
 
 def _spell_one_rope(values: dict[str, Any], model_type: str) -> None:

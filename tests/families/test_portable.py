@@ -109,8 +109,13 @@ def test_the_parts_of_a_wrapper_are_respelled_once_and_for_all():
     written = portable_config(saved)
     text = written["text_config"]
     assert (text["rope_theta"], text["rope_scaling"]["mrope_section"]) == (300.0, [2, 1, 1])
-    assert text["tie_word_embeddings"] is False
+    assert text["tie_word_embeddings"] is False and text["num_experts"] == text["num_local_experts"]
     assert portable_config(written) == written and json.dumps(saved) == before
+
+
+def test_a_wrappers_default_does_not_tie_a_head_that_its_text_config_keeps_apart():
+    saved = json.loads(AutoConfig.for_model("internvl").to_json_string())
+    assert saved["tie_word_embeddings"] and not portable_config(saved)["text_config"]["tie_word_embeddings"]
 
 
 def test_infinity_is_a_number_again():
