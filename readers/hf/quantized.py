@@ -24,11 +24,8 @@ def assemble_decoded(family: Family, config: Config, expected: Expected, found: 
     """As `assemble_hf`. The model keeps the dtype of its embedding, which quantisers leave as it was trained."""
     if not found.modules and not found.run_time_scales:
         return assemble_hf(family, config, expected, found.floats, where)
-    tensors, slots = dict(found.floats), expected.slots
-    linears = [name for name, module in found.modules.items() if module.is_out_by_in]
-    tensors |= {name: tensors[name].T for name in linears if name in slots and slots[name].is_transposed}
-    biases = (name.removesuffix("weight") + "bias" for name in linears)
-    spare = [tensors.pop(name) for name in biases if name in tensors and name not in slots]
+    slots = expected.slots
+    tensors, spare = found.floats_for(slots)
     model = assemble_hf(family, config, expected, tensors, where)
     return replace(
         model,

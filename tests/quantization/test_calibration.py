@@ -42,8 +42,8 @@ def hooked_peaks(model, sequences):
         with torch.no_grad():
             model.module(torch.tensor([ids]), past_key_values=cache, use_cache=cache is not None)
         for index, layer in enumerate(cache.layers if cache else ()):
-            note(f"model.layers.{index}.self_attn.k_proj.k_scale", layer.keys)
-            note(f"model.layers.{index}.self_attn.v_proj.v_scale", layer.values)
+            note(f"model.layers.{index}.self_attn.k_scale", layer.keys)
+            note(f"model.layers.{index}.self_attn.v_scale", layer.values)
     for hook in hooks:
         hook.remove()
     return peaks
@@ -69,7 +69,8 @@ def in_sequences(model, ids):
 def test_scales_are_those_of_hooks(case, tmp_path):
     model = tiny(case)
     sequences = in_sequences(model, tokenizer_of(model).encode(TEXT))
-    compared = assert_measures(model, calibration_file(), sequences, tmp_path / "out")
+    options = {"quant_exclude": "*.experts"} if case == "granite4-hybrid" else {}
+    compared = assert_measures(model, calibration_file(), sequences, tmp_path / "out", **options)
     assert any("k_scale" in name for name in compared) == (case in ("llama", "qwen3", "phi3"))
 
 

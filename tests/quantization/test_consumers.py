@@ -13,7 +13,7 @@ from oracles import trtllm_source, with_quantizers
 from support.cli import run
 from support.folders import edit_json, edit_tensors
 from support.models import IDS, tiny
-from support.quantized import BLOCKS, calibration_file, config_of, options_for, tensors_in
+from support.quantized import BLOCKS, config_of, options_for, tensors_in
 from weightcast.exporters.hf.quant.trtllm_loading import objection
 
 SIZES = BLOCKS | {"head_dim": 128, "num_attention_heads": 2, "num_key_value_heads": 2, "moe_intermediate_size": 128}
@@ -50,7 +50,8 @@ def codes_in(folder):
     [
         *((case, scheme, {}) for case in ("llama-tied", "phi3", "mixtral") for scheme in ("fp8", "fp8-static")),
         ("llama-tied", "fp8-static", {"kv_cache": "fp8"}),
-        ("llama-tied", "fp8", {"kv_cache": "fp8", "calibrate": calibration_file}),
+        *((case, "fp8", {"kv_cache": "fp8"}) for case in ("llama-tied", "phi3", "qwen3-next")),
+        ("deepseek-v3", "fp8-static", {"kv_cache": "fp8"}),
         ("mixtral", "fp8", NO_EXPERTS),
         ("llama4", "fp8", NO_EXPERTS),
         ("mixtral", "fp8-block", NO_EXPERTS),
@@ -59,7 +60,6 @@ def codes_in(folder):
     ids=str,
 )
 def test_transformers_applies_the_scales(case, scheme, options, tmp_path):
-    options = {key: value() if callable(value) else value for key, value in options.items()}
     assert_transformers_computes(exported(case, scheme, tmp_path, **options), model_of(case))
 
 

@@ -61,7 +61,14 @@ def test_calibrated_codes_are_kept_between_layouts_unless_an_adapter_changes_the
     assert_same_bits(*({name: each[name] for name in names} for each in (kept, expected)))
     adapter_for(tmp_path / "lora", {DOWN: (256, 512)})
     weightcast.export(source, tmp_path / "tuned", target, lora=tmp_path / "lora", verify=True)
+    assert not (tmp_path / "tuned" / "hf_quant_config.json").exists()
     assert {tensor.element_size() for tensor in load_file(tmp_path / "tuned" / file.name).values()} == {2}
+
+
+@pytest.mark.parametrize("quant", ["none", "fp8", "fp8-block"])
+def test_the_side_file_of_another_scheme_is_left_behind(quant, tmp_path):
+    weightcast.export(rounded("nvfp4", tmp_path / "source"), tmp_path / "out", "hf", quant=quant, verify=True)
+    assert not (tmp_path / "out" / "hf_quant_config.json").exists()
 
 
 def test_ranks_keep_integers_and_take_floats_where_they_have_no_layer(tmp_path):

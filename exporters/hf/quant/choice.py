@@ -106,6 +106,7 @@ def with_floats(model: Model, checkpoint: Checkpoint) -> Model:
     """The model with a checkpoint that holds no codes and declares none."""
     found = decoded(model, checkpoint)
     files = (*checkpoint.weight_files, *SIDE_FILES)
-    plain = replace(checkpoint, config=undeclared(checkpoint.config), tensors=found.floats, weight_files=files)
+    floats, _ = found.floats_for(checkpoint.reading.slots if checkpoint.reading else {})
+    plain = replace(checkpoint, config=undeclared(checkpoint.config), tensors=floats, weight_files=files)
     tensors = model.tensors if model.is_modelled else plain.tensors
     return replace(model, checkpoint=plain, tensors=tensors, warnings=(*model.warnings, *found.losses()))

@@ -24,6 +24,7 @@ _WHOLE_FP8 = {**_FP8, "strategy": "tensor", "symmetric": True, "dynamic": False}
 _ALGORITHMS = {"fp8-static": "FP8", "nvfp4": "NVFP4"}
 """ModelOpt's names for the schemes that TensorRT-LLM takes only from its side file."""
 _PRODUCER = {"producer": {"name": "weightcast"}}
+_KEY_WEIGHTS = (".k_proj.weight", ".qkv_proj.weight", ".kv_b_proj.weight")
 KV_CACHE_SCHEMES = ("fp8", *_ALGORITHMS)
 
 
@@ -105,7 +106,16 @@ def declare(contents: Contents, example: Parts, excluded: Exclusions, kv_cache: 
         }
     else:
         contents.config["quantization_config"] = _compressed_tensors(example, excluded, kv_cache)
+        contents.tensors |= _unmeasured_kv_scales(contents.tensors, excluded) if kv_cache else {}
         contents.notes.append("transformers loads this folder with the package compressed-tensors.")
+
+
+def _unmeasured_kv_scales(tensors: Mapping[str, Tensor], excluded: Exclusions) -> dict[str, Tensor]:
+    """Ones, for each attention that has no scales. transformers would leave them uninitialised."""
+    attentions = (name.rsplit(".", 2)[0] for name in tensors if name.endswith(_KEY_WEIGHTS))
+    cached = [name for name in attentions if set(name.split(".")).isdisjoint(excluded.towers)]
+    names = (f"{attention}.{part}_scale" for attention in cached for part in "kv")
+    return {name: from_array(np.ones(1, F32)) for name in names if name not in tensors}
 
 
 def _compressed_tensors(example: Parts, excluded: Exclusions, kv_cache: bool) -> dict[str, Any]:
