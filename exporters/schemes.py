@@ -83,7 +83,7 @@ class QuantOptions(Options):
         if needs_data and not model.quantization.ranges:
             raise InputError(
                 f"--quant {self.quant} needs the ranges of activations, which only calibration on data gives. "
-                "Add --calibrate FILE with some typical text, or use --quant fp8, which needs none."
+                "Add --calibrate FILE with some typical text, or use `export hf --quant fp8`, which needs none."
             )
         if self.calibrate and not (needs_data or self.kv_cache):
             raise InputError(

@@ -35,7 +35,7 @@ _INTEGERS = ("int4-group", "gptq", "awq")
 def refusal(reason: str) -> UnsupportedError:
     return UnsupportedError(
         f"TensorRT-LLM's checkpoint cannot keep the source's quantisation: {reason}. `weightcast export hf` keeps it. "
-        "Here, use --quant none for floats, or --quant fp8-static or int4-group to round them anew."
+        "Here, use --quant none for floats."
     )
 
 

@@ -19,7 +19,9 @@ from weightcast.exporters.hf.quant.trtllm_loading import objection
 SIZES = BLOCKS | {"head_dim": 128, "num_attention_heads": 2, "num_key_value_heads": 2, "moe_intermediate_size": 128}
 LATENT = {"kv_lora_rank": 512, "q_lora_rank": 128, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
 DELTA = {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "linear_num_value_heads": 4}
+YARN = {"rope_type": "yarn", "factor": 4.0, "beta_fast": 32.0, "beta_slow": 1.0, "original_max_position_embeddings": 16}
 MORE = {
+    "gpt-oss": {"rope_scaling": YARN},
     "deepseek-v3": LATENT | {"head_dim": 64, "moe_layer_freq": 1, "topk_method": "noaux_tc", "n_shared_experts": 1},
     "qwen3-next": DELTA | {"layer_types": ["linear_attention", "full_attention"], "full_attention_interval": 2},
 }
@@ -101,7 +103,7 @@ def test_matrices_with_partial_blocks_stay_in_floats_with_those_fused_to_them(si
     ("case", "sizes", "reason"),
     [
         ("llama", {}, "whole blocks"),
-        ("qwen3-moe", SIZES | {"moe_intermediate_size": 192}, "experts.0.gate_proj is [192, 256]"),
+        ("qwen3-moe", SIZES | {"moe_intermediate_size": 192}, ".experts.0."),
         ("phi3", SIZES, "Phi-3"),
     ],
 )

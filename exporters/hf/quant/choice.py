@@ -21,7 +21,7 @@ from ...base import Options
 from ..respelled import fit
 from .linears import find_linears
 
-INSTEAD = "Use --quant none for floats, or --quant fp8 to round them anew."
+INSTEAD = "Use --quant none for floats."
 
 
 def quantized_checkpoint(model: Model) -> Checkpoint | None:
@@ -37,9 +37,11 @@ def keeps(model: Model, options: Options) -> bool:
     quant, checkpoint = getattr(options, "quant", None), quantized_checkpoint(model)
     if quant == "keep":
         return bool(checkpoint) or any(isinstance(each, OnGrid) for each in ancestry(model.tensors.values()))
-    if quant or _has_changed_codes(model):
+    if quant:
         return False
-    return bool(checkpoint) or (model.layout == "trtllm" and _has_layers_for_codes(model))
+    if checkpoint:
+        return not _has_changed_codes(model)
+    return model.layout == "trtllm" and _has_layers_for_codes(model)
 
 
 def undoes(model: Model, options: Options) -> bool:
