@@ -122,6 +122,15 @@ def test_the_pytorch_backend_loads_an_hf_export(case, tp, tmp_path):
     assert trtllm_source.load_in_pytorch_backend(tmp_path, tp) == name
 
 
+@pytest.mark.parametrize(
+    ("case", "config"), [("starcoder2", {}), ("deepseek-v3", {"intermediate_size": 256, "moe_intermediate_size": 128})]
+)
+def test_it_finds_the_keys_that_transformers_does_not_save(case, config, tmp_path):
+    weightcast.export(tiny(case, dtype="bfloat16", vocab_size=332, **config).path, tmp_path, "hf")
+    (name,) = json.loads((tmp_path / "config.json").read_text())["architectures"]
+    assert trtllm_source.load_in_pytorch_backend(tmp_path) == name
+
+
 def test_the_line_for_an_fp8_folder(tmp_path):
     report = weightcast.export(tiny(dtype="bfloat16", vocab_size=332).path, tmp_path, "hf", **options_for("fp8-static"))
     assert trtllm_source.serve(report.usage[0])["ranks"] == 1
