@@ -27,6 +27,7 @@ _RECORDS_AT_ONCE = 64
 """Rendering chats starts a process."""
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _ARRAY_START = re.compile(r'\s*\[\s*(\{\s*"|"([^"\\]|\\.)*"\s*(,|\]\s*\Z))')
+_FORMS = "Give objects with `text` or `messages`, as an array or with one such object a line, or give plain text."
 
 Record = str | dict[str, Any]
 """A text, or a chat as the variables of a template."""
@@ -93,11 +94,11 @@ class UserText:
         if not isinstance(self.source, str):
             return self._items(self.source)
         start = next(filter(None, map(str.lstrip, self._parts())), "")
-        is_json = self.source.lower().endswith(_JSON_SUFFIXES)
-        if _ARRAY_START.match(start) or (is_json and start.startswith("[")):
+        has_suffix = self.source.lower().endswith(_JSON_SUFFIXES)
+        if _ARRAY_START.match(start) or (has_suffix and start.startswith("[")):
             return self._items(self._array())
-        if is_json or (start.startswith("{") and _json_or_none(next(self._lines())[1]) is not None):
-            return (self._record(_json_or_none(line), f"Line {number}") for number, line in self._lines())
+        if has_suffix or (start.startswith("{") and _is_json(next(self._lines())[1])):
+            return itertools.starmap(self._line_record, self._lines())
         return None
 
     def _lines(self) -> Iterator[tuple[int, str]]:
@@ -119,6 +120,14 @@ class UserText:
     def _items(self, items: Iterable[Any]) -> Iterator[Record]:
         return (self._record(item, f"Item {number}") for number, item in enumerate(items, 1))
 
+    def _line_record(self, number: int, line: str) -> Record:
+        try:
+            value = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", "it nests too deep")
+            raise InputError(f"Line {number} of {self.name} is not valid JSON ({cause}). {_FORMS}") from None
+        return self._record(value, f"Line {number}")
+
     def _record(self, value: Any, place: str) -> Record:
         match value:
             case {"messages": [dict(), *_] as messages}:
@@ -127,14 +136,12 @@ class UserText:
                 return self._record({"messages": value}, place)
             case {"text": str(text)} | str(text):
                 return text
-        raise InputError(
-            f"{place} of {self.name} is not a JSON object with `text` or `messages`. "
-            "Give one such object a line, an array of them, or plain text."
-        )
+        raise InputError(f"{place} of {self.name} has no `text` or `messages`. {_FORMS}")
 
 
-def _json_or_none(line: str) -> Any:
+def _is_json(line: str) -> bool:
     try:
-        return json.loads(line)
+        json.loads(line)
     except (ValueError, RecursionError):
-        return None
+        return False
+    return True

@@ -116,7 +116,8 @@ def test_verify_reads_hidden_copies_before_publishing(store, proxy, large, key, 
     proxy.fault = look
     assert weightcast.export(large, f"s3://models/{key}{name}", target, verify=True).verified
     weightcast.export(large, f"{tmp_path}{name}", target)
-    assert visible == [[]] and store.files(key) == files_of(tmp_path) and not store.uploads(key)
+    assert visible == [[]] and payload(store.files(key)) == payload(files_of(tmp_path))
+    assert store.files(key).keys() == files_of(tmp_path).keys() and not store.uploads(key)
     assert run("verify", f"s3://models/{key}{name}", "--checksums-only").code == 0
 
 
