@@ -162,7 +162,9 @@ def test_a_dry_run_calibrates_nothing(tmp_path):
         ("a.txt", b" \n", "holds no text"),
         ("a.txt", b"caf\xe9 au lait", "not UTF-8"),
         ("a.jsonl", b'{"text": "a"}\n{"prompt": "b"}', "Line 2"),
-        ("a.json", b'[{"text": "a"}]', "one such object a line"),
+        ("a.json", b'[{"prompt": "a"}]', "Item 1"),
+        ("a.json", b'[{"text": "a"},]', "not one JSON array"),
+        ("a.jsonl", b'{"text": "a",}', "not valid JSON"),
     ],
 )
 def test_bad_data_is_one_clear_message(name, contents, reason, tmp_path):
