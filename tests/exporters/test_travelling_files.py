@@ -186,7 +186,7 @@ def test_a_run_gets_the_module_that_its_bases_config_names(tmp_path):
     edit_json(base / "config.json", audio_decoder="audio_decoder.pt")
     (tmp_path / "run").mkdir()
     torch.save(tiny().module.state_dict(), tmp_path / "run" / "model.pt")
-    names = exported(tmp_path / "run", tmp_path, config=base)
+    names = exported(tmp_path / "run" / "model.pt", tmp_path, config=base)
     assert [name for name in names if name.endswith(".pt")] == ["audio_decoder.pt"]
 
 
