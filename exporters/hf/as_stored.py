@@ -43,13 +43,16 @@ def _without_source_keys(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _tensors(model: Model, checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """A torch file lists a tied head beside its embedding, though it stores the values once."""
-    tensors = dict(checkpoint.tensors)
-    if checkpoint.reading and model.config.head.tied:
-        slots = cast(Slots, checkpoint.reading.slots)
-        embed, head = map(slots.name_holding, ("embed.weight", "head.weight"))
-        if embed in tensors:
-            tensors.pop(head, None)
+    """Those of a modelled family in the order of the forward pass, so that the bytes do not depend on the container."""
+    stored = checkpoint.tensors
+    if checkpoint.reading is None:
+        return dict(stored)
+    slots = cast(Slots, checkpoint.reading.slots)
+    tensors = {name: stored[name] for name in slots if name in stored}
+    tensors.update(stored)
+    embed, head = map(slots.name_holding, ("embed.weight", "head.weight"))
+    if model.config.head.tied and embed in tensors:  # A torch file lists both, though it stores the values once.
+        tensors.pop(head, None)
     return tensors
 
 

@@ -45,7 +45,7 @@ def copies(folder: Location, paths: Iterable[str]) -> dict[str, bytes | Tensor]:
     """The contents of files. transformers reads a config only as plain UTF-8, whatever an editor saved it as."""
     found: dict[str, bytes | Tensor] = {}
     for path in paths:
-        if path.endswith(("config.json", ".jinja")):
+        if path.endswith(("config.json", "modules.json", ".jinja")):
             found[path] = as_utf8((folder / path).read_bytes(), str(folder / path))
         else:
             found[path] = copy_of(folder, path)
@@ -129,4 +129,4 @@ def _left_behind(model: Model, written: Collection[str], links: Links) -> Iterat
         if name not in taken and not was_read:
             left.append(f"{name} (a link out of the model)" if links.target_of(name) else name)
     if left:
-        yield f"Not copied, as no consumer loads them: {listing(left, _MOST_LISTED)}. --include NAME adds one."
+        yield f"These are not copied: {listing(left, _MOST_LISTED)}. --include NAME adds one."

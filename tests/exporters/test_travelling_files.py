@@ -190,6 +190,17 @@ def test_a_run_gets_the_module_that_its_bases_config_names(tmp_path):
     assert [name for name in names if name.endswith(".pt")] == ["audio_decoder.pt"]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_names_are_found_in_files_as_editors_save_them(encoding, tmp_path):
+    folder = copied(tmp_path)
+    write(folder, {"1_Pooling/config.json": "{}", "helper.py": ""})
+    modules = [{"path": "1_Pooling", "type": "own.Pooling"}]
+    (folder / "modules.json").write_text(json.dumps(modules, indent=1), encoding, newline="\r\n")
+    (folder / "own.py").write_text("from . import helper\n", "utf-8-sig", newline="\r\n")
+    assert {"1_Pooling/config.json", "own.py", "helper.py"} <= exported(folder, tmp_path, verify=True)
+    assert json.loads((tmp_path / "out" / "modules.json").read_text("utf-8")) == modules
+
+
 def test_a_declaration_does_not_outlive_the_codes(tmp_path):
     folder = copied(tmp_path)
     write(folder, {"quantization_config.json": "{}"})
