@@ -87,11 +87,15 @@ def _read_whole(saved: Saved, files: SideFiles, overrides: Overrides, where: str
     model = drafts.with_true_count(files.laid_over(model, overrides), overrides, _KEEP_DRAFTS)
     if dialect and dialect.pads_vocabulary and "vocab_size" not in overrides:
         refuse_cut_tokens(model, saved, dialect)
-    assert model.checkpoint
+    checkpoint = model.checkpoint
+    assert checkpoint
+    if checkpoint.reading and weights.has_the_bases_experts:
+        checkpoint = replace(checkpoint, reading=replace(checkpoint.reading, is_respelled=False))
     return replace(
         model,
+        checkpoint=checkpoint,
         layout=saved.layout,
-        trained_dtype=_trained_dtype(saved, fields, model.checkpoint),
+        trained_dtype=_trained_dtype(saved, fields, checkpoint),
         warnings=(*model.warnings, *warnings, *weights.warnings),
         checks=(*model.checks, *weights.checks),
     )

@@ -50,8 +50,14 @@ class Weights:
     where: str
     warnings: list[str] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
+    has_the_bases_experts: bool = False
+    """Whether they are stacked or apart as the base has them, which no family need then decide."""
 
     def tensors(self, fields: Fields) -> dict[str, Tensor]:
+        """In the order of their names, as transformers saves them, whatever order the trainer had."""
+        return dict(sorted(self._published(fields).items()))
+
+    def _published(self, fields: Fields) -> dict[str, Tensor]:
         dialect = dialect_of(self.saved)
         try:
             family = family_for(fields)
@@ -107,6 +113,7 @@ class Weights:
         matched = self._matched(stored, fields.values) if has_more or has_stacked_experts(stored) else None
         if matched is None or matched.strangers:
             return without_a_base(stored, fields.values)
+        self.has_the_bases_experts = has_stacked_experts(stored)
         return matched.tensors | self._from_base(matched, fields, takes_head=False)
 
     def _by_name(self, stored: dict[str, Tensor], fields: Fields) -> dict[str, Tensor]:

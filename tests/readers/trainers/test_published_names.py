@@ -35,9 +35,15 @@ def test_a_mixture_gets_its_published_names(model_type, config, tmp_path):
     assert_exports(step, tmp_path / "trained", tmp_path / "out", "--config", tmp_path / config, "--verify")
 
 
-@pytest.mark.parametrize("model_type", ["kimi_linear", "olmo_hybrid", "deepseek_v4", "hy_v3"])
+@pytest.mark.parametrize("model_type", ["kimi_linear", "olmo_hybrid", "deepseek_v4", "hy_v3", "qwen3_5_moe_text"])
 def test_the_base_shows_the_names_of_any_other_part(model_type, tmp_path):
     step = step_of(trained(model_type, tmp_path).state_dict(), tmp_path / "step-1")
+    assert_exports(step, tmp_path / "trained", tmp_path / "out", "--config", tmp_path / "base")
+
+
+def test_a_tower_that_loading_cuts_and_reorders_is_put_together_again(tmp_path):
+    module = trained("kimi_k25", tmp_path, class_name="Kimi_K25ForConditionalGeneration")
+    step = step_of(module.state_dict(), tmp_path / "step-1")
     assert_exports(step, tmp_path / "trained", tmp_path / "out", "--config", tmp_path / "base")
 
 
