@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -170,7 +171,8 @@ class Weights:
     def _without_tied_copy(self, tensors: dict[str, Tensor], others: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """A state dict has a tied embedding a second time, as its head. The embedding is among `others`."""
         head = tensors.get("lm_head.weight")
-        tables = [each for name, each in others.items() if head and each.shape == head.shape and not is_lm_head(name)]
+        alike = {name: each for name, each in others.items() if head and each.shape == head.shape}
+        tables = [each for name, each in alike.items() if not is_lm_head(name) and not re.search(r"\.\d+\.", name)]
         if head is None or len(tables) != 1:
             return tensors
         if tables[0] is not head:
