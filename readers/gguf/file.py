@@ -19,7 +19,7 @@ from .ollama import respell
 
 _NOT_MODELS = {
     "mmproj": "is a multimodal projector, not a language model. Give the model's own file, which lies beside it.",
-    "adapter": "is an adapter, not a model. Merge it with llama-export-lora, or give the PEFT adapter to --lora.",
+    "adapter": "is an adapter, not a model. Give its base model as the source, and this file to --lora.",
     "imatrix": "is an importance matrix for llama-quantize, not a model. Give the model's own file.",
 }
 _MOST_ROPE_PAIRS = 1 << 16

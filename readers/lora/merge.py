@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 
-from ...canonical.model import Model
+from ...canonical.model import Check, Model
+from ...common.errors import InputError, listing
+from ...common.fields import Fields
+from ...families import family_named
 from ...storage.location import Location
 from ..common.saved_over_base import laid_over
 from ..gguf import READER as GGUF
 from ..gguf import model_file
+from ..trainers.config import NAME, differences, held_config
 from .adapter import Adapter, read_adapter
 from .checkpoint import merge_checkpoint
 from .completeness import Untrained
@@ -22,6 +27,7 @@ def merge_lora(model: Model, adapter: Location) -> Model:
     if GGUF.detect(adapter):
         return merge_adapter(model, read_gguf_adapter(model_file(adapter), model))
     weights, folder = read_adapter(adapter), adapter.folder
+    _refuse_other_config(model, folder)
     return laid_over(merge_adapter(with_embedding_modules(model, folder), weights), folder)
 
 
@@ -29,10 +35,30 @@ def merge_adapter(model: Model, adapter: Adapter) -> Model:
     """Into the checkpoint, if `export hf` may write that, so that what the canonical model leaves out is merged too."""
     checkpoint = model.as_stored
     reading = checkpoint.reading if checkpoint else None
-    # Only a family can say in its config that a module has gained a bias.
+    # Only a family can say in its config that a module has gained a bias, and tell which modules are a tower's.
     gains_biases = any("b_bias" in change.tensors for change in adapter.changes.values())
-    is_canonical = reading and not reading.left_out and (reading.is_respelled or gains_biases)
+    needs_family = gains_biases or _has_other_modalities(model, adapter)
+    is_canonical = reading and not reading.left_out and (reading.is_respelled or needs_family)
     merged = merge_checkpoint(model, checkpoint, adapter) if checkpoint and not is_canonical else None
     merged = merged or merge_canonical(model, adapter)
-    checks = (*merged.checks, Untrained(adapter))
+    checks: tuple[Check, ...] = (*merged.checks, Untrained(adapter))
     return replace(merged, warnings=(*merged.warnings, *adapter.settings.warnings()), checks=checks)
+
+
+def _has_other_modalities(base: Model, adapter: Adapter) -> bool:
+    family = family_named(base.family) if base.is_modelled else None
+    wrapper = family.wrapper if family else None
+    return wrapper is not None and any(re.match(wrapper.others, module) for module in adapter.changes)
+
+
+def _refuse_other_config(base: Model, folder: Location) -> None:
+    """Some trainers save the config that they trained with, whose rope may not be the base's."""
+    trained = held_config([folder])
+    stored = held_config([base.folder]) if trained and base.folder else None
+    if not (trained and stored and base.checkpoint and base.is_modelled and differences(trained.fields, stored.fields)):
+        return
+    if found := differences(trained.fields, Fields(base.checkpoint.config, "The config")):
+        raise InputError(
+            f"The adapter was trained with another config than the source's: in {folder / NAME}, {listing(found)}. "
+            "Give the source those values with --set KEY=VALUE. If that file is not the adapter's, remove it."
+        )

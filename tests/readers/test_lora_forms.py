@@ -206,6 +206,7 @@ def test_a_gguf_adapter_on_a_gguf_base_in_a_folder_or_beside_another_adapter(tmp
     other, _ = saved(tmp_path / "other", target_modules=["v_proj"])
     assert_computes(base, expected, lora=shutil.copy(file, other))
     assert "no LoRA adapter" in refusal(tiny().path, tmp_path, "--lora", base)
+    assert "this file to --lora" in refusal(file, tmp_path)
     assert run("export", "hf", base, tmp_path / "out", "--lora", file, "--verify").code == 0
 
 

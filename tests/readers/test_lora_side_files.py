@@ -7,13 +7,15 @@ import shutil
 
 import pytest
 import torch
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.image_processing_base import ImageProcessingMixin
 
 import weightcast
-from support.adapters import adapted
+from support import any_class
+from support.adapters import adapted, randomized
+from support.any_class import logits, tiny_of
 from support.cli import run
 from support.folders import assert_computes, copied, edit_json, refusal
 from support.models import HIDDEN, IDS, reference_logits, tiny
@@ -131,3 +133,25 @@ def test_embedding_modules_that_cannot_travel(adapter, tmp_path):
     assert "base's Hugging Face folder" in refusal(tmp_path / "base.gguf", tmp_path, "--lora", adapter)
     shutil.rmtree(adapter / "2_Dense")
     assert "lists 2_Dense, which is not there" in refusal(tiny().path, tmp_path, "--lora", adapter)
+
+
+def test_the_config_that_an_adapter_was_trained_with_is_not_passed_over(tuned, adapter, tmp_path):
+    shutil.copy(tiny().path / "config.json", adapter)
+    edit_json(adapter / "config.json", use_cache=False, pad_token_id=3)
+    weightcast.load(tiny().path, lora=adapter, overrides={"rope_theta": 777})
+    edit_json(adapter / "config.json", rope_parameters={"rope_type": "default", "rope_theta": 777})
+    assert re.search("777.*--set KEY=VALUE", refusal(tiny().path, tmp_path, "--lora", adapter))
+    assert run("export", "hf", tiny().path, tmp_path / "out", "--lora", adapter, "--set", "rope_theta=777").code == 0
+    (adapter / "config.json").unlink()
+    assert_computes(tiny().path, reference_logits(tuned, IDS), lora=adapter)
+
+
+def test_a_language_model_alone_takes_the_adapter_of_the_model_with_vision(tmp_path):
+    module = tiny_of("gemma3", "Gemma3ForConditionalGeneration")
+    module.save_pretrained(tmp_path / "whole")
+    model = randomized(get_peft_model(module, LoraConfig(target_modules=["q_proj"])))
+    model.save_pretrained(tmp_path / "adapter")
+    weightcast.export(tmp_path / "whole", tmp_path / "text", "hf", modalities="text")
+    expected = logits(model)[0].numpy()
+    merged = assert_computes(tmp_path / "text", expected, any_class.IDS, lora=tmp_path / "adapter")
+    assert [warning.code for warning in merged.warnings] == ["adapter-left-out"]
