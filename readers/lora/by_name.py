@@ -53,7 +53,10 @@ def _unknown(adapter: Adapter, modules: list[str], model_type: str) -> InputErro
             f"The adapter {adapter.where} makes {task} of its base, not a text generator, and {finding}. "
             "Merge it with peft's merge_and_unload(); `weightcast export hf` takes the result."
         )
-    return UnknownModulesError(f"The adapter {adapter.where} {finding}. Use the base model that it was trained on.")
+    return UnknownModulesError(
+        f"The adapter {adapter.where} {finding}. Use the base model that it was trained on. If this is that model, "
+        f"it stores those modules in a form that weightcast does not know. {MERGE_WITH_PEFT}"
+    )
 
 
 def _replace_saved(parameters: Parameters, change: Change, where: str) -> list[str]:

@@ -41,6 +41,15 @@ _RENAMED: dict[str, dict[str, str]] = {
         "query_layernorm": "q_norm",
         "key_layernorm": "k_norm",
     },
+    "cosmos3_omni": {
+        **{
+            part: f"visual.{part}" for part in ("patch_embed", "pos_embed", "blocks", "merger", "deepstack_merger_list")
+        },
+        **{f"to_{part}": f"{part}_proj" for part in "qkv"},
+        "to_out": "o_proj",
+        "norm_q": "q_norm",
+        "norm_k": "k_norm",
+    },
     "deepseek_v4": {
         "attn": "self_attn",
         "ffn": "mlp",
@@ -119,6 +128,7 @@ _RENAMED: dict[str, dict[str, str]] = {
         **{f"hc_pre.hc_mlp_layer.hc_{part}": f"ffn_hc.{part}" for part in _HYPER_CONNECTION},
         **{f"hc_pre.hc_head.hc_head_{part}": f"hc_head.hc_{part}" for part in _HYPER_CONNECTION},
     },
+    "hyperclovax_vision_v2": {"vision_projector": "projector"},
     "inkling2_text inkling2_loop_text": {
         "unembed": "lm_head",
         "embed": "embed_tokens",
@@ -143,6 +153,16 @@ _RENAMED: dict[str, dict[str, str]] = {
         "gain_weight": "message_gate_proj.weight",
         "forget_weight": "forget_gate_proj.weight",
     },
+    "inkling_text": {
+        "unembed": "lm_head",
+        "embed": "embed_tokens",
+        "attn": "self_attn",
+        "wq_du": "q_proj",
+        "wk_dv": "k_proj",
+        "wv_dv": "v_proj",
+        "wr_du": "r_proj",
+        "wo_ud": "o_proj",
+    },
     "kimi_k25": {
         "blocks": "layers",
         "vision_tower.encoder": "vision_tower",
@@ -160,9 +180,35 @@ _RENAMED: dict[str, dict[str, str]] = {
     "laguna": {"shared_expert": "shared_experts"},
     "lara_mini": {"out_norm": "norm"},
     "lfm3": {"self_attn.gate_proj": "self_attn.g_proj"},
+    "lfm3_vl": {"patchifier": "patch_embed"},
+    "llava_onevision1_5": {
+        "merger.ln_q": "merger.norm",
+        "merger.mlp.0": "merger.linear_fc1",
+        "merger.mlp.2": "merger.linear_fc2",
+    },
     "minicpm5_moe": {"self_attn.q_proj": "self_attn.q_gate_proj"},
+    "minimax_m3_vl": {
+        "encoder.layers": "layers",
+        "patch_merge_mlp.linear_1": "multi_modal_projector.merge_linear_1",
+        "patch_merge_mlp.linear_2": "multi_modal_projector.merge_linear_2",
+    },
     "olmo_hybrid": {"attention_layer_norm": "input_layernorm", "feedforward_layer_norm": "post_attention_layernorm"},
+    "ovis2_5": {
+        "visual_tokenizer.vit": "vision_tower",
+        "encoder.layers": "layers",
+        "visual_tokenizer.head.0": "multi_modal_projector.visual_tokenizer.linear",
+        "visual_tokenizer.head.1": "multi_modal_projector.visual_tokenizer.norm",
+        "vte": "multi_modal_projector.visual_embeddings_table",
+    },
     "phimoe": {"gate": "router"},
+    "qianfan_ocr": {
+        "vision_model": "vision_tower",
+        "encoder.layers": "layers",
+        "attn.proj": "attention.projection_layer",
+        "mlp1.0": "multi_modal_projector.layer_norm",
+        "mlp1.1": "multi_modal_projector.linear_1",
+        "mlp1.3": "multi_modal_projector.linear_2",
+    },
 }
 """For some model types: runs of whole components, stored and loaded. They are replaced in this order."""
 
@@ -193,6 +239,7 @@ _SPLIT: dict[str, dict[str, tuple[str, Start]]] = {
         **{f"mlp.{part}_proj": ("mlp.gate_up_proj", _after(i)) for i, part in enumerate(("gate", "up"))},
     },
     "kimi_k25": {f"attn.{part}_proj": ("wqkv", _after(i)) for i, part in enumerate("qkv")},
+    "qianfan_ocr": {f"attention.{part}_proj": ("attn.qkv", _after(i)) for i, part in enumerate("qkv")},
     "lara_mini": {
         "in_proj_qkv": ("in_proj", _after(0)),
         "in_proj_z": ("in_proj", _before_decay_rows),
@@ -201,7 +248,7 @@ _SPLIT: dict[str, dict[str, tuple[str, Start]]] = {
     },
 }
 """Modules that loading cuts from the rows of a stored one."""
-_TRANSPOSED_ON_LOADING = re.compile(r"feed_forward\.(gate_kernel|shared_(up|down)_proj)$")
+_TRANSPOSED_ON_LOADING = {"ergo": r"feed_forward\.(gate_kernel|shared_(up|down)_proj)$", "ovis2_5": r"vte\.weight$"}
 _CONV1D = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp", "clvp_decoder")
 _TRANSPOSED_EXPERTS = ("gpt_oss", "aria", "aria_text", "ergo", "openai_privacy_filter")
 
@@ -258,7 +305,9 @@ class Names:
         return Fields(self._config, "The config").section(key)
 
     def is_transposed_on_loading(self, stored: str) -> bool:
-        return "ergo" in self._types and _TRANSPOSED_ON_LOADING.search(stored) is not None
+        return any(
+            re.search(pattern, stored) for kind, pattern in _TRANSPOSED_ON_LOADING.items() if kind in self._types
+        )
 
     def is_conv1d(self, name: str) -> bool:
         """GPT-2's linear layers hold their matrix as [in, out]."""

@@ -72,7 +72,8 @@ class Parameters:
 
     def locate(self, name: str, rows: int | None = None) -> Place | None:
         """As `find`, but the place may hold codes."""
-        return self._whole(name) or self._experts(name) or self._one_expert(name) or self._part(name, rows)
+        place = self._whole(name) or self._experts(name) or self._one_expert(name)
+        return place or self._part(name, rows) or self._joined(name)
 
     def stored_name(self, name: str) -> str | None:
         if name in self._tensors:
@@ -163,6 +164,20 @@ class Parameters:
         if not 0 <= start <= total - rows:
             return None
         return whole.rows(start + self.names.order_on_loading(name, rows))
+
+    def _joined(self, name: str) -> Place | None:
+        """Some classes join a shared expert's gate with its up, as all do for the routed ones."""
+        module = name.removesuffix(".gate_up_proj.weight")
+        if not module.endswith(".shared_experts"):
+            return None
+        gate, up = (self.stored_name(f"{module}.{part}.weight") for part in _PER_EXPERT["gate_up_proj"])
+        if not (gate and up and self._tensors[gate].shape == self._tensors[up].shape):
+            return None
+
+        def write(joined: Tensor) -> None:
+            self.tensors[gate], self.tensors[up] = split(joined, 2)
+
+        return Place((gate, up), lambda: concat([self.tensors[gate], self.tensors[up]]), write)
 
     def _set(self, stored: str, tensor: Tensor) -> None:
         self.tensors[stored] = tensor

@@ -10,6 +10,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 import weightcast
 from support.adapters import adapted, randomized
@@ -140,12 +141,16 @@ def test_a_module_for_each_expert_on_a_base_that_stacks_them(case, linears, layo
     assert_computes(tmp_path / "out", expected)
 
 
-def test_kimis_tower_is_cut_and_reordered_on_loading(tmp_path):
+@pytest.mark.parametrize(
+    ("model_type", "saved_whole"), [("kimi_k25", ["norm1", "pos_emb"]), ("qianfan_ocr", None), ("ovis2_5", None)]
+)
+def test_a_tower_that_is_renamed_cut_and_reordered_on_loading(model_type, saved_whole, tmp_path):
     with quiet():
-        module = tiny_of("kimi_k25", "Kimi_K25ForConditionalGeneration")
+        module = tiny_of(model_type, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES[model_type])
         module.save_pretrained(tmp_path / "base")
-        assert any("wqkv" in name for name in load_file(tmp_path / "base" / "model.safetensors"))
-        settings = LoraConfig(r=2, target_modules="all-linear", bias="all", modules_to_save=["norm1", "pos_emb"])
+        settings = LoraConfig(
+            r=2, target_modules="all-linear", bias="all" if saved_whole else "lora_only", modules_to_save=saved_whole
+        )
         model = randomized(get_peft_model(module, settings))
         model.save_pretrained(tmp_path / "adapter")
         weightcast.export(tmp_path / "base", tmp_path / "out", "hf", lora=tmp_path / "adapter", verify=True)
