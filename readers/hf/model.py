@@ -22,7 +22,7 @@ from ..common.generation import read_generation
 from ..common.wrapped_names import unwrap
 from ..tokenizers import find_tokenizer
 from .bounds import with_bounds_unchecked
-from .classes import other_class, refuse_own_class
+from .classes import other_class
 from .generation import with_main_stop_first
 from .misplaced import in_their_places
 from .modelled import has_own_code, is_known_in_full, read_modelled
@@ -91,7 +91,6 @@ def read_again(model: Model, changed: Checkpoint) -> Model:
 def deepest(checkpoint: Checkpoint, fields: Fields, folder: Location | None) -> Model:
     """A checkpoint that is sound but not modelled is known by name. One that contradicts its config is refused."""
     try:
-        refuse_own_class(fields, family_for(fields))
         return read_modelled(checkpoint, fields, folder)
     except InputError as fault:
         error = _with_its_cause(fault, fields)

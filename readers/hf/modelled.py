@@ -9,12 +9,13 @@ from ...canonical.checkpoint import Checkpoint, Reading
 from ...canonical.config import Config
 from ...canonical.model import Model
 from ...common.coded import Coded
-from ...common.errors import InputError, UnsupportedError
+from ...common.errors import InputError
 from ...common.fields import Fields, integer
 from ...families import Family, family_for, is_widely_served
 from ...runtime_formats.quantized import decode
 from ...storage.location import Location
 from ..common.assemble import Expected, best_naming
+from .classes import refuse_own_class
 from .quantized import assemble_decoded
 from .tasks import refuse_other_tasks
 
@@ -37,7 +38,7 @@ def has_own_code(fields: Fields) -> bool:
 def read_modelled(checkpoint: Checkpoint, fields: Fields, folder: Location | None) -> Model:
     family = family_for(fields)
     refuse_other_tasks(fields, folder)
-    _refuse_own_class(fields, family)
+    refuse_own_class(fields, family)
     config = family.read_config(fields)
     found = decode(checkpoint.tensors, fields, folder, checkpoint.where)
     naming, slots = expected = best_naming(family.namings, config, found.floats)
@@ -74,19 +75,6 @@ def _family_if_any(fields: Fields) -> Family | None:
         return family_for(fields)
     except InputError:
         return None
-
-
-def _refuse_own_class(fields: Fields, family: Family) -> None:
-    """Servers run a family's class by their own code, whatever code lies beside it. Any other class may differ."""
-    code, classes = fields.values.get("auto_map"), fields.values.get("architectures")
-    if not isinstance(code, dict) or not isinstance(classes, list) or family.ships_code:
-        return
-    own = str(code.get("AutoModelForCausalLM")).rpartition(".")[2]
-    if own in classes and own not in (family.architecture, family.wrapper and family.wrapper.architecture):
-        raise UnsupportedError(
-            f"{fields.origin} names a class of its own code, {own}, which weightcast does not run. "
-            f"If that computes what {family.architecture} does, add --set auto_map=null."
-        )
 
 
 def _own_code_warning(fields: Fields, family: Family) -> Iterator[str]:

@@ -153,6 +153,7 @@ _RENAMED: dict[str, dict[str, str]] = {
         "gain_weight": "message_gate_proj.weight",
         "forget_weight": "forget_gate_proj.weight",
     },
+    "inkling_mm_model": {f"visual.layers.linear_{i}": f"vision_tower.encoder_layers.{i}.projection" for i in range(8)},
     "inkling_text": {
         "unembed": "lm_head",
         "embed": "embed_tokens",
