@@ -32,10 +32,11 @@ def repaired(config: dict[str, Any], model: Model, checkpoint: Checkpoint) -> di
         config.pop("quantization_config", None)
     # transformers 5 saves some keys under other spellings than those that every consumer reads.
     config |= {usual: config[key] for key, usual in family.synonyms.items() if config.get(key) is not None}
-    if not model.config.head.tied and family.read_config(fields).head.tied:  # Some consumers would skip the head.
-        config[_TIED] = False
+    is_tied = model.config.head.tied  # What is stored has decided, but some consumers go by the key alone.
+    if is_tied != family.read_config(fields).head.tied:
+        config[_TIED] = is_tied
         if isinstance(config.get("text_config"), Mapping):
-            config["text_config"] = {**config["text_config"], _TIED: False}
+            config["text_config"] = {**config["text_config"], _TIED: is_tied}
     pad_id = config.get("pad_token_id")
     if isinstance(pad_id, int) and pad_id >= model.config.vocab_size:
         config["pad_token_id"] = None  # transformers cannot build an embedding that lacks its padding row.

@@ -95,6 +95,21 @@ def test_what_mlx_left_as_it_was_is_exported(tmp_path):
     assert weightcast.export(llama, tmp_path / "out", "hf", verify=True).verified
 
 
+@pytest.mark.parametrize("is_stated", [False, True])
+def test_the_config_says_whether_the_stored_head_is_tied(is_stated, tmp_path):
+    source = copied(tmp_path)
+    tensors = load_file(source / WEIGHTS)
+    if not is_stated:
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
+    torch.save(tensors, source / "pytorch_model.bin")
+    (source / WEIGHTS).unlink()
+    edit_json(source / "config.json", tie_word_embeddings=is_stated)
+    weightcast.export(source, tmp_path / "out", "hf", verify=True)
+    module = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert module.config.tie_word_embeddings != is_stated
+    assert torch.equal(module.lm_head.weight, tensors["lm_head.weight"])
+
+
 def test_a_cast_leaves_stored_buffers_alone(tmp_path):
     source, module = saved(tmp_path, "minimax"), module_of("minimax")
     edit_tensors(source / WEIGHTS, lambda tensors: tensors | {"stem.running_var": torch.rand(4)})

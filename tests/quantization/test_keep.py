@@ -13,6 +13,7 @@ from oracles.quantizers import MAKERS, made
 from support.folders import edit_json, edit_tensors
 from support.models import IDS, tiny
 from support.quantized import BLOCKS, adapter_for, assert_same_bits, config_of, options_for, tensors_in
+from weightcast.families import portable_config
 
 DOWN, QUERY = "model.layers.0.mlp.down_proj", "model.layers.0.self_attn.q_proj"
 RANKS = BLOCKS | {"head_dim": 64, "num_key_value_heads": 2}
@@ -24,7 +25,7 @@ def test_a_folder_keeps_every_bit(name, tmp_path):
     report = weightcast.export(source, tmp_path / "kept", "hf", quant="keep", verify=True)
     assert not report.warnings and any("GPU" in note for note in report.notes)
     assert_same_bits(tensors_in(tmp_path / "kept"), tensors_in(source))
-    assert config_of(tmp_path / "kept") == config_of(source)
+    assert config_of(tmp_path / "kept") == portable_config(config_of(source))
     by_default = weightcast.export(source, tmp_path / "default", "hf", dry_run=True)
     assert not by_default.warnings and by_default.options["quant"] == "keep"
 
