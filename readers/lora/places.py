@@ -66,7 +66,9 @@ class Parameters:
         """`rows` is the parameter's height, which it takes to find one that is stored as a part of another."""
         place = self.locate(name, rows)
         for stored in place.names if place else ():
-            if self._tensors[stored].dtype not in WIDE_FLOATS:
+            # bitsandbytes may store its codes under the name of a float dtype.
+            has_state = any(f"{stored}.quant_state.bitsandbytes__{kind}" in self._tensors for kind in ("nf4", "fp4"))
+            if has_state or self._tensors[stored].dtype not in WIDE_FLOATS:
                 raise QuantisedError(f"The adapter changes {stored}, which is quantised.")
         return place
 
