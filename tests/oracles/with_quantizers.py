@@ -12,12 +12,11 @@ import sys
 import traceback
 from pathlib import Path
 
+from .workers import RejectedError as RejectedError
+from .workers import ask
+
 _TESTS = Path(__file__).parents[1]
 _PACKAGES = ("compressed_tensors", "loguru", "bitsandbytes")
-
-
-class RejectedError(Exception):
-    """transformers did not load or run the folder. The message is its traceback."""
 
 
 def logits(folder, ids):
@@ -27,13 +26,7 @@ def logits(folder, ids):
 
 def call(module, function, *arguments):
     """Call a function of a module of the tests in that process."""
-    worker = _worker()
-    pickle.dump((module, function, arguments), worker.stdin)
-    worker.stdin.flush()
-    succeeded, answer = pickle.load(worker.stdout)
-    if not succeeded:
-        raise RejectedError(answer)
-    return answer
+    return ask(_worker(), module, function, arguments)
 
 
 @functools.cache

@@ -56,6 +56,7 @@ def codes_in(folder):
         ("deepseek-v3", "fp8-static", {"kv_cache": "fp8"}),
         ("mixtral", "fp8", NO_EXPERTS),
         ("llama4", "fp8", NO_EXPERTS),
+        ("phimoe", "fp8", {}),
         ("mixtral", "fp8-block", NO_EXPERTS),
         ("deepseek-v3", "fp8-block", {}),
     ],

@@ -18,6 +18,7 @@ _OTHER_SPELLINGS = (
     # transformers 5 renames these as it loads them.
     (r"^backbone\.", "model."),
     (r"\.block_sparse_moe\.(experts|gate)$", r".mlp.\1"),
+    (r"\.(block_sparse_moe|mlp)\.gate$", ".mlp.router"),
 )
 _GPT_OSS_IN_TRTLLM = ((".layers.", ".block."), (".self_attn.", ".attn."), (".router", ".gate"))
 _LAYER = re.compile(r"model\.layers\.(\d+)(?=\.)")

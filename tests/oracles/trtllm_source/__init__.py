@@ -7,16 +7,14 @@ transformers 4.57 that it pins. The other modules here run in that process, and 
 import atexit
 import functools
 import os
-import pickle
 import shlex
 import subprocess
 from pathlib import Path
 
+from ..workers import RejectedError as RejectedError
+from ..workers import ask
+
 _TESTS = Path(__file__).parents[2]
-
-
-class RejectedError(Exception):
-    """TensorRT-LLM did not take what it was given. The message is its traceback."""
 
 
 def needs_source():
@@ -54,13 +52,7 @@ def load_in_pytorch_backend(folder, tp=1):
 
 def call(module, function, *arguments):
     """Call a function of a module of this package in the worker."""
-    worker = _worker()
-    pickle.dump((module, function, arguments), worker.stdin)
-    worker.stdin.flush()
-    succeeded, answer = pickle.load(worker.stdout)
-    if not succeeded:
-        raise RejectedError(answer)
-    return answer
+    return ask(_worker(), module, function, arguments)
 
 
 @functools.cache
