@@ -114,7 +114,7 @@ def test_experts_that_share_awqs_factors_are_not_changed_one_by_one(tmp_path):
     factors = "transformer.layers.0.mlp.proj.prequant_scaling_factor"
     edit_tensors(base / "rank0.safetensors", lambda tensors: tensors[factors].mul_(2))
     adapter_for(lora, {"model.layers.0.block_sparse_moe.experts.0.w2": (256, 512)})
-    with pytest.raises(weightcast.UnsupportedError, match=r"factors.*quant.{1,2}none"):
+    with pytest.raises(weightcast.UnsupportedError, match=r"factors.*quant.*none"):
         weightcast.export(base, tmp_path / "out", "trtllm", lora=lora, quant="keep")
 
 

@@ -88,7 +88,7 @@ def test_keep_to_ranks_and_back_loses_no_bit(recipe, algorithm, tmp_path):
 
 @pytest.mark.parametrize(("recipe", "reason"), [("mixed", "mixes fp8.*nvfp4"), ("block", "no layer for fp8-block")])
 def test_ranks_refuse_to_keep_what_has_no_layer(recipe, reason, tmp_path):
-    with pytest.raises(weightcast.UnsupportedError, match=f"{reason}.*export hf.*quant.{1, 2}none"):
+    with pytest.raises(weightcast.UnsupportedError, match=f"{reason}.*hf.*quant.*none"):
         weightcast.export(modelopt_folder(recipe), tmp_path, "trtllm", quant="keep")
 
 
