@@ -35,7 +35,8 @@ from .integers import take_integers
 from .module import Module
 
 DECLARING_KEYS = ("quantization_config", "compression_config", "expert_dtype")
-_DEQUANTISED, _LEFT_OUT = "dequantised", "run-time-scales-left-out"
+_DEQUANTISED = "dequantised"
+_LEFT_OUT = "run-time-scales-left-out"
 _RUN_TIME_SCALES = (
     *(f".{what}_scale" for what in ("input", "output", "activation", "q", "k", "v", "kv", "prob", "input_global")),
     *(".input_scale_ub", "_proj_input_scale", ".input_zero_point", ".k_zero_point", ".v_zero_point"),

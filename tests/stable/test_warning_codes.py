@@ -1,19 +1,37 @@
-"""Users name these in --allow. A release may add codes, and may never rename one."""
+"""Users name these in --allow. A release may add a code, or drop one that it no longer raises, but never rename one."""
 
-import subprocess
+import ast
+import re
 from pathlib import Path
 
-import pytest
-
+from support.cli import run
+from support.models import tiny
 from support.tools import ROOT
 
-PINNED = Path(__file__).with_name("warning-codes.txt").read_text().split()
+PINNED = set(Path(__file__).with_name("warning-codes.txt").read_text().split())
+OF_VERIFY = {"known-limit", "other"}
 
 
-def test_each_pinned_code_is_still_given_and_documented():
-    listed = subprocess.run(["git", "ls-files", "*.py", ":!tests"], cwd=ROOT, capture_output=True, text=True)
-    if listed.returncode:
-        pytest.skip("this is no git checkout")
-    source = "".join((ROOT / name).read_text(encoding="utf-8") for name in listed.stdout.split())
-    manual = next((ROOT / "docs").rglob("warnings.md")).read_text(encoding="utf-8")
-    assert not [code for code in PINNED if f'"{code}"' not in source or f"`{code}`" not in manual]
+def raised_codes():
+    """The first argument of each `Coded(...)`, be it a literal or a module's constant."""
+    packages = (init.parent for init in ROOT.glob("*/__init__.py") if init.parent.name != "benchmarks")
+    for path in (path for package in packages for path in package.rglob("*.py")):
+        source = path.read_text(encoding="utf-8")
+        for node in ast.walk(ast.parse(source)) if "Coded(" in source else ():
+            if isinstance(node, ast.Call) and getattr(node.func, "id", None) == "Coded":
+                code = node.args[0]
+                if isinstance(code, ast.Constant):
+                    yield code.value
+                elif isinstance(code, ast.Name):
+                    yield from re.findall(rf'^{code.id} = "([\w-]+)"', source, re.MULTILINE)
+
+
+def test_the_codes_that_are_raised_are_those_that_are_pinned_and_documented():
+    manual = (ROOT / "docs" / "reference" / "warnings.md").read_text(encoding="utf-8")
+    first_cells = " ".join(re.findall(r"^\| (`[^|]+)\|", manual.partition("\n### ")[2], re.MULTILINE))
+    assert set(raised_codes()) - OF_VERIFY == PINNED
+    assert set(re.findall(r"`([\w-]+)`", first_cells)) == PINNED
+
+
+def test_a_code_that_was_dropped_may_still_be_allowed(tmp_path):
+    assert run("export", "hf", tiny().path, tmp_path / "out", "--strict", "--allow", "files-left-behind").code == 0
