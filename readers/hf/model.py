@@ -178,7 +178,10 @@ def _take_as_given(overrides: Overrides, stored: Fields, fields: Fields, model: 
     """Every key of such a config is written, so each --set has an effect. One that adds a key may be a typing error."""
     known = _dotted_keys(stored.values)
     new = [key for key in overrides if key not in known and key not in fields.asked]
-    fields.asked.update(key for key in overrides if key in known or not model.is_modelled)
+    family = family_named(model.family) if model.is_modelled else None
+    synonyms = family.synonyms if family else {}
+    overruled = {usual for key, usual in synonyms.items() if fields.values.get(key) is not None}
+    fields.asked.update(key for key in overrides.keys() - overruled if key in known or not model.is_modelled)
     return [
         Coded("new-config-key", f"--set {key} adds a key that the config did not have. {suggestion(key, known)}")
         for key in new
