@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from ..canonical.model import Model
-from ..canonical.quantization import Ranges
 from ..common.coded import Coded
 from ..exporters.base import Options
 from ..exporters.schemes import QuantOptions
 from ..jobs.container import usable_cores
 from ..jobs.threads import MOST_THREADS
+from ..quantization.statistics import Ranges
 from ..runtime_formats.manifest import Job
 from ..runtime_formats.plan import Plan
 from ..storage.stopping import worker_pool

@@ -14,9 +14,10 @@ from ..canonical.model import Model
 from ..canonical.parts.experts import Experts
 from ..common.errors import InputError
 from ..common.fields import Fields
+from ..quantization.packing.ggml import Decoded, type_name
+from ..quantization.quantized_tensor import QuantizedTensor
 from ..runtime_formats.quantized import decode, is_quantized
 from ..tensors.dtypes import FLOATS, name_of
-from ..tensors.quantized import OnGrid, Quantized
 from ..tensors.reading import Readable, ancestry
 from ..tensors.tensor import Tensor
 from .like_experts import Folded, folded
@@ -60,8 +61,8 @@ def summarize(model: Model) -> WeightSummary:
     for name, tensor in weights.tensors.items():
         origin, size = _origin(tensor), tensor.size * weights.copies(name)
         dtypes[_dtype_name(origin)] += size
-        if isinstance(origin, OnGrid):
-            schemes[origin.parts.scheme if isinstance(origin, Quantized) else _dtype_name(origin)] += size
+        if isinstance(origin, QuantizedTensor | Decoded):
+            schemes[origin.scheme.name if isinstance(origin, QuantizedTensor) else _dtype_name(origin)] += size
     parts = _parts_of_files(checkpoint, stored) if checkpoint else _parts_of_model(model.tensors)
     parameters = sum(dtypes.values())
     return WeightSummary(
@@ -106,25 +107,25 @@ def _without_aliases(tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
 
 def _by_builder(model: Model) -> str | None:
     scheme = model.quantization.by_builder
-    return scheme and f"{scheme} (stored as floats, which the engine's builder rounds)"
+    return f"{scheme} (stored as floats, which the engine's builder rounds)" if scheme else None
 
 
 def _origin(tensor: Readable) -> Readable:
     """The stored tensor, or the quantised weight, that a tensor is a view of."""
-    while tensor.parents and not isinstance(tensor, OnGrid):
+    while tensor.parents and not isinstance(tensor, QuantizedTensor | Decoded):
         tensor = tensor.parents[0]
     return tensor
 
 
 def _dtype_name(origin: Readable) -> str:
-    if isinstance(origin, Quantized):
-        parts = origin.parts
-        if parts.codes.dtype in FLOATS:
-            return name_of(parts.codes.dtype)
-        return f"{'fp' if parts.levels else 'int'}{parts.bits}"
-    if isinstance(origin, OnGrid):
-        return str(getattr(getattr(origin, "kind", None), "name", "int4")).lower()
-    return name_of(origin.dtype)
+    if block_type := type_name(origin):
+        return block_type.lower()
+    if not isinstance(origin, QuantizedTensor):
+        return name_of(origin.dtype)
+    codes = origin.grid.codes
+    if codes.dtype in FLOATS:
+        return name_of(codes.dtype)
+    return f"{'fp' if codes.levels else 'int'}{codes.bits}"
 
 
 def _part_of(name: str) -> str:
@@ -161,7 +162,7 @@ def _parts_of_model(weights: Mapping[str, Tensor]) -> Counter[str]:
     parts: Counter[str] = Counter()
     counted: set[Readable] = set()
     for name, tensor in weights.items():
-        if isinstance(_origin(tensor), OnGrid):
+        if isinstance(_origin(tensor), QuantizedTensor | Decoded):
             stored = {each for each in ancestry([tensor]) if not each.parents} - counted
             counted |= stored
             parts[_part_of(name)] += sum(each.nbytes for each in stored)

@@ -1,10 +1,10 @@
-"""What the targets with quantised layers share: their options, and the rounding of matrices that are fused."""
+"""What the targets with quantised layers share: their options, the scales of the kv cache, and notes on GPUs."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from ..canonical.model import Model
@@ -13,10 +13,8 @@ from ..common.coded import Coded
 from ..common.errors import InputError, UnsupportedError
 from ..common.fields import count, list_of, text
 from ..common.texts import text_source
-from ..tensors.measured import peak_of
-from ..tensors.quantize import FP8_LIMIT, NVFP4_LIMIT, quantize, scale_for, to_fp8_static, to_nvfp4
-from ..tensors.quantized import Parts
-from ..tensors.schemes import SCHEMES, named_generations
+from ..quantization.algorithms.nearest import tensor_scale
+from ..quantization.schemes import FP8_TENSOR, SCHEMES, Scheme
 from ..tensors.tensor import Tensor
 from .base import Options, option
 
@@ -29,6 +27,13 @@ _REFUSED = (
     *("gptq", "int4-gptq", "int8-gptq", "w4a16-gptq", "w8a16-gptq"),
 )
 _OTHER_NAMES = {"fp4": "nvfp4", "fp8-per-tensor": "fp8-static"}
+_GENERATIONS = {
+    "ampere": "Ampere (A100, A10)",
+    "ada": "Ada (L4, L40S, RTX 40)",
+    "hopper": "Hopper (H100, H200)",
+    "blackwell": "Blackwell (B200, B300)",
+    "rtx-blackwell": "RTX Blackwell (RTX 50, RTX PRO 6000)",
+}
 UNCALIBRATED_CACHE = Coded(
     "kv-cache-not-calibrated",
     "--kv-cache fp8 is not calibrated: its scale is 1, so keys and values beyond 448 are clipped. "
@@ -72,12 +77,12 @@ class QuantOptions(Options):
     calibrate_tokens: int = option(16384, "The most tokens to calibrate on. Default: 16384.", kind=count)
 
     @property
-    def rounds_to(self) -> str | None:
+    def rounds_to(self) -> Scheme | None:
         """The scheme that is asked for by name."""
-        return None if self.quant in ("keep", "none") else self.quant
+        return SCHEMES.get(self.quant or "")
 
     def refuse_contradictions(self, model: Model) -> None:
-        needs_data = self.rounds_to is not None and SCHEMES[self.rounds_to].needs_data
+        needs_data = self.rounds_to is not None and self.rounds_to.needs_data
         if needs_data or self.calibrate:
             model.require_modelled()
         if needs_data and not model.quantization.ranges:
@@ -94,22 +99,6 @@ class QuantOptions(Options):
             raise InputError("--quant-exclude goes with a --quant that rounds the weights. Add one, or leave it out.")
 
 
-def round_fused(scheme: str, matrices: Mapping[str, Tensor], inputs: Sequence[str], model: Model) -> dict[str, Parts]:
-    """Round matrices that a consumer fuses to fp8, fp8-static or nvfp4. `inputs` are their canonical names."""
-    if scheme == "fp8":
-        by_row = {name: quantize(matrix, "fp8", matrix.columns) for name, matrix in matrices.items()}
-        return {name: Parts(scheme, codes, scales, codes.columns) for name, (codes, scales) in by_row.items()}
-    for name, matrix in matrices.items():
-        if scheme == "nvfp4" and matrix.columns % 16:
-            raise UnsupportedError(
-                f"--quant nvfp4 needs inputs in groups of 16, and {name} has {matrix.columns}. Use --quant fp8-static."
-            )
-    assert model.quantization.ranges
-    rounder, limit = (to_nvfp4, NVFP4_LIMIT) if scheme == "nvfp4" else (to_fp8_static, FP8_LIMIT)
-    peak, input_scale = peak_of(list(matrices.values())), scale_for(model.quantization.ranges.peak(inputs), limit)
-    return {name: replace(rounder(matrix, peak), input_scales=(input_scale,)) for name, matrix in matrices.items()}
-
-
 def kv_scales(model: Model) -> Mapping[int, tuple[Tensor, Tensor]]:
     """By layer, the scales of keys and values in an fp8 cache: those measured, or else the source's own."""
     ranges = model.quantization.ranges
@@ -119,19 +108,21 @@ def kv_scales(model: Model) -> Mapping[int, tuple[Tensor, Tensor]]:
     for index, layer in enumerate(model.config.layers):
         if any(isinstance(each.op, Attention) and each.op.kv_layer is None for each in layer.sublayers):
             keys, values = (ranges.peak([f"layers.{index}.{Attention.NAME}.{part}"]) for part in "kv")
-            scales[index] = scale_for(keys, FP8_LIMIT), scale_for(values, FP8_LIMIT)
+            scales[index] = tensor_scale(keys, FP8_TENSOR), tensor_scale(values, FP8_TENSOR)
     return scales
 
 
-def gpu_note(scheme: str, target: Literal["hf", "trtllm"]) -> str:
+def gpu_note(scheme: Scheme, target: Literal["hf", "trtllm"]) -> str:
     """Which generations of GPU run an export in a scheme."""
-    generations = SCHEMES[scheme].serve_gpus if target == "hf" else SCHEMES[scheme].engine_gpus
+    generations = scheme.serve_gpus if target == "hf" else scheme.engine_gpus
     if not generations:
         return (
             f"TensorRT-LLM 1.3 does not serve a folder in {scheme}, on any GPU. transformers and vLLM have kernels "
             "for it, for Ampere and later."
         )
-    note = f"TensorRT-LLM runs {scheme} on these GPUs: {named_generations(generations)}."
+    *others, last = (_GENERATIONS[name] for name in generations)
+    named = f"{', '.join(others)} and {last}" if others else last
+    note = f"TensorRT-LLM runs {scheme} on these GPUs: {named}."
     if "blackwell" not in generations:
         note += " B200 and B300 refuse it: for those, use --quant fp8-static or --quant nvfp4."
     return note

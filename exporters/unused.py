@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from ..canonical.model import Model
 from ..common.errors import UnsupportedError, listing
+from ..quantization.quantized_tensor import quantized_under
+from ..quantization.views import is_view_of_quantized
 from ..runtime_formats.plan import Plan
-from ..tensors.quantized_views import is_view_of_quantized, quantized_under
 from ..tensors.reading import ancestry
 from ..tensors.tensor import Tensor, Transposed
 
@@ -22,7 +23,7 @@ def refuse_unused(model: Model, plan: Plan, target: str) -> None:
         """A plan that copies a quantised weight takes its stored codes, and passes the floats by."""
         if not is_view_of_quantized(tensor):
             return False
-        codes = (each.parts.codes for each in quantized_under([tensor]))
+        codes = (each.codes for each in quantized_under([tensor]))
         return all(each in reached for each in ancestry(codes) if each.label and not each.parents)
 
     stored = model.as_stored

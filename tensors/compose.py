@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from ..common.arithmetic import ceil_div
 from .dtypes import F32, F64, Array, DType
 from .reading import Request
 from .tensor import Tensor
@@ -90,3 +91,20 @@ def pad(tensor: Tensor, length: int, axis: int = 0) -> Tensor:
     missing = list(tensor.shape)
     missing[axis] = length - missing[axis]
     return concat([tensor, zeros(missing, tensor.dtype)], axis) if missing[axis] else tensor
+
+
+class _RepeatedRows(Tensor):
+    def __init__(self, parent: Tensor, times: int, rows: int) -> None:
+        super().__init__((rows, *parent.shape[1:]), parent.dtype, [parent])
+        self.parent, self.times = parent, times
+
+    def produce(self, row: int, column: int, out: Array) -> None:
+        top, above = divmod(row, self.times)
+        distinct = np.empty((ceil_div(above + len(out), self.times), out.shape[1]), self.dtype)
+        self.parent.read_into(distinct, top, column)
+        out[...] = distinct[np.arange(above, above + len(out)) // self.times]
+
+
+def repeat_rows(tensor: Tensor, times: int, rows: int) -> Tensor:
+    """Each row of a matrix or a vector `times` over, up to `rows` rows."""
+    return tensor if times == 1 else _RepeatedRows(tensor, times, rows)

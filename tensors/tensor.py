@@ -168,3 +168,16 @@ class Mapped(Tensor):
     def produce(self, row: int, column: int, out: Array) -> None:
         self.parent.read_into(out, row, column)
         out[...] = self.function(out)
+
+
+class Recoded(Tensor):
+    """An element-wise function of codes, in their own dtype where `Tensor.map` would widen them."""
+
+    def __init__(self, parent: Tensor, dtype: DType, function: Callable[[Array], Array]) -> None:
+        super().__init__(parent.shape, dtype, [parent])
+        self.parent, self.function = parent, function
+
+    def produce(self, row: int, column: int, out: Array) -> None:
+        with scratch(out.shape, self.parent.dtype) as block:
+            self.parent.read_into(block, row, column)
+            np.copyto(out, self.function(block), casting="unsafe")

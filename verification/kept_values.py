@@ -7,21 +7,21 @@ from concurrent.futures import Executor
 
 from ..canonical.model import Model
 from ..canonical.parts.tensor_spec import TensorSpec
+from ..quantization.quantized_tensor import quantized_under
+from ..quantization.stage import shared_scales
+from ..quantization.views import as_quantized, is_view_of_quantized
 from ..runtime_formats.checks import differing_blocks
 from ..tensors.dtypes import F32
-from ..tensors.quantized_views import is_view_of_quantized, matrix_scales, parts_of, quantized_under
 from ..tensors.tensor import Tensor
 from .export import Export
-
-_WRITTEN_BY_ROUNDING = {"fp8", "fp8-block", "fp8-static", "nvfp4", "int4-group", "int8"}
 
 
 def is_kept(export: Export) -> bool:
     """Without a manifest, only a scheme that no export rounds to tells."""
     if export.manifest:
         return export.is_recorded_as_kept
-    found = (each.parts for each in quantized_under(export.model.tensors.values()))
-    return any(parts.scheme not in _WRITTEN_BY_ROUNDING or parts.zeros for parts in found)
+    found = quantized_under(export.model.tensors.values())
+    return any(not each.scheme.targets or (each.zeros and each.scheme.weights.zeros is None) for each in found)
 
 
 def kept_faults(stored: Model, expected: Model, pool: Executor) -> list[str]:
@@ -40,17 +40,17 @@ def kept_faults(stored: Model, expected: Model, pool: Executor) -> list[str]:
 
 def _scale_keys(spec: TensorSpec, model: Model) -> set[tuple[int | None, int | None, bytes]]:
     """Matrices share a scale only within a layer and an expert."""
-    return {(spec.layer, spec.expert, scale) for scale in matrix_scales(model[spec.name])}
+    return {(spec.layer, spec.expert, scale) for scale in shared_scales(model[spec.name])}
 
 
 def _faults(name: str, stored: Tensor, expected: Tensor, has_own_input: bool) -> Iterator[str]:
     """Experts may share the scale of their input."""
     if not (is_view_of_quantized(stored) and is_view_of_quantized(expected)):
         return
-    ours, theirs = parts_of(stored), parts_of(expected)
+    ours, theirs = as_quantized(stored), as_quantized(expected)
     for row, _, _ in differing_blocks(stored, expected):
         yield f"{stored.label} was to be kept, but {name} differs from the source's codes and scales, after row {row}."
-    if ours and theirs and ours.scheme == theirs.scheme and has_own_input:
-        scales = [{scale.numpy(F32).item() for scale in parts.input_scales} for parts in (ours, theirs)]
+    if ours and theirs and ours.scheme.activations == theirs.scheme.activations and has_own_input:
+        scales = [{scale.numpy(F32).item() for scale in each.input_scales} for each in (ours, theirs)]
         if scales[0] != scales[1]:
             yield f"{stored.label} was to be kept, but the scale of its input is not the source's."

@@ -11,12 +11,12 @@ import numpy as np
 
 from ..canonical.model import Model
 from ..common.errors import InputError
+from ..quantization.quantized_tensor import quantized_under
+from ..quantization.steps import coarsest, rounding_step
 from ..tensors import kernels
 from ..tensors.dtypes import F32, Array, DType
 from ..tensors.measured import peak_of
-from ..tensors.quantized import OnGrid
-from ..tensors.quantized_views import rounding_step
-from ..tensors.reading import Request, ancestry
+from ..tensors.reading import Request
 from ..tensors.scratch import scratch
 from ..tensors.tensor import Tensor
 
@@ -45,10 +45,10 @@ def compare_tensors(stored: Model, expected: Model, folded: Collection[str], poo
 def _compare(name: str, stored: Tensor, expected: Tensor, is_folded: bool) -> Comparison:
     steps = rounding_step(stored)
     changed = is_folded or steps is not None or not _holds(stored.dtype, expected.dtype)
-    grids = [tensor for tensor in ancestry([stored]) if isinstance(tensor, OnGrid)] if steps else []
-    coarsest = max((grid.coarsest for grid in grids), default=0.0)
+    grids = [each.grid for each in quantized_under([stored])] if steps else []
+    most_moved = max(map(coarsest, grids), default=0.0)
     floor = _FINEST
-    if any(grid.shares_scales for grid in grids):
+    if any(grid.shares_across_rows for grid in grids):
         floor += peak_of([expected]).value() * _SHARED_SCALE_FLOOR
     for row, height in _spans(stored, expected):
         with scratch((height, stored.columns), stored.dtype) as block:
@@ -60,9 +60,9 @@ def _compare(name: str, stored: Tensor, expected: Tensor, is_folded: bool) -> Co
                 continue
             ours, theirs = block.astype(F32), _rows(expected, row, height)
         allowed = _allowance(theirs, stored.dtype, is_folded)
-        if steps:  # A step is only an excuse if its scale is not needlessly large.
+        if steps:  # Cap the tolerance by the row's peak, so that an inflated scale cannot hide an error.
             size = np.abs(theirs)
-            allowed += np.minimum(_rows(steps, row, height) / 2, size.max(axis=1, keepdims=True) * coarsest + floor)
+            allowed += np.minimum(_rows(steps, row, height) / 2, size.max(axis=1, keepdims=True) * most_moved + floor)
             allowed += size * _QUANTIZING_SLACK
         wrong = np.abs(ours - theirs) > allowed
         if wrong.any():

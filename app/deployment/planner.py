@@ -144,6 +144,6 @@ class _Planner:
 
 def _preference(route: Route) -> tuple[object, ...]:
     """The source's own weights first, then more bits, less work for the user, the current backend, lower latency."""
-    bits = min((round(scheme.bits) for scheme in route.schemes), default=16)
+    bits = min((scheme.weights.codes.bits for scheme in route.schemes), default=16)
     is_as_published = route.flags.get("quant") == "keep"
     return not is_as_published, -bits, len(route.caveats), route.needs_data, route.name != "pytorch", route.pp

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from ...canonical.model import Model
-from ...canonical.quantization import Ranges
 from ...common.arithmetic import ceil_div
 from ...common.errors import InputError, UnsupportedError
 from ...exporters.base import Exporter
@@ -16,10 +15,11 @@ from ...exporters.hf.pytorch_backend import LISTED, RELEASE, class_of, language_
 from ...exporters.hf.quant.trtllm_loading import objection
 from ...exporters.server_options import windows
 from ...exporters.trtllm.mapping import Mapping, divisors
-from ...exporters.trtllm.quantization import BY_BUILDER
 from ...exporters.trtllm.serving import plugin_faults
+from ...quantization.grid import FP8
+from ...quantization.schemes import MXFP4, SCHEMES, UNNAMED, Scheme
+from ...quantization.statistics import Ranges
 from ...tensors.dtypes import F32
-from ...tensors.schemes import SCHEMES, Scheme
 from .. import registry
 from ..planning import parse_options
 from ..weight_summary import summarize
@@ -29,10 +29,6 @@ from .weights import Folder, folder_of, ranks_of
 
 RouteName = Literal["pytorch", "engine"]
 TARGETS: dict[RouteName, str] = {"pytorch": "hf", "engine": "trtllm"}
-_BLOCKS = {"fp8-block": 128, "nvfp4": 16}
-"""The channels that share a scale, and so must stay on one GPU."""
-_KV_HEAD_ON_ONE_GPU = ("fp8", "fp8-block")
-"""The PyTorch backend copies a kv head's weights to several GPUs, but not these schemes' scales."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +68,9 @@ class Routes:
         self._sizes = sizes
         self._can_calibrate = model.is_modelled and model.tokenizer is not None
         stored, _, _remark = (summarize(model).quantization or "").partition(" (")
-        self._own_schemes = tuple(SCHEMES.get(name) or Scheme(name, "", 8) for name in stored.split(", ") if name)
+        self._own_schemes = tuple(
+            SCHEMES.get(name) or replace(UNNAMED, name=name) for name in stored.split(", ") if name
+        )
         self._folders: dict[str | None, Folder | InputError] = {}
         self.refusals: dict[RouteName, str] = {}
         self.not_kept: dict[RouteName, str] = {}
@@ -134,9 +132,10 @@ class Routes:
             raise UnsupportedError(fault)
         ranks = ranks_of(model, exporter, options)
         stored = on_gpu = ranks.stage_bytes
-        if rounded_later := next((scheme for scheme in schemes if scheme.name in BY_BUILDER), None):
+        if rounded_later := next((scheme for scheme in schemes if scheme.by_builder), None):
             stages = Mapping(tp=1, pp=pp).stages(len(model.config.layers))
-            saved = (self._sizes.matrix_parameters(stage) * (16 - rounded_later.bits) / 8 / tp for stage in stages)
+            saved_bits = 16 - rounded_later.weights.codes.bits
+            saved = (self._sizes.matrix_parameters(stage) * saved_bits / 8 / tp for stage in stages)
             on_gpu = [int(size - less) for size, less in zip(stored, saved, strict=True)]
         caveats, is_exact = (*warnings, *ranks.warnings), rounded_later is None
         return Route("engine", tp, pp, flags, schemes, max(stored), on_gpu, is_exact, caveats, windows(model.config))
@@ -152,9 +151,11 @@ class Routes:
                 self._folders[quant] = error
         if isinstance(folder := self._folders[quant], InputError):
             raise folder
-        names, config = [scheme.name for scheme in schemes], folder.config
-        whole_kv_heads = class_of(config) == "Phi3ForCausalLM" or any(name in _KV_HEAD_ON_ONE_GPU for name in names)
-        self._sizes.refuse_split(tp, pp, whole_kv_heads, block=max((_BLOCKS.get(name, 1) for name in names), default=1))
+        grids, config = [scheme.weights for scheme in schemes], folder.config
+        # The backend copies a kv head's weights to several GPUs, but not FP8's scales for rows or blocks.
+        has_fp8_rows = any(grid.codes == FP8 and not grid.is_per_tensor for grid in grids)
+        block = max((grid.columns or 1 for grid in grids if grid != MXFP4), default=1)  # It pads MXFP4's groups.
+        self._sizes.refuse_split(tp, pp, has_fp8_rows or class_of(config) == "Phi3ForCausalLM", block)
         total, layers = folder.weight_bytes, self._sizes.layers
         shares = [ceil_div(total * len(stage), layers * tp) for stage in Mapping(tp=1, pp=pp).stages(layers)]
         caveats, sizes = tuple(folder.warnings), served_windows(self._model, config)

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple, cast
 from ...canonical.model import Model
 from ...canonical.parts.base import distinct
 from ...exporters.base import Exporter
-from ...exporters.hf.quant.trtllm_loading import MODELOPT_FILE
 from ...exporters.trtllm.mapping import Mapping
 from ...runtime_formats.plan import OutputFile
+from ...runtime_formats.quantized.layouts import MODELOPT_FILE
 from ...tensors.tensor import Tensor
 
 _FEW_LAYERS = 3

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from concurrent.futures import Executor
+from dataclasses import replace
 
 import numpy as np
 
 from ...canonical.model import Model
 from ...canonical.parts.attention import Attention
+from ...quantization.algorithms.nearest import nearest, with_tensor_scale
+from ...quantization.grid import Grid
+from ...quantization.quantized_tensor import QuantizedTensor, quantized_under
+from ...quantization.schemes import FP8_TENSOR
+from ...quantization.views import as_quantized
 from ...tensors.compose import from_array
-from ...tensors.dtypes import E4M3, F32, Array
-from ...tensors.quantize import FP8_LIMIT, NVFP4_LIMIT, quantize, to_nvfp4
-from ...tensors.quantized import Parts, Quantized
-from ...tensors.quantized_views import parts_of, quantized_under
-from ...tensors.schemes import SCHEMES
+from ...tensors.dtypes import F32, Array
 from ...tensors.tensor import Tensor
 from . import NumpySession
 from .state import State
@@ -23,14 +25,12 @@ from .weights import Weights
 
 def rounded_at_run_time(model: Model) -> list[str]:
     """What a GPU rounds when it runs this model, in words."""
-    kinds = {_input_scheme(each.parts) for each in quantized_under(model.tensors.values())}
-    return [*(["activations"] if kinds - {None} else []), *(["the kv cache"] if model.quantization.kv_scales else [])]
-
-
-def _input_scheme(parts: Parts) -> str | None:
-    """How a kernel rounds the activations that meet this weight, if it does."""
-    is_weight_only = parts.weight_only or (parts.scheme == "nvfp4" and not parts.input_scales)
-    return None if is_weight_only else SCHEMES[parts.scheme].activations
+    rounded = []
+    if any(each.scheme.activations for each in quantized_under(model.tensors.values())):
+        rounded.append("activations")
+    if model.quantization.kv_scales:
+        rounded.append("the kv cache")
+    return rounded
 
 
 class RoundedSession(NumpySession):
@@ -51,28 +51,29 @@ class RoundedSession(NumpySession):
 class _RoundingWeights(Weights):
     def product(self, name: str, x: Array, by_tokens: bool = False) -> Array:
         weight = self._model[name]
-        parts = parts_of(weight) or next((each.parts for each in quantized_under([weight])), None)
-        return super().product(name, _rounded(x, parts) if parts and np.isfinite(x).all() else x, by_tokens)
+        quantized = as_quantized(weight) or next(quantized_under([weight]), None)
+        return super().product(name, _rounded(x, quantized) if quantized and np.isfinite(x).all() else x, by_tokens)
 
 
-def _rounded(x: Array, parts: Parts) -> Array:
-    kind, tokens = _input_scheme(parts), from_array(np.ascontiguousarray(x, F32))
-    if kind is None:
+def _rounded(x: Array, weight: QuantizedTensor) -> Array:
+    """The activations that meet `weight`, as its kernel rounds them."""
+    grid = weight.scheme.activations
+    if grid is None:
         return x
-    scale = max((scale.numpy(F32).item() for scale in parts.input_scales), default=None)
-    if kind == "nvfp4":
-        return Quantized(to_nvfp4(tokens, from_array(np.array((scale or 0) * NVFP4_LIMIT, F32)))).numpy()
-    if scale is not None:
-        return _to_fp8(x, scale)
-    if kind == "fp8-tensor":
-        return _to_fp8(x, float(np.abs(x).max()) / FP8_LIMIT or 1.0)
-    group = parts.group if kind == "fp8-group" else tokens.columns
-    return Quantized(Parts("fp8", *quantize(tokens, "fp8", group), group)).numpy()
+    if scale := max(weight.input_scales, key=lambda each: each.numpy(F32).item(), default=None):
+        return _on_grid(x, grid if grid.has_tensor_scale else FP8_TENSOR, scale)
+    return nearest(
+        from_array(np.ascontiguousarray(x, F32)), replace(grid, columns=grid.columns and weight.group)
+    ).numpy()
 
 
-def _to_fp8(x: Array, scale: float) -> Array:
-    """The kernels saturate."""
-    return np.asarray(np.clip(x / F32.type(scale), -FP8_LIMIT, FP8_LIMIT).astype(E4M3).astype(F32) * F32.type(scale))
+def _on_grid(x: Array, grid: Grid, scale: Tensor) -> Array:
+    """With a calibrated scale, beyond whose range the kernels saturate."""
+    if grid.is_per_tensor:
+        limit = grid.codes.limit * scale.numpy(F32).item()
+        x = np.clip(x, -limit, limit)
+    rows = from_array(np.ascontiguousarray(x, F32).reshape(len(x), -1))
+    return with_tensor_scale(rows, grid, scale.reshape(1, 1)).numpy().reshape(x.shape)
 
 
 class _RoundingState(State):
@@ -82,4 +83,4 @@ class _RoundingState(State):
 
     def cached(self, name: str, new: Array) -> Array:
         scale = self._scales.get(name)
-        return super().cached(name, _to_fp8(new, scale.numpy(F32).item()) if scale else new)
+        return super().cached(name, _on_grid(new, FP8_TENSOR, scale) if scale else new)

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from ...canonical.model import Model
 from ...common.errors import UnsupportedError, listing
 from ...common.fields import byte_count
+from ...quantization.schemes import SCHEMES, offered_by
 from ...runtime_formats.gguf.writer import Value, gguf_files
 from ...runtime_formats.plan import Plan
 from ...tensors import dtypes
-from ...tensors.blocks import Q4_0, Q8_0
 from ...tensors.compose import from_array
 from ..base import Exporter, Options, option
 from .architecture import JUDGED_BY_RULES
@@ -22,27 +22,27 @@ from .fit import fit
 from .tensors import stored_tensors
 from .text import SAMPLING, text_statement
 
-BLOCKS = {"q8_0": Q8_0, "q4_0": Q4_0}
+_QUANT = offered_by("gguf")
 _FILE_TYPES = {"fp32": 0, "fp16": 1, "q4_0": 2, "q8_0": 7, "bf16": 32}
 _REWRITTEN = ("norm-offset", "gelu-erf")
 
 
 def _block_type(value: object) -> str:
     name = str(value).lower().replace("-", "_")
-    if name in BLOCKS:
+    if name in _QUANT:
         return name
     if re.fullmatch(r"[it]?q\d_\w+", name, re.ASCII):
         raise UnsupportedError(
             f"weightcast writes q8_0 and q4_0, and llama.cpp makes {name.upper()} from a 16-bit file. Export without "
             f"--quant, and then run: llama-quantize model.gguf model-{name.upper()}.gguf {name.upper()}"
         )
-    raise ValueError(f"one of {', '.join(BLOCKS)}")
+    raise ValueError(f"one of {', '.join(_QUANT)}")
 
 
 @dataclass(frozen=True)
 class GgufOptions(Options):
     quant: str | None = option(
-        None, "Blocks of 8 or 4 bits. llama-quantize makes the other types.", kind=_block_type, choices=tuple(BLOCKS)
+        None, "Blocks of 8 or 4 bits. llama-quantize makes the other types.", kind=_block_type, choices=_QUANT
     )
     max_shard_size: int | None = option(
         None, "The most weights in one file, such as 40GB. Default: one file.", kind=byte_count
@@ -53,7 +53,7 @@ def _plan(model: Model, options: GgufOptions, name: str) -> Plan:
     dtype, tokenizer = options.dtype_for(model), model.require_tokenizer("gguf")
     text = text_statement(model, tokenizer)
     architecture, model, statement = fit(model)
-    stored = stored_tensors(model, architecture.names, dtype, BLOCKS.get(options.quant or ""))
+    stored = stored_tensors(model, architecture.names, dtype, SCHEMES.get(options.quant or ""))
     keys: dict[str, Value] = {
         "general.architecture": architecture.name,
         "general.type": "model",

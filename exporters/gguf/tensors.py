@@ -11,7 +11,10 @@ from ...canonical.parts.latent_attention import LatentAttention
 from ...canonical.parts.mamba2 import Mamba2
 from ...canonical.parts.tensor_spec import TensorSpec
 from ...families.naming import Naming
-from ...tensors.blocks import Q8_0, BlockType, Encoded
+from ...quantization.packing.ggml import BY_GRID, Blocks
+from ...quantization.policy import Linear
+from ...quantization.schemes import SCHEMES, Scheme
+from ...quantization.stage import quantize
 from ...tensors.compose import split, stack
 from ...tensors.dtypes import F32, DType
 from ...tensors.tensor import Tensor
@@ -23,24 +26,26 @@ class Stored(NamedTuple):
     """The matrices whose rows are not whole blocks."""
 
 
-def stored_tensors(model: Model, names: Naming, dtype: DType, blocks: BlockType | None) -> Stored:
+def stored_tensors(model: Model, names: Naming, dtype: DType, scheme: Scheme | None) -> Stored:
     """Vectors, routers and position tables are fp32, which is all that llama.cpp takes for most of them."""
-    stored = Stored({}, [])
+    tensors, linears, heads = dict[str, Tensor](), list[Linear](), set[str]()
     for slot_name, slot, whole in names.slots(model.config).write(model.tensors):
         spec = slot.specs[0]
-        is_head = spec.role == "lm_head" or (spec.module == "embed" and model.config.head.tied)
         is_large = spec.is_layer_matrix or (spec.kind == "weight" and spec.role in ("embedding", "lm_head", "linear"))
         for name, tensor in _shaped(slot_name, whole, spec, model.config):
-            if not is_large:
-                stored.tensors[name] = tensor.astype(F32)
-            elif blocks and tensor.columns % blocks.values == 0:
-                stored.tensors[name] = Encoded(
-                    tensor, Q8_0 if is_head else blocks
-                )  # The head suffers most from 4 bits.
-            else:
-                stored.tensors[name] = tensor.astype(dtype)
-                stored.unquantized.extend([name] if blocks else [])
-    return stored
+            tensors[name] = tensor.astype(dtype if is_large else F32)
+            if is_large and scheme:
+                linears.append(Linear(name, tensor))
+            if spec.role == "lm_head" or (spec.module == "embed" and model.config.head.tied):
+                heads.add(name)
+
+    def policy(linear: Linear) -> Scheme | None:
+        wanted = SCHEMES["q8_0"] if linear.name in heads else scheme  # The head suffers most from 4 bits.
+        return wanted if wanted and linear.weight.columns % BY_GRID[wanted.weights].values == 0 else None
+
+    quantized = quantize(linears, policy)
+    tensors |= {name: Blocks(weight) for name, weight in quantized.items()}
+    return Stored(tensors, [each.name for each in linears if each.name not in quantized])
 
 
 def _shaped(name: str, tensor: Tensor, spec: TensorSpec, config: Config) -> Iterator[tuple[str, Tensor]]:

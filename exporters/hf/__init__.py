@@ -11,6 +11,7 @@ from ...canonical.model import Model
 from ...common.errors import InputError
 from ...common.fields import byte_count
 from ...families import portable_config
+from ...quantization.schemes import offered_by
 from ...runtime_formats.plan import OutputFile, Plan
 from ...tensors import dtypes
 from ...tensors.dtypes import BF16, F16, DType
@@ -24,15 +25,14 @@ from .pytorch_backend import serve_commands, server_files
 from .quant.choice import keeps
 from .quant.headers import header_metadata
 from .quant.keep import keep
-from .quant.layouts import KV_CACHE_SCHEMES
-from .quant.rounding import quantize
+from .quant.rounding import declares_kv_cache, round_linears
 from .respelled import config_file, fit, respelled
 from .shards import weight_files
 from .usage import loading_code
 
 __all__ = ["EXPORTER", "config_file", "fit"]
 
-_QUANT = ("keep", "none", "fp8-block", "fp8", "fp8-static", "nvfp4")
+_QUANT = ("keep", "none", *offered_by("hf"))
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class HfOptions(QuantOptions):
 
 def check(model: Model, options: HfOptions) -> list[str]:
     options.refuse_contradictions(model)
-    if options.kv_cache and options.quant not in KV_CACHE_SCHEMES:
+    if options.kv_cache and not (options.rounds_to and declares_kv_cache(options.rounds_to)):
         raise InputError("A folder declares its kv cache only with --quant fp8-static, nvfp4 or fp8. Add one of those.")
     if checkpoint := stored_form(model, options):
         refuse_mlx_towers(model, checkpoint)
@@ -62,8 +62,10 @@ def check(model: Model, options: HfOptions) -> list[str]:
 def _asked_dtype(model: Model, options: HfOptions) -> DType | None:
     """Quantised kernels compute in 16 bits, and TensorRT-LLM's for blocks only in bf16."""
     asked = dtypes.BY_NAME.get(options.dtype or "", model.trained_dtype)
-    is_unfit = options.dtype_for(model) not in ((BF16,) if options.quant == "fp8-block" else (BF16, F16))
-    return BF16 if options.rounds_to and is_unfit and not options.dtype else asked
+    if options.dtype or not (scheme := options.rounds_to):
+        return asked
+    fitting = (BF16,) if scheme.weights.is_in_squares else (BF16, F16)
+    return asked if options.dtype_for(model) in fitting else BF16
 
 
 def plan(model: Model, options: HfOptions, name: str) -> Plan:
@@ -73,7 +75,7 @@ def plan(model: Model, options: HfOptions, name: str) -> Plan:
     if is_kept:
         keep(contents, model, is_as_stored=checkpoint is not None)
     elif options.rounds_to:
-        quantize(contents, model, options.rounds_to, options)
+        round_linears(contents, model, options.rounds_to, options)
     has_tokenizer = any(map(is_tokenizer_file, contents.files))
     notes = [] if has_tokenizer else ["The source has no tokenizer, so none is written. --tokenizer PATH adds one."]
     config = portable_config(contents.config)

@@ -15,7 +15,7 @@ from .architecture import Architecture
 from .architectures import architectures_for
 from .mapping import Mapping, divisors, head_counts
 from .options import TrtllmOptions
-from .quantization import BY_BUILDER, GROUP_SIZES, Quantization
+from .quantization import GROUP_SIZES, Quantization
 from .units import excluded_by
 
 _EMBEDDING_AXES = {None: None, "vocab": 0, "hidden": 1}
@@ -31,7 +31,7 @@ class Choices:
     def adapt(self, model: Model) -> Model:
         """Under fp8 by rows, the attention class has no scale of its own."""
         model = self.architecture.adapt(model)
-        return rewrite.fold_attention_scale(model) if self.quantization.scheme == "fp8" else model
+        return rewrite.fold_attention_scale(model) if self.quantization.is_fp8_by_row else model
 
 
 def choose(model: Model, options: TrtllmOptions) -> Choices:
@@ -54,7 +54,7 @@ def choose(model: Model, options: TrtllmOptions) -> Choices:
 def _quantizations(model: Model, options: TrtllmOptions) -> list[Quantization]:
     if kept.keeps(model, options):
         return kept.kept_quantizations(model, options.kv_cache)
-    excluded = excluded_by(options.quant_exclude, model.config)
+    excluded = excluded_by(options.quant_exclude, model)
     return [Quantization(options.rounds_to, options.kv_cache, group, excluded=excluded) for group in GROUP_SIZES]
 
 
@@ -90,7 +90,7 @@ def _architecture(model: Model, options: TrtllmOptions, quantization: Quantizati
     name = fitting[0].name
     if options.pp > 1 and not (fitting := [each for each in fitting if each.pipelines]):
         raise UnsupportedError(f"--pp {options.pp}: TensorRT-LLM's {name} has no pipeline stages. Use --tp alone.")
-    if quantization.scheme == "fp8":
+    if quantization.is_fp8_by_row:
         is_plain = not {"qk-norm", "qkv-clip", "scaled-alibi", "alibi-max-bias"}.intersection(features_of(model.config))
         fitting = [each for each in fitting if each.takes_rowwise_fp8 and is_plain]
     if objection := _objection(model, quantization, name, options.pp, is_able=bool(fitting)):
@@ -109,11 +109,11 @@ def _objection(model: Model, quantization: Quantization, name: str, pp: int, is_
             f"a scale for each row makes TensorRT-LLM use simpler layers, which cannot compute this model in {name}"
         )
         return reason, "Use --quant int8-wo or --quant fp8-static."
-    if scheme == "nvfp4" and model.config.layers[-1].experts:
+    if quantization.is_fp4 and model.config.layers[-1].experts:
         return "the builder's loader takes no experts in NVFP4", "Use --quant fp8-static, or `export hf`."
-    if scheme == "int4-group" and (experts := model.config.layers[-1].experts) and experts.shared:
+    if quantization.is_int4_in_groups and (experts := model.config.layers[-1].experts) and experts.shared:
         return "the builder has no int4 in groups for a mixture with a shared expert", "Use --quant int4-wo."
-    if quantization.excluded and scheme in ("fp8", *BY_BUILDER):
+    if quantization.excluded and (quantization.is_fp8_by_row or not quantization.is_stored):
         return f"in {scheme} the builder leaves no single module in floats", "Use --quant fp8-static."
     if quantization.excluded and pp > 1:
         return "modules that stay in floats cannot be named across pipeline stages", "Use --pp 1."

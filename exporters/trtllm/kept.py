@@ -2,34 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from ...canonical.model import Model
-from ...common.arithmetic import ceil_div
 from ...common.coded import Coded
 from ...common.errors import UnsupportedError, listing
+from ...quantization.conversion import simplified
+from ...quantization.grid import FP8
+from ...quantization.policy import Linear, Policy
+from ...quantization.quantized_tensor import QuantizedTensor, quantized_under
+from ...quantization.schemes import NVFP4, SCHEMES, Scheme
+from ...quantization.stage import quantize, shared_scales
+from ...quantization.views import as_quantized, comes_from_codes, is_off_its_grid
 from ...runtime_formats.quantized import without_losses
-from ...tensors.compose import concat, zeros
-from ...tensors.dtypes import E4M3, F32
-from ...tensors.measured import peak_of
-from ...tensors.quantized import OnGrid, Parts, Quantized
-from ...tensors.quantized_views import (
-    is_off_its_grid,
-    is_view_of_quantized,
-    matrix_scales,
-    parts_of,
-    quantized_under,
-    simplified,
-)
-from ...tensors.reading import ancestry
-from ...tensors.regrid import round_like
+from ...tensors.compose import concat
+from ...tensors.dtypes import F32
 from ...tensors.tensor import Tensor
 from .options import TrtllmOptions
 from .quantization import GROUP_SIZES, Quantization
 from .units import units_of
-
-_INTEGERS = ("int4-group", "gptq", "awq")
 
 
 def refusal(reason: str) -> UnsupportedError:
@@ -52,7 +45,7 @@ def prepare(model: Model, options: TrtllmOptions) -> Model:
 def checks(model: Model) -> list[_Symmetric]:
     """What only the values tell of whether the codes can be kept."""
     experts = [model[spec.name] for spec in model.config.tensors() if spec.expert is not None]
-    return [_Symmetric(experts)] if any(each.parts.zeros for each in quantized_under(experts)) else []
+    return [_Symmetric(experts)] if any(each.zeros for each in quantized_under(experts)) else []
 
 
 def changed_matrices(model: Model) -> list[str]:
@@ -67,8 +60,9 @@ class _Symmetric:
 
     def __call__(self) -> tuple[()]:
         for expert in self.experts:
-            parts = fused_parts([expert])
-            if parts and parts.zeros and (parts.zeros.numpy() != 8).any():
+            fused = [Linear("", expert)]
+            found = joined(fused, quantize(fused, policy([fused])))
+            if found and found.zeros and (found.zeros.numpy() != 8).any():
                 raise refusal(f"its experts have no zero points, and {expert.label} needs them")
         return ()
 
@@ -76,10 +70,12 @@ class _Symmetric:
 def kept_quantizations(model: Model, kv_cache: str | None) -> list[Quantization]:
     """The ways to keep the source's scheme, the best first. It reads the scales that fused matrices must share."""
     kv_cache = kv_cache or ("fp8" if model.quantization.kv_scales else None)
-    found, floats, coded = list[Parts](), list[str](), set[str]()
+    found, floats, coded = list[QuantizedTensor](), list[str](), set[str]()
     for unit in units_of(model.config):
-        fused = [fused_parts([model[spec.name] for spec in specs]) for specs in unit.by_expert()]
-        if len({(parts is None, bool(parts and parts.input_factors)) for parts in fused}) > 1:
+        sets = unit.by_expert(model.tensors)
+        rounded = quantize(chain(*sets), policy(sets))
+        fused = [joined(linears, rounded) for linears in sets]
+        if len({(each is None, bool(each and each.input_factors)) for each in fused}) > 1:
             raise refusal(f"the experts of layer {unit.layer} must be alike in their scheme and their inputs' factors")
         if fused[0]:
             found += filter(None, fused)
@@ -90,71 +86,72 @@ def kept_quantizations(model: Model, kv_cache: str | None) -> list[Quantization]
         return [Quantization(model.quantization.by_builder, kv_cache)]
     if partly := coded.intersection(floats):
         raise refusal(f"it quantises all the experts of {min(partly)} or none")
-    schemes = {_scheme(parts) for parts in found}
-    if schemes == {"fp8", "fp8-static"}:
-        schemes = {"fp8"}
+    schemes = set(map(_layer_for, found))
+    if all(scheme.weights.codes == FP8 for scheme in schemes) and len(schemes) > 1:
+        schemes = {SCHEMES["fp8"]}  # One scale is exactly one for each row.
     if len(schemes) > 1:
-        raise refusal(f"it has one scheme for all layers, and the source mixes {listing(sorted(schemes))}")
+        raise refusal(f"it has one scheme for all layers, and the source mixes {listing(sorted(map(str, schemes)))}")
     kept = Quantization(schemes.pop(), kv_cache, is_kept=True, excluded=tuple(dict.fromkeys(floats)))
-    if kept.scheme != "int4-group":
+    if not kept.is_int4_in_groups:
         return [kept]
-    sizes = [size for size in GROUP_SIZES if all(parts.group % size == 0 for parts in found)]
+    sizes = [size for size in GROUP_SIZES if all(each.group % size == 0 for each in found)]
     if not sizes:
         raise refusal(f"its int4 kernels take groups of 64 or 128, and the source's have {found[0].group}")
-    return [replace(kept, group=size, has_zeros=any(parts.zeros for parts in found)) for size in sizes]
+    return [replace(kept, group=size, has_zeros=any(each.zeros for each in found)) for size in sizes]
 
 
-def _scheme(parts: Parts) -> str:
-    if parts.order:
+def _layer_for(weight: QuantizedTensor) -> Scheme:
+    """The scheme of the builder's layer that takes these codes."""
+    grid = weight.grid
+    if weight.order:
         raise refusal("it cannot reorder a matrix's inputs, as this GPTQ model's act-order does")
-    if parts.scheme in _INTEGERS and parts.bits == 4:
-        return "int4-group"
-    if parts.scheme == "nvfp4" and not parts.input_scales:
+    if grid.codes.is_integer and grid.codes.bits == 4 and grid.minimums is None:
+        return SCHEMES["int4-group"]
+    if weight.scheme.weights == NVFP4 and not weight.input_scales:
         raise refusal("its NVFP4 needs the scales of activations, which the source lacks")
-    if parts.scheme == "nvfp4" or (parts.scheme in ("fp8", "fp8-static") and parts.codes.dtype == E4M3):
-        return parts.scheme
-    raise refusal(f"it has no layer for {parts.scheme} with codes of {parts.bits} bits")
+    if weight.scheme.weights == NVFP4 or (grid.codes == FP8 and weight.scheme.algorithm):
+        return SCHEMES[weight.scheme.name]
+    raise refusal(f"it has no layer for {weight.scheme} with codes of {grid.codes.bits} bits")
 
 
-def fused_parts(matrices: Sequence[Tensor]) -> Parts | None:
-    """Those of the matrices joined by rows, or None if they are floats. Changed values are rounded again."""
-    if not any(isinstance(each, OnGrid) for each in ancestry(matrices)):
-        return None
-    pieces = [parts_of(each) if is_view_of_quantized(each) else _rounded_again(each) for each in _pieces(matrices)]
-    if not (parts := _joined(pieces)):
-        raise refusal(f"{concat(matrices).label} does not have the one scheme and scale that its fused layer takes")
-    return parts
+def policy(sets: Iterable[Sequence[Linear]]) -> Policy:
+    """The form in which a changed matrix is rounded again. An unchanged one is only for a scale that it shares."""
+    forms: dict[str, QuantizedTensor | None] = {}
+    for fused in sets:
+        changed = [each for each in fused if is_off_its_grid(each.weight)]
+        weights = [each.weight for each in fused]
+        if len(changed) == len(fused) or (changed and frozenset.intersection(*map(shared_scales, weights))):
+            forms |= dict.fromkeys((each.name for each in fused), _form_under(weights))
+        else:
+            forms |= {each.name: _form_under([each.weight]) for each in changed}
+    return lambda linear: forms.get(linear.name)
 
 
-def _pieces(matrices: Sequence[Tensor]) -> Sequence[Tensor]:
-    """What is kept or rounded again as a whole. An unchanged matrix is rounded only for a scale that it shares."""
-    is_changed = [not is_view_of_quantized(matrix) for matrix in matrices]
-    if all(is_changed) or (any(is_changed) and frozenset.intersection(*map(matrix_scales, matrices))):
-        return [concat(matrices)]
-    return matrices
-
-
-def _joined(pieces: Sequence[Parts | None]) -> Parts | None:
-    """Each is first refused or simplified alone: a GPTQ matrix has an order of its own, even if it is plain."""
-    found = [simple for parts in pieces if parts and (simple := simplified(parts))]
-    for parts in found:
-        _scheme(parts)
-    joined = parts_of(concat([Quantized(parts) for parts in found])) if len(found) == len(pieces) else None
-    return joined and simplified(joined)
-
-
-def _rounded_again(matrix: Tensor) -> Parts | None:
-    sources = [simple for each in quantized_under([matrix]) if (simple := simplified(each.parts))]
+def _form_under(matrices: Sequence[Tensor]) -> QuantizedTensor | None:
+    """That of the source's weights, with the builder's fp32 scales and the largest of their inputs' scales."""
+    sources = list(filter(None, map(simplified, quantized_under(matrices))))
     if not sources:
         return None
     like = sources[0]
-    rows = matrix.rows if like.scheme == "fp8-static" else 1
-    group = matrix.columns if like.scheme in ("fp8", "fp8-static") else like.group
-    grid = zeros((matrix.rows // rows, ceil_div(matrix.columns, group)), F32)
-    form = replace(like, scales=grid, group=group, block_rows=rows, input_factors=())
-    form = replace(form, codes=zeros(matrix.shape, like.codes.dtype), zeros=like.zeros and grid)
+    _layer_for(like)
+    grid = like.scheme.weights if like.scheme.weights == NVFP4 else replace(like.grid, scales=F32)
     inputs = sorted((scale for each in sources for scale in each.input_scales), key=lambda each: each.numpy(F32).item())
-    return replace(round_like(form, matrix, peak_of([matrix])), input_scales=tuple(inputs[-1:]))
+    return replace(like, grid=grid, input_scales=tuple(inputs[-1:]))
+
+
+def joined(fused: Sequence[Linear], rounded: Mapping[str, QuantizedTensor]) -> QuantizedTensor | None:
+    """Fused matrices, or what they were rounded to again, as the one that their layer takes. None for floats."""
+    weights = [rounded.get(each.name, each.weight) for each in fused]
+    if not comes_from_codes(weights):
+        return None
+    # Each is first simplified alone: a GPTQ matrix has an order of its own, even if it is plain.
+    pieces = [simple for each in map(as_quantized, weights) if each and (simple := simplified(each))]
+    for piece in pieces:
+        _layer_for(piece)
+    whole = as_quantized(concat(pieces)) if len(pieces) == len(weights) else None
+    if not (found := whole and simplified(whole)):
+        raise refusal(f"{concat(weights).label} does not have the one scheme and scale that its fused layer takes")
+    return found
 
 
 def caveats(model: Model, kept: Quantization) -> Iterator[str]:
@@ -170,7 +167,7 @@ def caveats(model: Model, kept: Quantization) -> Iterator[str]:
         )
     if others := [name for name in quantised if name not in matrices]:
         yield Coded("dequantised", f"TensorRT-LLM holds {listing(others, 3)} in floats, so that is dequantised.")
-    if kept.scheme == "fp8" and any(each.parts.input_scales for each in quantized_under(tensors.values())):
+    if kept.is_fp8_by_row and any(each.input_scales for each in quantized_under(tensors.values())):
         yield Coded(
             "run-time-scales-left-out",
             "Fused matrices differ in scale, so each row keeps its own and activations are scaled at run time. "

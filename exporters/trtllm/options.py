@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from ...canonical.model import Model
 from ...common.errors import InputError
 from ...common.fields import count
+from ...quantization.schemes import offered_by
 from ...tensors.dtypes import F16, F32, DType
 from ..base import option
 from ..schemes import QuantOptions, parse_scheme
-from .quantization import ALGORITHMS
 
-_QUANT = ("keep", "none", *ALGORITHMS)
+_QUANT = ("keep", "none", *offered_by("trtllm"))
 
 
 @dataclass(frozen=True)

@@ -8,18 +8,11 @@ from typing import Any
 
 from ...canonical.config import Config
 from ...common.coded import Coded
+from ...quantization.grid import FP4, FP8
+from ...quantization.schemes import Scheme
 from ..schemes import UNCALIBRATED_CACHE, gpu_note
 from .mapping import Mapping
 
-ALGORITHMS = {
-    "fp8": "FP8_PER_CHANNEL_PER_TOKEN",
-    "fp8-static": "FP8",
-    "nvfp4": "NVFP4",
-    "int4-group": "W4A16_AWQ",
-    "int8-wo": "W8A16",
-    "int4-wo": "W4A16",
-}
-BY_BUILDER = ("int8-wo", "int4-wo")
 GROUP_SIZES = (128, 64)
 _TILE = 64
 _NEVER_QUANTISED = "*lm_head *router *vocab_embedding *position_embedding *block_embedding *shared_expert_gate"
@@ -28,7 +21,7 @@ _NEVER_QUANTISED = "*lm_head *router *vocab_embedding *position_embedding *block
 
 @dataclass(frozen=True)
 class Quantization:
-    scheme: str | None = None
+    scheme: Scheme | None = None
     kv_cache: str | None = None
     group: int = GROUP_SIZES[0]
     """The inputs that share a scale, in int4-group."""
@@ -41,17 +34,29 @@ class Quantization:
     @property
     def is_stored(self) -> bool:
         """Whether the files hold codes."""
-        return self.scheme not in (None, *BY_BUILDER)
+        return self.scheme is not None and not self.scheme.by_builder
+
+    @property
+    def is_fp8_by_row(self) -> bool:
+        return self.scheme is not None and self.is_stored and self.scheme.weights.is_per_row
+
+    @property
+    def is_int4_in_groups(self) -> bool:
+        return self.scheme is not None and self.is_stored and self.scheme.weights.codes.is_integer
+
+    @property
+    def is_fp4(self) -> bool:
+        return self.scheme is not None and self.scheme.weights.codes == FP4
 
     def keys(self) -> dict[str, Any]:
         """The fewest keys: they differ between releases, and an unknown one is an error."""
         keys: dict[str, Any] = {
-            "quant_algo": ALGORITHMS[self.scheme] if self.scheme else None,
+            "quant_algo": self.scheme and self.scheme.algorithm,
             "kv_cache_quant_algo": self.kv_cache and self.kv_cache.upper(),
         }
-        if self.scheme == "int4-group":
+        if self.is_int4_in_groups:
             keys |= {"group_size": self.group, "has_zero_point": self.has_zeros, "pre_quant_scale": True}
-        if self.scheme == "nvfp4":
+        if self.is_fp4:
             keys["group_size"] = 16
         if self.excluded:
             keys["exclude_modules"] = [*_NEVER_QUANTISED.split(), *self.excluded]
@@ -59,11 +64,11 @@ class Quantization:
 
     def faults(self, config: Config, mapping: Mapping) -> Iterator[str]:
         """The integer kernels work in tiles. For other sizes the loader expects a padding that nothing produces."""
-        if self.scheme in (None, "fp8", "fp8-static"):
+        if self.scheme is None or self.scheme.weights.codes == FP8:
             return
         attention, experts, tp = config.layers[0].attention, config.layers[0].experts, mapping.tp
-        tile = {"int4-group": self.group, "nvfp4": 16}.get(self.scheme or "", _TILE)
-        is_tiled = self.scheme != "nvfp4"
+        tile = self.group if self.is_int4_in_groups else self.scheme.weights.columns or _TILE
+        is_tiled = not self.is_fp4
         qkv_rows = (attention.heads + 2 * max(attention.kv_heads, tp)) * attention.head_dim
         for what, size, ranks in (
             ("the hidden size", config.hidden_size, tp if is_tiled else 1),
@@ -77,7 +82,7 @@ class Quantization:
                 yield f"{asked} needs {what} ({size}) to be a multiple of {tile} x {ranks} ranks"
 
     def caveats(self, has_kv_scales: bool) -> Iterator[str]:
-        if self.scheme == "int4-group" and not self.is_kept:
+        if self.is_int4_in_groups and not self.is_kept:
             yield Coded(
                 "int4-not-calibrated",
                 "--quant int4-group is not calibrated: it has AWQ's layout but plain rounding, which loses more "
@@ -87,7 +92,7 @@ class Quantization:
             yield UNCALIBRATED_CACHE
 
     def notes(self) -> Iterator[str]:
-        if self.scheme in BY_BUILDER:
+        if self.scheme and self.scheme.by_builder:
             yield (
                 f"With --quant {self.scheme} the weights are stored unquantised: trtllm-build quantises them for its "
                 "own GPU. The engine is smaller; this checkpoint is not."

@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
 from ...canonical.model import Model
+from ...quantization.conversion import convert
+from ...quantization.packing.bit_fields import pack_fields, pack_int4, shifted
+from ...quantization.quantized_tensor import QuantizedTensor
+from ...quantization.stage import quantize
+from ...quantization.views import as_quantized
 from ...tensors.compose import concat, full, split, stack
 from ...tensors.dtypes import F32, I8, Array, DType
-from ...tensors.packing import pack_fields, pack_int4, shifted
-from ...tensors.quantize import quantize
-from ...tensors.quantized import Parts, Quantized, repeat_rows
-from ...tensors.quantized_views import parts_of
 from ...tensors.tensor import Tensor
-from ..schemes import kv_scales, round_fused
-from .kept import fused_parts
+from ..schemes import kv_scales
+from . import kept
 from .mapping import Mapping as Ranks
 from .quantization import Quantization
-from .units import Unit, units_of
+from .units import units_of
 
 Shards = Sequence[Tensor]
-Linear = dict[str, Shards]
+Stored = dict[str, Shards]
 
 
 class QuantizedLinears:
@@ -32,65 +34,63 @@ class QuantizedLinears:
         """`tensors` are the model's, with their rows in the order of the class."""
         self._quantization, self._ranks, self._dtype = quantization, ranks, dtype
         self._kv_scales = kv_scales(model) if quantization.kv_cache else {}
-        self._parts: dict[str, Parts] = {}
-        self._units: dict[tuple[int, str], Unit] = {}
+        self._fused: dict[tuple[int, str], list[str]] = {}
+        """By layer and module, the first matrix of each expert's set, or of the one dense set."""
         self._of_experts: set[str] = set()
+        sets = []
         for unit in units_of(model.config) if quantization.is_stored else ():
             if unit.builder_names[0] not in quantization.excluded:
-                self._units[unit.layer, unit.module] = unit
+                own_sets = unit.by_expert(tensors)
+                sets += own_sets
+                self._fused[unit.layer, unit.module] = [fused[0].name for fused in own_sets]
                 self._of_experts.update(spec.name for spec in unit.specs if unit.is_experts)
-                for specs in unit.by_expert():
-                    self._parts.update(self._rounded({spec.name: tensors[spec.name] for spec in specs}, model))
-
-    def _rounded(self, matrices: Mapping[str, Tensor], model: Model) -> Iterator[tuple[str, Parts]]:
-        scheme, group = self._quantization.scheme or "", self._quantization.group
-        if self._quantization.is_kept:
-            fused = fused_parts(list(matrices.values()))
-            assert fused
-            views = split(Quantized(fused), [matrix.rows for matrix in matrices.values()])
-            yield from zip(matrices, filter(None, map(parts_of, views)), strict=True)
-        elif scheme == "int4-group":
-            for name, matrix in matrices.items():
-                yield name, Parts(scheme, *quantize(matrix, "int4", group), group, bits=4)
-        else:
-            yield from round_fused(scheme, matrices, list(matrices), model).items()
+        scheme = quantization.scheme
+        if scheme and quantization.is_int4_in_groups:
+            scheme = replace(scheme, weights=replace(scheme.weights, columns=quantization.group))
+        policy = kept.policy(sets) if quantization.is_kept else lambda linear: scheme
+        self._weights = quantize(chain(*sets), policy, model.quantization.ranges)
+        for fused in sets if quantization.is_kept else ():
+            whole = kept.joined(fused, self._weights)
+            assert whole
+            views = map(as_quantized, split(whole, [each.weight.rows for each in fused]))
+            self._weights.update(zip((each.name for each in fused), filter(None, views), strict=True))
 
     def by_rows(self, name: str) -> dict[str, Tensor]:
         """What stands for a whole matrix and is cut as it is. Nothing, if the matrix stays in floats."""
-        parts, scheme = self._parts.get(name), self._quantization.scheme
-        if parts is None:
+        weight, quantization = self._weights.get(name), self._quantization
+        if weight is None:
             return {}
-        if scheme == "fp8-static":
-            return {"weight": parts.codes}
-        if scheme == "fp8":
-            return {"weight": parts.codes, "per_channel_scale": parts.row_scales.astype(F32).reshape(parts.codes.rows)}
-        if scheme == "nvfp4":
-            return {"weight": pack_fields(parts.codes, 4), "weights_scaling_factor": parts.scales}
-        return self._int4(_regrouped(parts, self._quantization.group), takes_zeros=name not in self._of_experts)
+        if quantization.is_int4_in_groups:
+            return self._int4(weight, takes_zeros=name not in self._of_experts)
+        if quantization.is_fp8_by_row:
+            return {"weight": weight.codes, "per_channel_scale": weight.row_scales.astype(F32).reshape(weight.rows)}
+        if isinstance(weight.scales, QuantizedTensor):
+            return {"weight": pack_fields(weight.codes, 4), "weights_scaling_factor": weight.scales.codes}
+        return {"weight": weight.codes}
 
-    def _int4(self, parts: Parts, takes_zeros: bool) -> dict[str, Tensor]:
-        codes = shifted(parts.codes, -8, I8) if parts.zeros else parts.codes
-        stored = {"weight": pack_int4(codes), "weights_scaling_factor": parts.row_scales.astype(F32)}
+    def _int4(self, source: QuantizedTensor, takes_zeros: bool) -> dict[str, Tensor]:
+        weight = convert(source, replace(source.grid, rows=1, columns=self._quantization.group))
+        assert weight
+        codes = shifted(weight.codes, -8, I8) if weight.zeros else weight.codes
+        stored = {"weight": pack_int4(codes), "weights_scaling_factor": weight.scales.astype(F32)}
         if self._quantization.has_zeros and takes_zeros:
-            offsets = _Offsets(parts.zeros, parts.row_scales) if parts.zeros else full(parts.row_scales.shape, 0, F32)
+            offsets = _Offsets(weight.zeros, weight.scales) if weight.zeros else full(weight.scales.shape, 0, F32)
             stored["zero"] = offsets.astype(self._dtype)
         return stored
 
-    def completed(self, layer: int, module: str, linear: Linear) -> Linear:
+    def completed(self, layer: int, module: str, linear: Stored) -> Stored:
         """The ranks' shares of a linear layer, with what is not cut as its matrix is."""
-        unit = self._units.get((layer, "mlp.fc" if module == "mlp.gate" else module))
-        if unit is None:
+        names = self._fused.get((layer, "mlp.fc" if module == "mlp.gate" else module))
+        if names is None:
             return linear
-        fused = [self._parts[specs[0].name] for specs in unit.by_expert()]
-        scheme, tp, more = self._quantization.scheme, self._ranks.tp, dict[str, Shards]()
-        if scheme in ("fp8-static", "nvfp4"):
+        fused, quantization, tp = [self._weights[name] for name in names], self._quantization, self._ranks.tp
+        more: dict[str, Shards] = {}
+        if quantization.scheme and quantization.scheme.needs_data:
             more["activation_scaling_factor"] = [_largest([each.input_scales[0] for each in fused])] * tp
-        if scheme == "nvfp4":
-            more["weights_scaling_factor_2"] = [_largest(fused[0].global_scales)] * tp
-        if scheme == "fp8-static":
-            scales = [each.scales[:1].astype(F32).reshape(1) for each in fused]
-            more["weights_scaling_factor"] = self._of_own_experts(scales) if unit.is_experts else scales * tp
-        if scheme == "int4-group":
+            scales = [scale.astype(F32).reshape(1) for each in fused if (scale := each.tensor_scale)]
+            scale_name = "weights_scaling_factor_2" if quantization.is_fp4 else "weights_scaling_factor"
+            more[scale_name] = self._of_own_experts(scales) if names[0] in self._of_experts else scales * tp
+        if quantization.is_int4_in_groups:
             more["prequant_scaling_factor"] = self._input_factors(fused[0], linear["weight"][0].columns)
         if "zero" in linear:
             more["zero"] = [share.T for share in linear["zero"]]
@@ -100,30 +100,16 @@ class QuantizedLinears:
         """Neighbouring ranks hold different groups of experts."""
         return split(stack(scales), self._ranks.moe_ep) * self._ranks.moe_tp
 
-    def _input_factors(self, parts: Parts, columns: int) -> Shards:
+    def _input_factors(self, weight: QuantizedTensor, columns: int) -> Shards:
         """AWQ's factors on the inputs of each rank's matrix. Plain rounding leaves them at 1."""
-        if not parts.input_factors:
+        if not weight.input_factors:
             return [full((columns,), 1, self._dtype)] * self._ranks.tp
-        shares = split(parts.input_factors[0].astype(self._dtype), parts.codes.columns // columns)
+        shares = split(weight.input_factors[0].astype(self._dtype), weight.columns // columns)
         return [shares[rank * len(shares) // self._ranks.tp] for rank in range(self._ranks.tp)]
 
     def kv_scale(self, layer: int) -> Tensor:
         """Keys and values have one scale."""
         return _largest(self._kv_scales[layer]) if layer in self._kv_scales else full((1,), 1, F32)
-
-
-def _regrouped(parts: Parts, group: int) -> Parts:
-    """A group is exactly several smaller ones that have its scale."""
-    rows, times = parts.codes.rows, parts.group // group
-
-    def repeated(grid: Tensor) -> Tensor:
-        each = repeat_rows(grid.reshape(grid.size), times, grid.size * times).reshape(rows, grid.columns * times)
-        return each[:, : parts.codes.columns // group]
-
-    if times == 1:
-        return parts
-    zeros = parts.zeros and repeated(parts.zeros)
-    return replace(parts, scales=repeated(parts.row_scales), zeros=zeros, group=group, block_rows=1)
 
 
 def _largest(numbers: Sequence[Tensor]) -> Tensor:

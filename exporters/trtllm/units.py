@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import fnmatch
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ...canonical.config import Config
+from ...canonical.model import Model
 from ...canonical.parts.tensor_spec import TensorSpec
-from ...common.errors import InputError
+from ...quantization.policy import Linear, excluded_units
+from ...tensors.tensor import Tensor
 
 _IN_HUGGING_FACE = {"attn": "self_attn", "shared": "shared_expert"}
 
@@ -36,20 +37,13 @@ class Unit:
         gate = [f"{stem}.{self.module.removesuffix('fc')}gate"] if self.module.endswith("fc") else []
         return (f"{stem}.{self.module}", *gate)
 
-    def by_expert(self) -> list[list[TensorSpec]]:
+    def by_expert(self, tensors: Mapping[str, Tensor]) -> list[list[Linear]]:
         """The matrices that are fused, and so share a scale. A dense unit is one such set."""
-        sets = defaultdict(list)
+        sets, unit = defaultdict(list), self.builder_names[0]
         for spec in self.specs:
-            sets[spec.expert].append(spec)
+            key = self.layer, self.module, spec.expert
+            sets[key].append(Linear(spec.name, tensors[spec.name], (spec.name,), key, unit))
         return list(sets.values())
-
-    def answers_to(self, pattern: str) -> bool:
-        """By the builder's name, or by that which a Llama has in Hugging Face, or by any module above either."""
-        names = [*self.builder_names]
-        for spec in self.specs:
-            parts = spec.name.removesuffix(".weight").split(".")
-            names.append(".".join(["model", *(_IN_HUGGING_FACE.get(part, part) for part in parts)]) + "_proj")
-        return any(fnmatch.fnmatchcase(name, each) for name in names for each in (pattern, f"{pattern}.*"))
 
 
 def units_of(config: Config) -> list[Unit]:
@@ -67,15 +61,19 @@ def _module(spec: TensorSpec) -> str:
     return f"{stem}.{'proj' if spec.module.endswith('down') else 'fc'}"
 
 
-def excluded_by(patterns: Sequence[str], config: Config) -> tuple[str, ...]:
-    """The builder's names for what --quant-exclude names."""
-    units, names = units_of(config) if patterns else [], []
-    for pattern in patterns:
-        found = [name for unit in units if unit.answers_to(pattern) for name in unit.builder_names]
-        if not found:
-            raise InputError(
-                f"--quant-exclude {pattern} matches none of the modules that are quantised, which have names such as "
-                "model.layers.0.mlp.down_proj and transformer.layers.0.mlp.proj. Correct it, or leave it out."
-            )
-        names += found
-    return tuple(dict.fromkeys(names))
+def excluded_by(patterns: Sequence[str], model: Model) -> tuple[str, ...]:
+    """The builder's names for what --quant-exclude names: in the builder's way, or in that of a Llama's folder."""
+    units = units_of(model.config) if patterns else []
+    linears = [
+        Linear(_as_in_llama(each.name), each.weight, unit=each.unit, aliases=unit.builder_names)
+        for unit in units
+        for fused in unit.by_expert(model.tensors)
+        for each in fused
+    ]
+    names = {unit.builder_names[0]: unit.builder_names for unit in units}
+    return tuple(name for unit in excluded_units(linears, patterns) for name in names[unit])
+
+
+def _as_in_llama(name: str) -> str:
+    parts = name.removesuffix(".weight").split(".")
+    return ".".join(["model", *(_IN_HUGGING_FACE.get(part, part) for part in parts)]) + "_proj"

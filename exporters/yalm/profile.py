@@ -13,6 +13,8 @@ from ...canonical.parts.experts import Experts
 from ...canonical.parts.mlp import Mlp
 from ...common.coded import Coded
 from ...common.errors import InputError, UnsupportedError
+from ...quantization.schemes import SCHEMES, Scheme, offered_by
+from ...tensors.dtypes import BY_NAME
 from ..base import MissingFeatureError, Options, option
 
 UPSTREAM_FEATURES = frozenset({"partial-rotary", "head-size", "qkv-clip", "experts", "gelu-tanh", "sliding-window"})
@@ -31,7 +33,7 @@ class YalmOptions(Options):
         choices=("auto", "upstream", "extended"),
     )
     quant: str | None = option(
-        None, "Store matrices as int8 (8.5 bits a weight) or int4 (4.5 bits).", choices=("int8", "int4")
+        None, "Store matrices as int8 (8.5 bits a weight) or int4 (4.5 bits).", choices=offered_by("yalm")
     )
 
 
@@ -43,6 +45,10 @@ class Profile:
     """A dtype's name, int8 or int4."""
     context: int
     caveats: tuple[str, ...] = ()
+
+    @property
+    def scheme(self) -> Scheme | None:
+        return None if self.weights in BY_NAME else SCHEMES[self.weights]
 
     @property
     def runs_upstream(self) -> bool:
@@ -71,7 +77,7 @@ def choose_profile(config: Config, options: YalmOptions) -> Profile:
 
 
 def _other_obstacles(config: Config, weights: str) -> Iterator[str]:
-    if weights in ("bf16", "int8", "int4"):
+    if weights not in ("fp32", "fp16", "fp8"):
         yield f"{weights} weights"
     if any(experts.count > _MOST_UPSTREAM_EXPERTS for experts in config.find_all(Experts)):
         yield f"more than {_MOST_UPSTREAM_EXPERTS} experts"

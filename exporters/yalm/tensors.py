@@ -8,14 +8,16 @@ from collections.abc import Iterator
 from ...canonical.config import Config
 from ...canonical.model import Model
 from ...canonical.parts.tensor_spec import TensorSpec, layer_prefix
+from ...quantization.packing.yalm_tiles import Tiles
+from ...quantization.policy import Linear
+from ...quantization.quantized_tensor import QuantizedTensor
+from ...quantization.schemes import SCHEMES, YALM_INT4, Scheme
+from ...quantization.stage import quantize
 from ...tensors import dtypes
 from ...tensors.compose import stack
-from ...tensors.int4_tiles import to_tiles
-from ...tensors.quantize import quantize
 from ...tensors.tensor import Tensor
 from .profile import Profile
 
-_GROUP = 64
 _UPSTREAM_NAMES = {
     "embed": "embed",
     "final_norm": "norm",
@@ -38,16 +40,26 @@ _NEVER_INT4 = ("embed", "layer_inputs.table", "attn.kv_up", "head", "delta.beta"
 
 
 def model_tensors(model: Model, profile: Profile) -> dict[str, Tensor]:
+    named = {name: (spec, tensor) for name, spec, tensor in _named(model, profile)}
+    linears = (Linear(name, tensor) for name, (spec, tensor) in named.items() if not _is_fp32(spec, profile))
+    quantized = quantize(linears, lambda linear: _scheme_of(named[linear.name][0], model.config, profile))
     tensors: dict[str, Tensor] = {}
+    for name, (spec, tensor) in named.items():
+        if name in quantized:
+            tensors |= _packed(name, quantized[name])
+        else:
+            tensors[name] = tensor.astype(dtypes.F32 if _is_fp32(spec, profile) else dtypes.BY_NAME[profile.weights])
+    return tensors
+
+
+def _named(model: Model, profile: Profile) -> Iterator[tuple[str, TensorSpec, Tensor]]:
     for spec, tensor in _with_experts_stacked(model):
         prefix = "model." if spec.layer is None else f"model.layers.{spec.layer}."
         module = spec.module
         if profile.name == "upstream":
             module = _UPSTREAM_NAMES[module]
             tensor = spec.rotary.to_interleaved(tensor) if spec.rotary else tensor
-        weights = _weights_of(spec, model.config, profile)
-        tensors |= {f"{prefix}{module}.{suffix}": stored for suffix, stored in _stored(tensor, spec, weights).items()}
-    return tensors
+        yield f"{prefix}{module}.{spec.kind}", spec, tensor
 
 
 def _with_experts_stacked(model: Model) -> Iterator[tuple[TensorSpec, Tensor]]:
@@ -61,13 +73,14 @@ def _with_experts_stacked(model: Model) -> Iterator[tuple[TensorSpec, Tensor]]:
             yield first.in_layer(layer), found[0] if first.expert is None else stack(found)
 
 
-def _weights_of(spec: TensorSpec, config: Config, profile: Profile) -> str:
-    """The name of its dtype, int8 or int4."""
-    if len(spec.shape) == 1 or (profile.name == "extended" and spec.role in _NEVER_QUANTIZED):
-        return "fp32"
-    if profile.weights == "int4" and (spec.module in _NEVER_INT4 or _is_shared_value(spec, config)):
-        return "int8"
-    return profile.weights
+def _is_fp32(spec: TensorSpec, profile: Profile) -> bool:
+    return len(spec.shape) == 1 or (profile.name == "extended" and spec.role in _NEVER_QUANTIZED)
+
+
+def _scheme_of(spec: TensorSpec, config: Config, profile: Profile) -> Scheme | None:
+    if profile.scheme and (spec.module in _NEVER_INT4 or _is_shared_value(spec, config)):
+        return SCHEMES["int8"]
+    return profile.scheme
 
 
 def _is_shared_value(spec: TensorSpec, config: Config) -> bool:
@@ -75,12 +88,7 @@ def _is_shared_value(spec: TensorSpec, config: Config) -> bool:
     return spec.module == "attn.v" and spec.heads < config.layers[spec.layer or 0].attention.heads
 
 
-def _stored(tensor: Tensor, spec: TensorSpec, weights: str) -> dict[str, Tensor]:
-    if weights in dtypes.BY_NAME:
-        return {spec.kind: tensor.astype(dtypes.BY_NAME[weights])}
-    if weights == "int8":
-        values, scales = quantize(tensor.reshape(tensor.rows, tensor.columns), "int8", _GROUP)
-        return {spec.kind: values.reshape(*tensor.shape), "scale": scales.reshape(*tensor.shape[:-1], scales.columns)}
-    if spec.expert is None:
-        return {spec.kind: to_tiles(tensor)}
-    return {spec.kind: stack([to_tiles(tensor[expert]) for expert in range(tensor.shape[0])])}
+def _packed(name: str, weight: QuantizedTensor) -> dict[str, Tensor]:
+    if weight.grid == YALM_INT4:
+        return {name: Tiles(weight)}
+    return {name: weight.codes, f"{name.rpartition('.')[0]}.scale": weight.scales}

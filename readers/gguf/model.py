@@ -13,8 +13,8 @@ from ...common.coded import Coded
 from ...common.errors import UnsupportedError, listing
 from ...families.naming import Slot
 from ...families.rules import Draft
+from ...quantization.packing.ggml import type_name
 from ...storage.location import Location
-from ...tensors.blocks import Decoded
 from ...tensors.dtypes import BF16, F16, DType
 from ...tensors.tensor import Tensor
 from ..base import Overrides
@@ -98,5 +98,5 @@ def _dtype(file: ModelFile) -> DType:
     quantized = BF16 if file.architecture.startswith("gemma") else F16
     sizes: Counter[DType] = Counter()
     for tensor in file.tensors.values():
-        sizes[quantized if isinstance(tensor, Decoded) else tensor.dtype] += tensor.size
+        sizes[quantized if type_name(tensor) else tensor.dtype] += tensor.size
     return sizes.most_common(1)[0][0]

@@ -9,10 +9,11 @@ from ...canonical.model import Model
 from ...canonical.quantization import Quantization
 from ...common.coded import Coded
 from ...common.errors import InputError
+from ...quantization.quantized_tensor import quantized_under
+from ...quantization.schemes import SCHEMES
 from ...runtime_formats.quantized import dequantised_warning, scales_warning
 from ...runtime_formats.text import read_fields
 from ...storage.location import Location
-from ...tensors.quantized_views import quantized_under
 from ..base import Overrides
 from ..common.generation import read_generation
 from ..common.overrides import apply_overrides
@@ -28,7 +29,7 @@ CALIBRATED = Coded(
     "calibrated-source", "The checkpoint is calibrated: AWQ's input scales are multiplied into its weights."
 )
 _INT8_CACHE = Coded("int8-kv-cache-left-out", "The checkpoint's int8 kv cache is not carried over. Use --kv-cache fp8.")
-_BY_BUILDER = {"W8A16": "int8-wo", "W4A16": "int4-wo"}
+_BY_BUILDER = {scheme.algorithm: scheme for scheme in SCHEMES.values() if scheme.by_builder}
 _WINDOWED_FAMILIES = ("mistral", "phi3", "gemma2", "starcoder2", "phimoe")
 
 
@@ -78,7 +79,7 @@ def _read_as_written(location: Location) -> tuple[Model, Checkpoint]:
         source_dtype=checkpoint.dtype,
         quantization=Quantization(
             {layer: (scale, scale) for layer, scale in enumerate(assembly.kv_scales) if declared.kv_cache == "FP8"},
-            _BY_BUILDER.get(declared.scheme or ""),
+            _BY_BUILDER.get(declared.scheme),
         ),
     )
     return model, checkpoint
@@ -94,7 +95,7 @@ def read(location: Location, overrides: Overrides) -> Model:
 
 def _losses(model: Model, location: Location) -> Iterator[str]:
     """What is lost to a target that takes floats."""
-    if schemes := {each.parts.scheme for each in quantized_under(model.tensors.values())}:
+    if schemes := {each.scheme.name for each in quantized_under(model.tensors.values())}:
         yield dequantised_warning(schemes)
     if model.quantization.kv_scales:
         yield scales_warning(len(model.quantization.kv_scales))

@@ -8,12 +8,14 @@ import numpy as np
 
 from ...canonical.parts.tensor_spec import Shape
 from ...common.errors import InputError, UnsupportedError
+from ...quantization.grid import FP8, INT4, UINT4, Grid, grid_of
+from ...quantization.packing.bit_fields import shifted, unpack_fields, unpack_int4
+from ...quantization.quantized_tensor import QuantizedTensor
+from ...quantization.schemes import FP8_TENSOR, NVFP4, SCHEMES
 from ...runtime_formats.safetensors import read_safetensors
 from ...storage.location import Location
 from ...tensors.compose import split
 from ...tensors.dtypes import E4M3, F32, I8, U8, Array
-from ...tensors.packing import shifted, unpack_fields, unpack_int4
-from ...tensors.quantized import E2M1, Parts, Quantized
 from ...tensors.stored import Stored
 from ...tensors.tensor import Tensor
 from ..common.inventory import Inventory
@@ -40,7 +42,7 @@ class Rank:
         return self.inventory.claim(name, () if shape == (1,) and stored and not stored.shape else shape, [F32])
 
     def matrix(self, module: str, *shape: int) -> Tensor:
-        """The weight of a layer's linear module, with its scales multiplied in."""
+        """The weight of a layer's linear module, which reads as floats."""
         name, scheme = f"{module}.weight", self._quantization.scheme_of(module)
         if scheme in ("W8A16", "W4A16") and (stored := self.inventory.peek(name)) and stored.dtype == I8:
             raise UnsupportedError(
@@ -55,7 +57,7 @@ class Rank:
             return self._per_tensor(module, self._fp8(name, shape), 1)[0]
         if scheme == "FP8_PER_CHANNEL_PER_TOKEN":
             scales = self.scales(f"{module}.per_channel_scale", shape[0]).reshape(shape[0], 1)
-            return Quantized(Parts("fp8", self._fp8(name, shape), scales, shape[1]))
+            return QuantizedTensor(Grid(FP8), self._fp8(name, shape), scales, scheme=SCHEMES["fp8"])
         return self.plain(name, *shape)
 
     def experts(self, module: str, count: int, rows: int, columns: int) -> list[Tensor]:
@@ -74,24 +76,20 @@ class Rank:
         inputs = (self.scales(f"{module}.activation_scaling_factor", 1),)
         scales = split(self.scales(f"{module}.weights_scaling_factor", *shape).reshape(shape[0], 1), shape[0])
         return [
-            Quantized(Parts("fp8-static", each, scale, each.columns, each.rows, input_scales=inputs))
+            QuantizedTensor(FP8_TENSOR, each, scale, scheme=SCHEMES["fp8-static"], input_scales=inputs)
             for each, scale in zip(split(codes, shape[0]), scales, strict=True)
         ]
 
     def _nvfp4(self, module: str, rows: int, columns: int) -> Tensor:
         if columns % 16:
             raise InputError(f"{self.inventory.origin}: {module} has {columns} columns, and NVFP4 needs groups of 16.")
-        parts = Parts(
-            "nvfp4",
-            unpack_fields(self.inventory.claim(f"{module}.weight", (rows, columns // 2), [U8]), 4),
-            self._fp8(f"{module}.weights_scaling_factor", (rows, columns // 16)),
-            group=16,
-            bits=4,
-            levels=E2M1,
-            global_scales=(self.scales(f"{module}.weights_scaling_factor_2", 1),),
-            input_scales=(self.scales(f"{module}.activation_scaling_factor", 1),),
+        codes = unpack_fields(self.inventory.claim(f"{module}.weight", (rows, columns // 2), [U8]), 4)
+        scale_codes = self._fp8(f"{module}.weights_scaling_factor", (rows, columns // 16))
+        scales = QuantizedTensor(
+            FP8_TENSOR, scale_codes, self.scales(f"{module}.weights_scaling_factor_2", 1).reshape(1, 1)
         )
-        return Quantized(parts)
+        inputs = (self.scales(f"{module}.activation_scaling_factor", 1),)
+        return QuantizedTensor(NVFP4, codes, scales, scheme=SCHEMES["nvfp4"], input_scales=inputs)
 
     def _fp8(self, name: str, shape: Shape) -> Tensor:
         """The loader also takes the same bits under the name of int8."""
@@ -110,15 +108,18 @@ class Rank:
         packed = self.inventory.claim(f"{module}.weight", (*stacked, rows // 2, columns), [I8])
         scales = self.scales(f"{module}.weights_scaling_factor", *stacked, rows, columns // group)
         codes = unpack_int4(packed.reshape(packed.rows, columns))
-        parts = Parts("int4-group", codes, scales.reshape(codes.rows, columns // group), group, bits=4)
+        scales = scales.reshape(codes.rows, columns // group)
+        weight = QuantizedTensor(grid_of(INT4, 1, group), codes, scales, scheme=SCHEMES["int4-group"])
         if self._quantization.has_zeros and not stacked:
             offsets = self.plain(f"{module}.zero", columns // group, rows).T
-            parts = replace(parts, codes=shifted(codes, 8, U8), zeros=_ZeroPoints(offsets, parts.scales))
+            zeros = _ZeroPoints(offsets, scales)
+            weight = replace(weight, grid=grid_of(UINT4, 1, group, F32, F32), codes=shifted(codes, 8, U8), zeros=zeros)
         if self._quantization.scales_inputs or stacked:  # Experts always have these factors.
             factors = self.plain(f"{module}.prequant_scaling_factor", columns)
             if (factors.numpy(F32) != 1).any():
-                self.is_calibrated, parts = True, replace(parts, input_factors=(factors,))
-        return Quantized(parts)
+                self.is_calibrated = True
+                weight = replace(weight, input_factors=(factors,))
+        return weight
 
 
 class _ZeroPoints(Tensor):

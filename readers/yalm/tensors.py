@@ -6,9 +6,11 @@ from ...canonical.config import Config
 from ...canonical.parts.experts import Experts
 from ...canonical.parts.tensor_spec import Shape, TensorSpec
 from ...common.arithmetic import ceil_div
+from ...quantization.grid import INT8, Grid
+from ...quantization.packing.yalm_tiles import from_tiles, tiled_shape
+from ...quantization.quantized_tensor import QuantizedTensor
+from ...quantization.schemes import SCHEMES
 from ...tensors.dtypes import BY_NAME, F32, I8, U8
-from ...tensors.int4_tiles import from_tiles, tiled_shape
-from ...tensors.quantize import dequantize
 from ...tensors.tensor import Tensor
 from ..common.inventory import Inventory
 
@@ -64,5 +66,5 @@ def _claim(inventory: Inventory, stem: str, spec: TensorSpec, axis: Shape, store
     if stored_as == "int8":
         values = inventory.claim(name, shape, [I8])
         scales = inventory.claim(f"{stem}.scale", (*shape[:-1], ceil_div(shape[-1], _INT8_GROUP)), [F32])
-        return unstacked(dequantize(values, scales, _INT8_GROUP))
+        return unstacked(QuantizedTensor(Grid(INT8, columns=_INT8_GROUP), values, scales, scheme=SCHEMES["int8"]))
     return unstacked(inventory.claim(name, shape, [BY_NAME[stored_as]]))

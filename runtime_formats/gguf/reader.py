@@ -9,8 +9,8 @@ from typing import Any
 from ...common import limits
 from ...common.errors import InputError, UnsupportedError, damaged, listing
 from ...common.fields import Fields, count, integer
+from ...quantization.packing.ggml import block_size, from_blocks
 from ...storage.location import Location
-from ...tensors.blocks import Decoded, block_type
 from ...tensors.dtypes import U8
 from ...tensors.stored import ByteSource, Stored
 from ...tensors.tensor import Tensor
@@ -80,15 +80,16 @@ def _tensor(source: ByteSource, start: int, record: Record) -> tuple[Tensor, int
     if record.type in PLAIN_TENSORS:
         plain = Stored(source, start, shape, PLAIN_TENSORS[record.type], name)
         return plain, plain.nbytes
-    kind = block_type(record.type)
-    if kind is None:
+    size = block_size(record.type)
+    if size is None:
         raise UnsupportedError(
             f"Tensor {name} in {source.name} has the type number {record.type}, which the installed gguf package "
             "cannot decode. Upgrade that package, or take another quantisation of the model."
         )
-    if shape[-1] % kind.values:
-        raise damaged(source.name, f"the rows of tensor {name!r:.80} are not whole blocks of {kind.name}")
+    kind, values, nbytes = size
+    if shape[-1] % values:
+        raise damaged(source.name, f"the rows of tensor {name!r:.80} are not whole blocks of {kind}")
     rows = shape[:-1] or (1,)
-    blocks = Stored(source, start, (*rows, shape[-1] // kind.values * kind.nbytes), U8, name)
-    decoded = Decoded(blocks, kind)
+    blocks = Stored(source, start, (*rows, shape[-1] // values * nbytes), U8, name)
+    decoded = from_blocks(blocks, record.type)
     return decoded if decoded.shape == shape else decoded.reshape(*shape), blocks.nbytes

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ...tensors.blocks import Encoded
+from ...quantization.packing.ggml import Blocks
 from ...tensors.dtypes import Array
 from ...tensors.tensor import Tensor
 from ..plan import OutputFile, Segment, shards_of
@@ -57,8 +57,8 @@ def _file(name: str, keys: Mapping[str, Value], tensors: Mapping[str, Tensor]) -
 
 
 def _record(tensor: Tensor, offset: int) -> bytes:
-    if isinstance(tensor, Encoded):
-        shape, kind = tensor.matrix.shape, tensor.kind.number
+    if isinstance(tensor, Blocks):
+        shape, kind = tensor.quantized.shape, tensor.kind.number
     else:
         shape, kind = tensor.shape, _TENSOR_TYPES[tensor.dtype]
     return struct.pack(f"<I{len(shape)}QIQ", len(shape), *reversed(shape), kind, offset)

@@ -74,7 +74,7 @@ class Decoded:
         if self.run_time_scales:
             yield scales_warning(len(self.run_time_scales))
         if self.modules:
-            yield dequantised_warning({module.scheme for module in self.modules.values()})
+            yield dequantised_warning({module.form.scheme.name for module in self.modules.values()})
 
 
 def scales_warning(count: int) -> str:

@@ -7,13 +7,14 @@ import math
 from ...common.arithmetic import ceil_div
 from ...common.errors import InputError, UnsupportedError
 from ...common.fields import Fields, count, list_of, number
-from ...tensors.compose import pad
-from ...tensors.dtypes import F32, FLOATS, I8, U8
-from ...tensors.packing import Recoded, pack_fields, unpack_fields
-from ...tensors.quantized import Parts, Quantized, repeat_rows
-from ...tensors.regrid import nearest_codes, round_like
+from ...quantization.grid import INT8, Codes, Grid
+from ...quantization.packing.bit_fields import pack_fields, unpack_fields
+from ...quantization.quantized_tensor import QuantizedTensor
+from ...quantization.schemes import SCHEMES
+from ...tensors.compose import repeat_rows
+from ...tensors.dtypes import FLOATS, I8, U8
 from ...tensors.stored import Stored as StoredTensor
-from ...tensors.tensor import Tensor
+from ...tensors.tensor import Recoded, Tensor
 from ..text import parse_json
 from .module import Module, Stored, misfit, module_of, take
 
@@ -39,12 +40,12 @@ def _int8(raw: Stored, module: str) -> Module:
     if (layout := raw.pop(f"{module}.weight_format", None)) and layout.numpy().any():
         raise UnsupportedError(f"{codes.label} is in a GPU's own order. Save it again with a newer bitsandbytes.")
 
-    def pack(new: Parts) -> Stored:
+    def pack(new: QuantizedTensor) -> Stored:
         new_peaks = new.scales.map(lambda scale: scale * 127).reshape(*peaks.shape)
         return {f"{module}.weight": new.codes, f"{module}.SCB": new_peaks}
 
     scales = peaks.map(lambda peak: peak / 127).reshape(codes.rows, 1)
-    return module_of(Parts("bnb-int8", codes, scales, codes.columns), pack, is_out_by_in=True)
+    return module_of(QuantizedTensor(Grid(INT8), codes, scales, scheme=SCHEMES["bnb-int8"]), pack, is_out_by_in=True)
 
 
 def _read_state(tensor: Tensor) -> Fields:
@@ -63,22 +64,35 @@ def _four_bits(raw: Stored, name: str, state: Fields) -> Module:
         raise InputError(f"{state.origin} has no {name} beside it. Fetch the whole checkpoint.")
     stored, blocks = raw.pop(name), rows * columns // block
     packed = _as_bytes(stored, rows, columns // 2)
-    levels = take(raw, f"{name}.quant_map", FLOATS, (16,))
-    scales = _NestedScales(raw, name, state, blocks) if "nested_offset" in state else _Scales(raw, name, blocks)
+    codes = unpack_fields(_swapped(packed), 4)
+    table, scheme = Codes(U8, 4, take(raw, f"{name}.quant_map", FLOATS, (16,))), SCHEMES["bnb-4bit"]
+    peaks = _peaks(raw, name, state, blocks)
+    by_block = Grid(table, scales=peaks.grid if isinstance(peaks, QuantizedTensor) else peaks.dtype)
 
-    def parts_with(peaks: Tensor) -> Parts:
-        group = math.gcd(columns, block)
-        grid = repeat_rows(peaks, block // group, rows * columns // group).reshape(rows, columns // group)
-        return Parts("bnb-4bit", unpack_fields(_swapped(packed), 4), grid, group, bits=4, levels=levels)
+    def pack(new: QuantizedTensor) -> Stored:
+        changed = {name: _swapped(pack_fields(new.codes, 4)).reshape(rows * columns // 2, 1)}
+        if not isinstance(new.scales, QuantizedTensor):
+            return changed | {f"{name}.absmax": new.scales.reshape(blocks)}
+        nested = {"absmax": new.scales.codes, "nested_absmax": new.scales.scales}
+        return changed | {f"{name}.{part}": tensor.reshape(tensor.size) for part, tensor in nested.items()}
 
-    def store(matrix: Tensor, peak: Tensor) -> Stored:
-        by_block = matrix.reshape(blocks, block)
-        form = Parts("bnb-4bit", by_block, scales.peaks.reshape(blocks, 1), block, bits=4, levels=levels)
-        changed, peaks = scales.store(round_like(form, by_block, peak).scales.reshape(blocks), peak)
-        codes = _swapped(pack_fields(nearest_codes(parts_with(peaks), matrix), 4))
-        return changed | {name: codes.reshape(rows * columns // 2, 1)}
+    group = math.gcd(columns, block)
+    scales = repeat_rows(peaks, block // group, rows * columns // group).reshape(rows, columns // group)
+    weight = QuantizedTensor(Grid(table, columns=group), codes, scales, scheme=scheme)
+    form = QuantizedTensor(by_block, codes.reshape(blocks, block), peaks, scheme=scheme)
+    return Module(weight, form, pack, is_out_by_in=True, matrices=lambda other: [other.reshape(blocks, block)])
 
-    return Module("bnb-4bit", Quantized(parts_with(scales.peaks)), store, is_out_by_in=True)
+
+def _peaks(raw: Stored, name: str, state: Fields, blocks: int) -> Tensor:
+    """A column of each block's peak. With double quantisation these, less their mean, are 8-bit codes into a table."""
+    if "nested_offset" not in state:
+        return take(raw, f"{name}.absmax", FLOATS, (blocks,)).reshape(blocks, 1)
+    run = state.get("nested_blocksize", count)
+    codes = take(raw, f"{name}.absmax", [U8], (blocks,)).reshape(blocks, 1)
+    scales = take(raw, f"{name}.nested_absmax", FLOATS, (ceil_div(blocks, run),))
+    table = Codes(U8, 8, take(raw, f"{name}.nested_quant_map", FLOATS, (256,)))
+    grid = Grid(table, run, scales=scales.dtype, bias=state.get("nested_offset", number))
+    return QuantizedTensor(grid, codes, scales.reshape(scales.size, 1))
 
 
 def _as_bytes(stored: Tensor, rows: int, columns: int) -> Tensor:
@@ -93,38 +107,3 @@ def _as_bytes(stored: Tensor, rows: int, columns: int) -> Tensor:
 
 def _swapped(packed: Tensor) -> Tensor:
     return Recoded(packed, U8, lambda pairs: pairs << 4 | pairs >> 4)
-
-
-class _Scales:
-    def __init__(self, raw: Stored, name: str, blocks: int) -> None:
-        self._name = name
-        self.peaks = take(raw, f"{name}.absmax", FLOATS, (blocks,)).reshape(blocks)
-
-    def store(self, peaks: Tensor, peak: Tensor) -> tuple[Stored, Tensor]:
-        """The stored form of other peaks, and what they then read as."""
-        return {f"{self._name}.absmax": peaks}, peaks
-
-
-class _NestedScales:
-    """Double quantisation: the peaks, less their mean, are themselves 8-bit codes into a table."""
-
-    def __init__(self, raw: Stored, name: str, state: Fields, blocks: int) -> None:
-        self._name, self._blocks, self._offset = name, blocks, F32.type(state.get("nested_offset", number))
-        run = state.get("nested_blocksize", count)
-        runs = ceil_div(blocks, run)
-        codes = pad(take(raw, f"{name}.absmax", [U8], (blocks,)).reshape(blocks), runs * run).reshape(runs, run)
-        scales = take(raw, f"{name}.nested_absmax", FLOATS, (runs,)).reshape(runs, 1)
-        levels = take(raw, f"{name}.nested_quant_map", FLOATS, (256,))
-        self._parts = Parts("bnb-4bit", codes, scales, run, levels=levels)
-        self.peaks = self._read(self._parts)
-
-    def _read(self, parts: Parts) -> Tensor:
-        offset = self._offset
-        return Quantized(parts).map(lambda value: value + offset).reshape(parts.codes.size)[: self._blocks]
-
-    def store(self, peaks: Tensor, peak: Tensor) -> tuple[Stored, Tensor]:
-        offset, form = self._offset, self._parts
-        centred = pad(peaks.map(lambda value: value - offset), form.codes.size).reshape(*form.codes.shape)
-        new = round_like(form, centred, peak)
-        codes, scales = new.codes.reshape(form.codes.size)[: self._blocks], new.scales.reshape(form.scales.size)
-        return {f"{self._name}.absmax": codes, f"{self._name}.nested_absmax": scales}, self._read(new)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from ...quantization.packing.bit_fields import pack_fields, reinterpreted, unpack_fields
+from ...quantization.quantized_tensor import QuantizedTensor
+from ...quantization.schemes import FP8_TENSOR, MXFP4, NVFP4, SCHEMES, weights_only
 from ...tensors.compose import stack
 from ...tensors.dtypes import E4M3, E8M0, FLOATS, I8, U8
-from ...tensors.packing import pack_fields, reinterpreted, unpack_fields
-from ...tensors.quantized import E2M1, Parts
 from ...tensors.tensor import Tensor
 from .module import Module, Stored, input_scales, misfit, module_of, reciprocal, take
 
@@ -35,13 +36,14 @@ def _nvfp4(raw: Stored, global_name: str, inputs: tuple[Tensor, ...]) -> Module:
     def converted(scale: Tensor) -> Tensor:
         return scale if is_modelopt else reciprocal(scale)
 
-    def pack(new: Parts) -> Stored:
-        new_global = converted(new.global_scales[0]).reshape(*stored_global.shape)
-        return {codes_name: pack_fields(new.codes, 4), scales_name: new.scales, global_name: new_global}
+    def pack(new: QuantizedTensor) -> Stored:
+        assert isinstance(new.scales, QuantizedTensor)
+        new_global = converted(new.scales.scales).reshape(*stored_global.shape)
+        return {codes_name: pack_fields(new.codes, 4), scales_name: new.scales.codes, global_name: new_global}
 
-    global_scales = (converted(stored_global),)
-    parts = Parts("nvfp4", codes, scales, 16, bits=4, levels=E2M1, global_scales=global_scales, input_scales=inputs)
-    return module_of(parts, pack)
+    nested = QuantizedTensor(FP8_TENSOR, scales, converted(stored_global).reshape(1, 1))
+    scheme = SCHEMES["nvfp4"] if inputs else weights_only(SCHEMES["nvfp4"])
+    return module_of(QuantizedTensor(NVFP4, codes, nested, scheme=scheme, input_scales=inputs), pack)
 
 
 def take_mxfp4(raw: Stored) -> dict[str, Module]:
@@ -74,11 +76,11 @@ def _gpt_oss(raw: Stored, codes_name: str) -> Module:
     count, rows, groups, _ = packed.shape
     tall = _mxfp4(codes_name, packed, scales_name, take(raw, scales_name, [U8, E8M0], (count, rows, groups)))
 
-    def store(weight: Tensor, peak: Tensor) -> Stored:
-        matrices = stack([weight[expert].T for expert in range(count)])
-        return tall.store(matrices.reshape(*tall.weight.shape), peak)
+    def matrices(weight: Tensor) -> list[Tensor]:
+        return [stack([weight[expert].T for expert in range(count)]).reshape(*tall.weight.shape)]
 
-    return Module("mxfp4", stack([tall.weight[e * rows : (e + 1) * rows].T for e in range(count)]), store)
+    weight = stack([tall.weight[expert * rows : (expert + 1) * rows].T for expert in range(count)])
+    return tall._replace(weight=weight, matrices=matrices)
 
 
 def _mxfp4(codes_name: str, packed: Tensor, scales_name: str, scales: Tensor) -> Module:
@@ -86,11 +88,11 @@ def _mxfp4(codes_name: str, packed: Tensor, scales_name: str, scales: Tensor) ->
     groups = packed.columns // 16 if len(packed.shape) == 2 else packed.shape[2]
     rows = scales.size // groups
 
-    def pack(new: Parts) -> Stored:
+    def pack(new: QuantizedTensor) -> Stored:
         return {
             codes_name: pack_fields(new.codes, 4, packed.dtype).reshape(*packed.shape),
             scales_name: reinterpreted(new.scales, scales.dtype).reshape(*scales.shape),
         }
 
     codes, powers = unpack_fields(packed.reshape(rows, 16 * groups), 4), scales.reshape(rows, groups)
-    return module_of(Parts("mxfp4", codes, reinterpreted(powers, E8M0), 32, bits=4, levels=E2M1), pack)
+    return module_of(QuantizedTensor(MXFP4, codes, reinterpreted(powers, E8M0), scheme=SCHEMES["mxfp4"]), pack)

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 from ...common.arithmetic import ceil_div
 from ...common.errors import InputError
+from ...quantization.grid import Codes, grid_of
+from ...quantization.quantized_tensor import QuantizedTensor
+from ...quantization.schemes import fp8_scheme, weights_only
 from ...tensors.dtypes import E4M3, E5M2, name_of
-from ...tensors.quantize import fp8_scheme
-from ...tensors.quantized import Parts
 from ...tensors.tensor import Tensor
 from .declaration import Declaration
 from .module import Module, Stored, input_scales, module_of, stacked
@@ -25,11 +26,12 @@ def take_fp8(raw: Stored, run_time_scales: Mapping[str, Tensor], declared: Decla
     def module(name: str, scale_name: str, values: Tensor, scales: Tensor) -> Module:
         if len(values.shape) == 3 and len(scales.shape) > 1 and scales.shape[0] == values.shape[0]:
             return stacked([module(name, scale_name, values[e], scales[e]) for e in range(values.shape[0])])
-        grid, rows, columns = scale_grid(values, scales, declared)
+        by_block, rows, columns = scale_grid(values, scales, declared)
         inputs = input_scales(run_time_scales, name.removesuffix(".weight")) if run_time_scales else ()
-        scheme = fp8_scheme(grid, rows)
-        parts = Parts(scheme, values, grid, columns, rows, input_scales=inputs, weight_only=declared.weight_only)
-        return module_of(parts, _Packer(name, scale_name, scales.shape))
+        grid = grid_of(Codes(values.dtype), rows, columns, scales.dtype)
+        scheme = weights_only(fp8_scheme(grid)) if declared.weight_only else fp8_scheme(grid)
+        weight = QuantizedTensor(grid, values, by_block, scheme=scheme, input_scales=inputs)
+        return module_of(weight, _Packer(name, scale_name, scales.shape))
 
     modules = {}
     for name in [name for name, tensor in raw.items() if tensor.dtype in _FP8 and len(tensor.shape) > 1]:
@@ -58,12 +60,12 @@ class _Packer:
     scale_name: str
     scale_shape: tuple[int, ...]
 
-    def __call__(self, new: Parts) -> Stored:
+    def __call__(self, new: QuantizedTensor) -> Stored:
         return {self.name: new.codes, self.scale_name: new.scales.reshape(*self.scale_shape)}
 
 
-def scale_grid(values: Tensor, scales: Tensor, declared: Declaration) -> tuple[Tensor, int, int]:
-    """The scales as a matrix, and the rows and columns that one of them covers."""
+def scale_grid(values: Tensor, scales: Tensor, declared: Declaration) -> tuple[Tensor, int | None, int | None]:
+    """The scales as a matrix, and the rows and columns that one of them covers. None means all."""
     if scales.dtype.kind in "iub":
         raise InputError(
             f"{scales.label} is {name_of(scales.dtype)}, but scales are floats. Use the unquantised model."
@@ -81,10 +83,11 @@ def scale_grid(values: Tensor, scales: Tensor, declared: Declaration) -> tuple[T
 @functools.lru_cache(256)
 def _blocks(
     rows: int, columns: int, stored: tuple[int, ...], declared: tuple[tuple[int, int], ...]
-) -> tuple[tuple[int, ...], int, int] | None:
+) -> tuple[tuple[int, ...], int | None, int | None] | None:
     """The shape of the scales as a matrix, and that of a block. ModelOpt gives its grids axes of length 1."""
     grid = stored[::2] if len(stored) == 4 else (*stored, 1, 1)[:2]
-    for height, width in ((rows, columns), (1, columns), *declared):
-        if grid == (ceil_div(rows, height), ceil_div(columns, width)) and math.prod(grid) == math.prod(stored):
+    for height, width in ((None, None), (1, None), *declared):
+        blocks = ceil_div(rows, height or rows), ceil_div(columns, width or columns)
+        if grid == blocks and math.prod(grid) == math.prod(stored):
             return grid, height, width
     return None

@@ -6,10 +6,12 @@ import numpy as np
 
 from ...common.arithmetic import ceil_div
 from ...common.errors import InputError
+from ...quantization.grid import UINT4, Codes, grid_of
+from ...quantization.packing.bit_fields import pack_fields, unpack_fields
+from ...quantization.quantized_tensor import QuantizedTensor
+from ...quantization.schemes import SCHEMES
 from ...tensors.dtypes import I32, U8, Array
-from ...tensors.packing import Recoded, pack_fields, unpack_fields
-from ...tensors.quantized import Parts
-from ...tensors.tensor import Tensor
+from ...tensors.tensor import Recoded, Tensor
 from .declaration import Packing
 from .module import Module, Stored, misfit, module_of, take
 
@@ -43,23 +45,24 @@ def _module(raw: Stored, module: str, declared: Packing) -> Module:
     names = [f"{module}.{part}" for part in ("qweight", "qzeros", "scales")]
     words, zeros, scales = take(raw, names[0], [I32]), take(raw, names[1], [I32]), take(raw, names[2])
     if declared.name == "AWQ":
-        parts = _awq(words, zeros, scales, declared)
+        weight = _awq(words, zeros, scales, declared)
     else:
-        parts = _gptq(words, zeros, scales, raw.pop(f"{module}.g_idx", None), declared)
+        weight = _gptq(words, zeros, scales, raw.pop(f"{module}.g_idx", None), declared)
 
-    def pack(new: Parts) -> Stored:
+    def pack(new: QuantizedTensor) -> Stored:
         assert new.zeros
+        bits = new.grid.codes.bits
         if declared.name == "AWQ":
             packed = _awq_words(new.codes), _awq_words(new.zeros)
         else:
-            stored_zeros = _plus(new.zeros.T, 0 if declared.zeros == "plain" else -1, new.bits)
-            packed = pack_fields(new.codes, new.bits, I32).T, pack_fields(stored_zeros, new.bits, I32)
+            stored_zeros = _plus(new.zeros.T, 0 if declared.zeros == "plain" else -1, bits)
+            packed = pack_fields(new.codes, bits, I32).T, pack_fields(stored_zeros, bits, I32)
         return dict(zip(names, (*packed, new.scales.T), strict=True))
 
-    return module_of(parts, pack, is_out_by_in=True)
+    return module_of(weight, pack, is_out_by_in=True)
 
 
-def _gptq(words: Tensor, zeros: Tensor, scales: Tensor, order: Tensor | None, declared: Packing) -> Parts:
+def _gptq(words: Tensor, zeros: Tensor, scales: Tensor, order: Tensor | None, declared: Packing) -> QuantizedTensor:
     """The width of a field comes from the shapes, since it may differ from module to module."""
     bits, spare = divmod(zeros.columns * 32, scales.columns)
     if bits not in (2, 3, 4, 8) or spare or zeros.rows != scales.rows:
@@ -72,8 +75,9 @@ def _gptq(words: Tensor, zeros: Tensor, scales: Tensor, order: Tensor | None, de
     if order is not None and (order.shape != (inputs,) or order.dtype.kind != "i"):
         raise misfit(order, f"the group of each of {inputs} inputs")
     group = _group_size(scales, inputs, declared, strict=order is None)
+    grid = grid_of(Codes(U8, bits), 1, group, scales.dtype, U8)
     codes, zero_points = unpack_fields(words.T, bits), _zero_points(zeros, bits, declared).T
-    return Parts("gptq", codes, scales.T, group, bits=bits, zeros=zero_points, order=order)
+    return QuantizedTensor(grid, codes, scales.T, zero_points, order=order, scheme=SCHEMES["gptq"])
 
 
 def _zero_points(words: Tensor, bits: int, declared: Packing) -> Tensor:
@@ -88,12 +92,12 @@ def _plus(fields: Tensor, addend: int, bits: int) -> Tensor:
     return Recoded(fields, U8, lambda block: (block + np.uint8(addend % 256)) & (2**bits - 1)) if addend else fields
 
 
-def _awq(words: Tensor, zeros: Tensor, scales: Tensor, declared: Packing) -> Parts:
+def _awq(words: Tensor, zeros: Tensor, scales: Tensor, declared: Packing) -> QuantizedTensor:
     for packed, rows in ((words, words.rows), (zeros, scales.rows)):
         if (packed.rows, packed.columns * 8) != (rows, scales.columns):
             raise misfit(packed, f"{rows} rows of {scales.columns} 4-bit values")
-    group = _group_size(scales, words.rows, declared)
-    return Parts("awq", _AwqFields(words.T), scales.T, group, bits=4, zeros=_AwqFields(zeros.T))
+    grid = grid_of(UINT4, 1, _group_size(scales, words.rows, declared), scales.dtype, U8)
+    return QuantizedTensor(grid, _AwqFields(words.T), scales.T, _AwqFields(zeros.T), scheme=SCHEMES["awq"])
 
 
 def _awq_words(fields: Tensor) -> Tensor:

@@ -6,9 +6,11 @@ import numpy as np
 
 from ...common.arithmetic import ceil_div
 from ...common.errors import InputError
+from ...quantization.grid import Codes, grid_of
+from ...quantization.packing.bit_fields import pack_fields, shifted, unpack_fields
+from ...quantization.quantized_tensor import QuantizedTensor
+from ...quantization.schemes import SCHEMES
 from ...tensors.dtypes import I8, I32, U8
-from ...tensors.packing import pack_fields, shifted, unpack_fields
-from ...tensors.quantized import Parts
 from ...tensors.tensor import Tensor
 from .declaration import Declaration
 from .fp8 import scale_grid
@@ -47,7 +49,7 @@ def _module(raw: Stored, name: str, declared: Declaration) -> Module:
     zeros, stored_zeros = None, raw.pop(zeros_name, None)
     if stored_zeros:  # Packed ones lie along the rows.
         height = ceil_div(grid.rows * bits, 32) if stored_zeros.dtype == I32 else grid.rows
-        if stored_zeros.dtype not in (I8, I32) or stored_zeros.size != height * grid.columns or rows > 1:
+        if stored_zeros.dtype not in (I8, I32) or stored_zeros.size != height * grid.columns or grid.rows != codes.rows:
             raise misfit(stored_zeros, f"a zero point for each of {list(grid.shape)} scales of rows or groups")
         zeros = unsigned(stored_zeros.reshape(height, grid.columns).T, grid.rows).T
     elif not declared.symmetric:
@@ -56,15 +58,16 @@ def _module(raw: Stored, name: str, declared: Declaration) -> Module:
         codes = shifted(codes, -middle, I8) if is_packed else stored
     order = take(raw, f"{module}.weight_g_idx", [I32], (columns,)) if f"{module}.weight_g_idx" in raw else None
 
-    def pack(new: Parts) -> Stored:
+    def pack(new: QuantizedTensor) -> Stored:
         fields = new.codes if new.zeros else shifted(new.codes, middle, U8)
         changed = {name: packed(fields, stored), scales_name: new.scales.reshape(*scales.shape)}
         if new.zeros and stored_zeros:
             changed[zeros_name] = packed(new.zeros.T, stored_zeros).T.reshape(*stored_zeros.shape)
         return changed
 
-    scheme = "int4-group" if bits <= 4 else "int8"
-    return module_of(Parts(scheme, codes, grid, group, rows, bits, zeros, order=order), pack)
+    form = grid_of(Codes(codes.dtype, bits), rows, group, scales.dtype, U8 if zeros else None)
+    scheme = SCHEMES["int4-group" if bits <= 4 else "int8"]
+    return module_of(QuantizedTensor(form, codes, grid, zeros, order=order, scheme=scheme), pack)
 
 
 def _width(raw: Stored, module: str, words: Tensor, scales: Tensor, declared: Declaration) -> tuple[int, int]:

@@ -3,59 +3,49 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...common.errors import InputError, UnsupportedError
+from ...quantization.quantized_tensor import QuantizedTensor
 from ...tensors.compose import stack
 from ...tensors.dtypes import FLOATS, DType
-from ...tensors.quantized import Parts, Quantized
-from ...tensors.regrid import round_like
 from ...tensors.tensor import Tensor
 
 Stored = dict[str, Tensor]
 
 
+def _whole(weight: Tensor) -> Sequence[Tensor]:
+    return (weight,)
+
+
 class Module(NamedTuple):
-    scheme: str
     weight: Tensor
     """It reads as floats."""
-    store: Callable[[Tensor, Tensor], Stored]
-    """Rounds other values into the same form, and gives the stored tensors that change.
-
-    The second argument is the largest magnitude in all the weights that share `matrix_scale`.
-    """
-    matrix_scale: Tensor | None = None
-    """The one scale of the whole matrix, if it has one."""
+    form: QuantizedTensor
+    """The first of the matrices that it is stored as. Any others have the same grid."""
+    pack: Callable[..., Stored]
+    """From other such matrices to the stored tensors that change."""
     is_out_by_in: bool = False
     """Whether the weight is [out, in] even where the unquantised model stores [in, out]."""
+    matrices: Callable[[Tensor], Sequence[Tensor]] = _whole
+    """From other values of the weight to those of the matrices."""
 
 
-def module_of(parts: Parts, pack: Callable[[Parts], Stored], is_out_by_in: bool = False) -> Module:
-    """`pack` gives the stored tensors for parts of the same form."""
-    matrix_scale = next(iter(parts.global_scales), parts.scales if parts.scales.size == 1 else None)
-    return Module(parts.scheme, Quantized(parts), _Store(parts, pack), matrix_scale, is_out_by_in)
-
-
-@dataclass(slots=True)
-class _Store:
-    """A closure would take five times the memory, for each of a mixture's matrices."""
-
-    parts: Parts
-    pack: Callable[[Parts], Stored]
-
-    def __call__(self, matrix: Tensor, peak: Tensor) -> Stored:
-        return self.pack(round_like(self.parts, matrix, peak))
+def module_of(weight: QuantizedTensor, pack: Callable[[QuantizedTensor], Stored], is_out_by_in: bool = False) -> Module:
+    return Module(weight, weight, pack, is_out_by_in)
 
 
 def stacked(experts: Sequence[Module]) -> Module:
     """Experts that lie along the first axis of each stored tensor."""
 
-    def store(matrices: Tensor, peak: Tensor) -> Stored:
-        each = [expert.store(matrices[index], peak) for index, expert in enumerate(experts)]
+    def pack(*matrices: QuantizedTensor) -> Stored:
+        each = [expert.pack(matrix) for expert, matrix in zip(experts, matrices, strict=True)]
         return {name: stack([stored[name] for stored in each]) for name in each[0]}
 
-    return Module(experts[0].scheme, stack([expert.weight for expert in experts]), store)
+    def matrices(weight: Tensor) -> list[Tensor]:
+        return [weight[index] for index in range(len(experts))]
+
+    return Module(stack([expert.weight for expert in experts]), experts[0].form, pack, matrices=matrices)
 
 
 def take(raw: Stored, name: str, dtypes: Collection[DType] = FLOATS, shape: Sequence[int] | None = None) -> Tensor:

@@ -138,27 +138,25 @@ INLINE float extreme_of(const float *values) {
 INLINE float inverse_of(float scale) { return fabsf(scale) >= FLT_MIN ? 1 / scale : 0; }
 
 /* The scales come first in a loop of their own, so that no block waits for its divisions. */
-INLINE void encode_q8_0(const FLOATS values, size_t count, uint8_t *__restrict block, FLOATS scales) {
+INLINE void round_q8_0(const FLOATS values, size_t count, int8_t *__restrict codes, FLOATS scales) {
     for (size_t at = 0; at < count; at++) scales[at] = peak_of(values + at * SMALL) / 127;
-    for (size_t at = 0; at < count; at++, values += SMALL, block += 34) {
+    for (size_t at = 0; at < count; at++, values += SMALL, codes += SMALL) {
         float inverse = inverse_of(scales[at]);
         EACH(i, SMALL) { /* The float below 0.5 makes truncation round halves away from zero, and nothing else up. */
             float code = values[i] * inverse;
-            block[2 + i] = (uint8_t)(int32_t)(code + copysignf(0.49999997f, code));
+            codes[i] = (int8_t)(int32_t)(code + copysignf(0.49999997f, code));
         }
     }
 }
 
-INLINE uint8_t nibble_of(float code) {
-    int32_t whole = (int32_t)(code + 8.5f);
-    return (uint8_t)(whole < 15 ? whole : 15);
-}
-
-INLINE void encode_q4_0(const FLOATS values, size_t count, uint8_t *__restrict block, FLOATS scales) {
+INLINE void round_q4_0(const FLOATS values, size_t count, int8_t *__restrict codes, FLOATS scales) {
     for (size_t at = 0; at < count; at++) scales[at] = extreme_of(values + at * SMALL) / -8;
-    for (size_t at = 0; at < count; at++, values += SMALL, block += 18) {
+    for (size_t at = 0; at < count; at++, values += SMALL, codes += SMALL) {
         float inverse = inverse_of(scales[at]);
-        EACH(i, 16) block[2 + i] = nibble_of(values[i] * inverse) | nibble_of(values[16 + i] * inverse) << 4;
+        EACH(i, SMALL) {
+            int32_t code = (int32_t)(values[i] * inverse + 8.5f) - 8;
+            codes[i] = (int8_t)(code < 7 ? code : 7);
+        }
     }
 }
 
@@ -167,14 +165,11 @@ INLINE void encode_q4_0(const FLOATS values, size_t count, uint8_t *__restrict b
         for (size_t at = 0; at < count; at++) decode_##TYPE(blocks + at * SIZE, values + at * VALUES);                 \
     }
 
-#define ENCODER(ATTRIBUTES, P, TYPE)                                                                                   \
-    ATTRIBUTES static void P##_encode_##TYPE(const float *values, size_t count, uint8_t *blocks, float *scales) {      \
-        encode_##TYPE(values, count, blocks, scales);                                                                  \
-    }
-
 #define TYPES(ATTRIBUTES, P)                                                                                           \
-    ENCODER(ATTRIBUTES, P, q8_0)                                                                                       \
-    ENCODER(ATTRIBUTES, P, q4_0)                                                                                       \
+    ATTRIBUTES static void P##_round(int bits, const float *values, size_t count, int8_t *codes, float *scales) {      \
+        if (bits == 8) round_q8_0(values, count, codes, scales);                                                       \
+        if (bits == 4) round_q4_0(values, count, codes, scales);                                                       \
+    }                                                                                                                  \
     DECODER(ATTRIBUTES, P, q8_0, SMALL, 34)                                                                            \
     DECODER(ATTRIBUTES, P, q4_0, SMALL, 18)                                                                            \
     DECODER(ATTRIBUTES, P, q5_0, SMALL, 22)                                                                            \
@@ -182,13 +177,13 @@ INLINE void encode_q4_0(const FLOATS values, size_t count, uint8_t *__restrict b
     DECODER(ATTRIBUTES, P, q5_k, LARGE, 176)                                                                           \
     DECODER(ATTRIBUTES, P, q6_k, LARGE, 210)                                                                           \
     static const struct wc_block_type P[] = {                                                                          \
-        {"Q8_0", SMALL, 34, P##_decode_q8_0, P##_encode_q8_0},                                                         \
-        {"Q4_0", SMALL, 18, P##_decode_q4_0, P##_encode_q4_0},                                                         \
-        {"Q5_0", SMALL, 22, P##_decode_q5_0, NULL},                                                                    \
-        {"Q4_K", LARGE, 144, P##_decode_q4_k, NULL},                                                                   \
-        {"Q5_K", LARGE, 176, P##_decode_q5_k, NULL},                                                                   \
-        {"Q6_K", LARGE, 210, P##_decode_q6_k, NULL},                                                                   \
-        {NULL, 0, 0, NULL, NULL},                                                                                      \
+        {"Q8_0", SMALL, 34, P##_decode_q8_0},                                                                          \
+        {"Q4_0", SMALL, 18, P##_decode_q4_0},                                                                          \
+        {"Q5_0", SMALL, 22, P##_decode_q5_0},                                                                          \
+        {"Q4_K", LARGE, 144, P##_decode_q4_k},                                                                         \
+        {"Q5_K", LARGE, 176, P##_decode_q5_k},                                                                         \
+        {"Q6_K", LARGE, 210, P##_decode_q6_k},                                                                         \
+        {NULL, 0, 0, NULL},                                                                                            \
     };
 
 #define ANY_PROCESSOR
@@ -196,35 +191,50 @@ TYPES(ANY_PROCESSOR, portable)
 
 #if defined(__GNUC__) && defined(__x86_64__)
 TYPES(__attribute__((target("avx2"))), avx2)
-static const struct wc_block_type *types_for(const struct wc_path *path) {
-    return strcmp(path->name, "avx2") ? portable : avx2;
-}
+#define FOR_PATH(path, SUFFIX) (strcmp(path->name, "avx2") ? portable##SUFFIX : avx2##SUFFIX)
 #else
-static const struct wc_block_type *types_for(const struct wc_path *path) { return portable; }
+#define FOR_PATH(path, SUFFIX) portable##SUFFIX
 #endif
 
 const struct wc_block_type *wc_block_type(const struct wc_path *path, const char *name) {
-    const struct wc_block_type *type = types_for(path);
+    const struct wc_block_type *type = FOR_PATH(path, );
     while (type->name && strcmp(type->name, name)) type++;
     return type->name ? type : NULL;
 }
 
-int wc_encode_blocks(const struct wc_path *path, const struct wc_block_type *type, const char *source,
-                     enum wc_format format, size_t count, uint8_t *blocks) {
+int wc_ggml_nearest(const struct wc_path *path, const char *source, enum wc_format format, size_t count, int bits,
+                    int8_t *codes, char *halves) {
     float values[TILE * SMALL], scales[TILE];
-    uint16_t halves[TILE];
     int overflows = 0;
     for (size_t done = 0; done < count; done += TILE) {
         size_t now = count - done < TILE ? count - done : TILE;
-        uint8_t *block = blocks + done * type->bytes;
         const char *start = source + done * SMALL * wc_format_size[format];
         if (format == WC_F32)
             memcpy(values, start, now * SMALL * sizeof *values);
         else
             path->widen[format](start, (char *)values, now * SMALL);
-        type->encode(values, now, block, scales);
-        overflows |= wc_convert(path, (const char *)scales, WC_F32, (char *)halves, WC_F16, now);
-        for (size_t at = 0; at < now; at++) memcpy(block + at * type->bytes, halves + at, sizeof *halves);
+        FOR_PATH(path, _round)(bits, values, now, codes + done * SMALL, scales);
+        overflows |= wc_convert(path, (const char *)scales, WC_F32, halves + 2 * done, WC_F16, now);
     }
     return overflows;
+}
+
+/* One move in `rows` rows, WORD's bytes at a time. */
+#define MOVE(WORD)                                                                                                     \
+    for (; count - done >= sizeof(WORD); done += sizeof(WORD))                                                         \
+        for (size_t row = 0; row < rows; row++) {                                                                      \
+            WORD from, to;                                                                                             \
+            memcpy(&from, source + row * source_stride + move->first + done, sizeof from);                             \
+            memcpy(&to, target + row * target_stride + move->start + done, sizeof to);                                 \
+            to |= (WORD)((from >> shift & mask) << place);                                                             \
+            memcpy(target + row * target_stride + move->start + done, &to, sizeof to);                                 \
+        }
+
+void wc_move_bits(const struct wc_move *given, const uint8_t *__restrict source, size_t source_stride,
+                  uint8_t *__restrict target, size_t target_stride, size_t rows) {
+    const struct wc_move own = *given, *move = &own;
+    size_t count = move->count, done = 0;
+    int shift = move->shift, place = move->place;
+    uint64_t mask = ((1u << move->width) - 1) * 0x0101010101010101u;
+    MOVE(uint64_t) MOVE(uint16_t) MOVE(uint8_t)
 }

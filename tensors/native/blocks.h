@@ -10,15 +10,21 @@ struct wc_block_type {
     const char *name;
     size_t values, bytes;
     void (*decode)(const uint8_t *blocks, size_t count, float *values);
-    /* NULL for a type that is only read. It leaves the scales, in fp32, to the caller. */
-    void (*encode)(const float *values, size_t count, uint8_t *blocks, float *scales);
 };
 
 /* NULL if there is no kernel for the type. */
 const struct wc_block_type *wc_block_type(const struct wc_path *path, const char *name);
 
-/* Rounds `count` blocks of values. Returns whether a scale overflows fp16. */
-int wc_encode_blocks(const struct wc_path *path, const struct wc_block_type *type, const char *source,
-                     enum wc_format format, size_t count, uint8_t *blocks);
+/* Rounds `count` blocks to Q8_0 or Q4_0, by `bits`. Returns whether a scale overflows fp16. */
+int wc_ggml_nearest(const struct wc_path *path, const char *source, enum wc_format format, size_t count, int bits,
+                    int8_t *codes, char *scales);
+
+/* `count` bytes from `first` on give `width` bits each, from `shift` up, to those from `start` on, from `place` up. */
+struct wc_move {
+    int32_t first, shift, start, place, count, width;
+};
+
+void wc_move_bits(const struct wc_move *move, const uint8_t *source, size_t source_stride, uint8_t *target,
+                  size_t target_stride, size_t rows);
 
 #endif

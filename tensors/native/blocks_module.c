@@ -1,4 +1,4 @@
-/* The Python face of blocks.c. Both functions take dense matrices, and run without the GIL. */
+/* The Python face of blocks.c. All functions take dense matrices, and run without the GIL. */
 #include "matrix.h"
 
 #include "blocks.h"
@@ -39,30 +39,54 @@ static PyObject *decode_blocks(PyObject *self, PyObject *args) {
     return count < 0 ? NULL : PyBool_FromLong(type != NULL);
 }
 
-static PyObject *encode_blocks(PyObject *self, PyObject *args) {
-    struct matrix blocks, values;
-    Py_ssize_t index, count = -1;
-    const char *name;
-    int format, overflows = 0;
-    if (!PyArg_ParseTuple(args, "nsO&iO&", &index, &name, readable, &values, &format, writable, &blocks)) return NULL;
-    const struct wc_path *path = path_at(index);
-    const struct wc_block_type *type = path ? wc_block_type(path, name) : NULL;
-    if (type && type->encode && 0 <= format && format < WC_FORMATS)
-        count = count_blocks(type, &blocks, &values, wc_format_size[format]);
-    else
-        PyErr_SetString(PyExc_ValueError, "no such encoder");
-    if (count > 0) {
+static PyObject *released(int valid, PyObject *result, struct matrix *a, struct matrix *b, struct matrix *c) {
+    PyBuffer_Release(&a->buffer);
+    PyBuffer_Release(&b->buffer);
+    PyBuffer_Release(&c->buffer);
+    return valid ? Py_NewRef(result) : PyErr_Format(PyExc_ValueError, "shapes or formats do not match");
+}
+
+static PyObject *ggml_nearest(PyObject *self, PyObject *args) {
+    struct matrix values, codes, scales;
+    Py_ssize_t index;
+    int format, bits, overflows = 0;
+    if (!PyArg_ParseTuple(args, "nO&iiO&O&", &index, readable, &values, &format, &bits, writable, &codes, writable,
+                          &scales))
+        return NULL;
+    size_t count = scales.rows * scales.columns;
+    int valid = path_at(index) && 0 <= format && format < WC_FORMATS && values.size == wc_format_size[format] &&
+                is_whole(&values) && is_whole(&codes) && is_whole(&scales) && scales.size == 2 &&
+                values.rows * values.columns == 32 * count && codes.rows * codes.columns == 32 * count;
+    if (valid) {
         Py_BEGIN_ALLOW_THREADS
-        overflows = wc_encode_blocks(path, type, values.data, format, count, (uint8_t *)blocks.data);
+        overflows = wc_ggml_nearest(path_at(index), values.data, format, count, bits, (int8_t *)codes.data, scales.data);
         Py_END_ALLOW_THREADS
     }
-    PyBuffer_Release(&blocks.buffer);
-    PyBuffer_Release(&values.buffer);
-    return count < 0 ? NULL : PyBool_FromLong(!overflows);
+    return released(valid, overflows ? Py_False : Py_True, &values, &codes, &scales);
+}
+
+static PyObject *move_bits(PyObject *self, PyObject *args) {
+    enum { ROWS_IN_CACHE = 64 };
+    struct matrix source, target, moves;
+    if (!PyArg_ParseTuple(args, "O&O&O&", readable, &source, writable, &target, readable, &moves)) return NULL;
+    const struct wc_move *move = (const struct wc_move *)moves.data;
+    int valid = source.rows == target.rows && is_whole(&moves) && moves.columns * moves.size == sizeof *move;
+    for (size_t at = 0; valid && at < moves.rows; at++)
+        valid = (size_t)move[at].first + move[at].count <= source.columns &&
+                (size_t)move[at].start + move[at].count <= target.columns;
+    Py_BEGIN_ALLOW_THREADS
+    for (size_t row = 0; valid && row < source.rows; row += ROWS_IN_CACHE)
+        for (size_t at = 0, left = source.rows - row; at < moves.rows; at++)
+            wc_move_bits(move + at, (const uint8_t *)source.data + row * source.stride, source.stride,
+                         (uint8_t *)target.data + row * target.stride, target.stride,
+                         left < ROWS_IN_CACHE ? left : ROWS_IN_CACHE);
+    Py_END_ALLOW_THREADS
+    return released(valid, Py_None, &source, &target, &moves);
 }
 
 PyMethodDef wc_block_methods[] = {
     {"decode_blocks", decode_blocks, METH_VARARGS, "decode_blocks(path, type, blocks, values) -> whether it knows the type"},
-    {"encode_blocks", encode_blocks, METH_VARARGS, "encode_blocks(path, type, values, format, blocks) -> whether it fits"},
+    {"ggml_nearest", ggml_nearest, METH_VARARGS, "ggml_nearest(path, values, format, bits, codes, scales) -> whether it fits"},
+    {"move_bits", move_bits, METH_VARARGS, "move_bits(source, target, moves)"},
     {NULL, NULL, 0, NULL},
 };

@@ -2,9 +2,9 @@
 #include "matrix.h"
 
 #include "cast.h"
-#include "int4_tiles.h"
 #include "lowrank.h"
 #include "quantize.h"
+#include "quarter_steps.h"
 #include "transpose.h"
 
 #ifndef _WIN32
@@ -215,7 +215,7 @@ static PyMethodDef methods[] = {
     {"nvfp4", nvfp4, METH_VARARGS, "nvfp4(path, source, format, global_scale, target, wants_codes)"},
     {"dequantize", dequantize, METH_VARARGS, "dequantize(codes, groups, zeros, scales, target)"},
     {"add_product", add_product, METH_VARARGS, "add_product(out, left, right, lanes)"},
-    {"int4_tiles", wc_int4_tiles, METH_VARARGS, "int4_tiles(source, target) -> whether every group found a scale"},
+    {"quarter_steps", wc_quarter_steps, METH_VARARGS, "quarter_steps(weights, codes, scales, zeros) -> whether it could"},
 #ifndef _WIN32
     {"read_rows", read_rows, METH_VARARGS, "read_rows(descriptor, target, offset, stride) -> rows read whole"},
 #endif

@@ -18,11 +18,12 @@ from support.sources import plain_llama
 from weightcast.cli import cli
 from weightcast.jobs import pieces
 from weightcast.jobs.threads import on_threads
+from weightcast.quantization.algorithms.nearest import nearest
+from weightcast.quantization.schemes import FP8_ROWS
 from weightcast.runtime_formats.plan import OutputFile
 from weightcast.storage import disk
 from weightcast.storage.local import LocalFile
 from weightcast.storage.ranged import Attempts
-from weightcast.tensors.quantize import quantize
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's devices and file names")
 
@@ -152,7 +153,7 @@ def test_a_path_that_is_not_utf8(target, name):
 def test_a_piece_is_bounded_by_what_it_reads(monkeypatch):
     monkeypatch.setattr(pieces, "MOST_READ_BYTES", 1 << 20)
     matrix = stored(np.random.default_rng(0).standard_normal((8192, 256)).astype("f4"))
-    scales = quantize(matrix, "fp8")[1]
+    scales = nearest(matrix, FP8_ROWS).scales
     written, expected = bytearray(scales.nbytes + 4), b"head" + scales.numpy().tobytes()
 
     class Memory:

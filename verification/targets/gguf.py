@@ -13,13 +13,13 @@ from ...canonical.model import Model
 from ...canonical.parts.rope import DynamicScaling, Rope, YarnScaling
 from ...canonical.tokenizer import Tokenizer
 from ...common.errors import listing
+from ...quantization.packing.ggml import type_name
 from ...readers.gguf import model_file
 from ...readers.gguf.file import ModelFile
 from ...readers.gguf.model import as_computed
 from ...readers.gguf.names import DECAYS
 from ...readers.gguf.tokenizer import Vocabulary
 from ...storage.location import Location
-from ...tensors.blocks import STEPS_TO_PEAK, Decoded
 from ..export import Export
 from ..folds import USUAL_FOLDS
 from ..report import Step, judged
@@ -27,11 +27,13 @@ from ..rules import TargetRules
 from ..shortfalls import Nearest, context_cut_to_window, other_activation, window_not_stored
 from ..tokens import compare_tokenizers
 
+_ROUNDED_TO_NEAREST = {"Q8_0", "Q4_0"}
+"""The other types are fitted by a search, which promises no bound."""
+
 
 def _open(location: Location, source: Model | None) -> Export:
     file = ModelFile(model_file(location))
-    kinds = {tensor.kind for tensor in file.tensors.values() if isinstance(tensor, Decoded)}
-    searched = sorted(kind.name for kind in kinds if kind not in STEPS_TO_PEAK)
+    searched = sorted(set(filter(None, map(type_name, file.tensors.values()))) - _ROUNDED_TO_NEAREST)
     why = f"no bound is known for the rounding of {listing(searched)}" if searched else None
     return Export(location, as_computed(file), why_values_differ=why)
 

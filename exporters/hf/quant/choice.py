@@ -11,11 +11,13 @@ from ....canonical.model import Model
 from ....common.errors import InputError, UnsupportedError, listing
 from ....common.fields import Fields
 from ....families.naming import Slot
+from ....quantization.conversion import simplified
+from ....quantization.quantized_tensor import QuantizedTensor, quantized_under
+from ....quantization.schemes import SCHEMES, Scheme
+from ....quantization.views import as_quantized, comes_from_codes, is_off_its_grid
 from ....runtime_formats.quantized import Decoded, decode, is_in_force, undeclared
 from ....runtime_formats.quantized.declaration import SIDE_FILES, stated_in
-from ....tensors.quantized import OnGrid, Parts
-from ....tensors.quantized_views import is_off_its_grid, parts_of, quantized_under, simplified
-from ....tensors.reading import ancestry
+from ....runtime_formats.quantized.layouts import layout_for
 from ....tensors.tensor import Tensor
 from ...base import Options
 from ..respelled import fit
@@ -36,7 +38,7 @@ def keeps(model: Model, options: Options) -> bool:
     """By default codes are kept, unless an adapter changed them: rounding again would take most of that change away."""
     quant, checkpoint = getattr(options, "quant", None), quantized_checkpoint(model)
     if quant == "keep":
-        return bool(checkpoint) or any(isinstance(each, OnGrid) for each in ancestry(model.tensors.values()))
+        return bool(checkpoint) or comes_from_codes(model.tensors.values())
     if quant:
         return False
     if checkpoint:
@@ -64,26 +66,26 @@ def _has_changed_codes(model: Model) -> bool:
 def _has_layers_for_codes(model: Model) -> bool:
     """A rank's zero points need not be whole numbers, as a folder's are."""
     found = list(quantized_under(model.tensors.values()))
-    if not found or any(each.parts.zeros for each in found):
+    if not found or any(each.zeros for each in found):
         return False
     try:
         model, family, _ = fit(model)
         slots = family.namings[0].slots(model.config)
-        kept_parts({name: tensor for name, _, tensor in slots.write(model.tensors)}, slots)
+        kept_weights({name: tensor for name, _, tensor in slots.write(model.tensors)}, slots)
     except UnsupportedError:
         return False
     return True
 
 
-def kept_parts(tensors: Mapping[str, Tensor], slots: Mapping[str, Slot] | None) -> dict[str, Parts]:
+def kept_weights(tensors: Mapping[str, Tensor], slots: Mapping[str, Slot] | None) -> dict[str, QuantizedTensor]:
     """The codes and scales of each weight, for a source in another layout. A folder has one scheme for all."""
-    kept: dict[str, Parts] = {}
+    kept: dict[str, QuantizedTensor] = {}
     for name, weight, *_ in find_linears(tensors, slots):
-        parts = parts_of(weight)
-        if (parts := parts and simplified(parts)) and not parts.input_factors:
-            kept[name] = parts
-    kinds = {(parts.scheme, parts.bits, parts.group if parts.scales.columns > 1 else 0) for parts in kept.values()}
-    lost = [name for name, tensor in tensors.items() if name not in kept and any(quantized_under([tensor]))]
+        joined = as_quantized(weight)
+        if (found := joined and simplified(joined)) and not found.input_factors and layout_for(found.scheme):
+            kept[name] = found
+    kinds = {(each.scheme, each.grid.codes, each.group if each.scales.columns > 1 else 0) for each in kept.values()}
+    lost = [name for name, tensor in tensors.items() if name not in kept and comes_from_codes([tensor])]
     if lost or len(kinds) != 1:
         raise UnsupportedError(
             f"A Hugging Face folder has no layer for the codes of {listing(lost, 2) or 'this source'}. {INSTEAD}"
@@ -95,12 +97,12 @@ def decoded(model: Model, checkpoint: Checkpoint) -> Decoded:
     return decode(checkpoint.tensors, Fields(checkpoint.config, "The config"), model.folder, checkpoint.where)
 
 
-def schemes_of(model: Model) -> set[str]:
+def schemes_of(model: Model) -> set[Scheme]:
     """Those that the model's weights are stored in. A scheme that weightcast cannot unpack is left out."""
-    schemes = {each.parts.scheme for each in quantized_under(model.tensors.values())}
+    schemes = {SCHEMES[each.scheme.name] for each in quantized_under(model.tensors.values())}
     if not schemes and (checkpoint := quantized_checkpoint(model)):  # By name, the tensors are still packed.
         with suppress(InputError):
-            return {module.scheme for module in decoded(model, checkpoint).modules.values()}
+            return {SCHEMES[module.form.scheme.name] for module in decoded(model, checkpoint).modules.values()}
     return schemes
 
 

@@ -1,15 +1,14 @@
-"""The modules that stay in floats: which the user names, and how a declaration names them for each consumer."""
+"""How a declaration names the modules that stay in floats, for each consumer."""
 
 from __future__ import annotations
 
-import fnmatch
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
-from ....common.errors import InputError, listing
+from ....runtime_formats.quantized.layouts import Exclusions
 from ....tensors.tensor import Tensor
-from .linears import Linear, experts_module, unit_of
+from .linears import experts_module
 
 _OTHER_SPELLINGS = (
     # A wrapper's language model: as transformers 5 holds it, and alone, as TensorRT-LLM does.
@@ -22,48 +21,6 @@ _OTHER_SPELLINGS = (
 )
 _GPT_OSS_IN_TRTLLM = ((".layers.", ".block."), (".self_attn.", ".attn."), (".router", ".gate"))
 _LAYER = re.compile(r"model\.layers\.(\d+)(?=\.)")
-
-
-def without_excluded(linears: Sequence[Linear], patterns: Sequence[str]) -> tuple[list[Linear], list[str]]:
-    """The linears that --quant-exclude leaves, and the modules that it takes although no pattern names them."""
-    named = set()
-    for pattern in patterns:
-        found = {each.name for each in linears if _matches(each.name, pattern)}
-        if not found:
-            raise InputError(
-                f"--quant-exclude {pattern} matches none of the modules that are quantised, which have names such as "
-                f"{listing([each.module for each in linears], 2)}. Correct it, or leave it out."
-            )
-        named |= found
-    units = set(map(unit_of, named))
-    along = [each.module for each in linears if unit_of(each.name) in units and each.name not in named]
-    return [each for each in linears if unit_of(each.name) not in units], along
-
-
-def _matches(name: str, pattern: str) -> bool:
-    """A pattern may name a weight, its module, any module above that, or the experts that it belongs to."""
-    names = (name, experts_module(name) or name)
-    return any(fnmatch.fnmatchcase(each, form) for each in names for form in (pattern, f"{pattern}.*"))
-
-
-class Exclusions(NamedTuple):
-    """What consumers must be told not to quantise, under every name that one of them has for it."""
-
-    modules: list[str]
-    groups: list[str]
-    """Modules that are excluded with all that is in them: a layer's experts, or a layer that drafts tokens."""
-    towers: list[str]
-    """Parts of the model that hold nothing quantised. Consumers have many paths to these, and within them."""
-
-    def as_globs(self) -> list[str]:
-        """Each is also right as a regular expression, which is how transformers reads them."""
-        return sorted({*self.modules, *self.groups, *(f"{group}.*" for group in self.groups)})
-
-    def for_compressed_tensors(self) -> list[str]:
-        """TensorRT-LLM takes that list as globs, and all others take the marked entries as regular expressions."""
-        groups = [rf"re:{re.escape(group)}\." for group in self.groups]
-        towers = [rf"re:(.*\.)?{re.escape(tower)}\." for tower in self.towers]
-        return [*self.as_globs(), *groups, *towers]
 
 
 def exclusions(floats: Mapping[str, Tensor], quantised: Iterable[str], config: Mapping[str, Any]) -> Exclusions:

@@ -3,28 +3,26 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 from ....canonical.checkpoint import Checkpoint
 from ....canonical.model import Model
 from ....common.coded import Coded
 from ....common.errors import UnsupportedError, listing
+from ....quantization.policy import Linear
+from ....quantization.stage import quantize
 from ....runtime_formats.quantized import DECLARING_KEYS
 from ....runtime_formats.quantized.declaration import SIDE_FILES
-from ....runtime_formats.quantized.module import Module
+from ....runtime_formats.quantized.module import Module, Stored
 from ....runtime_formats.quantized.module_names import HOLDER, cut_holder, without_holder
 from ....runtime_formats.text import json_bytes, read_json
-from ....tensors.dtypes import F32
-from ....tensors.measured import peak_of
-from ....tensors.quantized_views import is_view_of_quantized
 from ....tensors.tensor import Tensor
 from ..contents import Contents
-from . import layouts
-from .choice import INSTEAD, decoded, kept_parts, quantized_checkpoint, schemes_of
-from .exclusions import exclusions
+from .choice import INSTEAD, decoded, kept_weights, quantized_checkpoint, schemes_of
 from .linears import fused_name
-from .rounding import replace_weights
+from .rounding import declares_kv_cache, replace_weights, store
 from .trtllm_loading import serving_notes
 
 
@@ -32,7 +30,7 @@ def keep(contents: Contents, model: Model, is_as_stored: bool) -> None:
     """Bring the source's quantisation back into `contents`, unless that is the source as it is stored."""
     base = quantized_checkpoint(model)
     if base is None:
-        _from_parts(contents, model)
+        _from_another_layout(contents, model)
     elif not is_as_stored or base is not model.checkpoint:
         _in_form_of(base, contents, model)
     contents.notes += serving_notes(contents, schemes_of(model))
@@ -55,11 +53,9 @@ def _in_form_of(base: Checkpoint, contents: Contents, model: Model) -> None:
     weights = {
         name: _as_stored(contents.tensors[renamed(name)], contents, renamed(name), modules[name]) for name in modules
     }
-    changed = _sharing_a_scale(modules, lambda name: not is_view_of_quantized(weights[name]))
-    for names in changed:
-        peak = peak_of([weights[name] for name in names])
-        for name in names:
-            stored |= modules[name].store(weights[name], peak)
+    changed = _rounded_again(modules, weights)
+    for tensors in changed.values():
+        stored |= tensors
     replace_weights(contents, {renamed(name): {} for name in modules})
     contents.tensors |= {renamed(name): tensor for name, tensor in stored.items()}
     _declare_as(base, contents, model, is_text_alone)
@@ -68,7 +64,7 @@ def _in_form_of(base: Checkpoint, contents: Contents, model: Model) -> None:
         contents.warnings.append(
             Coded(
                 "requantised",
-                f"The adapter is merged into dequantised weights, and {sum(map(len, changed))} matrices are rounded "
+                f"The adapter is merged into dequantised weights, and {len(changed)} matrices are rounded "
                 f"again to the base's scheme, which blurs a small change.{calibrated} --quant none keeps all of it.",
             )
         )
@@ -82,15 +78,19 @@ def _as_stored(weight: Tensor, contents: Contents, name: str, module: Module) ->
     return weight
 
 
-def _sharing_a_scale(modules: Mapping[str, Module], is_changed: Callable[[str], bool]) -> list[list[str]]:
-    """The modules to round again, in sets. Fused matrices that had one scale must still have one."""
-    touched = {fused_name(name) for name in modules if is_changed(name)}
-    sets = defaultdict(list)
+def _rounded_again(modules: Mapping[str, Module], weights: Mapping[str, Tensor]) -> dict[str, Stored]:
+    """The stored tensors of each module that does not stay as it is."""
+    linears, forms = defaultdict(list), {}
     for name, module in modules.items():
-        if fused_name(name) in touched:
-            scale = module.matrix_scale
-            sets[(fused_name(name), scale.numpy(F32).item()) if scale else name].append(name)
-    return [names for names in sets.values() if any(map(is_changed, names))]
+        for index, matrix in enumerate(module.matrices(weights[name])):
+            linears[name].append(Linear(f"{name}[{index}]", matrix, fusion_key=fused_name(name)))
+            forms[f"{name}[{index}]"] = module.form
+    rounded = quantize(chain(*linears.values()), lambda linear: forms[linear.name])
+    return {
+        name: modules[name].pack(*(rounded[each.name] for each in matrices))
+        for name, matrices in linears.items()
+        if matrices[0].name in rounded
+    }
 
 
 def _declare_as(base: Checkpoint, contents: Contents, model: Model, is_text_alone: bool) -> None:
@@ -108,12 +108,9 @@ def _declare_as(base: Checkpoint, contents: Contents, model: Model, is_text_alon
             contents.files[name] = json_bytes(renamed(read_json(model.folder / name)))
 
 
-def _from_parts(contents: Contents, model: Model) -> None:
+def _from_another_layout(contents: Contents, model: Model) -> None:
     """A source in another layout gets that of the tool which is usual for its scheme."""
-    kept = kept_parts(contents.tensors, contents.slots)
-    floats = {name: tensor for name, tensor in contents.tensors.items() if name not in kept}
-    replace_weights(contents, {name: layouts.stored(name, parts) for name, parts in kept.items()})
-    example = next(iter(kept.values()))
-    kv_scales = model.quantization.kv_scales if example.scheme in layouts.KV_CACHE_SCHEMES else {}
-    contents.tensors |= layouts.kv_cache_tensors(example.scheme, contents.slots or {}, kv_scales)
-    layouts.declare(contents, example, exclusions(floats, kept, contents.config), bool(kv_scales))
+    kept = kept_weights(contents.tensors, contents.slots)
+    scheme = next(iter(kept.values())).scheme
+    kv_scales = model.quantization.kv_scales if declares_kv_cache(scheme) else {}
+    store(contents, {name: {name: weight} for name, weight in kept.items()}, kv_scales, bool(kv_scales))

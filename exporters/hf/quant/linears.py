@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 from ....canonical.checkpoint import WIDE_FLOATS
-from ....canonical.parts.tensor_spec import TensorSpec
 from ....common.errors import UnsupportedError
 from ....families.naming import Slot
+from ....quantization.policy import Linear
 from ....tensors.compose import split
 from ....tensors.tensor import Tensor
 
@@ -28,28 +27,18 @@ _STAYS_IN_FLOATS = re.compile(
     r"|norm|head\b|classifier|conv|attention_bias|(^|[._])(vision|visual|audio|speech|image|vit|projector|merger)"
 )
 """By name: tables, heads, routers, the few rows that steer a recurrence, and the towers of other modalities."""
-BLOCK = 128
-"""The side of a block in fp8-block."""
+_FEW_ROWS = 128
 
 
-class Linear(NamedTuple):
-    name: str
-    """That of its weight in the folder."""
-    weight: Tensor
-    """[out, in], or a stack of such matrices."""
-    specs: Sequence[TensorSpec] = ()
-    """The canonical tensors that it holds, if the model is modelled."""
-    is_transposed: bool = False
-    """Whether a stack's matrices are [in, out] instead."""
+def linear_named(name: str, weight: Tensor, inputs: Sequence[str] = ()) -> Linear:
+    """By the name of its weight in the folder."""
+    experts = experts_module(name)
+    return Linear(name, weight, inputs, fused_name(name), experts or fused_name(name), [experts] if experts else ())
 
-    @property
-    def module(self) -> str:
-        return self.name.removesuffix(".weight")
 
-    @property
-    def is_stack(self) -> bool:
-        """DBRX lays its experts end to end in a matrix."""
-        return len(self.weight.shape) == 3 or not self.name.endswith(".weight")
+def is_stack(linear: Linear) -> bool:
+    """DBRX lays its experts end to end in a matrix."""
+    return len(linear.weight.shape) == 3 or not linear.name.endswith(".weight")
 
 
 def fused_name(name: str) -> str:
@@ -62,11 +51,6 @@ def experts_module(name: str) -> str | None:
     """The module that holds all of a layer's experts, if this tensor is theirs."""
     match = _EXPERTS.fullmatch(name)
     return f"{match[1]}.experts" if match else None
-
-
-def unit_of(name: str) -> str:
-    """The module that a consumer quantises whole or not at all."""
-    return experts_module(name) or fused_name(name)
 
 
 def find_linears(tensors: Mapping[str, Tensor], slots: Mapping[str, Slot] | None) -> list[Linear]:
@@ -83,7 +67,7 @@ def find_linears(tensors: Mapping[str, Tensor], slots: Mapping[str, Slot] | None
         is_matrix = len(tensor.shape) == 2 and name.endswith(".weight")
         is_of_experts = len(tensor.shape) > 1 and experts_module(name) and not name.endswith("bias")
         if is_matrix or is_of_experts:
-            linears.append(Linear(name, tensor, slot.specs, slot.is_transposed) if slot else Linear(name, tensor))
+            linears.append(linear_named(name, tensor, [spec.name for spec in slot.specs] if slot else ()))
     return linears
 
 
@@ -92,22 +76,22 @@ def _has_linear_role(name: str, slot: Slot | None) -> bool:
     if slot is None or not slot.specs[0].is_layer_matrix:
         return False
     is_fused = fused_name(name) != name.removesuffix(".weight")
-    return is_fused or slot.specs[0].role != "linear" or slot.shape[0] >= BLOCK
+    return is_fused or slot.specs[0].role != "linear" or slot.shape[0] >= _FEW_ROWS
 
 
 def _has_linear_name(name: str) -> bool:
     return _IN_A_LAYER.search(name) is not None and _STAYS_IN_FLOATS.search(name) is None
 
 
-def unstacked(linear: Linear) -> Iterator[Linear]:
+def unstacked(linear: Linear, is_transposed: bool) -> Iterator[Linear]:
     """A stack under the names of transformers 5, as one module for each matrix."""
-    if not linear.is_stack:
+    if not is_stack(linear):
         yield linear
         return
     parent, _, last = linear.name.rpartition(".")
     names = ("gate_proj", "up_proj") if last == "gate_up_proj" else (last,)
     for expert in range(linear.weight.shape[0]):
-        specs = linear.specs[expert * len(names) : (expert + 1) * len(names)]
-        matrix = linear.weight[expert].T if linear.is_transposed else linear.weight[expert]
+        inputs = linear.inputs[expert * len(names) : (expert + 1) * len(names)]
+        matrix = linear.weight[expert].T if is_transposed else linear.weight[expert]
         for name, weight in zip(names, split(matrix, len(names)), strict=True):
-            yield Linear(f"{parent}.{expert}.{name}.weight", weight, specs)
+            yield linear_named(f"{parent}.{expert}.{name}.weight", weight, inputs)

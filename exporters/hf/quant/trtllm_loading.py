@@ -8,13 +8,13 @@ from typing import Any
 
 from ....common.errors import InputError
 from ....common.fields import Fields, integer, list_of, text
+from ....quantization.schemes import Scheme
 from ....runtime_formats.quantized.declaration import stated_in
+from ....runtime_formats.quantized.layouts import MODELOPT_FILE
 from ....runtime_formats.text import parse_json
-from ....tensors.schemes import SCHEMES
 from ...schemes import gpu_note
 from ..contents import Contents
 
-MODELOPT_FILE = "hf_quant_config.json"
 _MODELOPT_ALGORITHMS = (
     *(None, "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_BLOCK_SCALES", "fp8_pb_wo", "NVFP4", "NVFP4_AWQ"),
     *("W4A16_AWQ", "W4A8_AWQ", "W4A8_NVFP4_FP8", "W4A8_MXFP4_FP8", "W4A8_MXFP4_MXFP8", "MIXED_PRECISION"),
@@ -82,10 +82,10 @@ def _objection_of_class(config: Fields, algorithm: str | None, excluded: list[st
     return None
 
 
-def serving_notes(contents: Contents, schemes: Collection[str]) -> list[str]:
+def serving_notes(contents: Contents, schemes: Collection[Scheme]) -> list[str]:
     """On which GPUs it serves a finished folder, or why it does not."""
-    notes = [gpu_note(scheme, "hf") for scheme in sorted(schemes)]
-    if not all(SCHEMES[scheme].serve_gpus for scheme in schemes):
+    notes = [gpu_note(scheme, "hf") for scheme in sorted(schemes, key=str)]
+    if not all(scheme.serve_gpus for scheme in schemes):
         return notes
     side = contents.files.get(MODELOPT_FILE)
     with suppress(InputError):  # A declaration that is only copied may be of any form.

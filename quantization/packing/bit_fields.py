@@ -2,27 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import numpy as np
 
-from ..common.arithmetic import ceil_div
-from .dtypes import I8, U8, Array, DType
-from .scratch import scratch
-from .tensor import Tensor
-
-
-class Recoded(Tensor):
-    """An element-wise function of codes, in their own dtype where `Tensor.map` would widen them."""
-
-    def __init__(self, parent: Tensor, dtype: DType, function: Callable[[Array], Array]) -> None:
-        super().__init__(parent.shape, dtype, [parent])
-        self.parent, self.function = parent, function
-
-    def produce(self, row: int, column: int, out: Array) -> None:
-        with scratch(out.shape, self.parent.dtype) as block:
-            self.parent.read_into(block, row, column)
-            np.copyto(out, self.function(block), casting="unsafe")
+from ...common.arithmetic import ceil_div
+from ...tensors.dtypes import I8, U8, Array, DType
+from ...tensors.scratch import scratch
+from ...tensors.tensor import Recoded, Tensor
 
 
 def shifted(codes: Tensor, addend: int, dtype: DType) -> Tensor:

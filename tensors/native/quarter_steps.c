@@ -1,20 +1,21 @@
 /* Each loop over `r` runs across the 16 rows of a tile, and becomes vector code. No sum is ever reordered. */
-#include "int4_tiles.h"
+#include "quarter_steps.h"
 
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
 
-enum { ROWS = 16, GROUP = 32, CODE_BYTES = ROWS * GROUP / 2, BLOCK_BYTES = CODE_BYTES + 2 * ROWS };
+enum { ROWS = 16, GROUP = 32 };
 enum { SCALES_TRIED = 6, SCALE_SHIFT = 18, LEAST_SCALE = (127 - 26) << 5, MOST_SCALE = LEAST_SCALE + 1023 };
 
 #ifdef __GNUC__
 #define INLINE static inline __attribute__((always_inline))
-#define EACH_ROW _Pragma("GCC unroll 1") for (int r = 0; r < ROWS; r++)
+#define KEEP_LOOP _Pragma("GCC unroll 1")
 #else
 #define INLINE static inline
-#define EACH_ROW for (int r = 0; r < ROWS; r++)
+#define KEEP_LOOP
 #endif
+#define EACH_ROW KEEP_LOOP for (int r = 0; r < ROWS; r++)
 
 INLINE float nearest(float value) { return (value + 12582912.f) - 12582912.f; }
 INLINE float larger(float a, float b) { return a > b ? a : b; }
@@ -79,37 +80,38 @@ INLINE int search(float x[GROUP][ROWS], int32_t *best_index, float *best_zero) {
     return found;
 }
 
-INLINE int round_block(const char *source, size_t stride, unsigned char *block) {
-    float x[GROUP][ROWS], zero[ROWS], inverse[ROWS];
+struct dense { /* Contiguous matrices of `rows` by `groups` groups. */
+    const float *weights;
+    uint8_t *codes;
+    float *scales, *zeros;
+    size_t rows, groups;
+};
+
+INLINE int round_block(const struct dense *m, size_t first) {
+    float x[GROUP][ROWS], zero[ROWS];
     int32_t index[ROWS];
     for (int r = 0; r < ROWS; r++)
-        for (int c = 0; c < GROUP; c++) memcpy(&x[c][r], source + r * stride + c * sizeof(float), sizeof(float));
+        for (int c = 0; c < GROUP; c++) x[c][r] = m->weights[(first + r * m->groups) * GROUP + c];
     if (!search(x, index, zero)) return 0;
-
-    uint32_t words[GROUP / 8][ROWS] = {{0}};
-    uint16_t grids[ROWS];
-    EACH_ROW inverse[r] = 1 / scale_of(index[r]);
-    EACH_ROW grids[r] = (uint16_t)((index[r] - LEAST_SCALE) << 6 | (int32_t)(zero[r] * 4));
-    for (int c = 0; c < GROUP; c++) {
-        int shift = c % 4 * 8 + c / 4 % 2 * 4;
-        EACH_ROW {
-            int32_t code = (int32_t)nearest(x[c][r] * inverse[r] + zero[r]);
-            words[c / 8][r] |= (uint32_t)(code < 0 ? 0 : code > 15 ? 15 : code) << shift;
+    for (int r = 0; r < ROWS; r++) {
+        size_t at = first + r * m->groups;
+        const float *__restrict weights = m->weights + at * GROUP;
+        uint8_t *__restrict codes = m->codes + at * GROUP;
+        float inverse = 1 / scale_of(index[r]);
+        m->scales[at] = scale_of(index[r]), m->zeros[at] = zero[r];
+        KEEP_LOOP for (int c = 0; c < GROUP; c++) {
+            int32_t code = (int32_t)nearest(weights[c] * inverse + zero[r]);
+            codes[c] = (uint8_t)(code < 0 ? 0 : code > 15 ? 15 : code);
         }
     }
-    memcpy(block, words, CODE_BYTES);
-    memcpy(block + CODE_BYTES, grids, sizeof grids);
     return 1;
 }
 
 #define DEFINE_ROUNDING(name)                                                                                      \
-    static int name(const struct matrix *source, const struct matrix *target) {                                    \
+    static int name(const struct dense *m) {                                                                       \
         int found = 1;                                                                                             \
-        for (size_t tile = 0; tile < target->rows; tile++)                                                         \
-            for (size_t group = 0; group < source->columns / GROUP; group++)                                       \
-                found &= round_block(source->data + tile * ROWS * source->stride + group * GROUP * sizeof(float),  \
-                                     source->stride,                                                               \
-                                     (unsigned char *)target->data + tile * target->stride + group * BLOCK_BYTES); \
+        for (size_t row = 0; row < m->rows; row += ROWS)                                                           \
+            for (size_t group = 0; group < m->groups; group++) found &= round_block(m, row * m->groups + group);   \
         return found;                                                                                              \
     }
 
@@ -119,26 +121,27 @@ __attribute__((target("avx2"))) DEFINE_ROUNDING(round_with_avx2)
 __attribute__((target("avx512f"))) DEFINE_ROUNDING(round_with_avx512)
 #endif
 
-static int round_tiles(const struct matrix *source, const struct matrix *target) {
+static int round_all(const struct dense *m) {
 #if defined(__x86_64__) && defined(__GNUC__)
-    if (__builtin_cpu_supports("avx512f")) return round_with_avx512(source, target);
-    if (__builtin_cpu_supports("avx2")) return round_with_avx2(source, target);
+    if (__builtin_cpu_supports("avx512f")) return round_with_avx512(m);
+    if (__builtin_cpu_supports("avx2")) return round_with_avx2(m);
 #endif
-    return round_portably(source, target);
+    return round_portably(m);
 }
 
-PyObject *wc_int4_tiles(PyObject *self, PyObject *args) {
-    struct matrix source, target;
-    int found = 0;
-    if (!PyArg_ParseTuple(args, "O&O&", readable, &source, writable, &target)) return NULL;
-    int valid = source.size == sizeof(float) && target.size == 1 && source.rows == target.rows * ROWS &&
-                source.columns % GROUP == 0 && target.columns == source.columns / GROUP * BLOCK_BYTES;
+PyObject *wc_quarter_steps(PyObject *self, PyObject *args) {
+    struct matrix all[4], *weights = all, *codes = all + 1, *scales = all + 2, *zeros = all + 3;
+    if (!PyArg_ParseTuple(args, "O&O&O&O&", readable, weights, writable, codes, writable, scales, writable, zeros))
+        return NULL;
+    size_t rows = scales->rows, groups = scales->columns, widths[] = {4 * GROUP, GROUP, 4, 4};
+    int found = 0, valid = rows % ROWS == 0;
+    for (int i = 0; i < 4; i++) valid &= is_dense(all + i) && all[i].rows == rows && all[i].stride == groups * widths[i];
+    struct dense m = {weights->buffer.buf, codes->buffer.buf, scales->buffer.buf, zeros->buffer.buf, rows, groups};
     if (valid) {
         Py_BEGIN_ALLOW_THREADS
-        found = round_tiles(&source, &target);
+        found = round_all(&m);
         Py_END_ALLOW_THREADS
     }
-    PyBuffer_Release(&source.buffer);
-    PyBuffer_Release(&target.buffer);
+    for (int i = 0; i < 4; i++) PyBuffer_Release(&all[i].buffer);
     return valid ? PyBool_FromLong(found) : PyErr_Format(PyExc_ValueError, "shapes or formats do not match");
 }

@@ -4,10 +4,16 @@ import numpy as np
 import pytest
 
 from weightcast.common.errors import InputError
-from weightcast.tensors import int4_tiles
+from weightcast.quantization.algorithms import quarter_steps
+from weightcast.quantization.algorithms.nearest import nearest
+from weightcast.quantization.packing.yalm_tiles import Tiles, from_tiles
+from weightcast.quantization.schemes import YALM_INT4
+from weightcast.quantization.steps import rounding_step
 from weightcast.tensors.compose import from_array
-from weightcast.tensors.int4_tiles import from_tiles, to_tiles
-from weightcast.tensors.quantize import rounding_step
+
+
+def to_tiles(matrix):
+    return Tiles(nearest(matrix, YALM_INT4))
 
 
 def awkward_matrix():
@@ -39,8 +45,8 @@ def test_every_weight_is_within_half_a_step_and_where_the_specification_says():
 def test_numpy_gives_the_bits_of_c(monkeypatch):
     tiles = to_tiles(from_array(awkward_matrix()))
     in_c = tiles.numpy()
-    assert int4_tiles._round_in_c
-    monkeypatch.setattr(int4_tiles, "_round_in_c", None)
+    assert quarter_steps._round_in_c
+    monkeypatch.setattr(quarter_steps, "_round_in_c", None)
     np.testing.assert_array_equal(tiles.numpy(), in_c)
 
 
@@ -64,6 +70,6 @@ def test_it_rounds_a_tenth_closer_than_q4_0():
 @pytest.mark.parametrize("in_c", [True, False])
 def test_weights_beyond_the_largest_scale_are_refused(monkeypatch, size, in_c):
     if not in_c:
-        monkeypatch.setattr(int4_tiles, "_round_in_c", None)
+        monkeypatch.setattr(quarter_steps, "_round_in_c", None)
     with pytest.raises(InputError, match=r"huge has .* --quant int8"):
         to_tiles(from_array(np.array([[size, -size]], np.float32), "huge")).numpy()

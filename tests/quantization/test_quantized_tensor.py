@@ -6,15 +6,17 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from weightcast.quantization.algorithms.nearest import nearest
+from weightcast.quantization.conversion import convert
+from weightcast.quantization.grid import FP4, FP8, INT8, UINT4, Codes, Grid
+from weightcast.quantization.packing.bit_fields import pack_fields, unpack_fields
+from weightcast.quantization.schemes import FP8_ROWS, FP8_TENSOR, MXFP4, NVFP4, SCHEMES
+from weightcast.quantization.steps import rounding_step
+from weightcast.quantization.views import as_quantized
 from weightcast.tensors import kernels
 from weightcast.tensors.compose import concat, from_array, split, stack
-from weightcast.tensors.dtypes import BF16, E4M3, E8M0, F16, F32, I8, I32, U8
+from weightcast.tensors.dtypes import BF16, E4M3, F16, F32, I32, U8
 from weightcast.tensors.measured import peak_of
-from weightcast.tensors.packing import pack_fields, unpack_fields
-from weightcast.tensors.quantize import to_fp8_blocks, to_fp8_static, to_nvfp4
-from weightcast.tensors.quantized import E2M1, Parts, Quantized
-from weightcast.tensors.quantized_views import parts_of, rounding_step
-from weightcast.tensors.regrid import round_like
 
 
 def matrix(dtype=F32, shape=(300, 1120), seed=0):
@@ -26,38 +28,28 @@ def matrix(dtype=F32, shape=(300, 1120), seed=0):
     return tensor
 
 
-def blank(shape, dtype):
-    return from_array(np.zeros(shape, dtype))
-
-
-def like(scheme, codes, scales, group, **more):
-    def make(source):
-        grid = (-(-source.rows // more.get("block_rows", 1)), -(-source.columns // group))
-        zeros = blank(grid, U8) if scheme == "gptq" else None
-        form = Parts(scheme, blank(source.shape, codes), blank(grid, scales), group, zeros=zeros, **more)
-        return round_like(form, source, peak_of([source]))
-
-    return make
-
-
 SHUFFLED = from_array(np.random.default_rng(0).permutation(1120) // 32)
-ROUNDERS = {
-    "fp8-block": to_fp8_blocks,
-    "fp8-static": lambda source: to_fp8_static(source, peak_of([source])),
-    "nvfp4": lambda source: to_nvfp4(source, peak_of([source])),
-    "like-gptq": like("gptq", U8, F16, 32, bits=4),
-    "like-act-order": like("gptq", U8, F16, 32, bits=3, order=SHUFFLED),
-    "like-int8": like("int8", I8, BF16, 1120),
-    "like-mxfp4": like("mxfp4", U8, E8M0, 32, bits=4, levels=E2M1),
-    "like-fp8-block": like("fp8-block", E4M3, BF16, 64, block_rows=32),
-    "like-fp8-static": like("fp8-static", E4M3, BF16, 1120, block_rows=300),
+GRIDS = {
+    "fp8-block": SCHEMES["fp8-block"].weights,
+    "fp8-static": FP8_TENSOR,
+    "nvfp4": NVFP4,
+    "gptq": Grid(UINT4, 1, 32, F16, U8),
+    "act-order": Grid(Codes(U8, 3), 1, 32, F16, U8),
+    "int8": Grid(INT8, scales=BF16),
+    "mxfp4": MXFP4,
+    "fp8-block-bf16": Grid(FP8, 32, 64, BF16),
+    "fp8-static-bf16": Grid(FP8, None, None, BF16),
 }
 
 
-@pytest.mark.parametrize("name", ROUNDERS)
+def on_grid(name, source):
+    return nearest(source, GRIDS[name], order=SHUFFLED if name == "act-order" else None)
+
+
+@pytest.mark.parametrize("name", GRIDS)
 def test_no_value_moves_by_more_than_half_a_step(name):
     source = matrix()
-    rounded = Quantized(ROUNDERS[name](source))
+    rounded = on_grid(name, source)
     values, step = rounded.numpy(), rounding_step(rounded).numpy()
     error = np.abs(values - source.numpy())
     assert (error <= 0.5001 * step).all()
@@ -66,29 +58,55 @@ def test_no_value_moves_by_more_than_half_a_step(name):
     np.testing.assert_array_equal(rounded[100:270, 37:1001].numpy(), values[100:270, 37:1001])
 
 
-@pytest.mark.parametrize("name", ROUNDERS)
-def test_parts_survive_slicing_and_joining_between_groups(name):
-    whole = Quantized(ROUNDERS[name](matrix()))
+@pytest.mark.parametrize("name", GRIDS)
+def test_codes_survive_slicing_and_joining_between_groups(name):
+    whole = on_grid(name, matrix())
     halves = split(whole, [512, 608], axis=1)
     views = [whole[7:200, 128:640], concat([whole[150:], whole[:20]]).take([9, 160, 3]), stack([whole, whole])[1]]
-    if whole.parts.scales.columns > 1 and not whole.parts.order:
+    if whole.scales.columns > 1 and not whole.order:
         views.append(concat(halves, axis=1))
-        assert parts_of(whole[:, 5:]) is None
+        assert as_quantized(whole[:, 5:]) is None
     for view in views:
-        np.testing.assert_array_equal(Quantized(parts_of(view)).numpy(), view.numpy())
+        np.testing.assert_array_equal(as_quantized(view).numpy(), view.numpy())
     for lost in (whole.astype(BF16), whole.T, whole.map(np.negative), concat([whole, matrix()])):
-        assert parts_of(lost) is None
+        assert as_quantized(lost) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "finer"),
+    [
+        ("gptq", Grid(UINT4, 1, 8)),
+        ("int8", Grid(INT8, 1, 160)),
+        ("fp8-static", FP8_ROWS),
+        ("fp8-block", Grid(FP8, 1, 32)),
+    ],
+)
+def test_a_conversion_to_smaller_blocks_keeps_every_value(name, finer):
+    whole = on_grid(name, matrix())
+    converted = convert(whole, finer)
+    assert converted.scales.shape == (300, 1120 // (finer.columns or 1120))
+    np.testing.assert_array_equal(converted.numpy(), whole.numpy())
+
+
+def test_a_conversion_that_would_change_a_value_is_none():
+    one_scale, another = on_grid("fp8-static", matrix()), on_grid("fp8-static", matrix(seed=1))
+    assert convert(as_quantized(concat([one_scale, one_scale])), FP8_TENSOR).scales.shape == (1, 1)
+    assert convert(as_quantized(concat([one_scale, another])), FP8_TENSOR) is None
+    assert convert(as_quantized(concat([on_grid("nvfp4", matrix(seed=n)) for n in (0, 1)])), NVFP4) is None
+    assert convert(on_grid("fp8-block", matrix()), FP8_ROWS) is None
+    assert convert(on_grid("gptq", matrix()), Grid(UINT4, 1, 64)) is None
+    assert convert(on_grid("mxfp4", matrix()), Grid(UINT4, 1, 32)) is None
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
 def test_fp8_blocks_with_ragged_edges(dtype):
     source = matrix(dtype)
-    parts, values = to_fp8_blocks(source), source.numpy(F32)
+    rounded, values = on_grid("fp8-block", source), source.numpy(F32)
     padded = np.pad(np.abs(values), ((0, 84), (0, 32)))
     scales = padded.reshape(3, 128, 9, 128).max(axis=(1, 3)) / np.float32(448)
-    np.testing.assert_array_equal(parts.scales.numpy(), scales)
+    np.testing.assert_array_equal(rounded.scales.numpy(), scales)
     codes = (values / np.kron(scales, np.ones((128, 128), F32))[:300, :1120]).astype(E4M3)
-    assert parts.codes.numpy().tobytes() == codes.tobytes()
+    assert rounded.codes.numpy().tobytes() == codes.tobytes()
 
 
 @pytest.mark.parametrize("path", kernels.PATHS)
@@ -109,7 +127,7 @@ def test_fp4_ties_go_to_even(path):
     packed = np.empty((3, 8), U8)
     kernels.nvfp4(source, 1.0, packed, path)
     codes = unpack_fields(from_array(packed), 4).numpy()
-    np.testing.assert_array_equal(E2M1.numpy()[codes], source.astype(ml_dtypes.float4_e2m1fn).astype(F32))
+    np.testing.assert_array_equal(FP4.levels.numpy()[codes], source.astype(ml_dtypes.float4_e2m1fn).astype(F32))
 
 
 @pytest.mark.parametrize("dtype", [U8, I32], ids=str)

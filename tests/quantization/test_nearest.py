@@ -1,17 +1,23 @@
-"""Quantising and dequantising recipes, against the same arithmetic on whole arrays."""
+"""Rounding to nearest, and dequantising, against the same arithmetic on whole arrays."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from weightcast.common.errors import InputError
+from weightcast.quantization.algorithms.nearest import nearest
+from weightcast.quantization.grid import FP8, Grid
+from weightcast.quantization.packing.bit_fields import pack_int4, unpack_int4
+from weightcast.quantization.quantized_tensor import QuantizedTensor
+from weightcast.quantization.schemes import SCHEMES as NAMED
+from weightcast.quantization.steps import rounding_step
 from weightcast.tensors import kernels
 from weightcast.tensors.compose import concat, from_array, split
 from weightcast.tensors.dtypes import BF16, E4M3, F16, F32, F64, I8
-from weightcast.tensors.quantize import dequantize, pack_int4, quantize, rounding_step, unpack_int4
 
-SCHEMES = [("int8", 64), ("int8", None), ("int4", 128), ("fp8", None), ("fp8", 100)]
+SCHEMES = [("int8", 64), ("int8", None), ("int4-group", 128), ("fp8", None), ("fp8", 100)]
 
 
 def weights(dtype=F32, shape=(14, 1100)):
@@ -27,29 +33,33 @@ def small_blocks(values):
     return tensor
 
 
+def rounded(matrix, scheme, group):
+    return nearest(matrix, replace(NAMED[scheme].weights, columns=group))
+
+
 def expected(values, scheme, group):
-    limit, floor = {"int8": (127, 2.0**-126), "int4": (7, 2.0**-126), "fp8": (448, 1 / (448 * 512))}[scheme]
+    limit, floor = {"int8": (127, 2.0**-126), "int4-group": (7, 2.0**-126), "fp8": (448, 1 / (448 * 512))}[scheme]
     groups = np.split(values.astype(F32), range(group, values.shape[1], group) if group else [], axis=1)
     scales = [np.maximum(np.abs(part).max(1, keepdims=True) / np.float32(limit), np.float32(floor)) for part in groups]
     quotients = np.hstack([part / scale for part, scale in zip(groups, scales, strict=True)])
     stored = quotients.astype(E4M3) if scheme == "fp8" else np.rint(quotients).astype(I8)
-    return stored, np.hstack(scales) if group else scales[0][:, 0]
+    return stored, np.hstack(scales)
 
 
 @pytest.mark.parametrize("dtype", [F32, F16, BF16, F64], ids=str)
 @pytest.mark.parametrize(("scheme", "group"), SCHEMES)
 def test_values_and_scales(scheme, group, dtype):
     source = weights(dtype)
-    values, scales = quantize(small_blocks(source), scheme, group)
+    found = rounded(small_blocks(source), scheme, group)
     wanted_values, wanted_scales = expected(source, scheme, group)
-    assert values.numpy().tobytes() == wanted_values.tobytes()
-    np.testing.assert_array_equal(scales.numpy(), wanted_scales, strict=True)
+    assert found.codes.numpy().tobytes() == wanted_values.tobytes()
+    np.testing.assert_array_equal(found.scales.numpy(), wanted_scales, strict=True)
 
 
 @pytest.mark.parametrize(("scheme", "group"), SCHEMES)
 def test_a_slice_keeps_the_scales_of_the_whole_row(scheme, group):
-    values, scales = quantize(small_blocks(weights()), scheme, group)
-    restored = dequantize(values, scales, group)
+    restored = rounded(small_blocks(weights()), scheme, group)
+    values = restored.codes
     for tensor, (left, right) in itertools.product([values, restored], [(0, 550), (130, 135), (256, 512), (99, 1100)]):
         assert tensor[5:12, left:right].numpy().tobytes() == tensor.numpy()[5:12, left:right].tobytes()
 
@@ -98,7 +108,7 @@ def test_blocks_of_rows_share_a_scale():
     values = weights().astype(E4M3)
     scales = np.random.default_rng(1).random((3, 9), F32)
     wanted = values.astype(F32) * np.kron(scales, np.ones((5, 128), F32))[:14, :1100]
-    restored = dequantize(small_blocks(values), from_array(scales), 128, rows=5)
+    restored = QuantizedTensor(Grid(FP8, 5, 128), small_blocks(values), from_array(scales))
     np.testing.assert_array_equal(restored.numpy(), wanted)
     np.testing.assert_array_equal(restored[4:11, 120:700].numpy(), wanted[4:11, 120:700])
 
@@ -110,7 +120,7 @@ def test_the_rounding_step_is_a_tight_bound_that_follows_its_element(scheme, gro
         return concat([right, from_array(np.ones((2, 550), F32)), left]).take(range(29, -1, -1)).T
 
     source = from_array(weights())
-    restored = shuffled(dequantize(*quantize(source, scheme, group), group))
+    restored = shuffled(rounded(source, scheme, group))
     error, step = np.abs(restored.numpy() - shuffled(source).numpy()), rounding_step(restored).numpy()
     assert (error <= 0.5001 * step).all()
     assert (error > 0.49 * step).any()
@@ -119,6 +129,6 @@ def test_the_rounding_step_is_a_tight_bound_that_follows_its_element(scheme, gro
 
 
 def test_a_computed_infinity_is_refused():
-    _, scales = quantize(from_array(weights(), "Tensor w").map(lambda x: x + np.inf), "int8", 64)
+    scales = rounded(from_array(weights(), "Tensor w").map(lambda x: x + np.inf), "int8", 64).scales
     with pytest.raises(InputError, match="Tensor w holds infinity"):
         scales.numpy()

@@ -1,0 +1,1 @@
+"""Ways to choose the scales and codes of a matrix on a grid."""

@@ -1,0 +1,1 @@
+"""The bytes of codes and scales, in both directions. Nothing here rounds."""

@@ -1,0 +1,121 @@
+"""The quantisation schemes by name. No other code compares a name: it asks a scheme's grids about their form.
+
+The GPUs are those of TensorRT-LLM's hardware support matrix and of its engine builder, in release 1.3.0rc3.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, replace
+
+from ..tensors.dtypes import E8M0, F16, F32, I8, U8
+from .grid import FP4, FP8, INT4, INT8, UINT4, Codes, Grid
+
+
+@dataclass(frozen=True)
+class Scheme:
+    name: str
+    weights: Grid
+    """For a scheme that is only read, the usual grid. A quantised tensor knows its own."""
+    activations: Grid | None = None
+    """What a GPU rounds a matrix's input to. None if the input stays in 16 bits."""
+    targets: tuple[str, ...] = ()
+    """Those whose `--quant` offers it."""
+    algorithm: str | None = None
+    """Its `quant_algo` in ModelOpt and TensorRT-LLM."""
+    by_builder: bool = False
+    """Whether weights are stored as floats, for trtllm-build to round."""
+    serve_gpus: tuple[str, ...] = ()
+    """The generations on which TensorRT-LLM's PyTorch backend serves a Hugging Face folder in this scheme."""
+    engine_gpus: tuple[str, ...] = ()
+    """Those for which trtllm-build makes an engine from a checkpoint in this scheme."""
+
+    @property
+    def needs_data(self) -> bool:
+        """Whether the scale of its activations must be calibrated."""
+        return self.activations is not None and self.activations.has_tensor_scale
+
+    def __str__(self) -> str:
+        return self.name
+
+
+FP8_ROWS = Grid(FP8, least_scale=1 / (448 * 512))  # TensorRT-LLM's floor
+FP8_TENSOR = Grid(FP8, rows=None)
+NVFP4 = Grid(FP4, columns=16, scales=FP8_TENSOR)
+MXFP4 = Grid(FP4, columns=32, scales=E8M0)
+_GPTQ = Grid(UINT4, columns=128, scales=F16, zeros=U8)
+YALM_INT4 = Grid(UINT4, columns=32, zeros=F32, least_scale=2.0**-26)
+Q4_0, Q5_0, Q8_0 = (Grid(Codes(I8, bits), columns=32, scales=F16, signed_scales=True) for bits in (4, 5, 8))
+_K_SCALES = Grid(Codes(U8, 6), columns=8, scales=F16)
+Q4_K, Q5_K = (Grid(Codes(U8, bits), columns=32, scales=_K_SCALES, minimums=_K_SCALES) for bits in (4, 5))
+Q6_K = Grid(Codes(I8, 6), columns=16, scales=Grid(INT8, columns=16, scales=F16, signed_scales=True), signed_scales=True)
+
+_GPU_TARGETS = ("hf", "trtllm")
+_BEFORE_BLACKWELL = ("ampere", "ada", "hopper")
+_BLACKWELL = ("blackwell", "rtx-blackwell")
+_WITH_FP8 = ("ada", "hopper", *_BLACKWELL)
+
+SCHEMES = {
+    scheme.name: scheme
+    for scheme in (
+        Scheme(
+            "fp8",
+            FP8_ROWS,
+            FP8_ROWS,
+            _GPU_TARGETS,
+            "FP8_PER_CHANNEL_PER_TOKEN",
+            serve_gpus=("hopper",),
+            engine_gpus=("ada", "hopper"),
+        ),
+        Scheme(
+            "fp8-block",
+            Grid(FP8, 128, 128),
+            replace(FP8_ROWS, columns=128),
+            ("hf",),
+            serve_gpus=("hopper", "blackwell"),
+        ),
+        Scheme("fp8-static", FP8_TENSOR, FP8_TENSOR, _GPU_TARGETS, "FP8", serve_gpus=_WITH_FP8, engine_gpus=_WITH_FP8),
+        Scheme("nvfp4", NVFP4, NVFP4, _GPU_TARGETS, "NVFP4", serve_gpus=_BLACKWELL, engine_gpus=_BLACKWELL),
+        Scheme("mxfp4", MXFP4, serve_gpus=("hopper", *_BLACKWELL)),
+        Scheme(
+            "int4-group",
+            Grid(INT4, columns=128, least_scale=2.0**-126),
+            targets=("trtllm",),
+            algorithm="W4A16_AWQ",
+            engine_gpus=_BEFORE_BLACKWELL,
+        ),
+        Scheme("int8-wo", Grid(INT8), None, ("trtllm",), "W8A16", by_builder=True, engine_gpus=_BEFORE_BLACKWELL),
+        Scheme("int4-wo", Grid(INT4), None, ("trtllm",), "W4A16", by_builder=True, engine_gpus=_BEFORE_BLACKWELL),
+        Scheme("gptq", _GPTQ, engine_gpus=_BEFORE_BLACKWELL),
+        Scheme("awq", _GPTQ, engine_gpus=_BEFORE_BLACKWELL),
+        Scheme("bnb-4bit", Grid(FP4, columns=64)),
+        Scheme("bnb-int8", Grid(INT8)),
+        Scheme("int8", Grid(INT8, columns=64, least_scale=2.0**-126), targets=("yalm",)),
+        Scheme("int4", YALM_INT4, targets=("yalm",)),
+        Scheme("q8_0", Q8_0, targets=("gguf",)),
+        Scheme("q4_0", Q4_0, targets=("gguf",)),
+        Scheme("q5_0", Q5_0),
+        Scheme("q4_k", Q4_K),
+        Scheme("q5_k", Q5_K),
+        Scheme("q6_k", Q6_K),
+    )
+}
+UNNAMED = Scheme("quantised", Grid(INT8))
+"""That of quantised scales, and of what an algorithm has just rounded."""
+
+
+def offered_by(target: str) -> tuple[str, ...]:
+    return tuple(name for name, scheme in SCHEMES.items() if target in scheme.targets)
+
+
+@functools.cache
+def weights_only(scheme: Scheme) -> Scheme:
+    """The scheme for a source that leaves its activations in 16 bits."""
+    return replace(scheme, activations=None)
+
+
+def fp8_scheme(grid: Grid) -> Scheme:
+    """The scheme of FP8 weights, by what shares a scale."""
+    if grid.is_per_tensor:
+        return SCHEMES["fp8-static"]
+    return SCHEMES["fp8" if grid.is_per_row else "fp8-block"]
