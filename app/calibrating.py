@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from ..canonical.model import Model
+from ..canonical.model import DecoderModel, Model
 from ..common.coded import Coded
 from ..exporters.base import Options
 from ..exporters.schemes import QuantOptions
@@ -37,19 +37,19 @@ class Measuring:
         """For the manifest."""
         self.warnings: list[str] = []
         self._calibration: Calibration | None = None
-        if isinstance(options, QuantOptions) and options.calibrate and model.is_modelled:
-            self._read(options.calibrate, options.calibrate_tokens)
+        if isinstance(options, QuantOptions) and options.calibrate and isinstance(model, DecoderModel):
+            self._read(model, options.calibrate, options.calibrate_tokens)
 
-    def _read(self, source: str | tuple[Any, ...], most_tokens: int) -> None:
+    def _read(self, model: DecoderModel, source: str | tuple[Any, ...], most_tokens: int) -> None:
         from ..calibration import Calibration
         from ..calibration.sample import read_sample
         from ..engines.user_text import UserText
 
         text = UserText(source, "--calibrate")
-        sample = read_sample(text, self.model, most_tokens)
-        self._calibration = Calibration(self.model, sample)
+        sample = read_sample(text, model, most_tokens)
+        self._calibration = Calibration(model, sample)
         ranges = Ranges(self._calibration.ranges)
-        self.model = replace(self.model, quantization=replace(self.model.quantization, ranges=ranges))
+        self.model = replace(model, quantization=replace(model.quantization, ranges=ranges))
         self.chosen = {"calibration": {"sha256": sample.sha256, "tokens": sample.tokens}}
         if not isinstance(source, str):
             self.chosen["calibrate"] = None  # The user's texts are not for publishing.

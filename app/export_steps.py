@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from msgspec import structs
 
 from ..canonical.model import Model
 from ..common.coded import Coded
 from ..common.errors import VerificationError
-from ..exporters.base import Exporter, Options
+from ..exporters.base import AnyExporter, Options
 from ..jobs.destinations import destination_for
 from ..jobs.destinations.base import Destination
 from ..jobs.writer import Progress, write
@@ -39,7 +39,7 @@ HALF_PUBLISHED = "A job was killed while it published this output. A real run fi
 class Request:
     """What `export` was asked for, checked as far as that needs no model."""
 
-    exporter: Exporter[Any]
+    exporter: AnyExporter
     options: Options
     destination: Destination
     dropped: tuple[str, ...]

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..canonical.config import Config
 from ..canonical.features import features_of
-from ..canonical.model import Model
+from ..canonical.model import DecoderModel, Model
 from ..canonical.parts.attention import Attention
 from ..canonical.parts.experts import Experts
 from ..canonical.parts.latent_attention import LatentAttention
@@ -96,7 +96,7 @@ def inspect(
     model = as_model(source, tokenizer, lora, overrides, config, stream=True)
     weights, architecture = summarize(model), _architecture(model)
     stated = model.checkpoint.config if model.checkpoint else {}
-    if model.is_modelled:
+    if isinstance(model, DecoderModel):
         sizes, features, tied = _sizes(model.config), tuple(features_of(model.config)), model.config.head.tied
     else:
         sizes = {name: stated_count(stated, *keys) for name, keys in _STATED_SIZES.items()}
@@ -126,7 +126,7 @@ def _architecture(model: Model) -> str | None:
     stated = model.checkpoint.config.get("architectures") if model.checkpoint else None
     if isinstance(stated, list) and stated:
         return str(stated[0])
-    family = family_named(model.family) if model.is_modelled else None
+    family = family_named(model.family) if isinstance(model, DecoderModel) else None
     return family.architecture if family else None
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..canonical.model import Model, Origin
+from ..canonical.model import DecoderModel, Model, Origin
 from ..canonical.tokenizer import Tokenizer
 from ..common.errors import InputError, listing
 from ..common.fields import Fields
@@ -61,7 +61,7 @@ def load(
         inputs["tokenizer"] = locate(tokenizer, stream)
     if tokenizer is not None:
         model = _with_tokenizer(model, _tokenizer(inputs.get("tokenizer", tokenizer)))
-    elif model.is_modelled and model.tokenizer and not model.generation.stop_ids:
+    elif isinstance(model, DecoderModel) and model.tokenizer and not model.generation.stop_ids:
         model = _with_tokenizer(model, model.tokenizer)
     addresses = {role: location.address for role, location in inputs.items() if " " not in role}
     files = {role: location.opened for role, location in inputs.items()}

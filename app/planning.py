@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from ..canonical.features import FEATURES, droppable, without
-from ..canonical.model import Model
+from ..canonical.model import DecoderModel, Model
 from ..common.coded import Coded
 from ..common.errors import InputError, UnsupportedError, listing, suggestion
-from ..exporters.base import Exporter, Options
+from ..exporters.base import AnyExporter, Options
 from ..exporters.travel import refuse_linked_text, with_source_files
 from ..exporters.unused import refuse_unused
 from ..readers.hf.text_model import lacks_other_parts, text_model_of
@@ -27,7 +27,7 @@ from .text_settings import stopping_at_end_token, text_warnings
 _SUFFIXES = (".gguf", ".ggml", ".yalm", ".onnx", ".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".engine", ".zip")
 
 
-def parse_options(exporter: Exporter[Any], given: Mapping[str, Any]) -> Options:
+def parse_options(exporter: AnyExporter, given: Mapping[str, Any]) -> Options:
     """Check values from flags, keywords or a recipe against what the target declares. None means the default."""
     declared = {field.name: field.metadata for field in dataclasses.fields(exporter.options)}
     values = {}
@@ -63,7 +63,7 @@ def feature_names(drop: Iterable[str]) -> tuple[str, ...]:
 def drop_features(model: Model, names: Iterable[str]) -> Model:
     """The model without these features, and with a warning for each that it had."""
     for name in names:
-        model.require_modelled()
+        model = model.as_decoder()
         config = without(model.config, name)
         if config != model.config:
             kept = {key: model[key] for key in config.shapes()}
@@ -85,12 +85,15 @@ class Planned(NamedTuple):
     warnings: list[str]
 
 
-def plan_export(model: Model, exporter: Exporter[Any], options: Options, name: str) -> Planned:
+def plan_export(model: Model, exporter: AnyExporter, options: Options, name: str) -> Planned:
     """Every check that needs neither weights nor a destination, and then the plan."""
     if options.modalities == "text" or (exporter.by_name and not options.modalities and lacks_other_parts(model)):
         model = text_model_of(model)
+    with _advising(model, exporter):
+        model = exporter.narrow(model)
     model = stopping_at_end_token(exporter.prepare(model, options))
-    caveats = judge(model, exporter, options)
+    with _advising(model, exporter):
+        caveats = exporter.judge(model, options)
     warnings = [*model.warnings, *caveats, *vocabulary_warnings(model)]
     plan = exporter.plan(model, options, name)
     if exporter.suffix is None:
@@ -110,10 +113,11 @@ def _without_local_paths(file: OutputFile) -> OutputFile:
     return file
 
 
-def judge(model: Model, exporter: Exporter[Any], options: Options) -> list[str]:
-    """The target's caveats. Its refusal gains the names of the targets that take the model."""
+@contextmanager
+def _advising(model: Model, exporter: AnyExporter) -> Iterator[None]:
+    """Add the ways out to a target's refusal: a feature to drop, and the targets that take the model."""
     try:
-        return exporter.judge(model, options)
+        yield
     except UnsupportedError as error:
         able = [target for target in registry.targets() if _takes(registry.exporter(target), model)]
         if exporter.name in able:
@@ -123,7 +127,7 @@ def judge(model: Model, exporter: Exporter[Any], options: Options) -> list[str]:
         raise UnsupportedError(f"{error}{advice}{others}") from None
 
 
-def _drop_advice(model: Model, exporter: Exporter[Any]) -> str:
+def _drop_advice(model: Model, exporter: AnyExporter) -> str:
     """Names a feature without which the target takes the model, having tried that."""
     for name in droppable():
         with suppress(InputError):
@@ -132,7 +136,7 @@ def _drop_advice(model: Model, exporter: Exporter[Any]) -> str:
     return ""
 
 
-def _takes(exporter: Exporter[Any], model: Model) -> bool:
+def _takes(exporter: AnyExporter, model: Model) -> bool:
     try:
         exporter.judge(model, exporter.options())
     except InputError:
@@ -142,7 +146,7 @@ def _takes(exporter: Exporter[Any], model: Model) -> bool:
 
 def vocabulary_warnings(model: Model) -> list[str]:
     """Report the tokens that have no embedding row. No model can do without its start and stop tokens."""
-    if not model.is_modelled:
+    if not isinstance(model, DecoderModel):
         return []
     rows, generation, tokenizer = model.config.vocab_size, model.generation, model.tokenizer
     beyond = tokenizer.ids_beyond(rows) if tokenizer else {}
@@ -157,7 +161,7 @@ def vocabulary_warnings(model: Model) -> list[str]:
     return [Coded("tokens-without-rows", message)] if beyond else []
 
 
-def suffix_warnings(name: str, exporter: Exporter[Any]) -> list[str]:
+def suffix_warnings(name: str, exporter: AnyExporter) -> list[str]:
     """People and programs take a file for what its name says."""
     suffix = PurePath(name).suffix.lower()
     if suffix == exporter.suffix or suffix not in _SUFFIXES:

@@ -11,7 +11,7 @@ from ..common.errors import InputError, suggestion
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
-    from ..exporters.base import Exporter
+    from ..exporters.base import AnyExporter
     from ..readers.base import Reader
 
 TARGETS = ("trtllm", "opennmt", "yalm", "onnx", "hf", "gguf")
@@ -33,14 +33,14 @@ def targets() -> list[str]:
     return list(dict.fromkeys([*TARGETS, *_added("weightcast.exporters")]))
 
 
-def exporter(target: str) -> Exporter[Any]:
+def exporter(target: str) -> AnyExporter:
     if target in (*TARGETS, *ADAPTER_TARGETS):
         found = importlib.import_module(f"..exporters.{target.replace('-', '_')}", __package__).EXPORTER
     elif entry := _added("weightcast.exporters").get(target):
         found = _load(entry)
     else:
         raise InputError(f"There is no target {target}. {suggestion(target, [*targets(), *ADAPTER_TARGETS])}")
-    return cast("Exporter[Any]", found)
+    return cast("AnyExporter", found)
 
 
 def _added(group: str) -> dict[str, EntryPoint]:

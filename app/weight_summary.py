@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ..canonical.checkpoint import Checkpoint, original_dtype
-from ..canonical.model import Model
+from ..canonical.model import DecoderModel, Model
 from ..canonical.parts.experts import Experts
 from ..common.errors import InputError
 from ..common.fields import Fields
@@ -173,7 +173,7 @@ def _parts_of_model(weights: Mapping[str, Tensor]) -> Counter[str]:
 
 def _idle_parameters(model: Model, weights: Folded) -> int:
     """Those of the experts that a token is not routed to."""
-    if model.is_modelled:
+    if isinstance(model, DecoderModel):
         shares = [1 - each.active / each.count for each in model.config.find_all(Experts)]
         share = shares[0] if shares else 0.0
     else:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from ..canonical.model import Model
+from ..canonical.model import DecoderModel
 from ..version import __version__
 from .checkpoints import Checkpoints, Reached
 from .layers import embed, measure_layer
@@ -20,7 +20,7 @@ Progress = Callable[[int, int], None]
 class Calibration:
     """It goes layer by layer over the whole sample, so memory follows one layer and the sample, never the model."""
 
-    def __init__(self, model: Model, sample: Sample) -> None:
+    def __init__(self, model: DecoderModel, sample: Sample) -> None:
         self._model, self.sample = model, sample
         self._ranges: Mapping[str, float] | None = None
         self.resumed_after = 0

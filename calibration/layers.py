@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from ..canonical.model import Model
+from ..canonical.model import DecoderModel
 from ..canonical.parts.attention import Attention
 from ..canonical.parts.tensor_spec import TensorSpec
 from ..common.errors import InputError
@@ -27,7 +27,7 @@ KEEP_BYTES = 1 << 30
 _HIDDEN, _LAYER_INPUTS = "hidden", "layer_inputs"
 
 
-def embed(model: Model, sequences: Sequence[Sequence[int]]) -> dict[str, Array]:
+def embed(model: DecoderModel, sequences: Sequence[Sequence[int]]) -> dict[str, Array]:
     """What enters the first layer, for all the sequences end to end."""
     weights, arrays = Weights(model, 0, None), dict[str, Array]()
     total = sum(map(len, sequences))
@@ -40,7 +40,7 @@ def embed(model: Model, sequences: Sequence[Sequence[int]]) -> dict[str, Array]:
 
 
 def measure_layer(
-    model: Model, index: int, sequences: Sequence[Sequence[int]], arrays: dict[str, Array], threads: int
+    model: DecoderModel, index: int, sequences: Sequence[Sequence[int]], arrays: dict[str, Array], threads: int
 ) -> dict[str, float]:
     """Advance `arrays` by one layer, and return that layer's ranges."""
     specs = [spec for spec in model.config.tensors() if spec.layer == index]
@@ -94,7 +94,7 @@ class _Peaks:
 
 
 class _MeasuringWeights(Weights):
-    def __init__(self, model: Model, specs: Sequence[TensorSpec], peaks: _Peaks) -> None:
+    def __init__(self, model: DecoderModel, specs: Sequence[TensorSpec], peaks: _Peaks) -> None:
         super().__init__(model, 0, None)
         self._keeps = sum(math.prod(spec.shape) for spec in specs) * F32.itemsize <= KEEP_BYTES
         self._peaks, self._reading = peaks, threading.Lock()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..canonical.model import Model
+from ..canonical.model import DecoderModel
 from ..common.errors import InputError
 from ..engines.user_text import UserText
 
@@ -20,7 +20,7 @@ class Sample:
         return sum(map(len, self.sequences))
 
 
-def read_sample(text: UserText, model: Model, most_tokens: int) -> Sample:
+def read_sample(text: UserText, model: DecoderModel, most_tokens: int) -> Sample:
     sequences, room = [], most_tokens
     for ids in text.sequences(model.require_tokenizer(text.flag), model.config.context):
         sequences.append(ids[:room])

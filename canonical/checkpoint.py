@@ -7,9 +7,8 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
-from ..common.errors import UnsupportedError
 from ..tensors.dtypes import BF16, F16, F32, F64, U8, DType
 from ..tensors.reading import Readable
 from ..tensors.tensor import Tensor
@@ -80,24 +79,3 @@ class Checkpoint:
             if dtype in WIDE_FLOATS and (name.endswith(".weight") or not _SCALES.search(name.rpartition(".")[2])):
                 sizes[dtype] += tensor.size
         return sizes.most_common(1)[0][0]
-
-
-class Unmodelled:
-    """Stands for the `Config` of a model that is known by name only. Whatever asks about its arithmetic is refused."""
-
-    def __init__(self, model_type: str | None, reason: str) -> None:
-        self._model_type, self._reason = model_type, reason
-
-    def __str__(self) -> str:
-        return self._reason
-
-    def refuse(self) -> NoReturn:
-        raise UnsupportedError(
-            f"{self._reason} This {self._model_type or 'model'} checkpoint is therefore known by name only: "
-            "`weightcast export hf` takes it as it is."
-        )
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        self.refuse()

@@ -9,11 +9,11 @@ import numpy as np
 from ..tensors.dtypes import F32, F64, Array
 from ..tensors.tensor import Tensor
 from . import rewrite
-from .model import Model
+from .model import DecoderModel
 from .parts.norm import Norm
 
 
-def fold_embedding_norm(model: Model) -> Model:
+def fold_embedding_norm(model: DecoderModel) -> DecoderModel:
     """Without learned positions the norm sees one row of the table at a time. Folding it unties the head."""
     embedding = model.config.embedding
     if embedding.norm is None or embedding.learned_positions:

@@ -1,22 +1,20 @@
-"""The canonical model: a config, exactly the lazy tensors that it implies, and what is known about its text.
-
-A Hugging Face model that no family describes is a `Model` too, known by name only: see `Model.by_name`.
-"""
+"""A model as a reader gives it: lazy tensors, what they mean, and what is known about its text."""
 
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
-from ..common.errors import InputError, listing
+from ..common.errors import InputError, UnsupportedError, listing
 from ..tensors.dtypes import FLOATS, DType
 from ..tensors.tensor import Tensor
-from .checkpoint import Checkpoint, Unmodelled
+from .checkpoint import Checkpoint
 from .config import Config
 from .generation import Generation
 from .quantization import Quantization
@@ -46,12 +44,11 @@ class Origin:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Model:
-    """A lazy model. Making one reads no weights."""
+class Model(ABC):
+    """A lazy model: a `DecoderModel` or a `ByNameModel`. Making one reads no weights."""
 
-    config: Config
     tensors: Mapping[str, Tensor]
-    """By the names of `Config.shapes`, as the source stores them: never rounded."""
+    """In the types that the source stores: never rounded."""
     layout: str
     """The kind of checkpoint that it was read from."""
     family: str | None = None
@@ -72,39 +69,81 @@ class Model:
     folder: Any = None
     """The `storage.Location` of the source's folder, from which licences and other files travel."""
     quantization: Quantization = field(default_factory=Quantization)
-    _checked: tuple[Config, Mapping[str, Tensor]] | None = None
-    """What `replace` need not check again, which is slow for a large mixture."""
 
-    @classmethod
-    def by_name(cls, checkpoint: Checkpoint, reason: str) -> Model:
-        """A model whose `tensors` are the checkpoint's, and whose `config` refuses every question with `reason`."""
-        stated = checkpoint.config.get("model_type")
-        model_type = stated if isinstance(stated, str) else None
-        config = cast(Config, Unmodelled(model_type, reason))
-        return cls(config, checkpoint.tensors, "hf", model_type, checkpoint=checkpoint)
+    depth: ClassVar[str]
+    """What reports call this kind of model."""
 
-    @property
-    def is_modelled(self) -> bool:
-        return not isinstance(self.config, Unmodelled)
-
-    @property
-    def depth(self) -> str:
-        return "modelled" if self.is_modelled else "by name"
+    @abstractmethod
+    def as_decoder(self) -> DecoderModel:
+        """This model, for work that needs its arithmetic. Raises UnsupportedError if it is known by name only."""
 
     @property
     def as_stored(self) -> Checkpoint | None:
         """The checkpoint, unless the model has been rewritten since it was read."""
+        return self.checkpoint
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.tensors[name]
+
+    def __repr__(self) -> str:
+        return f"<Model {self.family or 'decoder'} from {self.layout}, {self.parameters:,} parameters>"
+
+    @property
+    def parameters(self) -> int:
+        return sum(tensor.size for tensor in self.tensors.values())
+
+    @property
+    def dtype(self) -> DType:
+        """The dtype of most parameters, as the source has them."""
+        if self.trained_dtype is not None:
+            return self.trained_dtype
+        if self.source_dtype is not None:
+            return self.source_dtype
+        return self._stored_dtype
+
+    @property
+    @abstractmethod
+    def _stored_dtype(self) -> DType: ...
+
+    def require_tokenizer(self, target: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise InputError(f"{target} needs a tokenizer, and the source has none. Give one with --tokenizer PATH.")
+        return self.tokenizer
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class DecoderModel(Model):
+    """The canonical model: a config, and exactly the tensors that it implies, by the names of `Config.shapes`."""
+
+    depth = "modelled"
+    config: Config
+    _checked: tuple[Config, Mapping[str, Tensor]] | None = None
+    """What `replace` need not check again, which is slow for a large mixture."""
+
+    def as_decoder(self) -> DecoderModel:
+        return self
+
+    @property
+    def as_stored(self) -> Checkpoint | None:
         reading = self.checkpoint.reading if self.checkpoint else None
         is_rewritten = reading and (reading.tensors is not self.tensors or reading.config != self.config)
         return None if is_rewritten else self.checkpoint
 
-    def require_modelled(self) -> None:
-        if isinstance(self.config, Unmodelled):
-            self.config.refuse()
+    @property
+    def head(self) -> Tensor:
+        """The output matrix, which is the embedding if they are tied."""
+        return self["embed.weight" if self.config.head.tied else "head.weight"]
+
+    @cached_property
+    def _stored_dtype(self) -> DType:
+        sizes: Counter[DType] = Counter()
+        for (dtype, shape), count in Counter(map(attrgetter("dtype", "shape"), self.tensors.values())).items():
+            sizes[dtype] += count * math.prod(shape)
+        return sizes.most_common(1)[0][0]
 
     def __post_init__(self) -> None:
         is_checked = self._checked and self._checked[0] is self.config and self._checked[1] is self.tensors
-        if self.is_modelled and not is_checked:
+        if not is_checked:
             self._check_tensors()
             object.__setattr__(self, "_checked", (self.config, self.tensors))
 
@@ -145,40 +184,32 @@ class Model:
                     "Export from the unquantised model."
                 )
 
-    def __getitem__(self, name: str) -> Tensor:
-        return self.tensors[name]
 
-    def __repr__(self) -> str:
-        return f"<Model {self.family or 'decoder'} from {self.layout}, {self.parameters:,} parameters>"
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class ByNameModel(Model):
+    """A Hugging Face model that no family describes. Its tensors are its checkpoint's."""
+
+    depth = "by name"
+    checkpoint: Checkpoint = field()
+    reason: str
+    """Why no family reads it."""
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, reason: str) -> ByNameModel:
+        stated = checkpoint.config.get("model_type")
+        model_type = stated if isinstance(stated, str) else None
+        return cls(checkpoint.tensors, "hf", model_type, checkpoint=checkpoint, reason=reason)
+
+    def as_decoder(self) -> NoReturn:
+        raise self.refusal()
+
+    def refusal(self) -> UnsupportedError:
+        """The error for work that needs the model's arithmetic."""
+        return UnsupportedError(
+            f"{self.reason} This {self.family or 'model'} checkpoint is therefore known by name only: "
+            "`weightcast export hf` takes it as it is."
+        )
 
     @property
-    def head(self) -> Tensor:
-        """The output matrix, which is the embedding if they are tied."""
-        return self["embed.weight" if self.config.head.tied else "head.weight"]
-
-    @property
-    def parameters(self) -> int:
-        return sum(tensor.size for tensor in self.tensors.values())
-
-    @property
-    def dtype(self) -> DType:
-        """The dtype of most parameters, as the source has them."""
-        if self.trained_dtype is not None:
-            return self.trained_dtype
-        if self.source_dtype is not None:
-            return self.source_dtype
-        if self.checkpoint and not self.is_modelled:
-            return self.checkpoint.dtype
-        return self._commonest_dtype
-
-    @cached_property
-    def _commonest_dtype(self) -> DType:
-        sizes: Counter[DType] = Counter()
-        for (dtype, shape), count in Counter(map(attrgetter("dtype", "shape"), self.tensors.values())).items():
-            sizes[dtype] += count * math.prod(shape)
-        return sizes.most_common(1)[0][0]
-
-    def require_tokenizer(self, target: str) -> Tokenizer:
-        if self.tokenizer is None:
-            raise InputError(f"{target} needs a tokenizer, and the source has none. Give one with --tokenizer PATH.")
-        return self.tokenizer
+    def _stored_dtype(self) -> DType:
+        return self.checkpoint.dtype

@@ -13,7 +13,7 @@ from ..tensors.compose import zeros
 from ..tensors.dtypes import F32, F64, Array
 from ..tensors.tensor import Tensor
 from .config import Config
-from .model import Model
+from .model import DecoderModel
 from .parts.attention import Attention
 from .parts.experts import Experts
 from .parts.layer import Sublayer
@@ -21,14 +21,14 @@ from .parts.mlp import Mlp
 from .parts.norm import Norm
 
 
-def untie(model: Model) -> Model:
+def untie(model: DecoderModel) -> DecoderModel:
     """Give the head a name of its own. It stays the same tensor as the embedding."""
     if not model.config.head.tied:
         return model
     return _rebuilt(model, model.config.with_head(tied=False), {"head.weight": model.head})
 
 
-def with_norm_offset(model: Model, offset: bool) -> Model:
+def with_norm_offset(model: DecoderModel, offset: bool) -> DecoderModel:
     """Store each norm's gain less 1, as Gemma does, or else whole."""
 
     def gainless_if_it_differs(norm: Norm) -> Norm:
@@ -42,11 +42,11 @@ def with_norm_offset(model: Model, offset: bool) -> Model:
     return _rebuilt(model, config, {name: model[name].map(lambda gain: gain + shift) for name in differing})
 
 
-def fold_norm_offset(model: Model) -> Model:
+def fold_norm_offset(model: DecoderModel) -> DecoderModel:
     return with_norm_offset(model, False)
 
 
-def fold_embedding_scale(model: Model) -> Model:
+def fold_embedding_scale(model: DecoderModel) -> DecoderModel:
     """Multiply the embedding by its scale. That unties the head, which is not scaled."""
     scale = model.config.embedding.scale
     if scale == 1:
@@ -55,7 +55,7 @@ def fold_embedding_scale(model: Model) -> Model:
     return _rebuilt(model, model.config.with_embedding(scale=1.0).with_head(tied=False), tensors)
 
 
-def fold_logit_scale(model: Model) -> Model:
+def fold_logit_scale(model: DecoderModel) -> DecoderModel:
     """Multiply the head by the scale on the logits. That unties it from the embedding."""
     scale = model.config.head.scale
     if scale == 1:
@@ -65,7 +65,7 @@ def fold_logit_scale(model: Model) -> Model:
     return _scaled(model, model.config.with_head(scale=1.0), factors)
 
 
-def fold_attention_scale(model: Model) -> Model:
+def fold_attention_scale(model: DecoderModel) -> DecoderModel:
     """Multiply q so that scores take the usual scale. A norm or a clamp on q, or scaled ALiBi, stands in the way."""
 
     def folds(attention: Attention) -> bool:
@@ -81,7 +81,7 @@ def fold_attention_scale(model: Model) -> Model:
     return _scaled(model, config.map_attention(lambda a: replace(a, scale=None) if folds(a) else a), factors)
 
 
-def fold_residual_scale(model: Model) -> Model:
+def fold_residual_scale(model: DecoderModel) -> DecoderModel:
     """Multiply each sublayer's last projections by its scale. An output norm stands in the way."""
 
     def folds(sublayer: Sublayer) -> bool:
@@ -98,7 +98,7 @@ def fold_residual_scale(model: Model) -> Model:
     return _scaled(model, config.map(Sublayer, lambda each: replace(each, scale=1.0) if folds(each) else each), factors)
 
 
-def with_whole_norms(model: Model, *, bias: bool) -> Model:
+def with_whole_norms(model: DecoderModel, *, bias: bool) -> DecoderModel:
     """Give gains of one to the norms that have none, and with `bias`, a bias of zero to each LayerNorm."""
     config = model.config.map(Norm, lambda n: replace(n, gain=True, bias=n.bias or (bias and n.kind == "layer")))
     if config == model.config:
@@ -110,7 +110,7 @@ def with_whole_norms(model: Model, *, bias: bool) -> Model:
     return _rebuilt(model, config, added)
 
 
-def fold_projections(model: Model) -> Model:
+def fold_projections(model: DecoderModel) -> DecoderModel:
     """Multiply OPT-350m's two projections into the embedding and the head, which unties them."""
     if model.config.embedding.projected_from is None:
         return model
@@ -122,8 +122,8 @@ def fold_projections(model: Model) -> Model:
 
 
 def with_zero_biases(
-    model: Model, *, qkv: bool = False, out: bool = False, mlp: bool = False, head: bool = False
-) -> Model:
+    model: DecoderModel, *, qkv: bool = False, out: bool = False, mlp: bool = False, head: bool = False
+) -> DecoderModel:
     """Add zeros for those of the chosen biases that the model lacks."""
     config = model.config.map_attention(lambda a: replace(a, qkv_bias=a.qkv_bias or qkv, out_bias=a.out_bias or out))
     config = config.map(Mlp, lambda m: replace(m, bias=m.bias or mlp))
@@ -135,7 +135,7 @@ def with_zero_biases(
     return _rebuilt(model, config, added)
 
 
-def _scaled(model: Model, config: Config, factors: Mapping[str, float]) -> Model:
+def _scaled(model: DecoderModel, config: Config, factors: Mapping[str, float]) -> DecoderModel:
     def times(tensor: Tensor, factor: float) -> Tensor:
         return tensor.map(lambda values: values * factor)
 
@@ -145,7 +145,7 @@ def _scaled(model: Model, config: Config, factors: Mapping[str, float]) -> Model
     return replace(_rebuilt(model, config, scaled), source_dtype=model.dtype)
 
 
-def _rebuilt(model: Model, config: Config, changed: Mapping[str, Tensor]) -> Model:
+def _rebuilt(model: DecoderModel, config: Config, changed: Mapping[str, Tensor]) -> DecoderModel:
     tensors = {**model.tensors, **changed}
     return replace(model, config=config, tensors={name: tensors[name] for name in config.shapes()})
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from ..canonical.config import Config
-from ..canonical.model import Model
+from ..canonical.model import DecoderModel
 from ..canonical.parts.rope import DynamicScaling
 from ..common.coded import Coded
 from ..common.errors import InputError, UnsupportedError
@@ -94,7 +94,7 @@ def command(
     _report(build, _serve_command(build, model, dry_run), warnings, dry_run, as_json)
 
 
-def _read(folder: LocalLocation) -> Model:
+def _read(folder: LocalLocation) -> DecoderModel:
     if not READER.detect(folder):
         raise InputError(f"{folder} is not a TensorRT-LLM checkpoint. Make one with `weightcast export trtllm`.")
     model = read_as_stored(folder)
@@ -102,7 +102,7 @@ def _read(folder: LocalLocation) -> Model:
     return replace(model, folder=folder)
 
 
-def _companions(folder: LocalLocation, model: Model) -> dict[str, bytes]:
+def _companions(folder: LocalLocation, model: DecoderModel) -> dict[str, bytes]:
     """The server's options travel as they are, since the user may have added some."""
     edited = {SERVER_FILE: (folder / SERVER_FILE).read_bytes()} if SERVER_FILE in folder.names() else {}
     unread = {path: (folder / path).read_bytes() for path in tokenizer_files(model) if "/" not in path}
@@ -115,7 +115,7 @@ def _refuse_head_size(faults: list[Coded], build: Build) -> None:
             raise UnsupportedError(f"{fault} Serve this model with another runtime: see `weightcast inspect`.")
 
 
-def _serve_command(build: Build, model: Model, dry_run: bool) -> str:
+def _serve_command(build: Build, model: DecoderModel, dry_run: bool) -> str:
     """For the sizes that the engine has, or in a dry run for those that it would be given."""
     built = {} if dry_run else read_fields(LocalLocation(build.engine) / "config.json").section("build_config").values
     batch, tokens = (built.get(key) or build.value_of(f"--{key}") for key in ("max_batch_size", "max_num_tokens"))

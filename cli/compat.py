@@ -167,7 +167,7 @@ def _trtllm(given: Namespace) -> None:
         options["dtype"] = "bf16" if model.dtype == BF16 else "fp16"
     if given.use_parallel_embedding:
         options["parallel_embedding"] = ("vocab", "hidden")[given.embedding_sharding_dim]
-    if model.config.layers[0].experts:
+    if model.as_decoder().config.layers[0].experts:
         sizes = {"moe_tp": given.moe_tp_size, "moe_ep": given.moe_ep_size}
         options |= {name: size for name, size in sizes.items() if size != -1}
     if given.use_weight_only:

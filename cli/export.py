@@ -10,7 +10,7 @@ import click
 
 from ..app import registry
 from ..app.exporting import ExportReport, export
-from ..exporters.base import Exporter
+from ..exporters.base import AnyExporter
 from .flags import (
     drop_flag,
     dry_run_flag,
@@ -46,7 +46,7 @@ def command() -> None:
     """Write a model for a target. See `weightcast export TARGET --help`."""
 
 
-def _command_for(exporter: Exporter[Any]) -> click.Command:
+def _command_for(exporter: AnyExporter) -> click.Command:
     @click.command(
         exporter.name,
         help=f"{exporter.summary}\n\n{_PLACES}",

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from ..canonical.features import FEATURES, features_of
-from ..canonical.model import Model
+from ..canonical.model import DecoderModel, Model
 from ..common.errors import InputError, UnsupportedError
 from ..common.fields import list_of, text
 from ..runtime_formats.plan import Plan
@@ -42,6 +42,7 @@ class Options:
         return model.dtype if model.dtype in (dtypes.F16, dtypes.BF16) else dtypes.F32
 
 
+ModelT = TypeVar("ModelT", bound=Model)
 OptionsT = TypeVar("OptionsT", bound=Options)
 
 
@@ -57,38 +58,47 @@ class MissingFeatureError(UnsupportedError):
 
 
 @dataclass(frozen=True)
-class Exporter(Generic[OptionsT]):
+class Exporter(Generic[ModelT, OptionsT]):
+    """A target. Its functions are given a `DecoderModel`, or any `Model` if it is `by_name`."""
+
     name: str
     summary: str
     """One line, for --help."""
     options: type[OptionsT]
     features: Collection[str]
     """Those of `canonical.features` that the target can express. A model with any other is refused."""
-    check: Callable[[Model, OptionsT], Iterable[str]]
+    check: Callable[[ModelT, OptionsT], Iterable[str]]
     """Raises for what `features` cannot rule out, and returns the caveats. It looks at the config alone."""
-    plan: Callable[[Model, OptionsT, str], Plan]
+    plan: Callable[[ModelT, OptionsT, str], Plan]
     """Called after `check`, with the output's file or folder name. It reads no weights."""
     suffix: str | None = None
     """That of the output file, or None if the output is a folder."""
     examples: Sequence[str] = ()
-    facts: Callable[[Model], Mapping[str, Any]] = lambda model: {}
+    facts: Callable[[ModelT], Mapping[str, Any]] = lambda model: {}
     """What `inspect` shows beside the verdict, such as the tp values that work."""
     by_name: bool = False
     """Whether it takes a model that is known by name only, and all the modalities of any."""
-    prepare: Callable[[Model, OptionsT], Model] = lambda model, options: model
+    prepare: Callable[[ModelT, OptionsT], ModelT] = lambda model, options: model
     """Gives the model as this target sees it, before anything else is asked."""
+
+    def narrow(self, model: Model) -> ModelT:
+        """The model as the type that this target takes, or UnsupportedError."""
+        return cast(ModelT, model if self.by_name else model.as_decoder())
 
     def judge(self, model: Model, options: OptionsT) -> list[str]:
         """The verdict: no caveats for exact, some caveats, or UnsupportedError."""
+        model = self.narrow(model)
         if not self.by_name:
-            model.require_modelled()
             _refuse_other_modalities(self.name, model, options)
         if options.include and self.suffix:
             raise InputError(f"--include copies files into a folder, and {self.name} writes a file. Leave it out.")
-        features = features_of(model.config) if model.is_modelled else ()
+        features = features_of(model.config) if isinstance(model, DecoderModel) else ()
         if lacking := [name for name in features if name not in self.features]:
             raise MissingFeatureError(self.name, lacking)
         return list(self.check(model, options))
+
+
+AnyExporter = Exporter[Any, Any]
 
 
 def _refuse_other_modalities(target: str, model: Model, options: Options) -> None:

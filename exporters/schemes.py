@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ..canonical.model import Model
+from ..canonical.model import ByNameModel, DecoderModel, Model
 from ..canonical.parts.attention import Attention
 from ..common.coded import Coded
 from ..common.errors import InputError, UnsupportedError
@@ -83,8 +83,8 @@ class QuantOptions(Options):
 
     def refuse_contradictions(self, model: Model) -> None:
         needs_data = self.rounds_to is not None and self.rounds_to.needs_data
-        if needs_data or self.calibrate:
-            model.require_modelled()
+        if (needs_data or self.calibrate) and isinstance(model, ByNameModel):
+            raise model.refusal()
         if needs_data and not model.quantization.ranges:
             raise InputError(
                 f"--quant {self.quant} needs the ranges of activations, which only calibration on data gives. "
@@ -99,7 +99,7 @@ class QuantOptions(Options):
             raise InputError("--quant-exclude goes with a --quant that rounds the weights. Add one, or leave it out.")
 
 
-def kv_scales(model: Model) -> Mapping[int, tuple[Tensor, Tensor]]:
+def kv_scales(model: DecoderModel) -> Mapping[int, tuple[Tensor, Tensor]]:
     """By layer, the scales of keys and values in an fp8 cache: those measured, or else the source's own."""
     ranges = model.quantization.ranges
     if ranges is None:

@@ -24,8 +24,7 @@ def open_runner(source: str, tokenizer: str | None = None, threads: int | None =
     from ..app.loading import load
     from ..engines.forward import NumpySession
 
-    model = load(source, tokenizer=tokenizer)
-    model.require_modelled()
+    model = load(source, tokenizer=tokenizer).as_decoder()
     warnings = list(model.warnings)
     if is_yalm:
         warnings.append(

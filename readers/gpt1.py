@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from ..canonical.model import Model
+from ..canonical.model import DecoderModel
 from ..common.errors import InputError
 from ..common.fields import count
 from ..families.gpt import GPT1
@@ -36,7 +36,7 @@ def detect(source: Location) -> bool:
     return any(name == SHAPES or _PIECE.fullmatch(name) for name in names)
 
 
-def read(source: Location, overrides: Overrides) -> Model:
+def read(source: Location, overrides: Overrides) -> DecoderModel:
     folder = source.folder
     shapes = _read_shapes(folder / SHAPES)
     tensors = list(_cut(_read_pieces(folder, sum(map(math.prod, shapes))), shapes))

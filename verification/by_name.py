@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..canonical.model import Model
+from ..canonical.model import ByNameModel, DecoderModel, Model
 from ..common.errors import InputError, listing
 from ..families import portable_config
 from .distance import distance
@@ -28,7 +28,9 @@ _UNKNOWN = "Whether the tensors are all that the model's class needs, as the mod
 def is_text_model_of(export: Export, source: Model) -> bool:
     """Whether the export is the language model of a wrapper that is not modelled as a whole."""
     ours, theirs = export.model.checkpoint, source.checkpoint
-    return not source.is_modelled and bool(theirs and theirs.is_wrapper) and not (ours and ours.is_wrapper)
+    return (
+        not isinstance(source, DecoderModel) and bool(theirs and theirs.is_wrapper) and not (ours and ours.is_wrapper)
+    )
 
 
 def check_by_name(export: Export, source: Model, reference: Reference | None, pool: Executor) -> dict[str, Step]:
@@ -38,10 +40,8 @@ def check_by_name(export: Export, source: Model, reference: Reference | None, po
         return {"values": judged("", [str(error)])}
     theirs = as_compared.as_stored
     if ours is None or theirs is None:
-        unknown = source if export.model.is_modelled else export.model
-        return {
-            "values": judged("", [f"{export.location} is not the same kind of model as its source. {unknown.config}"])
-        }
+        reason = next(each.reason for each in (export.model, source) if isinstance(each, ByNameModel))
+        return {"values": judged("", [f"{export.location} is not the same kind of model as its source. {reason}"])}
     compared = compare_stored(ours, theirs, theirs.tensors, pool)
     files = compare_files(export, as_compared)
     config = dict(theirs.config)

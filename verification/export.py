@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..canonical.model import Model
+from ..canonical.model import DecoderModel, Model
 from ..runtime_formats.manifest import Manifest
 from ..storage.location import Location
 
@@ -19,6 +19,11 @@ class Export:
     why_values_differ: str | None = None
     """Set if the values differ from the source's by design, so that they cannot be compared."""
     manifest: Manifest | None = None
+
+    @property
+    def decoder(self) -> DecoderModel:
+        """`model`, for a check that needs its arithmetic."""
+        return self.model.as_decoder()
 
     @property
     def is_recorded_as_kept(self) -> bool:

@@ -9,50 +9,50 @@ from collections.abc import Callable, Iterable
 
 from ..canonical import embedding_norm, rewrite
 from ..canonical.config import Config
-from ..canonical.model import Model
+from ..canonical.model import DecoderModel
 from ..canonical.parts.attention import Attention
 from ..canonical.parts.layer import Sublayer
 from ..canonical.parts.mlp import Mlp
 from ..canonical.parts.norm import Norm
 
-Fold = Callable[[Model, Config], Model]
+Fold = Callable[[DecoderModel, Config], DecoderModel]
 """Given a model and the export's config: a model that computes the same, in a form nearer to the export's.
 
 Tensors that need no change stay the same objects.
 """
 
 
-def untie_head(model: Model, stored: Config) -> Model:
+def untie_head(model: DecoderModel, stored: Config) -> DecoderModel:
     return model if stored.head.tied else rewrite.untie(model)
 
 
-def fold_norm_offset(model: Model, stored: Config) -> Model:
+def fold_norm_offset(model: DecoderModel, stored: Config) -> DecoderModel:
     return model if any(norm.offset for norm in stored.find_all(Norm)) else rewrite.fold_norm_offset(model)
 
 
-def fold_projections(model: Model, stored: Config) -> Model:
+def fold_projections(model: DecoderModel, stored: Config) -> DecoderModel:
     return model if stored.embedding.projected_from else rewrite.fold_projections(model)
 
 
-def fold_embedding_scale(model: Model, stored: Config) -> Model:
+def fold_embedding_scale(model: DecoderModel, stored: Config) -> DecoderModel:
     is_folded = stored.embedding.scale == 1 and not stored.head.tied
     return rewrite.fold_embedding_scale(model) if is_folded else model
 
 
-def fold_embedding_norm(model: Model, stored: Config) -> Model:
+def fold_embedding_norm(model: DecoderModel, stored: Config) -> DecoderModel:
     return model if stored.embedding.norm else embedding_norm.fold_embedding_norm(model)
 
 
-def fold_logit_scale(model: Model, stored: Config) -> Model:
+def fold_logit_scale(model: DecoderModel, stored: Config) -> DecoderModel:
     return rewrite.fold_logit_scale(model) if stored.head.scale == 1 else model
 
 
-def fold_residual_scale(model: Model, stored: Config) -> Model:
+def fold_residual_scale(model: DecoderModel, stored: Config) -> DecoderModel:
     is_folded = all(sublayer.scale == 1 for sublayer in stored.find_all(Sublayer))
     return rewrite.fold_residual_scale(model) if is_folded else model
 
 
-def complete_norms(model: Model, stored: Config) -> Model:
+def complete_norms(model: DecoderModel, stored: Config) -> DecoderModel:
     """Adds gains of one and biases of zero, if every norm of the export has them."""
     norms = list(stored.find_all(Norm))
     if not all(norm.gain for norm in norms):
@@ -60,7 +60,7 @@ def complete_norms(model: Model, stored: Config) -> Model:
     return rewrite.with_whole_norms(model, bias=all(norm.bias for norm in norms))
 
 
-def add_zero_biases(model: Model, stored: Config) -> Model:
+def add_zero_biases(model: DecoderModel, stored: Config) -> DecoderModel:
     """Adds each kind of bias that the export has throughout."""
     attentions, mlps = list(stored.find_all(Attention)), list(stored.find_all(Mlp))
     return rewrite.with_zero_biases(
@@ -76,13 +76,13 @@ USUAL_FOLDS: tuple[Fold, ...] = (untie_head, fold_norm_offset, fold_projections,
 """Each applies only if the export's config shows that it was made."""
 
 
-def apply_folds(folds: Iterable[Fold], model: Model, stored: Config) -> Model:
+def apply_folds(folds: Iterable[Fold], model: DecoderModel, stored: Config) -> DecoderModel:
     for fold in folds:
         model = fold(model, stored)
     return model
 
 
-def folded_names(expected: Model, source: Model) -> set[str]:
+def folded_names(expected: DecoderModel, source: DecoderModel) -> set[str]:
     """The tensors of `expected` that were computed. An lm_head that is the embedding and added zeros were not."""
     originals = dict(source.tensors)
     for spec in expected.config.tensors():

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from ..canonical.model import Model
+from ..canonical.model import DecoderModel, Model
 from ..common.errors import InputError
 from ..common.texts import Texts, text_source
 from ..engines.session import Session
@@ -28,7 +28,7 @@ class Gate:
 
     def check_source(self, source: Model) -> list[str]:
         """Refuse what could only fail once the export is written. Returns notes on what will not be measured."""
-        if not source.is_modelled:
+        if not isinstance(source, DecoderModel):
             cause = "weightcast cannot run this model, which it knows by name only"
             if self.max_kl is not None:
                 raise InputError(
@@ -49,7 +49,9 @@ class Gate:
         text_sha256 = self.text.sha256() if self.text and "tokens" in figures else None
         return Verified(steps, figures, self.max_kl, text_sha256)
 
-    def scored(self, step: Step, source: Model, export: Model, start: Callable[[Model], Session]) -> Step:
+    def scored(
+        self, step: Step, source: DecoderModel, export: DecoderModel, start: Callable[[DecoderModel], Session]
+    ) -> Step:
         """The logits step, with the figures of the user's text in place of the prompt's."""
         if self.text is None or not step.figures:
             return step

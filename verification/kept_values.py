@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from concurrent.futures import Executor
 
-from ..canonical.model import Model
+from ..canonical.model import DecoderModel
 from ..canonical.parts.tensor_spec import TensorSpec
 from ..quantization.quantized_tensor import quantized_under
 from ..quantization.stage import shared_scales
@@ -24,7 +24,7 @@ def is_kept(export: Export) -> bool:
     return any(not each.scheme.targets or (each.zeros and each.scheme.weights.zeros is None) for each in found)
 
 
-def kept_faults(stored: Model, expected: Model, pool: Executor) -> list[str]:
+def kept_faults(stored: DecoderModel, expected: DecoderModel, pool: Executor) -> list[str]:
     """A matrix that an adapter or a fold changed is rounded again, and so are those that shared a scale with it."""
     specs = list(stored.config.tensors())
     changed = (spec for spec in specs if not is_view_of_quantized(expected[spec.name]))
@@ -38,7 +38,7 @@ def kept_faults(stored: Model, expected: Model, pool: Executor) -> list[str]:
     return list(filter(None, pool.map(fault, specs)))
 
 
-def _scale_keys(spec: TensorSpec, model: Model) -> set[tuple[int | None, int | None, bytes]]:
+def _scale_keys(spec: TensorSpec, model: DecoderModel) -> set[tuple[int | None, int | None, bytes]]:
     """Matrices share a scale only within a layer and an expert."""
     return {(spec.layer, spec.expert, scale) for scale in shared_scales(model[spec.name])}
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from ..canonical.model import Model
+from ..canonical.model import DecoderModel
 from ..canonical.parts.experts import Experts
 from ..common.errors import InputError
 from ..engines.forward import KEEP_BYTES, NumpySession
@@ -42,7 +42,7 @@ def check_logits(
     gate: Gate,
     pool: Executor,
 ) -> Step:
-    source, stored = expectation.source, export.model
+    source, stored = expectation.source, export.decoder
     if stored.config.vocab_size != source.config.vocab_size:
         return Step("not checked", "the vocabularies differ in size")
     rounded = rounded_at_run_time(stored)
@@ -59,7 +59,7 @@ def check_logits(
         return judged("", [f"{export.location} gives logits that are not finite."])
     truth = trial.run(source)
     if reference:
-        ours, theirs = trial.run(reference.model), reference.logits(trial.prompt)
+        ours, theirs = trial.run(reference.model.as_decoder()), reference.logits(trial.prompt)
         verdicts.append(_fault("weightcast and transformers disagree on the source", ours, theirs, _OTHER_PROGRAM))
         truth = theirs if reference.model is source else truth
     cost = distance(logits, truth)
@@ -89,21 +89,21 @@ def _one_blas_thread() -> Iterator[None]:
 class _Trial:
     """Runs each model once on one prompt."""
 
-    def __init__(self, prompt: Prompt, pool: Executor, rounded: Model | None = None) -> None:
+    def __init__(self, prompt: Prompt, pool: Executor, rounded: DecoderModel | None = None) -> None:
         """`rounded` is run as its quantised kernels would run it."""
         self.prompt, self.pool, self._rounded = prompt, pool, rounded
-        self._logits: dict[Model, Array] = {}
+        self._logits: dict[DecoderModel, Array] = {}
 
-    def start(self, model: Model) -> NumpySession:
+    def start(self, model: DecoderModel) -> NumpySession:
         if model is self._rounded:
             return RoundedSession(model, self.pool)
         return NumpySession(model, keep_bytes=0, pool=self.pool)
 
-    def keep_only(self, kept: Model | None) -> None:
+    def keep_only(self, kept: DecoderModel | None) -> None:
         """With a large vocabulary, each model's logits take 64 MB."""
         self._logits = {model: logits for model, logits in self._logits.items() if model is kept}
 
-    def run(self, model: Model) -> Array:
+    def run(self, model: DecoderModel) -> Array:
         if model not in self._logits:
             session = self.start(model)
             with _one_blas_thread():
@@ -130,20 +130,20 @@ def _runtime_fault(export: Export, runtime: Runtime, trial: _Trial) -> str | Non
     """The real consumer against our forward pass over the same stored weights, so that their rounding cancels."""
     runtime.dependency.require()
     ids = trial.prompt.ids
-    truth = _Trial(Prompt(ids, list(range(len(ids)))), trial.pool).run(export.model)
+    truth = _Trial(Prompt(ids, list(range(len(ids)))), trial.pool).run(export.decoder)
     try:
         session = runtime.start(export)
         parts = (ids[:-1], ids[-1:])  # The second goes through its kv cache.
         logits = np.concatenate([session.feed(part, all_logits=True) for part in parts if part])
     except InputError as error:
         return str(error)
-    if export.model.dtype != F32 and _is_half_precision_noise(divergences(logits, truth), export.model):
+    if export.model.dtype != F32 and _is_half_precision_noise(divergences(logits, truth), export.decoder):
         return None
     claim = f"The {runtime.runs} in {export.location} does not compute its config"
     return _fault(claim, logits, truth, _SAME_ARITHMETIC)
 
 
-def _is_half_precision_noise(by_position: Array, model: Model) -> bool:
+def _is_half_precision_noise(by_position: Array, model: DecoderModel) -> bool:
     """In a mixture, rounding sends a few tokens to another expert, so there the typical position is judged too."""
     if by_position.mean() <= _HALF_PRECISION_KL:
         return True

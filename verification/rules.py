@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..canonical.config import Config
-from ..canonical.model import Model
+from ..canonical.model import DecoderModel, Model
 from ..canonical.tokenizer import Tokenizer
 from ..common.errors import import_extra
 from ..engines.session import Session
@@ -46,7 +46,7 @@ class Runtime(NamedTuple):
 class TargetRules:
     """The defaults suit a target that stores the model as it is, in a layout that `load` reads."""
 
-    check_adapter: Callable[[Location, Model | None], tuple[dict[str, Step], Model | None]] | None = None
+    check_adapter: Callable[[Location, Model | None], tuple[dict[str, Step], DecoderModel | None]] | None = None
     """For an export that is no whole model: its steps but the logits, and the model that its consumer computes."""
 
     # Step 2, the structure.

@@ -8,7 +8,7 @@ from concurrent.futures import Executor
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-from ..canonical.model import Model
+from ..canonical.model import DecoderModel, Model
 from ..common.errors import InputError
 from ..jobs.container import usable_cores
 from ..jobs.threads import MOST_THREADS
@@ -90,7 +90,7 @@ class Verification:
             if source and served:
                 adapted = Export(self._location, served)
                 steps["logits"] = check_logits(
-                    adapted, None, expect(source, adapted, rules), reference, self._gate, pool
+                    adapted, None, expect(source.as_decoder(), adapted, rules), reference, self._gate, pool
                 )
             return
         steps["structure"], export = check_structure(
@@ -100,13 +100,13 @@ class Verification:
         if export and source and is_text_model_of(export, source):
             source = self._readers.text_model_of(source)
             reference = reference and reference._replace(model=source)
-        if export and source and not (export.model.is_modelled and source.is_modelled):
-            steps |= check_by_name(export, source, reference, pool)
-        elif export and source:
+        if export and isinstance(export.model, DecoderModel) and isinstance(source, DecoderModel):
             expectation = expect(source, export, rules)
             steps["values"] = check_values(export, rules, expectation, pool)
             steps["logits"] = check_logits(export, rules.runtime, expectation, reference, self._gate, pool)
             steps["tokens"] = check_tokens(export, source, rules.check_tokens)
+        elif export and source:
+            steps |= check_by_name(export, source, reference, pool)
 
     def finish(self, why_not: str = "the export cannot be read") -> VerificationReport:
         steps = {name: self._steps.get(name, Step("not checked", why_not)) for name in STEPS}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..canonical.model import Model
+from ..canonical.model import DecoderModel, Model
 from ..canonical.tokenizer import Tokenizer
 from ..common.errors import InputError
 
@@ -32,7 +32,7 @@ class Prompt(NamedTuple):
     positions: list[int]
 
 
-def prompt_for(model: Model, context: int) -> Prompt:
+def prompt_for(model: DecoderModel, context: int) -> Prompt:
     """Prose if the model has a tokenizer. The last tokens stand at the end of the context, where rope faults show."""
     rows, length = model.config.vocab_size, min(TOKENS, context)
     ids: list[int] = []

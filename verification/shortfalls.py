@@ -7,23 +7,25 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ..canonical.config import Config
-from ..canonical.model import Model
+from ..canonical.model import DecoderModel
 from ..canonical.parts.attention import Attention
 from ..canonical.parts.mlp import Activation, Mlp
 
 
 class Nearest(NamedTuple):
-    model: Model
+    model: DecoderModel
     """The nearest to the source that the target can compute."""
     note: str
     """How that falls short, as a sentence for the report."""
 
 
-Shortfall = Callable[[Model, Config], Nearest | None]
+Shortfall = Callable[[DecoderModel, Config], Nearest | None]
 """Given the source and the export's config. None if the source is not affected."""
 
 
-def apply_shortfalls(shortfalls: Iterable[Shortfall], source: Model, stored: Config) -> tuple[Model, tuple[str, ...]]:
+def apply_shortfalls(
+    shortfalls: Iterable[Shortfall], source: DecoderModel, stored: Config
+) -> tuple[DecoderModel, tuple[str, ...]]:
     """The nearest to `source` that the target can compute, and a note on each way in which that falls short."""
     model, notes = source, []
     for shortfall in shortfalls:
@@ -37,7 +39,7 @@ def other_activation(target: str, lacking: Activation, instead: Activation) -> S
     def swap(mlp: Mlp) -> Mlp:
         return replace(mlp, activation=instead) if mlp.activation == lacking else mlp
 
-    def shortfall(source: Model, stored: Config) -> Nearest | None:
+    def shortfall(source: DecoderModel, stored: Config) -> Nearest | None:
         if lacking not in _activations(source.config) or instead not in _activations(stored):
             return None
         model = replace(source, config=source.config.map(Mlp, swap))
@@ -46,7 +48,7 @@ def other_activation(target: str, lacking: Activation, instead: Activation) -> S
     return shortfall
 
 
-def window_not_stored(source: Model, stored: Config) -> Nearest | None:
+def window_not_stored(source: DecoderModel, stored: Config) -> Nearest | None:
     window = _lost_window(source.config, stored)
     if not window:
         return None
@@ -55,7 +57,7 @@ def window_not_stored(source: Model, stored: Config) -> Nearest | None:
     return Nearest(replace(source, config=config), note)
 
 
-def context_cut_to_window(source: Model, stored: Config) -> Nearest | None:
+def context_cut_to_window(source: DecoderModel, stored: Config) -> Nearest | None:
     window = _lost_window(source.config, stored)
     if window != stored.context or source.config.embedding.learned_positions:
         return None

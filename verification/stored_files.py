@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import zip_longest
 from typing import NamedTuple
 
-from ..canonical.model import Model
+from ..canonical.model import DecoderModel, Model
 from ..exporters.travel import is_tokenizer_file, model_files
 from ..runtime_formats.checks import AGAIN
 from ..runtime_formats.local_paths import without_local_paths
@@ -35,7 +35,7 @@ def compare_files(export: Export, source: Model) -> FileComparison:
         return FileComparison(0, [])
     same, faults = 0, []
     for name in model_files(source, ours.config):
-        is_read = source.tokenizer is not None and source.is_modelled and is_tokenizer_file(name)
+        is_read = source.tokenizer is not None and isinstance(source, DecoderModel) and is_tokenizer_file(name)
         if is_read or name == "generation_config.json":
             continue
         if not (folder / name).is_file():

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..canonical.checkpoint import WIDE_FLOATS, Checkpoint
-from ..canonical.model import Model
+from ..canonical.model import ByNameModel
 from ..common.errors import listing
 from ..runtime_formats.checks import differing_blocks
 from ..runtime_formats.local_paths import without_noted_paths
@@ -38,7 +38,7 @@ def compare_stored(ours: Checkpoint, theirs: Checkpoint, names: Collection[str],
             floats[name] = stored
         elif stored.size:
             codes.append((stored, source))
-    export, expected = Model.by_name(replace(ours, tensors=floats), ""), Model.by_name(theirs, "")
+    export, expected = ByNameModel.of(replace(ours, tensors=floats), ""), ByNameModel.of(theirs, "")
     return [*found, *pool.map(_same_bits, codes), *compare_tensors(export, expected, (), pool)]
 
 

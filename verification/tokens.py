@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from ..canonical.model import Model
+from ..canonical.model import DecoderModel, Model
 from ..canonical.tokenizer import Tokenizer
 from ..canonical.tokenizer.spec import steps
 from ..common.errors import InputError, UnsupportedError, listing
@@ -33,7 +33,7 @@ def check_tokens(export: Export, source: Model, check: Callable[[Export, Model, 
 
 
 def _rows(model: Model) -> int | None:
-    return model.config.vocab_size if model.is_modelled else None
+    return model.config.vocab_size if isinstance(model, DecoderModel) else None
 
 
 def compare_tokenizers(

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from ..canonical.model import Model
+from ..canonical.model import DecoderModel, Model
 from ..common.errors import InputError, import_extra
 from ..tensors.dtypes import Array
 from .sample import Prompt
@@ -37,7 +37,7 @@ def transformers_reference(source: Model) -> Reference:
     if adapters and not importlib.util.find_spec("peft"):
         raise InputError("--reference transformers needs peft to apply the adapter: run pip install peft.")
 
-    is_generator = source.is_modelled and not (source.checkpoint and source.checkpoint.is_wrapper)
+    is_generator = isinstance(source, DecoderModel) and not (source.checkpoint and source.checkpoint.is_wrapper)
 
     def load(name: str, keywords: Mapping[str, Any], adapters: Sequence[tuple[str, dict[str, str]]] = ()) -> Any:
         stated, _ = transformers.PretrainedConfig.get_config_dict(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from concurrent.futures import Executor
 from dataclasses import dataclass
 
-from ..canonical.model import Model
+from ..canonical.model import DecoderModel
 from ..canonical.rewrite import untie
 from .config_differences import differences
 from .export import Export
@@ -19,26 +19,26 @@ from .tensor_values import compare_tensors
 
 @dataclass(frozen=True)
 class Expectation:
-    source: Model
-    reachable: Model
+    source: DecoderModel
+    reachable: DecoderModel
     """The nearest to the source that the target can compute."""
     shortfalls: tuple[str, ...]
     """How `reachable` differs from the source."""
-    expected: Model
+    expected: DecoderModel
     """The same model again, in the export's form and not yet rounded."""
     folded: set[str]
     """The names of the tensors that a fold has computed."""
 
 
-def expect(source: Model, export: Export, rules: TargetRules) -> Expectation:
-    stored = export.model.config
+def expect(source: DecoderModel, export: Export, rules: TargetRules) -> Expectation:
+    stored = export.decoder.config
     reachable, shortfalls = apply_shortfalls(rules.shortfalls, source, stored)
     expected = apply_folds(rules.folds, reachable, stored)
     return Expectation(source, reachable, shortfalls, expected, folded_names(expected, reachable))
 
 
 def check_values(export: Export, rules: TargetRules, expectation: Expectation, pool: Executor) -> Step:
-    stored, expected, kept = export.model, expectation.expected, is_kept(export)
+    stored, expected, kept = export.decoder, expectation.expected, is_kept(export)
     if not expected.config.head.tied:
         stored = untie(stored)
     config = rules.complete_config(stored.config, expected.config) if rules.complete_config else stored.config

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel, Model
 from ...canonical.parts.attention import Attention
 from ...canonical.parts.base import Op
 from ...canonical.parts.delta_net import DeltaNet
@@ -43,7 +43,7 @@ def layer_caches(model: Model, tp: int, windows: Sequence[int]) -> list[LayerCac
 
     The server keeps a whole sequence, but for the `windows` that it is given, which it repeats over the layers.
     """
-    if model.is_modelled:
+    if isinstance(model, DecoderModel):
         caches = [_of_layer(layer, model.config.hidden_size, tp) for layer in model.config.layers]
     else:
         caches = _from_keys(stored_keys(model), tp)

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel, Model
 from ...common.arithmetic import ceil_div
 from ...common.errors import InputError, UnsupportedError
-from ...exporters.base import Exporter
+from ...exporters.base import AnyExporter
 from ...exporters.hf.pytorch_backend import LISTED, RELEASE, class_of, language_model_keys, served_windows
 from ...exporters.hf.quant.trtllm_loading import objection
 from ...exporters.server_options import windows
@@ -66,7 +66,7 @@ class Routes:
         quantization = replace(model.quantization, ranges=Ranges())
         self._model = replace(model, tokenizer=None, quantization=quantization, source_dtype=model.dtype)
         self._sizes = sizes
-        self._can_calibrate = model.is_modelled and model.tokenizer is not None
+        self._can_calibrate = isinstance(model, DecoderModel) and model.tokenizer is not None
         stored, _, _remark = (summarize(model).quantization or "").partition(" (")
         self._own_schemes = tuple(
             SCHEMES.get(name) or replace(UNNAMED, name=name) for name in stored.split(", ") if name
@@ -104,7 +104,7 @@ class Routes:
             elif flags.get("quant") == "keep":
                 self.not_kept.pop(name, None)
 
-    def _schemes(self, exporter: Exporter[Any]) -> Iterator[tuple[dict[str, Any], tuple[Scheme, ...]]]:
+    def _schemes(self, exporter: AnyExporter) -> Iterator[tuple[dict[str, Any], tuple[Scheme, ...]]]:
         """The source's own form, unless that would round an adapter away; then 16 bits; then the target's schemes."""
         dtype = {"dtype": "bf16"} if self._model.dtype == F32 else {}
         is_quantised = bool(self._own_schemes or self._model.quantization.base)
@@ -116,18 +116,19 @@ class Routes:
             if self._can_calibrate or not SCHEMES[name].needs_data:
                 yield dtype | {"quant": name}, (SCHEMES[name],)
 
-    def _judged(self, exporter: Exporter[Any], options: Any) -> tuple[Model, list[str]]:
+    def _judged(self, exporter: AnyExporter, options: Any) -> tuple[Model, list[str]]:
         """The model as the target sees it, and the warnings that the target adds before it plans."""
-        model = exporter.prepare(self._model, options)
+        model = exporter.prepare(exporter.narrow(self._model), options)
         added = [warning for warning in model.warnings if warning not in self._model.warnings]
         return model, [*added, *exporter.judge(model, options)]
 
     def _engine(
-        self, exporter: Exporter[Any], flags: dict[str, Any], schemes: tuple[Scheme, ...], tp: int, pp: int
+        self, exporter: AnyExporter, flags: dict[str, Any], schemes: tuple[Scheme, ...], tp: int, pp: int
     ) -> Route:
         flags = {"tp": tp, "pp": pp, **flags}
         options = parse_options(exporter, flags)
-        model, warnings = self._judged(exporter, options)
+        prepared, warnings = self._judged(exporter, options)
+        model = prepared.as_decoder()
         for fault in plugin_faults(model.config):
             raise UnsupportedError(fault)
         ranks = ranks_of(model, exporter, options)
@@ -141,7 +142,7 @@ class Routes:
         return Route("engine", tp, pp, flags, schemes, max(stored), on_gpu, is_exact, caveats, windows(model.config))
 
     def _pytorch(
-        self, exporter: Exporter[Any], flags: dict[str, Any], schemes: tuple[Scheme, ...], tp: int, pp: int
+        self, exporter: AnyExporter, flags: dict[str, Any], schemes: tuple[Scheme, ...], tp: int, pp: int
     ) -> Route:
         """The backend splits a folder as it loads it, so what a GPU holds is an estimate."""
         if (quant := flags.get("quant")) not in self._folders:
@@ -161,7 +162,7 @@ class Routes:
         caveats, sizes = tuple(folder.warnings), served_windows(self._model, config)
         return Route("pytorch", tp, pp, flags, schemes, total, shares, tp * pp == 1, caveats, sizes, config)
 
-    def _folder(self, exporter: Exporter[Any], flags: dict[str, Any]) -> Folder:
+    def _folder(self, exporter: AnyExporter, flags: dict[str, Any]) -> Folder:
         options = parse_options(exporter, flags)
         model, warnings = self._judged(exporter, options)
         folder = folder_of(model, exporter, options)

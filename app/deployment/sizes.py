@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ...canonical.config import Config
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel, Model
 from ...canonical.parts.attention import Attention
 from ...canonical.parts.experts import Experts
 from ...canonical.parts.latent_attention import LatentAttention
@@ -43,10 +43,10 @@ class Sizes:
 
     @classmethod
     def of(cls, model: Model) -> Sizes:
-        return cls._modelled(model) if model.is_modelled else cls._by_name(model)
+        return cls._modelled(model) if isinstance(model, DecoderModel) else cls._by_name(model)
 
     @classmethod
-    def _modelled(cls, model: Model) -> Sizes:
+    def _modelled(cls, model: DecoderModel) -> Sizes:
         config = model.config
         widths = [mlp.width for mlp in config.find_all(Mlp)]
         widths += [experts.active * experts.expert.width for experts in config.find_all(Experts)]

@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel, Model
 from ...canonical.parts.base import distinct
-from ...exporters.base import Exporter
+from ...exporters.base import AnyExporter
 from ...exporters.trtllm.mapping import Mapping
 from ...runtime_formats.plan import OutputFile
 from ...runtime_formats.quantized.layouts import MODELOPT_FILE
@@ -35,9 +35,11 @@ class Ranks(NamedTuple):
     warnings: Sequence[str]
 
 
-def folder_of(model: Model, exporter: Exporter[Any], options: Any) -> Folder:
+def folder_of(model: Model, exporter: AnyExporter, options: Any) -> Folder:
     """A Hugging Face folder. Kept codes are planned whole: their scales belong to no layer that is known here."""
-    layers = model.config.layers if model.is_modelled and options.quant != "keep" else ()
+    if not isinstance(model, DecoderModel) or options.quant == "keep":
+        return _planned_folder(model, exporter, options)
+    layers = model.config.layers
     alike = len(list(itertools.takewhile(lambda layer: layer == layers[-1], reversed(layers))))
     if alike <= _FEW_LAYERS:
         return _planned_folder(model, exporter, options)
@@ -46,7 +48,7 @@ def folder_of(model: Model, exporter: Exporter[Any], options: Any) -> Folder:
     return two._replace(weight_bytes=_extended(one.weight_bytes, two.weight_bytes, alike))
 
 
-def ranks_of(model: Model, exporter: Exporter[Any], options: Any) -> Ranks:
+def ranks_of(model: DecoderModel, exporter: AnyExporter, options: Any) -> Ranks:
     """A TensorRT-LLM checkpoint."""
     config, stages = model.config, options.pp
     forms = {tuple(spec.shape for spec in layer.tensors(config.hidden_size)) for layer in distinct(config.layers[1:])}
@@ -61,7 +63,7 @@ def _extended(with_one: int, with_two: int, layers: int) -> int:
     return with_one + (layers - 1) * (with_two - with_one)
 
 
-def _planned_folder(model: Model, exporter: Exporter[Any], options: Any) -> Folder:
+def _planned_folder(model: Model, exporter: AnyExporter, options: Any) -> Folder:
     plan = exporter.plan(model, options, "folder")
     configs = {
         file.name: json.loads(cast(bytes, file.segments[0]))
@@ -73,7 +75,7 @@ def _planned_folder(model: Model, exporter: Exporter[Any], options: Any) -> Fold
     )
 
 
-def _planned_stages(model: Model, exporter: Exporter[Any], options: Any) -> Ranks:
+def _planned_stages(model: Model, exporter: AnyExporter, options: Any) -> Ranks:
     plan = exporter.plan(model, options, "checkpoint")
     ranks = list(filter(None, map(_tensor_bytes, plan.files)))
     return Ranks([max(ranks[first : first + options.tp]) for first in range(0, len(ranks), options.tp)], plan.warnings)
@@ -85,7 +87,7 @@ def _tensor_bytes(file: OutputFile) -> int:
     return sum(segment.nbytes for segment in file.segments if isinstance(segment, Tensor)) if is_weights else 0
 
 
-def _first_layers(model: Model, count: int) -> Model:
+def _first_layers(model: DecoderModel, count: int) -> DecoderModel:
     """Its checkpoint is cut too, so that a folder still keeps the form of its source."""
     config = replace(model.config, layers=model.config.layers[:count])
     tensors, checkpoint = {name: model[name] for name in config.shapes()}, model.as_stored

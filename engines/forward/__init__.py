@@ -10,7 +10,7 @@ from concurrent.futures import Executor
 
 import numpy as np
 
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...canonical.parts.rope import LongRopeScaling
 from ...common.errors import InputError
 from ...tensors.dtypes import Array
@@ -27,7 +27,7 @@ _TOKENS_AT_ONCE = 512
 
 
 class NumpySession:
-    def __init__(self, model: Model, keep_bytes: int = KEEP_BYTES, pool: Executor | None = None) -> None:
+    def __init__(self, model: DecoderModel, keep_bytes: int = KEEP_BYTES, pool: Executor | None = None) -> None:
         """With a `pool`, blocks are read and multiplied side by side. BLAS should then be held to one thread."""
         self.context = model.config.context
         self._config = model.config

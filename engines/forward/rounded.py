@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...canonical.parts.attention import Attention
 from ...quantization.algorithms.nearest import nearest, with_tensor_scale
 from ...quantization.grid import Grid
@@ -23,7 +23,7 @@ from .state import State
 from .weights import Weights
 
 
-def rounded_at_run_time(model: Model) -> list[str]:
+def rounded_at_run_time(model: DecoderModel) -> list[str]:
     """What a GPU rounds when it runs this model, in words."""
     rounded = []
     if any(each.scheme.activations for each in quantized_under(model.tensors.values())):
@@ -34,7 +34,7 @@ def rounded_at_run_time(model: Model) -> list[str]:
 
 
 class RoundedSession(NumpySession):
-    def __init__(self, model: Model, pool: Executor | None) -> None:
+    def __init__(self, model: DecoderModel, pool: Executor | None) -> None:
         self._kv_scales = {
             f"layers.{layer}.{Attention.NAME}.{part}": scale
             for layer, scales in model.quantization.kv_scales.items()

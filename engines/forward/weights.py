@@ -7,7 +7,7 @@ from concurrent.futures import Executor
 
 import numpy as np
 
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...canonical.parts.norm import Norm
 from ...tensors.dtypes import F32, Array
 from ...tensors.scratch import scratch
@@ -16,7 +16,7 @@ _BLOCK_BYTES = 4 << 20
 
 
 class Weights:
-    def __init__(self, model: Model, keep_bytes: int, pool: Executor | None) -> None:
+    def __init__(self, model: DecoderModel, keep_bytes: int, pool: Executor | None) -> None:
         self._model, self._pool = model, pool
         self._keeps = model.parameters * F32.itemsize <= keep_bytes
         self._kept: dict[str, Array] = {}

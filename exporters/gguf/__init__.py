@@ -7,7 +7,7 @@ import re
 import shlex
 from dataclasses import dataclass
 
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...common.errors import UnsupportedError, listing
 from ...common.fields import byte_count
 from ...quantization.schemes import SCHEMES, offered_by
@@ -49,7 +49,7 @@ class GgufOptions(Options):
     )
 
 
-def _plan(model: Model, options: GgufOptions, name: str) -> Plan:
+def _plan(model: DecoderModel, options: GgufOptions, name: str) -> Plan:
     dtype, tokenizer = options.dtype_for(model), model.require_tokenizer("gguf")
     text = text_statement(model, tokenizer)
     architecture, model, statement = fit(model)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ...canonical import rewrite
 from ...canonical.config import Config
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...canonical.parts.mlp import Mlp
 from ...canonical.parts.rope import DynamicScaling, Rope
 from ...common.coded import Coded
@@ -20,12 +20,12 @@ from .statement import Misfit, Statement
 
 class Fit(NamedTuple):
     architecture: Architecture
-    model: Model
+    model: DecoderModel
     """In the form that the architecture stores."""
     statement: Statement
 
 
-def fit(model: Model) -> Fit:
+def fit(model: DecoderModel) -> Fit:
     caveats = list(_caveats(model.config))
     model = rewrite.fold_norm_offset(replace(model, config=_nearest(model.config)))
     candidates = sorted(ARCHITECTURES, key=lambda each: model.family not in (each.name, *each.families))
@@ -42,10 +42,10 @@ def fit(model: Model) -> Fit:
     raise UnsupportedError(f"llama.cpp has no architecture that computes this model. The nearest, {nearest}.")
 
 
-def _trials(model: Model, candidates: list[Architecture]) -> Iterator[tuple[Architecture, Model]]:
+def _trials(model: DecoderModel, candidates: list[Architecture]) -> Iterator[tuple[Architecture, DecoderModel]]:
     """Each with the model as it is; and then each with zeros for the biases that it cannot do without."""
     yield from ((architecture, model) for architecture in candidates)
-    padded: dict[tuple[bool, ...], Model] = {}
+    padded: dict[tuple[bool, ...], DecoderModel] = {}
     for architecture in candidates:
         qkv, out, mlp, head = needed = tuple(
             f"{kind}-bias" in architecture.needs for kind in ("qkv", "output", "mlp", "head")

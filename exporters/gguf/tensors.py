@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...canonical.config import Config
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...canonical.parts.latent_attention import LatentAttention
 from ...canonical.parts.mamba2 import Mamba2
 from ...canonical.parts.tensor_spec import TensorSpec
@@ -26,7 +26,7 @@ class Stored(NamedTuple):
     """The matrices whose rows are not whole blocks."""
 
 
-def stored_tensors(model: Model, names: Naming, dtype: DType, scheme: Scheme | None) -> Stored:
+def stored_tensors(model: DecoderModel, names: Naming, dtype: DType, scheme: Scheme | None) -> Stored:
     """Vectors, routers and position tables are fp32, which is all that llama.cpp takes for most of them."""
     tensors, linears, heads = dict[str, Tensor](), list[Linear](), set[str]()
     for slot_name, slot, whole in names.slots(model.config).write(model.tensors):

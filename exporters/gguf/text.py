@@ -6,7 +6,7 @@ import re
 
 import numpy as np
 
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...canonical.tokenizer import Tokenizer
 from ...common.errors import UnsupportedError
 from .statement import Statement
@@ -16,7 +16,7 @@ from .vocabulary import state_vocabulary
 SAMPLING = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
 
 
-def text_statement(model: Model, tokenizer: Tokenizer) -> Statement:
+def text_statement(model: DecoderModel, tokenizer: Tokenizer) -> Statement:
     """Its keys have their whole names."""
     statement, generation = Statement(), model.generation
     keys, rows = statement.keys, model.config.vocab_size

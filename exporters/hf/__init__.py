@@ -7,7 +7,7 @@ import shlex
 from dataclasses import dataclass
 
 from ...canonical.features import FEATURES
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel, Model
 from ...common.errors import InputError
 from ...common.fields import byte_count
 from ...families import portable_config
@@ -55,8 +55,10 @@ def check(model: Model, options: HfOptions) -> list[str]:
     if checkpoint := stored_form(model, options):
         refuse_mlx_towers(model, checkpoint)
     else:
-        fit(model)
-    return [UNCALIBRATED_CACHE] if options.kv_cache and not (model.is_modelled and kv_scales(model)) else []
+        fit(model.as_decoder())
+    return (
+        [UNCALIBRATED_CACHE] if options.kv_cache and not (isinstance(model, DecoderModel) and kv_scales(model)) else []
+    )
 
 
 def _asked_dtype(model: Model, options: HfOptions) -> DType | None:
@@ -71,7 +73,7 @@ def _asked_dtype(model: Model, options: HfOptions) -> DType | None:
 def plan(model: Model, options: HfOptions, name: str) -> Plan:
     asked, checkpoint, is_kept = _asked_dtype(model, options), stored_form(model, options), keeps(model, options)
     dtype = options.dtype_for(model) if asked is None else asked
-    contents = as_stored(model, checkpoint, asked) if checkpoint else respelled(model, asked, dtype)
+    contents = as_stored(model, checkpoint, asked) if checkpoint else respelled(model.as_decoder(), asked, dtype)
     if is_kept:
         keep(contents, model, is_as_stored=checkpoint is not None)
     elif options.rounds_to:

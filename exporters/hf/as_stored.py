@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 from ...canonical.checkpoint import Checkpoint
-from ...canonical.model import Model
+from ...canonical.model import ByNameModel, Model
 from ...families.naming import Slots
 from ...tensors.dtypes import DType
 from ...tensors.tensor import Tensor
@@ -32,9 +32,11 @@ def as_stored(model: Model, checkpoint: Checkpoint, asked: DType | None) -> Cont
         config |= {key: value for key, value in token_ids(model).items() if key in config and value is not None}
     config = repaired(config, model, checkpoint)
     dtypes = dtypes_by_name(checkpoint, asked)
-    notes = [] if model.is_modelled else [f"It is exported by name, not modelled: {_first_sentence(str(model.config))}"]
+    notes = []
+    if isinstance(model, ByNameModel):
+        notes.append(f"It is exported by name, not modelled: {_first_sentence(model.reason)}")
     slots = checkpoint.reading.slots if checkpoint.reading else None
-    return Contents(config, _tensors(model, checkpoint), dtypes, side_files(model, config), slots, notes)
+    return Contents(config, _tensors(checkpoint), dtypes, side_files(model, config), slots, notes)
 
 
 def _without_source_keys(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -42,7 +44,7 @@ def _without_source_keys(config: Mapping[str, Any]) -> dict[str, Any]:
     return kept | {key: _without_source_keys(part) for key, part in kept.items() if isinstance(part, Mapping)}
 
 
-def _tensors(model: Model, checkpoint: Checkpoint) -> dict[str, Tensor]:
+def _tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
     """Those of a modelled family in the order of the forward pass, so that the bytes do not depend on the container."""
     stored = checkpoint.tensors
     if checkpoint.reading is None:
@@ -51,8 +53,8 @@ def _tensors(model: Model, checkpoint: Checkpoint) -> dict[str, Tensor]:
     tensors = {name: stored[name] for name in slots if name in stored}
     tensors.update(stored)
     embed, head = map(slots.name_holding, ("embed.weight", "head.weight"))
-    if model.config.head.tied and embed in tensors:  # A torch file lists both, though it stores the values once.
-        tensors.pop(head, None)
+    if checkpoint.reading.config.head.tied and embed in tensors:
+        tensors.pop(head, None)  # A torch file lists both, though it stores the values once.
     return tensors
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ...canonical.checkpoint import Checkpoint
-from ...canonical.model import Model
+from ...canonical.model import ByNameModel, DecoderModel, Model
 from ...common.errors import InputError, UnsupportedError, listing
 from ...runtime_formats import mlx
 from ...runtime_formats.quantized import without_losses
@@ -21,7 +21,8 @@ def stored_form(model: Model, options: Options) -> Checkpoint | None:
     if checkpoint is None:
         return None
     if checkpoint.is_wrapper and options.modalities == "text":
-        model.require_modelled()
+        if isinstance(model, ByNameModel):
+            raise model.refusal()
         return None
     reading = checkpoint.reading
     is_respelled = reading and reading.is_respelled and not checkpoint.is_wrapper
@@ -66,7 +67,9 @@ def _has_foreign_tokenizer(model: Model, checkpoint: Checkpoint) -> bool:
     except InputError as error:
         if isinstance(error, UnsupportedError):
             return True
-        return not tokenizer.origin.endswith("tokenizer.json") and (not model.is_modelled or _names_code(model.folder))
+        return not tokenizer.origin.endswith("tokenizer.json") and (
+            not isinstance(model, DecoderModel) or _names_code(model.folder)
+        )
     return False
 
 

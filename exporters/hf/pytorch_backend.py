@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel, Model
 from ...common.fields import Fields, boolean, count, list_of, text
 from ..server_options import SERVER_FILE, cache_options, local_folder, options_files, repeating_windows, windows
 
@@ -44,7 +44,7 @@ def served_windows(model: Model, config: Mapping[str, Any]) -> list[int]:
     """The windows that the server is given, to repeat over the layers. `config` is the folder's."""
     if class_of(config) not in LISTED or class_of(config) in _ONE_CACHE_SIZE:
         return []
-    return windows(model.config) if model.is_modelled else _windows_by_name(language_model_keys(config))
+    return windows(model.config) if isinstance(model, DecoderModel) else _windows_by_name(language_model_keys(config))
 
 
 def _windows_by_name(keys: Fields) -> list[int]:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from ...canonical.checkpoint import Checkpoint
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel, Model
 from ...common.errors import InputError
 from ...common.fields import Fields, boolean, integer, number
 from ...families import family_for
@@ -23,7 +23,7 @@ _TIED = "tie_word_embeddings"
 
 
 def repaired(config: dict[str, Any], model: Model, checkpoint: Checkpoint) -> dict[str, Any]:
-    if not model.is_modelled:
+    if not isinstance(model, DecoderModel):
         return config
     fields = Fields(config, "The config")
     family = family_for(fields)
@@ -56,7 +56,7 @@ def _lacks_its_code(config: Mapping[str, Any], model: Model) -> bool:
     return any(f"{each.partition('.')[0]}.py" not in present for each in local)
 
 
-def _keys_of(model: Model, fields: Fields) -> Mapping[str, Any]:
+def _keys_of(model: DecoderModel, fields: Fields) -> Mapping[str, Any]:
     with suppress(InputError):
         return family_for(fields).write_config(model.config)
     return {}

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from ...canonical import rewrite
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...canonical.parts.norm import Norm
 from ...common.errors import InputError, UnsupportedError
 from ...common.fields import Fields
@@ -26,7 +26,7 @@ _OF_THE_SOURCE = ("_name_or_path", "auto_map", "quantization_config", "compressi
 """Keys that describe the source's files, and would mislead about the export's."""
 
 
-def respelled(model: Model, asked: DType | None, usual: DType) -> Contents:
+def respelled(model: DecoderModel, asked: DType | None, usual: DType) -> Contents:
     """`asked` is --dtype, and `usual` the dtype of most of the folder."""
     model, family, keys = fit(model)
     slots = family.namings[0].slots(model.config)
@@ -47,7 +47,7 @@ def respelled(model: Model, asked: DType | None, usual: DType) -> Contents:
     return Contents(config, tensors, dtypes, files, slots, notes)
 
 
-def fit(model: Model) -> tuple[Model, Family, dict[str, Any]]:
+def fit(model: DecoderModel) -> tuple[DecoderModel, Family, dict[str, Any]]:
     """A form of the model that a family expresses, that family, and its config keys.
 
     Its own family, or a widely served one, is worth a rewrite. Biases of zero are added only if nothing else fits.
@@ -68,12 +68,12 @@ def fit(model: Model) -> tuple[Model, Family, dict[str, Any]]:
     raise refusals[0]
 
 
-def config_file(model: Model, keys: Mapping[str, Any], dtype: DType) -> bytes:
+def config_file(model: DecoderModel, keys: Mapping[str, Any], dtype: DType) -> bytes:
     """config.json, given a family's keys."""
     return json_bytes(portable_config(_config(model, keys, dtype)))
 
 
-def _forms(model: Model) -> Iterator[Model]:
+def _forms(model: DecoderModel) -> Iterator[DecoderModel]:
     """The model, then others that compute the same: another format may have left it between two families."""
     yield model
     if all(norm.kind == "rms" and not norm.offset for norm in model.config.find_all(Norm)):
@@ -81,18 +81,18 @@ def _forms(model: Model) -> Iterator[Model]:
     yield _folded(model)
 
 
-def _folded(model: Model) -> Model:
+def _folded(model: DecoderModel) -> DecoderModel:
     return rewrite.fold_embedding_scale(rewrite.fold_norm_offset(model))
 
 
-def _forms_with_more_biases(model: Model) -> Iterator[Model]:
+def _forms_with_more_biases(model: DecoderModel) -> Iterator[DecoderModel]:
     for more in ({}, {"mlp": True}, {"mlp": True, "head": True}):
         yield rewrite.with_zero_biases(_folded(model), qkv=True, out=True, **more)
     all_biases = rewrite.with_zero_biases(_folded(model), qkv=True, out=True, mlp=True)
     yield rewrite.with_whole_norms(all_biases, bias=True)
 
 
-def _config(model: Model, keys: Mapping[str, Any], dtype: DType) -> dict[str, Any]:
+def _config(model: DecoderModel, keys: Mapping[str, Any], dtype: DType) -> dict[str, Any]:
     """A missing id is null, or transformers would take its class's default."""
     ids = token_ids(model)
     if (model.generation.pad_id or 0) >= model.config.vocab_size:
@@ -100,7 +100,7 @@ def _config(model: Model, keys: Mapping[str, Any], dtype: DType) -> dict[str, An
     return {**keys, **ids, "torch_dtype": dtype.name, "dtype": dtype.name}
 
 
-def _with_unread_keys(keys: dict[str, Any], model: Model, family: Family) -> dict[str, Any]:
+def _with_unread_keys(keys: dict[str, Any], model: DecoderModel, family: Family) -> dict[str, Any]:
     """The source's other keys travel, provided that the folder then still reads as the same model."""
     checkpoint = model.checkpoint
     if not checkpoint or not checkpoint.reading or checkpoint.is_wrapper:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel, Model
 from ...tensors.tensor import Tensor
 from ..companions import companion_files
 from ..travel import copies, has_other_tokenizer, model_files
@@ -16,11 +16,11 @@ def side_files(model: Model, config: Mapping[str, object]) -> dict[str, bytes | 
     """Copies of the source's, unless --tokenizer, --lora or --set gave another tokenizer or generation settings."""
     files = copies(model.folder, model_files(model, config))
     if tokenizer := model.tokenizer:
-        if model.is_modelled or has_other_tokenizer(model):
+        if isinstance(model, DecoderModel) or has_other_tokenizer(model):
             files |= tokenizer.files()
         elif tokenizer.kind == "tokenizer.json":  # The same, as transformers 4 reads them too.
             files |= {name: data for name, data in tokenizer.files().items() if name in files}
-    if model.is_modelled or _has_other_generation(model):
+    if isinstance(model, DecoderModel) or _has_other_generation(model):
         files[GENERATION] = companion_files(model)[GENERATION]
     return files
 

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel, Model
 from ...canonical.parts.attention import Attention
 from ...canonical.parts.latent_attention import LatentAttention
 from ...common.coded import Coded
@@ -38,7 +38,7 @@ class OnnxOptions(Options):
         return F16 if super().dtype_for(model) == F16 else F32
 
 
-def _check(model: Model, options: OnnxOptions) -> Iterator[str]:
+def _check(model: DecoderModel, options: OnnxOptions) -> Iterator[str]:
     config, context = model.config, usable_context(model.config)
     if any(latent.value_dim > latent.head_dim for latent in config.find_all(LatentAttention)):
         raise UnsupportedError("The ONNX cache has one size for keys and values, and this model's values are longer.")
@@ -57,7 +57,7 @@ def _check(model: Model, options: OnnxOptions) -> Iterator[str]:
         )
 
 
-def _plan(model: Model, options: OnnxOptions, name: str) -> Plan:
+def _plan(model: DecoderModel, options: OnnxOptions, name: str) -> Plan:
     dtype = options.dtype_for(model)
     files = {"genai_config.json": json_bytes(genai_config(model)), **companion_files(model)}
     notes = ["The graph needs onnxruntime 1.27 or later."]

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...canonical.parts.norm import Norm
 from ...runtime_formats.onnx import Graph, Value
 from ...tensors.dtypes import DType
@@ -20,7 +20,7 @@ BATCH, NEW, PAST, TOTAL = "batch_size", "sequence_length", "past_sequence_length
 
 
 class Builder:
-    def __init__(self, model: Model, dtype: DType) -> None:
+    def __init__(self, model: DecoderModel, dtype: DType) -> None:
         self.config, self.dtype = model.config, dtype
         self.graph = graph = Graph(weights={name: tensor.astype(dtype) for name, tensor in model.tensors.items()})
         self.op, self.constant = graph.op, graph.constant

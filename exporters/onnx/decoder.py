@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...canonical.parts.attention import Attention
 from ...canonical.parts.base import Op
 from ...canonical.parts.experts import Experts
@@ -28,12 +28,12 @@ FEATURES = frozenset(
 )
 
 
-def decoder_graph(model: Model, dtype: DType) -> Graph:
+def decoder_graph(model: DecoderModel, dtype: DType) -> Graph:
     return _Decoder(model, dtype).build()
 
 
 class _Decoder(Builder):
-    def __init__(self, model: Model, dtype: DType) -> None:
+    def __init__(self, model: DecoderModel, dtype: DType) -> None:
         super().__init__(model, dtype)
         self.attention = AttentionBuilder(self)
 

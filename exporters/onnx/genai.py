@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...common.coded import Coded
 from ...common.errors import listing
 from ...common.fields import Fields, boolean, integer, number
@@ -32,7 +32,7 @@ _LACKING = (
 )
 
 
-def genai_config(model: Model) -> dict[str, Any]:
+def genai_config(model: DecoderModel) -> dict[str, Any]:
     config, attention, context = model.config, cached_form(model.config.layers[0]), usable_context(model.config)
     decoder = {
         "filename": GRAPH_FILE,
@@ -60,7 +60,7 @@ def genai_config(model: Model) -> dict[str, Any]:
     }
 
 
-def _sampling(model: Model) -> dict[str, Any]:
+def _sampling(model: DecoderModel) -> dict[str, Any]:
     settings = Fields(model.generation.settings, "The generation config")
     sampling = {key: value for key, kind in _SAMPLING.items() if (value := settings.get(key, kind, None)) is not None}
     if not 0 < sampling.get("top_k", 1) <= model.config.vocab_size:
@@ -70,14 +70,14 @@ def _sampling(model: Model) -> dict[str, Any]:
     return sampling
 
 
-def sampling_warnings(model: Model) -> list[str]:
+def sampling_warnings(model: DecoderModel) -> list[str]:
     settings = model.generation.settings
     lost = [key for key in _LACKING if settings.get(key)] + ["typical_p"] * (settings.get("typical_p", 1) != 1)
     message = f"onnxruntime-genai does not apply the model's sampling defaults {listing(lost, 20)}."
     return [Coded("sampling-defaults-lost", message)] if lost else []
 
 
-def _token_ids(model: Model) -> dict[str, Any]:
+def _token_ids(model: DecoderModel) -> dict[str, Any]:
     generation = model.generation
     ids = {
         "bos_token_id": generation.bos_id,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import glob
 from collections.abc import Mapping
 
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...common.coded import Coded
 from ...common.errors import InputError
 from ...runtime_formats.plan import OutputFile, Plan, small_files
@@ -25,7 +25,7 @@ _NUMBERED = ".[0-9][0-9].safetensors"
 _PROMPTS = "prompts.txt is yours to write: one prompt a line, with ｟newline｠ for a line break."
 
 
-def plan(model: Model, options: OpenNmtOptions, name: str) -> Plan:
+def plan(model: DecoderModel, options: OpenNmtOptions, name: str) -> Plan:
     stem, dtype, sharded = name.removesuffix(".pt"), options.dtype_for(model), options.file_format == "safetensors"
     tokenizer = model.require_tokenizer("opennmt")
     text = subwords(tokenizer, stem)
@@ -62,7 +62,7 @@ def plan(model: Model, options: OpenNmtOptions, name: str) -> Plan:
     )
 
 
-def _ctranslate2_warnings(fitted: Model) -> list[str]:
+def _ctranslate2_warnings(fitted: DecoderModel) -> list[str]:
     """CTranslate2 converts the single file too, and reads neither rope's base nor its width from it."""
     attention = fitted.config.layers[0].attention
     if attention.rope is None or (attention.rope.theta == 10000 and not attention.has_partial_rope):

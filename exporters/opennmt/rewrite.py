@@ -11,7 +11,7 @@ from dataclasses import replace
 from ...canonical import rewrite
 from ...canonical.config import Config
 from ...canonical.embedding_norm import fold_embedding_norm
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...canonical.parts.norm import Norm
 from ...canonical.parts.tensor_spec import Role
 from ...common.arithmetic import ceil_div
@@ -29,7 +29,7 @@ def fitted_head_dim(config: Config) -> int:
     return max(attention.head_dim, ceil_div(config.hidden_size, attention.heads))
 
 
-def fit(model: Model, dtype: DType) -> Model:
+def fit(model: DecoderModel, dtype: DType) -> DecoderModel:
     """Tensors come out in `dtype`, except that rescaled ones are fp32, so that they are not rounded a second time."""
     attention = model.config.layers[0].attention
     biased = attention.qkv_bias or attention.out_bias
@@ -43,7 +43,7 @@ def fit(model: Model, dtype: DType) -> Model:
     return _padded(replace(folded, tensors=tensors))
 
 
-def _scaled(model: Model, factor: float, role: Role) -> dict[str, Tensor]:
+def _scaled(model: DecoderModel, factor: float, role: Role) -> dict[str, Tensor]:
     """All tensors, those of one role times `factor`."""
     chosen = () if math.isclose(factor, 1) else (spec.name for spec in model.config.tensors() if spec.role == role)
     return {**model.tensors, **{name: model[name].map(lambda values: values * factor) for name in chosen}}
@@ -53,14 +53,14 @@ def _padded_hidden_size(config: Config) -> int:
     return config.layers[0].attention.heads * fitted_head_dim(config)
 
 
-def _fold_score_scale(model: Model) -> Model:
+def _fold_score_scale(model: DecoderModel) -> DecoderModel:
     """Put into q whatever the model's scale differs from that of a padded head."""
     scale = fitted_head_dim(model.config) ** -0.5
     tensors = _scaled(model, model.config.layers[0].attention.score_scale / scale, "query")
     return replace(model, config=model.config.map_attention(lambda a: replace(a, scale=scale)), tensors=tensors)
 
 
-def _fold_embedding_scale(model: Model) -> Model:
+def _fold_embedding_scale(model: DecoderModel) -> DecoderModel:
     """With a position table OpenNMT-py multiplies the embedding by sqrt(hidden size), so divide by that first."""
     config, embedding = model.config, model.config.embedding
     if embedding.learned_positions:
@@ -68,7 +68,7 @@ def _fold_embedding_scale(model: Model) -> Model:
     return rewrite.fold_embedding_scale(replace(model, config=replace(config, embedding=embedding)))
 
 
-def _fold_hidden_padding(model: Model) -> Model:
+def _fold_hidden_padding(model: DecoderModel) -> DecoderModel:
     """Zeros in the hidden state lower its mean square, which each RMS norm's gain and epsilon must make up for."""
     config = model.config
     share = config.hidden_size / _padded_hidden_size(config)
@@ -76,7 +76,7 @@ def _fold_hidden_padding(model: Model) -> Model:
     return replace(model, config=config, tensors=_scaled(model, math.sqrt(share), "norm"))
 
 
-def _padded(model: Model) -> Model:
+def _padded(model: DecoderModel) -> DecoderModel:
     """Zeros fill each head, and then the hidden axis, to the fitted size."""
     old, head_dim = model.config.layers[0].attention.head_dim, fitted_head_dim(model.config)
     config = model.config.map_attention(lambda a: replace(a, head_dim=head_dim))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...tensors.compose import concat, full, pad
 from ...tensors.tensor import Tensor
 from .rewrite import POSITIONS
@@ -22,7 +22,7 @@ _NEVER = -1e4
 """A logit that is never sampled, and that fp16 holds."""
 
 
-def decoder_and_generator(model: Model, rows: int) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+def decoder_and_generator(model: DecoderModel, rows: int) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """`rows` is the length of the token list, which may have one more entry than the model has rows."""
     embedding = pad(model["embed.weight"], rows)
     decoder = {f"{_EMBEDDINGS}.emb_luts.0.weight": embedding}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...common.coded import Coded
 from ...common.errors import UnsupportedError
 from ..base import MissingFeatureError
@@ -23,7 +23,7 @@ FEATURES = frozenset(
 )
 
 
-def check(model: Model, options: OpenNmtOptions) -> Iterator[str]:
+def check(model: DecoderModel, options: OpenNmtOptions) -> Iterator[str]:
     config = model.config
     attention, mlp = config.layers[0].attention, config.layers[0].mlp
     width = attention.heads * fitted_head_dim(config)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...canonical.tokenizer import Spelling, Tokenizer
 from ...canonical.tokenizer.spelling import SPACE, spell_bytes
 from ...common.coded import Coded
@@ -29,7 +29,7 @@ class Vocabulary:
     notes: list[str]
 
 
-def vocabulary(model: Model, tokenizer: Tokenizer, spelling: Spelling | None) -> Vocabulary:
+def vocabulary(model: DecoderModel, tokenizer: Tokenizer, spelling: Spelling | None) -> Vocabulary:
     rows = model.config.vocab_size
     names = _spelled(tokenizer, spelling)[:rows]
     names += [None] * (rows - len(names))
@@ -66,7 +66,7 @@ def vocabulary(model: Model, tokenizer: Tokenizer, spelling: Spelling | None) ->
     return Vocabulary(tokens, start, warnings, notes)
 
 
-def _stop_ids(model: Model, tokenizer: Tokenizer, names: list[str | None]) -> list[int]:
+def _stop_ids(model: DecoderModel, tokenizer: Tokenizer, names: list[str | None]) -> list[int]:
     """First comes the one at which OpenNMT-py is to stop."""
     stops = [id for id in model.generation.stop_ids or [tokenizer.eos_id] if id is not None and 0 <= id < len(names)]
     if "eos_token_id" in model.origin.overrides:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...canonical.config import Config
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...canonical.parts.attention import Attention
 from ...canonical.parts.mlp import Mlp
 from ...common.coded import Coded
@@ -39,13 +39,12 @@ _FP32 = "This checkpoint is fp32, as its source is. With --dtype fp16 or bf16 th
 _NO_TOKENIZER = "The source has no tokenizer, so none lies beside the ranks. Give one with --tokenizer PATH."
 
 
-def _prepare(model: Model, options: TrtllmOptions) -> Model:
-    if model.is_modelled:
-        refuse_latent_attention(model.config)
+def _prepare(model: DecoderModel, options: TrtllmOptions) -> DecoderModel:
+    refuse_latent_attention(model.config)
     return kept.prepare(model, settled(model, options))
 
 
-def _check(model: Model, options: TrtllmOptions) -> Iterator[str]:
+def _check(model: DecoderModel, options: TrtllmOptions) -> Iterator[str]:
     options = settled(model, options)
     choices, config = choose(model, options), model.config
     if any(mlp.activation == "gelu-erf" for mlp in config.find_all(Mlp)):
@@ -70,7 +69,7 @@ def _epsilon_caveats(config: Config) -> Iterator[Coded]:
         yield Coded("trtllm-norm-epsilon", message)
 
 
-def _plan(model: Model, options: TrtllmOptions, name: str) -> Plan:
+def _plan(model: DecoderModel, options: TrtllmOptions, name: str) -> Plan:
     choices = choose(model, settled(model, options))
     model, mapping = choices.adapt(model), choices.mapping
     config, sharder = checkpoint_config(model.config, choices), Sharder(model, choices)
@@ -90,7 +89,7 @@ def _plan(model: Model, options: TrtllmOptions, name: str) -> Plan:
     )
 
 
-def _notes(model: Model, options: TrtllmOptions, choices: Choices) -> Iterator[str]:
+def _notes(model: DecoderModel, options: TrtllmOptions, choices: Choices) -> Iterator[str]:
     yield _ROUTES
     if choices.dtype == F32 and not options.dtype:
         yield _FP32
@@ -109,7 +108,7 @@ def _chosen(config: Config, choices: Choices) -> dict[str, object]:
     return {"dtype": name_of(choices.dtype), "parallel_embedding": axis, **experts, **is_kept}
 
 
-def _facts(model: Model) -> dict[str, Any]:
+def _facts(model: DecoderModel) -> dict[str, Any]:
     return {"tp": valid_tp(model.config, Quantization())}
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from ...canonical import rewrite
 from ...canonical.config import Config
 from ...canonical.features import features_of
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 
 Keys = Callable[[Config], Mapping[str, Any]]
 Objection = Callable[[Config], Iterable[str]]
@@ -61,7 +61,7 @@ class Architecture:
             padded.add("no-norm-bias")
         return _ANY | self.needs | self.allows | padded
 
-    def adapt(self, model: Model) -> Model:
+    def adapt(self, model: DecoderModel) -> DecoderModel:
         """The same function, with exactly the tensors that this class holds."""
         held = self.needs | self.allows
         model = rewrite.fold_norm_offset(rewrite.fold_projections(model))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...canonical.features import features_of
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...common.errors import UnsupportedError
 from ..base import MissingFeatureError
 from .architecture import Architecture
@@ -14,7 +14,7 @@ FEATURES = frozenset().union(*(architecture.features for architecture in ARCHITE
 _WAY_OUT = "TensorRT-LLM's PyTorch backend may serve it: use `weightcast export hf`."
 
 
-def architectures_for(model: Model) -> list[Architecture]:
+def architectures_for(model: DecoderModel) -> list[Architecture]:
     """The classes that compute this model, best first. If there is none, the error says why the nearest does not."""
     config, present = model.config, features_of(model.config)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from ...canonical import rewrite
 from ...canonical.config import Config
 from ...canonical.features import features_of
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...common.errors import InputError, UnsupportedError, listing
 from ...tensors.dtypes import DType
 from . import kept
@@ -28,13 +28,13 @@ class Choices:
     quantization: Quantization
     dtype: DType
 
-    def adapt(self, model: Model) -> Model:
+    def adapt(self, model: DecoderModel) -> DecoderModel:
         """Under fp8 by rows, the attention class has no scale of its own."""
         model = self.architecture.adapt(model)
         return rewrite.fold_attention_scale(model) if self.quantization.is_fp8_by_row else model
 
 
-def choose(model: Model, options: TrtllmOptions) -> Choices:
+def choose(model: DecoderModel, options: TrtllmOptions) -> Choices:
     options.refuse_contradictions(model)
     config, candidates = model.config, _quantizations(model, options)
     architecture = _architecture(model, options, candidates[0])
@@ -51,7 +51,7 @@ def choose(model: Model, options: TrtllmOptions) -> Choices:
     raise UnsupportedError(f"{fault}. {_way_out(config, mapping, quantization)}")
 
 
-def _quantizations(model: Model, options: TrtllmOptions) -> list[Quantization]:
+def _quantizations(model: DecoderModel, options: TrtllmOptions) -> list[Quantization]:
     if kept.keeps(model, options):
         return kept.kept_quantizations(model, options.kv_cache)
     excluded = excluded_by(options.quant_exclude, model)
@@ -85,7 +85,7 @@ def _way_out(config: Config, mapping: Mapping, quantization: Quantization) -> st
     return "No --tp value works: use --quant none, or choose another scheme."
 
 
-def _architecture(model: Model, options: TrtllmOptions, quantization: Quantization) -> Architecture:
+def _architecture(model: DecoderModel, options: TrtllmOptions, quantization: Quantization) -> Architecture:
     fitting = architectures_for(model)
     name = fitting[0].name
     if options.pp > 1 and not (fitting := [each for each in fitting if each.pipelines]):
@@ -101,7 +101,9 @@ def _architecture(model: Model, options: TrtllmOptions, quantization: Quantizati
     return fitting[0]
 
 
-def _objection(model: Model, quantization: Quantization, name: str, pp: int, is_able: bool) -> tuple[str, str] | None:
+def _objection(
+    model: DecoderModel, quantization: Quantization, name: str, pp: int, is_able: bool
+) -> tuple[str, str] | None:
     """Why the class cannot have this scheme, and what to do instead."""
     scheme = quantization.scheme
     if not is_able:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...common.errors import UnsupportedError
 from ...common.fields import Fields
 from ...runtime_formats.quantized import is_in_force
@@ -13,9 +13,9 @@ from .choices import choose
 from .options import TrtllmOptions
 
 
-def settled(model: Model, options: TrtllmOptions) -> TrtllmOptions:
+def settled(model: DecoderModel, options: TrtllmOptions) -> TrtllmOptions:
     """The options with --quant keep, wherever TensorRT-LLM has a layer that takes every code as it is."""
-    if options.quant or options.dtype == "fp32" or not model.is_modelled:
+    if options.quant or options.dtype == "fp32":
         return options
     keeping = replace(options, quant="keep")
     if model.layout == "trtllm":

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...common.coded import Coded
 from ...common.errors import UnsupportedError, listing
 from ...quantization.conversion import simplified
@@ -32,23 +32,23 @@ def refusal(reason: str) -> UnsupportedError:
     )
 
 
-def keeps(model: Model, options: TrtllmOptions) -> bool:
+def keeps(model: DecoderModel, options: TrtllmOptions) -> bool:
     return options.quant == "keep"
 
 
-def prepare(model: Model, options: TrtllmOptions) -> Model:
-    if not (model.is_modelled and keeps(model, options)):
+def prepare(model: DecoderModel, options: TrtllmOptions) -> DecoderModel:
+    if not keeps(model, options):
         return model
     return replace(model, checks=(*model.checks, *checks(model)), warnings=without_losses(model.warnings))
 
 
-def checks(model: Model) -> list[_Symmetric]:
+def checks(model: DecoderModel) -> list[_Symmetric]:
     """What only the values tell of whether the codes can be kept."""
     experts = [model[spec.name] for spec in model.config.tensors() if spec.expert is not None]
     return [_Symmetric(experts)] if any(each.zeros for each in quantized_under(experts)) else []
 
 
-def changed_matrices(model: Model) -> list[str]:
+def changed_matrices(model: DecoderModel) -> list[str]:
     """The layers' quantised matrices that an adapter or a folded scale has taken off their grid."""
     matrices = {spec.name: model[spec.name] for unit in units_of(model.config) for spec in unit.specs}
     return [name for name, each in matrices.items() if is_off_its_grid(each)]
@@ -67,7 +67,7 @@ class _Symmetric:
         return ()
 
 
-def kept_quantizations(model: Model, kv_cache: str | None) -> list[Quantization]:
+def kept_quantizations(model: DecoderModel, kv_cache: str | None) -> list[Quantization]:
     """The ways to keep the source's scheme, the best first. It reads the scales that fused matrices must share."""
     kv_cache = kv_cache or ("fp8" if model.quantization.kv_scales else None)
     found, floats, coded = list[QuantizedTensor](), list[str](), set[str]()
@@ -154,7 +154,7 @@ def joined(fused: Sequence[Linear], rounded: Mapping[str, QuantizedTensor]) -> Q
     return found
 
 
-def caveats(model: Model, kept: Quantization) -> Iterator[str]:
+def caveats(model: DecoderModel, kept: Quantization) -> Iterator[str]:
     """What is not kept bit for bit after all."""
     tensors = model.tensors
     matrices = {spec.name for unit in units_of(model.config) for spec in unit.specs}

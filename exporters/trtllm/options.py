@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...common.errors import InputError
 from ...common.fields import count
 from ...quantization.schemes import offered_by
@@ -31,7 +31,7 @@ class TrtllmOptions(QuantOptions):
         choices=_QUANT,
     )
 
-    def dtype_with(self, model: Model, is_quantised: bool) -> DType:
+    def dtype_with(self, model: DecoderModel, is_quantised: bool) -> DType:
         """The quantised kernels take 16-bit activations only."""
         dtype = self.dtype_for(model)
         if dtype != F32 or not is_quantised:

@@ -8,7 +8,7 @@ from itertools import chain
 
 import numpy as np
 
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...quantization.conversion import convert
 from ...quantization.packing.bit_fields import pack_fields, pack_int4, shifted
 from ...quantization.quantized_tensor import QuantizedTensor
@@ -29,7 +29,7 @@ Stored = dict[str, Shards]
 
 class QuantizedLinears:
     def __init__(
-        self, model: Model, tensors: Mapping[str, Tensor], quantization: Quantization, ranks: Ranks, dtype: DType
+        self, model: DecoderModel, tensors: Mapping[str, Tensor], quantization: Quantization, ranks: Ranks, dtype: DType
     ) -> None:
         """`tensors` are the model's, with their rows in the order of the class."""
         self._quantization, self._ranks, self._dtype = quantization, ranks, dtype

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...canonical.parts.attention import Attention
 from ...canonical.parts.experts import Experts
 from ...canonical.parts.layer import Layer
@@ -25,7 +25,7 @@ Linear = dict[str, Shards]
 
 
 class Sharder:
-    def __init__(self, model: Model, choices: Choices) -> None:
+    def __init__(self, model: DecoderModel, choices: Choices) -> None:
         """`model` is one that the chosen class has adapted."""
         self.model, self.choices, self.tensors = model, choices, model.tensors
         if choices.architecture.rotates_neighbours:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ...canonical.config import Config
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...canonical.parts.tensor_spec import TensorSpec
 from ...quantization.policy import Linear, excluded_units
 from ...tensors.tensor import Tensor
@@ -61,7 +61,7 @@ def _module(spec: TensorSpec) -> str:
     return f"{stem}.{'proj' if spec.module.endswith('down') else 'fc'}"
 
 
-def excluded_by(patterns: Sequence[str], model: Model) -> tuple[str, ...]:
+def excluded_by(patterns: Sequence[str], model: DecoderModel) -> tuple[str, ...]:
     """The builder's names for what --quant-exclude names: in the builder's way, or in that of a Llama's folder."""
     units = units_of(model.config) if patterns else []
     linears = [

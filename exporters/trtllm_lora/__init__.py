@@ -5,7 +5,7 @@ from __future__ import annotations
 import shlex
 from collections.abc import Iterator, Sequence
 
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...canonical.parts.attention import Attention
 from ...common.coded import Coded
 from ...runtime_formats.plan import Plan, small_files
@@ -21,7 +21,7 @@ from .modules import PYTORCH_MODULES
 _BASE = "The base is exported apart, without --lora. The server uses the base's tokenizer, never an adapter's."
 
 
-def _plan(model: Model, options: Options, name: str) -> Plan:
+def _plan(model: DecoderModel, options: Options, name: str) -> Plan:
     architecture, dtype = architectures_for(model)[0], options.dtype_for(model)
     entries = entries_of(model, architecture, dtype)
     rank, targets = entries[0].factors[0].a.rows, list(dict.fromkeys(entry.module.target for entry in entries))
@@ -49,7 +49,7 @@ def _plan(model: Model, options: Options, name: str) -> Plan:
     )
 
 
-def _caveats(model: Model, entries: Sequence[Entry]) -> Iterator[str]:
+def _caveats(model: DecoderModel, entries: Sequence[Entry]) -> Iterator[str]:
     targets, attention = {entry.module.target for entry in entries}, model.config.first(Attention)
     if "attn_dense" in targets and attention.heads * attention.head_dim != model.config.hidden_size:
         yield Coded(

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...canonical.parts.tensor_spec import TensorSpec
 from ...common.errors import InputError, UnsupportedError, listing
 from ...tensors.compose import concat, pad, zeros
@@ -26,7 +26,7 @@ class Entry(NamedTuple):
     """One pair, or one for each expert."""
 
 
-def entries_of(model: Model, architecture: Architecture, dtype: DType) -> list[Entry]:
+def entries_of(model: DecoderModel, architecture: Architecture, dtype: DType) -> list[Entry]:
     updates, groups = Updates(), GROUPS.get(architecture.name)
     if not any(map(updates.changes, model.tensors.values())):
         raise InputError("trtllm-lora writes an adapter, and none is given. Add --lora ADAPTER.")
@@ -40,7 +40,7 @@ def entries_of(model: Model, architecture: Architecture, dtype: DType) -> list[E
     return [entry._replace(factors=[_at_rank(pair, rank, dtype) for pair in entry.factors]) for entry in found]
 
 
-def _matrices(model: Model, architecture: Architecture, updates: Updates) -> dict[int, dict[str, list[Tensor]]]:
+def _matrices(model: DecoderModel, architecture: Architecture, updates: Updates) -> dict[int, dict[str, list[Tensor]]]:
     """By layer and canonical module, for each expert. Any other change is refused: the loader would drop it."""
     served = {name for group in GROUPS[architecture.name] for module in group for name in module.matrices}
     in_checkpoint = architecture.adapt(model).tensors

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...runtime_formats.plan import Plan
 from ...runtime_formats.safetensors import safetensors_file
 from ..base import Exporter
@@ -17,7 +17,7 @@ from .tokenizer import pack_tokenizer
 _PROMPT = "'The capital of France is'"
 
 
-def _plan(model: Model, options: YalmOptions, name: str) -> Plan:
+def _plan(model: DecoderModel, options: YalmOptions, name: str) -> Plan:
     profile = choose_profile(model.config, options)
     tokenizer = pack_tokenizer(model)
     tensors = model_tensors(model, profile) | tokenizer.tensors

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 
 from ...canonical.config import Config
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...canonical.parts.attention import Attention
 from ...canonical.parts.experts import Experts
 from ...canonical.parts.mlp import Mlp
@@ -14,7 +14,7 @@ from . import version2
 from .profile import Profile
 
 
-def model_metadata(model: Model, profile: Profile) -> dict[str, str]:
+def model_metadata(model: DecoderModel, profile: Profile) -> dict[str, str]:
     config = model.config
     values = {"arch": f"{(model.family or 'llama').title().replace('_', '')}ForCausalLM", "dtype": profile.weights}
     values |= _upstream_keys(config, profile.context)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from ...canonical.config import Config
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...canonical.parts.tensor_spec import TensorSpec, layer_prefix
 from ...quantization.packing.yalm_tiles import Tiles
 from ...quantization.policy import Linear
@@ -39,7 +39,7 @@ _NEVER_INT4 = ("embed", "layer_inputs.table", "attn.kv_up", "head", "delta.beta"
 """The engine reads the first three row by row, and the others are too delicate."""
 
 
-def model_tensors(model: Model, profile: Profile) -> dict[str, Tensor]:
+def model_tensors(model: DecoderModel, profile: Profile) -> dict[str, Tensor]:
     named = {name: (spec, tensor) for name, spec, tensor in _named(model, profile)}
     linears = (Linear(name, tensor) for name, (spec, tensor) in named.items() if not _is_fp32(spec, profile))
     quantized = quantize(linears, lambda linear: _scheme_of(named[linear.name][0], model.config, profile))
@@ -52,7 +52,7 @@ def model_tensors(model: Model, profile: Profile) -> dict[str, Tensor]:
     return tensors
 
 
-def _named(model: Model, profile: Profile) -> Iterator[tuple[str, TensorSpec, Tensor]]:
+def _named(model: DecoderModel, profile: Profile) -> Iterator[tuple[str, TensorSpec, Tensor]]:
     for spec, tensor in _with_experts_stacked(model):
         prefix = "model." if spec.layer is None else f"model.layers.{spec.layer}."
         module = spec.module
@@ -62,7 +62,7 @@ def _named(model: Model, profile: Profile) -> Iterator[tuple[str, TensorSpec, Te
         yield f"{prefix}{module}.{spec.kind}", spec, tensor
 
 
-def _with_experts_stacked(model: Model) -> Iterator[tuple[TensorSpec, Tensor]]:
+def _with_experts_stacked(model: DecoderModel) -> Iterator[tuple[TensorSpec, Tensor]]:
     """A stack comes with the spec of its first expert."""
     for layer, specs in model.config.tensor_groups:
         prefix, held = layer_prefix(layer), defaultdict(list)

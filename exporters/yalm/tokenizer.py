@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...canonical.tokenizer import Token
 from ...common.coded import Coded
 from ...common.errors import listing
@@ -23,7 +23,7 @@ class PackedTokenizer(NamedTuple):
     warnings: list[Coded]
 
 
-def pack_tokenizer(model: Model) -> PackedTokenizer:
+def pack_tokenizer(model: DecoderModel) -> PackedTokenizer:
     tokenizer, rows = model.require_tokenizer("yalm"), model.config.vocab_size
     tokens, table = tokenizer.each_token(), bytearray()
     for _ in range(rows):

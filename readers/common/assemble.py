@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ...canonical.config import Config
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...canonical.parts.tensor_spec import layer_prefix
 from ...common.coded import Coded
 from ...common.errors import InputError, listing
@@ -76,7 +76,7 @@ def assemble(
     layout: str,
     family: str,
     kv_heads_may_repeat: bool = False,
-) -> Model:
+) -> DecoderModel:
     """The model that `slices` hold. It has checks for all that is left out as a copy, such as a tied head."""
     naming, slots = expected
     embed, head = slots.name_holding("embed.weight"), slots.name_holding("head.weight")
@@ -94,7 +94,7 @@ def assemble(
     if config.head.tied and head in slots:
         checks = [*checks, Same(tensors["embed.weight"], tensors.pop("head.weight"), KEEP_BOTH)]
     warnings = (*text_only_warnings(left_out), *no_part_warnings(name for name in spare if slices[name][0].size))
-    return Model(config, tensors, layout, family, warnings=warnings, checks=tuple(checks))
+    return DecoderModel(tensors, layout, family, warnings=warnings, checks=tuple(checks), config=config)
 
 
 def _canonical_tensors(slots: Slots, slices: Slices, joiner: Joiner) -> dict[str, Tensor]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...canonical.parts.attention import Attention
 from ...common.coded import Coded
 from ...common.fields import Fields
@@ -22,7 +22,7 @@ LOST = {
 _TOKEN_IDS = {"bos_token_id": "bos_id", "eos_token_id": "stop_ids", "pad_token_id": "pad_id"}
 
 
-def apply_overrides(model: Model, overrides: Overrides, lost: str | None = None) -> Model:
+def apply_overrides(model: DecoderModel, overrides: Overrides, lost: str | None = None) -> DecoderModel:
     """Apply `overrides` to the config that the model's family would write. `lost` is a key of `LOST`."""
     if lost and lost not in overrides:
         warning = Coded("value-assumed", LOST[lost].format(model.config.context))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...common.errors import InputError, listing
 from ...runtime_formats.gguf.layout import MAGIC, PART_NAME
 from ...storage.location import Location
@@ -46,7 +46,7 @@ def model_file(location: Location) -> Location:
     return location / names[0]
 
 
-def _read(location: Location, overrides: Overrides) -> Model:
+def _read(location: Location, overrides: Overrides) -> DecoderModel:
     from .model import read  # Every source passes through this module, so it imports little.
 
     return read(model_file(location), overrides)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from ...canonical.config import Config
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...common.coded import Coded
 from ...common.errors import UnsupportedError, listing
 from ...families.naming import Slot
@@ -31,14 +31,14 @@ from .text import with_text
 from .unread import judge_unread_keys, refuse_other_tasks
 
 
-def read(location: Location, overrides: Overrides) -> Model:
+def read(location: Location, overrides: Overrides) -> DecoderModel:
     """`--set KEY=null` removes one of the file's own keys. Every other is a key of the model's config."""
     file = ModelFile(location, without=[key for key, value in overrides.items() if value is None])
     overrides = {key: value for key, value in overrides.items() if key not in file.removed}
     return apply_overrides(as_made(as_computed(file), file, overrides), overrides)
 
 
-def as_computed(file: ModelFile) -> Model:
+def as_computed(file: ModelFile) -> DecoderModel:
     """By llama.cpp's rules."""
     architecture = ARCHITECTURES.get(file.architecture)
     if architecture is None:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ...canonical import rewrite
 from ...canonical.config import Config
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...canonical.parts.attention import Attention
 from ...canonical.parts.delta_net import DeltaNet
 from ...canonical.parts.experts import Router
@@ -52,7 +52,7 @@ _AS_PUBLISHED: dict[str, Callable[[Config], Config]] = {
 """Where llama.cpp only comes near what an architecture's models compute."""
 
 
-def as_made(model: Model, file: ModelFile, overrides: Overrides) -> Model:
+def as_made(model: DecoderModel, file: ModelFile, overrides: Overrides) -> DecoderModel:
     if file.architecture in _GAINS_LESS_ONE:
         model = _with_gains_less_one(model)
     config = _with_ignored_window(model.config, file)
@@ -76,7 +76,7 @@ def _yarn_as_stated(scaling: YarnScaling, file: ModelFile) -> YarnScaling:
     )
 
 
-def _with_gains_less_one(model: Model) -> Model:
+def _with_gains_less_one(model: DecoderModel) -> DecoderModel:
     """DeltaNet's own norm has its gain whole."""
     offset = rewrite.with_norm_offset(model, True)
     config = offset.config.map(DeltaNet, lambda delta: replace(delta, norm=replace(delta.norm, offset=False)))

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from ...canonical.generation import Generation
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...canonical.tokenizer import Settings, Spec, Tokenizer, build
 from ...common.errors import InputError, UnsupportedError
 from ...common.fields import Fields, boolean, integer, number, text
@@ -23,7 +23,7 @@ _TURN_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn
 _MOST_LISTED_IDS = 4096
 
 
-def with_text(model: Model, file: ModelFile) -> Model:
+def with_text(model: DecoderModel, file: ModelFile) -> DecoderModel:
     keys, rows = file.all_keys, model.config.vocab_size
     kind, splitting = keys.get(PREFIX + "model", text, "none"), keys.get(PREFIX + "pre", text, "default")
     ids = {role: _token_id(keys, name, rows) for role, name in _ROLES.items()}

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from ...canonical.checkpoint import Checkpoint
 from ...canonical.generation import Generation
-from ...canonical.model import Model
+from ...canonical.model import ByNameModel, DecoderModel, Model
 from ...common.coded import Coded
 from ...common.errors import InputError, UnsupportedError, listing, suggestion
 from ...common.fields import Fields, text
@@ -99,7 +99,7 @@ def deepest(checkpoint: Checkpoint, fields: Fields, folder: Location | None) -> 
         if not checkpoint.tensors:
             raise InputError(f"{checkpoint.where} holds no tensors. Fetch the whole checkpoint.") from None
         doubts = [Coded("other-tensors", error.finding)] if isinstance(error, OtherTensorsError) else []
-        return replace(Model.by_name(checkpoint, str(error)), warnings=tuple(doubts))
+        return replace(ByNameModel.of(checkpoint, str(error)), warnings=tuple(doubts))
 
 
 def _without_common_prefix(tensors: dict[str, Tensor], fields: Fields) -> dict[str, Tensor]:
@@ -122,7 +122,7 @@ def _needs_published_names(model: Model, checkpoint: Checkpoint) -> bool:
     family, reading = family_named(model.family), checkpoint.reading
     if not family or not reading or reading.is_respelled or reading.left_out or "auto_map" in checkpoint.config:
         return False
-    return not checkpoint.is_wrapper and not family.namings[0].slots(model.config).keys() <= checkpoint.tensors.keys()
+    return not checkpoint.is_wrapper and not family.namings[0].slots(reading.config).keys() <= checkpoint.tensors.keys()
 
 
 def _with_its_cause(error: InputError, fields: Fields) -> InputError:
@@ -167,7 +167,7 @@ def _generation(model: Model, fields: Fields, file: Fields | None, overrides: Ov
             stated.insert(0, Fields({k: v for k, v in file.values.items() if k not in overrides}, file.origin))
         return read_generation(stated, file)
 
-    if model.is_modelled:
+    if isinstance(model, DecoderModel):
         return read()
     with suppress(InputError):  # Its files travel as they are, and may mean something else by these keys.
         return read()
@@ -178,10 +178,12 @@ def _take_as_given(overrides: Overrides, stored: Fields, fields: Fields, model: 
     """Every key of such a config is written, so each --set has an effect. One that adds a key may be a typing error."""
     known = _dotted_keys(stored.values)
     new = [key for key in overrides if key not in known and key not in fields.asked]
-    family = family_named(model.family) if model.is_modelled else None
+    family = family_named(model.family) if isinstance(model, DecoderModel) else None
     synonyms = family.synonyms if family else {}
     overruled = {usual for key, usual in synonyms.items() if fields.values.get(key) is not None}
-    fields.asked.update(key for key in overrides.keys() - overruled if key in known or not model.is_modelled)
+    fields.asked.update(
+        key for key in overrides.keys() - overruled if key in known or not isinstance(model, DecoderModel)
+    )
     return [
         Coded("new-config-key", f"--set {key} adds a key that the config did not have. {suggestion(key, known)}")
         for key in new

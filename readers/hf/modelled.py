@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ...canonical.checkpoint import Checkpoint, Reading
 from ...canonical.config import Config
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...common.coded import Coded
 from ...common.errors import InputError
 from ...common.fields import Fields, integer
@@ -35,7 +35,7 @@ def has_own_code(fields: Fields) -> bool:
     return not (family and family.ships_code)
 
 
-def read_modelled(checkpoint: Checkpoint, fields: Fields, folder: Location | None) -> Model:
+def read_modelled(checkpoint: Checkpoint, fields: Fields, folder: Location | None) -> DecoderModel:
     family = family_for(fields)
     refuse_other_tasks(fields, folder)
     refuse_own_class(fields, family)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from ...canonical.config import Config
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...canonical.quantization import Quantization
 from ...families import Family
 from ...families.naming import Slot
@@ -20,7 +20,7 @@ _SPARE_BIAS = "is not zero, but the config has no place for it. Correct the conf
 """Early GPTQ tools gave every module a bias, of zeros where the model has none."""
 
 
-def assemble_decoded(family: Family, config: Config, expected: Expected, found: Decoded, where: str) -> Model:
+def assemble_decoded(family: Family, config: Config, expected: Expected, found: Decoded, where: str) -> DecoderModel:
     """As `assemble_hf`. The model keeps the dtype of its embedding, which quantisers leave as it was trained."""
     if not found.modules and not found.run_time_scales:
         return assemble_hf(family, config, expected, found.floats, where)

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from ...canonical.config import Config
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...families import Family
 from ...tensors.tensor import Tensor
 from ..common.assemble import Expected, as_one_rank, assemble
 
 
-def assemble_hf(family: Family, config: Config, expected: Expected, tensors: Mapping[str, Tensor], where: str) -> Model:
+def assemble_hf(
+    family: Family, config: Config, expected: Expected, tensors: Mapping[str, Tensor], where: str
+) -> DecoderModel:
     """Whether the head is tied goes by what is stored as well as by the config, as it does in transformers."""
     embed, head = map(expected.slots.name_holding, ("embed.weight", "head.weight"))
     if head in tensors:

@@ -32,8 +32,7 @@ def text_model_of(model: Model) -> Model:
     config = {key: checkpoint.config[key] for key in _INHERITED if checkpoint.config.get(key) is not None}
     config = {**inner, **{key: value for key, value in config.items() if inner.get(key) is None}}
     if not inner or (is_quantized(checkpoint.tensors) and not config.get("quantization_config")):
-        model.require_modelled()  # A side file names its modules, so only its family can write it anew.
-        return model
+        return model.as_decoder()  # A side file names its modules, so only its family can write it anew.
     place = max(wrapper.places, key=lambda each: sum(name.startswith(each.base) for name in checkpoint.tensors))
     own = {moved(name, place): each for name, each in checkpoint.tensors.items() if not re.match(wrapper.others, name)}
     config |= {"model_type": inner.get("model_type") or family.model_type, "architectures": [family.architecture]}

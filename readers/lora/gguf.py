@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from ...canonical import rewrite
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel, Model
 from ...common.errors import InputError, UnsupportedError, listing
 from ...common.fields import Fields, number, text
 from ...families import family_expressing
@@ -28,7 +28,9 @@ def read_gguf_adapter(file: Location, base: Model) -> Adapter:
     """The adapter as one that saved each matrix whole: `base`'s, with the update added. No weights are read."""
     contents = read_gguf(file)
     keys = Fields(contents.keys, str(file))
-    _refuse_other_kinds(keys, base)
+    _refuse_other_kinds(keys)
+    if not isinstance(base, DecoderModel):
+        raise UnsupportedError(f"The GGUF adapter {keys.origin} needs a base that weightcast models. {_ORIGINAL}")
     pairs = _pairs(contents.tensors, keys.origin)
     untied = rewrite.untie(base)
     slots = _slots(keys, untied, pairs)
@@ -40,7 +42,7 @@ def read_gguf_adapter(file: Location, base: Model) -> Adapter:
     return _as_whole_tensors(untied, merged, base, keys.origin)
 
 
-def _refuse_other_kinds(keys: Fields, base: Model) -> None:
+def _refuse_other_kinds(keys: Fields) -> None:
     if (keys.get("general.type", text, None), keys.get("adapter.type", text, None)) != ("adapter", "lora"):
         raise InputError(f"--lora {keys.origin} is a GGUF file, but no LoRA adapter. Give a model as the source.")
     if "adapter.alora.invocation_tokens" in keys.values:
@@ -48,8 +50,6 @@ def _refuse_other_kinds(keys: Fields, base: Model) -> None:
             f"The GGUF adapter {keys.origin} acts only after its invocation tokens, so it cannot be merged. "
             "Export the base alone, and give the adapter to llama.cpp."
         )
-    if not base.is_modelled:
-        raise UnsupportedError(f"The GGUF adapter {keys.origin} needs a base that weightcast models. {_ORIGINAL}")
 
 
 def _pairs(tensors: Mapping[str, Tensor], where: str) -> dict[str, tuple[Tensor, Tensor]]:
@@ -65,7 +65,7 @@ def _pairs(tensors: Mapping[str, Tensor], where: str) -> dict[str, tuple[Tensor,
     return {name: (tensors[f"{name}.lora_a"], tensors[f"{name}.lora_b"]) for name in whole}
 
 
-def _slots(keys: Fields, base: Model, pairs: Mapping[str, object]) -> Slots:
+def _slots(keys: Fields, base: DecoderModel, pairs: Mapping[str, object]) -> Slots:
     stated = keys.get("general.architecture", text)
     if stated not in ARCHITECTURES:
         raise UnsupportedError(
@@ -91,7 +91,7 @@ def _updated(weight: Tensor, a: Tensor, b: Tensor, alpha: float, is_embedding: b
     return LowRank(a, b, alpha / a.rows if alpha else 1, is_embedding).merged(weight)
 
 
-def _as_whole_tensors(untied: Model, merged: Mapping[str, Tensor], base: Model, where: str) -> Adapter:
+def _as_whole_tensors(untied: DecoderModel, merged: Mapping[str, Tensor], base: DecoderModel, where: str) -> Adapter:
     """Under Hugging Face's names, so that it is merged as any other, and a vision tower stays."""
     if base.as_stored and base.as_stored.reading:
         slots = base.as_stored.reading.slots

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from ...canonical.model import Check, Model
+from ...canonical.model import Check, DecoderModel, Model
 from ...common.errors import InputError, listing
 from ...common.fields import Fields
 from ...families import family_named
@@ -40,22 +40,24 @@ def merge_adapter(model: Model, adapter: Adapter) -> Model:
     needs_family = gains_biases or _has_other_modalities(model, adapter)
     is_canonical = reading and not reading.left_out and (reading.is_respelled or needs_family)
     merged = merge_checkpoint(model, checkpoint, adapter) if checkpoint and not is_canonical else None
-    merged = merged or merge_canonical(model, adapter)
+    merged = merged or merge_canonical(model.as_decoder(), adapter)
     checks: tuple[Check, ...] = (*merged.checks, Untrained(adapter))
     return replace(merged, warnings=(*merged.warnings, *adapter.settings.warnings()), checks=checks)
 
 
 def _has_other_modalities(base: Model, adapter: Adapter) -> bool:
-    family = family_named(base.family) if base.is_modelled else None
+    family = family_named(base.family) if isinstance(base, DecoderModel) else None
     wrapper = family.wrapper if family else None
     return wrapper is not None and any(re.match(wrapper.others, module) for module in adapter.changes)
 
 
 def _refuse_other_config(base: Model, folder: Location) -> None:
     """Some trainers save the config that they trained with, whose rope may not be the base's."""
+    if not isinstance(base, DecoderModel) or base.checkpoint is None:
+        return
     trained = held_config([folder])
     stored = held_config([base.folder]) if trained and base.folder else None
-    if not (trained and stored and base.checkpoint and base.is_modelled and differences(trained.fields, stored.fields)):
+    if not (trained and stored and differences(trained.fields, stored.fields)):
         return
     if found := differences(trained.fields, Fields(base.checkpoint.config, "The config")):
         raise InputError(

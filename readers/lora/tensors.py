@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ...canonical import rewrite
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...common.coded import Coded
 from ...common.errors import UnsupportedError
 from ...families import Family, families_expressing
@@ -24,7 +24,7 @@ from .places import Parameters
 EMBED, HEAD = "embed.weight", "head.weight"
 
 
-def merge_canonical(base: Model, adapter: Adapter) -> Model:
+def merge_canonical(base: DecoderModel, adapter: Adapter) -> DecoderModel:
     family, naming, slots = _naming(base, adapter.changes)
     left_out = [module for module in adapter.changes if naming.is_left_out(module)]
     adapter = replace(adapter, changes={name: each for name, each in adapter.changes.items() if name not in left_out})
@@ -54,7 +54,7 @@ def merge_canonical(base: Model, adapter: Adapter) -> Model:
     return replace(base, config=config, tensors=tensors, warnings=warnings, source_dtype=base.dtype)
 
 
-def _naming(model: Model, changes: Mapping[str, Change]) -> tuple[Family, Naming, Slots]:
+def _naming(model: DecoderModel, changes: Mapping[str, Change]) -> tuple[Family, Naming, Slots]:
     """The base's own family; or, if its layout did not say, whichever fits both it and the adapter."""
     config, names = model.config.with_head(tied=False), [f"{module}.weight" for module in changes]
     expressing = (family for family, _ in families_expressing(config, model.family))
@@ -64,7 +64,7 @@ def _naming(model: Model, changes: Mapping[str, Change]) -> tuple[Family, Naming
     return max(found, key=lambda each: sum(name in each[2] for name in names))
 
 
-def _refuse_other_forms(base: Model, family: Family, slots: Mapping[str, Slot], adapter: Adapter) -> None:
+def _refuse_other_forms(base: DecoderModel, family: Family, slots: Mapping[str, Slot], adapter: Adapter) -> None:
     for module in adapter.changes if base.family not in (None, family.model_type) else ():
         slot = slots.get(f"{module}.weight")
         if slot and (len(slot.shape) == 1 or slot.holds(EMBED)):
@@ -74,7 +74,7 @@ def _refuse_other_forms(base: Model, family: Family, slots: Mapping[str, Slot], 
             )
 
 
-def _with_needed_biases(model: Model, slots: Mapping[str, Slot], changes: Mapping[str, Change]) -> Model:
+def _with_needed_biases(model: DecoderModel, slots: Mapping[str, Slot], changes: Mapping[str, Change]) -> DecoderModel:
     """`lora_bias` may give a module the first bias that it has."""
     biased = (slots.get(f"{module}.weight") for module, change in changes.items() if "b_bias" in change.tensors)
     roles = {spec.role for slot in biased if slot for spec in slot.specs}

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel, Model
 from ...common.errors import InputError
 from ...common.fields import Fields
 from ...runtime_formats.text import read_fields
@@ -48,7 +48,7 @@ def read_memory(source: Any, config: Any, overrides: Overrides) -> Model:
         fields = _untied(fields)
     model = read_model(fields, generation, overrides, lambda final: without_a_base(raw, final.values), "The model")
     model = with_true_count(model, overrides)
-    dtype = hold.main_dtype if model.source_dtype is None and model.is_modelled else model.source_dtype
+    dtype = hold.main_dtype if model.source_dtype is None and isinstance(model, DecoderModel) else model.source_dtype
     return replace(model, layout="memory", source_dtype=dtype)
 
 

@@ -7,7 +7,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...canonical.tokenizer import Tokenizer
 from ...common.coded import Coded
 from ...common.errors import InputError, listing
@@ -38,7 +38,7 @@ def detect(source: Location) -> bool:
     return any(map(_RANK_FILE.fullmatch, names)) or (PARAMS in names and "dim" in read_params(source.folder))
 
 
-def read(source: Location, overrides: Overrides) -> Model:
+def read(source: Location, overrides: Overrides) -> DecoderModel:
     folder = source.folder
     params = read_params(folder)
     slices = read_ranks(folder, params.get("dim", count))

@@ -6,7 +6,7 @@ import contextlib
 import math
 from dataclasses import replace
 
-from ...canonical.model import Check, Model
+from ...canonical.model import Check, DecoderModel
 from ...canonical.tokenizer import Tokenizer
 from ...common.coded import Coded
 from ...common.errors import InputError
@@ -33,7 +33,7 @@ def detect(source: Location) -> bool:
     return any(map(is_checkpoint_file, [source.name] if source.is_file() else source.names()))
 
 
-def read(source: Location, overrides: Overrides) -> Model:
+def read(source: Location, overrides: Overrides) -> DecoderModel:
     files = find_files(source)
     if not files.file(0, 0).is_file():
         files.require(1, 1)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ...canonical.config import Config
 from ...canonical.generation import Generation
-from ...canonical.model import Check, Model
+from ...canonical.model import Check, DecoderModel
 from ...canonical.parts.norm import Norm
 from ...canonical.parts.tensor_spec import Role
 from ...canonical.rewrite import fold_embedding_scale
@@ -46,7 +46,7 @@ _NEVER = -1000
 """A generator bias below this keeps its token from ever being chosen."""
 
 
-def read_as_stored(file: Location) -> Model:
+def read_as_stored(file: Location) -> DecoderModel:
     """The model that OpenNMT-py computes, less the rows that only pad its tables."""
     saved = read_saved(file)
     vocabulary = saved.vocabulary
@@ -62,10 +62,10 @@ def read_as_stored(file: Location) -> Model:
     stop_id = vocabulary.id_of("</s>")
     generation = Generation(vocabulary.id_of(vocabulary.start or "<s>"), () if stop_id is None else (stop_id,))
     tokenizer = tokenizer_beside(file, vocabulary)
-    return Model(config, tensors, "opennmt", None, tokenizer, generation, saved.warnings, tuple(checks))
+    return DecoderModel(tensors, "opennmt", None, tokenizer, generation, saved.warnings, tuple(checks), config=config)
 
 
-def read(file: Location, overrides: Overrides) -> Model:
+def read(file: Location, overrides: Overrides) -> DecoderModel:
     model = fold_embedding_scale(_without_fillers(read_as_stored(file)))
     lost = "the rules that split text into words, and the chat template" if model.tokenizer else "its tokenizer"
     warning = Coded(
@@ -101,7 +101,7 @@ def _claim_all(saved: Saved) -> tuple[Config, dict[str, Tensor], list[Check]]:
     return config, tensors, [Same(tensors["embed.weight"], tensors.pop("head.weight"))] if config.head.tied else []
 
 
-def _without_fillers(model: Model) -> Model:
+def _without_fillers(model: DecoderModel) -> DecoderModel:
     """OpenNMT-py insists on a head bias, whole LayerNorms, and an output bias beside those of q, k and v."""
     config = model.config
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ...canonical.config import Config
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...canonical.parts.norm import Norm
 from ...common.errors import InputError, UnsupportedError
 from ...families import Family, Naming
@@ -43,7 +43,7 @@ class Dialect:
     def is_among(self, names: Iterable[str]) -> bool:
         return any(map(re.compile(self.marker).search, names))
 
-    def read(self, saved: Saved, family: Family, config: Config, settled: Collection[str], where: str) -> Model:
+    def read(self, saved: Saved, family: Family, config: Config, settled: Collection[str], where: str) -> DecoderModel:
         """`settled` has the keys of the config that --set gives."""
         self.check_config(family, config, settled)
         settings = saved.settings or Settings(where, None)
@@ -69,7 +69,7 @@ class Dialect:
         return self.adjacent_pairs[family.model_type]
 
 
-def refuse_cut_tokens(model: Model, saved: Saved, dialect: Dialect) -> None:
+def refuse_cut_tokens(model: DecoderModel, saved: Saved, dialect: Dialect) -> None:
     """A few added tokens fit in what could be padding. Only the run's tokenizer shows them."""
     embedding = best_naming(dialect.namings, model.config, saved.slices).slots.name_holding("embed.weight")
     rows, size = saved.slices[embedding][0].rows, model.config.vocab_size
@@ -113,7 +113,7 @@ def _trained_rows(cause: str, size: int, enough: int) -> InputError:
     )
 
 
-def _with_gains(model: Model, settings: Settings) -> dict[str, Tensor]:
+def _with_gains(model: DecoderModel, settings: Settings) -> dict[str, Tensor]:
     """The tensors, with the gains of norms as the config has them: whole, or less 1."""
     tensors = dict(model.tensors)
     if settings.norms_less_one is not None and (shift := settings.norms_less_one - model.config.first(Norm).offset):

@@ -42,8 +42,7 @@ class Base:
 
     def for_slots(self, missing: Mapping[str, Slot]) -> dict[str, Tensor]:
         """In the form that the run has them, which need not be the base's: in memory, experts are stacked."""
-        self.model.require_modelled()
-        tensors = {**self.model.tensors, "head.weight": self.model.head}
+        tensors = {**self.model.tensors, "head.weight": self.model.as_decoder().head}
         return {
             name: slot.write(tensors)
             for name, slot in missing.items()

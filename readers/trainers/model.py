@@ -86,7 +86,7 @@ def _read_whole(saved: Saved, files: SideFiles, overrides: Overrides, where: str
     model = read_model(fields, files.generation, overrides, weights.tensors, where, files.folder)
     model = drafts.with_true_count(files.laid_over(model, overrides), overrides, _KEEP_DRAFTS)
     if dialect and dialect.pads_vocabulary and "vocab_size" not in overrides:
-        refuse_cut_tokens(model, saved, dialect)
+        refuse_cut_tokens(model.as_decoder(), saved, dialect)
     checkpoint = model.checkpoint
     assert checkpoint
     if checkpoint.reading and weights.has_the_bases_experts:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...runtime_formats.text import read_json
 from ...storage.location import Location
 from ..base import Overrides, Reader
@@ -19,7 +19,7 @@ def _detect(location: Location) -> bool:
     return isinstance(config, dict) and ("pretrained_config" in config or {"architecture", "dtype"} <= config.keys())
 
 
-def _read(location: Location, overrides: Overrides) -> Model:
+def _read(location: Location, overrides: Overrides) -> DecoderModel:
     from .model import read  # Every source passes through this module, so it imports little.
 
     return read(location, overrides)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ...canonical.config import Config
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...canonical.parts.mlp import Mlp
 from ...canonical.parts.norm import Norm
 from ...canonical.rewrite import with_norm_offset
@@ -28,7 +28,7 @@ _REMOVALS: tuple[Callable[[Config], Config], ...] = (
 )
 
 
-def as_its_family_stores_it(model: Model) -> Model:
+def as_its_family_stores_it(model: DecoderModel) -> DecoderModel:
     if model.family in _GEMMAS:
         return with_norm_offset(model, True)
     if model.family == "mpt" and model.config.layers[0].mlp.activation == "gelu-tanh":
@@ -40,7 +40,7 @@ def as_its_family_stores_it(model: Model) -> Model:
     return model
 
 
-def _forms(model: Model) -> Iterator[Model]:
+def _forms(model: DecoderModel) -> Iterator[DecoderModel]:
     yield model
     yield with_norm_offset(model, True)
     for remove in _REMOVALS:
@@ -51,6 +51,6 @@ def _forms(model: Model) -> Iterator[Model]:
             yield model
 
 
-def _is_neutral(model: Model, name: str, kind: str) -> bool:
+def _is_neutral(model: DecoderModel, name: str, kind: str) -> bool:
     """Whether it is a bias of zeros or a gain of ones. These vectors are the only weights that loading reads."""
     return bool((model[name].numpy(F32) == (0 if kind == "bias" else 1)).all())

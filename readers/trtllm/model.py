@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...canonical.quantization import Quantization
 from ...common.coded import Coded
 from ...common.errors import InputError
@@ -33,7 +33,7 @@ _BY_BUILDER = {scheme.algorithm: scheme for scheme in SCHEMES.values() if scheme
 _WINDOWED_FAMILIES = ("mistral", "phi3", "gemma2", "starcoder2", "phimoe")
 
 
-def read_as_stored(location: Location) -> Model:
+def read_as_stored(location: Location) -> DecoderModel:
     """The model that an engine built from this checkpoint computes, in the values of its files."""
     model, checkpoint = _read_as_written(location)
     if checkpoint.scrambled_mlp:
@@ -46,7 +46,7 @@ def read_as_stored(location: Location) -> Model:
     return model
 
 
-def _read_as_written(location: Location) -> tuple[Model, Checkpoint]:
+def _read_as_written(location: Location) -> tuple[DecoderModel, Checkpoint]:
     """The model that the checkpoint's writer was given."""
     folder = location.folder
     names = folder.names()
@@ -67,8 +67,7 @@ def _read_as_written(location: Location) -> tuple[Model, Checkpoint]:
     tensors = assembly.tensors()
     generation = generation_file(folder)
     config, declared = checkpoint.graph.config, checkpoint.quantization
-    model = Model(
-        with_windows(config, folder / SERVER_FILE) if SERVER_FILE in names else config,
+    model = DecoderModel(
         tensors,
         "trtllm",
         checkpoint.graph.family,
@@ -81,11 +80,12 @@ def _read_as_written(location: Location) -> tuple[Model, Checkpoint]:
             {layer: (scale, scale) for layer, scale in enumerate(assembly.kv_scales) if declared.kv_cache == "FP8"},
             _BY_BUILDER.get(declared.scheme),
         ),
+        config=with_windows(config, folder / SERVER_FILE) if SERVER_FILE in names else config,
     )
     return model, checkpoint
 
 
-def read(location: Location, overrides: Overrides) -> Model:
+def read(location: Location, overrides: Overrides) -> DecoderModel:
     written, _ = _read_as_written(location)
     model = as_its_family_stores_it(written)
     model = replace(model, warnings=(*model.warnings, *_losses(model, location)))
@@ -93,7 +93,7 @@ def read(location: Location, overrides: Overrides) -> Model:
     return apply_overrides(model, overrides, "sliding_window" if may_lack_window else None)
 
 
-def _losses(model: Model, location: Location) -> Iterator[str]:
+def _losses(model: DecoderModel, location: Location) -> Iterator[str]:
     """What is lost to a target that takes floats."""
     if schemes := {each.scheme.name for each in quantized_under(model.tensors.values())}:
         yield dequantised_warning(schemes)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel
 from ...common.errors import InputError, suggestion
 from ...common.fields import Fields, text
 from ...runtime_formats.checks import AGAIN
@@ -19,7 +19,7 @@ _UPSTREAM = ("fp32", "fp16", "fp8")
 _DTYPES = (*_UPSTREAM, *(f"{name}+ext" for name in (*_UPSTREAM, "bf16", "int8", "int4")))
 
 
-def read_as_stored(file: Location) -> Model:
+def read_as_stored(file: Location) -> DecoderModel:
     contents = read_safetensors(file)
     metadata, inventory = Fields(contents.metadata, str(file)), Inventory(contents.tensors, str(file))
     dtype = metadata.get("dtype", text)
@@ -33,8 +33,10 @@ def read_as_stored(file: Location) -> Model:
     tensors = read_tensors(inventory, config, dtype.removesuffix("+ext"), version)
     found = read_text_parts(inventory, metadata, config.vocab_size)
     inventory.finish()
-    return Model(config, tensors, "yalm", None, found.tokenizer, found.generation, found.warnings, found.checks)
+    return DecoderModel(
+        tensors, "yalm", None, found.tokenizer, found.generation, found.warnings, found.checks, config=config
+    )
 
 
-def read(file: Location, overrides: Overrides) -> Model:
+def read(file: Location, overrides: Overrides) -> DecoderModel:
     return apply_overrides(read_as_stored(file), overrides)

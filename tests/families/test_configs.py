@@ -162,7 +162,7 @@ def test_another_package_adds_the_family_that_the_manual_declares(tmp_path, monk
     module.load_state_dict({name: t for name, t in tiny().module.state_dict().items() if "gate_proj" not in name})
     module.save_pretrained(tmp_path / "source")
     with pytest.raises(weightcast.UnsupportedError, match="'arcee'"):
-        weightcast.load(tmp_path / "source").require_modelled()
+        weightcast.load(tmp_path / "source").as_decoder()
 
     monkeypatch.syspath_prepend(tmp_path)
     assert read(model_type="arcee") == read(**AutoConfig.for_model("arcee").to_dict())

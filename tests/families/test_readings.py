@@ -18,7 +18,7 @@ YARN = ORIGINAL | {"rope_type": "yarn", "factor": 8.0}
 
 def modelled(source, **overrides):
     model = load(source, overrides=overrides)  # Its messages name flags.
-    model.require_modelled()
+    model.as_decoder()
     return model
 
 

@@ -50,7 +50,7 @@ def test_a_language_model_that_is_not_modelled_is_not_taken_for_the_usual_one(tm
     module.save_pretrained(tmp_path)
     edit_json(tmp_path / "config.json", text_config=module.config.text_config.to_dict() | {"model_type": "mistral4"})
     with pytest.raises(weightcast.UnsupportedError, match="mistral4"):
-        weightcast.load(tmp_path).require_modelled()
+        weightcast.load(tmp_path).as_decoder()
 
 
 def test_gemma_4_may_store_the_keys_and_values_that_its_last_layers_never_use(tmp_path):

@@ -25,10 +25,10 @@ def rounded(scheme, folder, target="hf", case="llama", **options):
 
 
 @pytest.mark.parametrize("name", ["bnb-nf4", "compressed-nvfp4", "fp8-blocks", "gptq", "awq"])
-@pytest.mark.parametrize("is_modelled", [True, False])
-def test_an_adapter_on_codes_gives_floats_with_all_of_its_change(name, is_modelled, tmp_path):
+@pytest.mark.parametrize("has_family", [True, False])
+def test_an_adapter_on_codes_gives_floats_with_all_of_its_change(name, has_family, tmp_path):
     source, base = shutil.copytree(made(name)[0], tmp_path / "source"), made(name)[1][f"{DOWN}.weight"]
-    if not is_modelled:
+    if not has_family:
         edit_json(source / "config.json", model_type="new_model", architectures=["NewForCausalLM"])
     (change,) = adapter_for(tmp_path / "lora", {DOWN: base.shape}).values()
     report = weightcast.export(source, tmp_path / "out", "hf", lora=tmp_path / "lora", verify=True)

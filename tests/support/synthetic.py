@@ -7,7 +7,7 @@ import numpy as np
 
 from weightcast.canonical.config import Config
 from weightcast.canonical.generation import Generation
-from weightcast.canonical.model import Model
+from weightcast.canonical.model import DecoderModel
 from weightcast.canonical.parts import rope
 from weightcast.canonical.parts.attention import Attention
 from weightcast.canonical.parts.embedding import Embedding, LmHead
@@ -77,7 +77,9 @@ def random_model(config=PLAIN, **parts):
         noise = random.standard_normal(shape, np.float32)
         is_gain = name.endswith("weight") and not config.first(Norm).offset
         tensors[name] = from_array(noise / shape[1] ** 0.5 if len(shape) > 1 else noise * 0.2 + is_gain, name)
-    return Model(config, tensors, "memory", **{"tokenizer": _tokenizer(), "generation": Generation(1, (2,))} | parts)
+    return DecoderModel(
+        tensors, "memory", config=config, **{"tokenizer": _tokenizer(), "generation": Generation(1, (2,))} | parts
+    )
 
 
 def model_for(tokenizer_file, spare_rows=3):

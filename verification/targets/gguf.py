@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from ...canonical.config import Config
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel, Model
 from ...canonical.parts.rope import DynamicScaling, Rope, YarnScaling
 from ...canonical.tokenizer import Tokenizer
 from ...common.errors import listing
@@ -38,7 +38,7 @@ def _open(location: Location, source: Model | None) -> Export:
     return Export(location, as_computed(file), why_values_differ=why)
 
 
-def _nearest_rope(source: Model, stored: Config) -> Nearest | None:
+def _nearest_rope(source: DecoderModel, stored: Config) -> Nearest | None:
     if dynamic := source.config.find(DynamicScaling):
         config = source.config.map(Rope, lambda rope: replace(rope, scaling=None) if rope.scaling == dynamic else rope)
         note = (
@@ -51,7 +51,7 @@ def _nearest_rope(source: Model, stored: Config) -> Nearest | None:
     return Nearest(replace(source, config=config), "llama.cpp rounds the ends of YaRN's ramp to whole channels.")
 
 
-def _decays_as_stored(model: Model, stored: Config) -> Model:
+def _decays_as_stored(model: DecoderModel, stored: Config) -> DecoderModel:
     """The file has their exponentials, so that is where they are rounded."""
     decays = [spec for spec in model.config.tensors() if DECAYS.applies([spec])]
     rounded = {spec.name: DECAYS.read(DECAYS.write(model[spec.name], [spec]), [spec]) for spec in decays}
@@ -68,7 +68,8 @@ def _check_tokens(export: Export, source: Model, theirs: Tokenizer) -> Step:
     # Earlier releases wrote neither this key nor named templates, and said so.
     if ours and "tokenizer.ggml.add_eos_token" in keys and (faults := list(_setting_faults(ours, theirs))):
         return judged("", faults)
-    return compare_tokenizers(export, source, theirs, rows=source.config.vocab_size, has_merges=not has_scores)
+    rows = source.as_decoder().config.vocab_size
+    return compare_tokenizers(export, source, theirs, rows=rows, has_merges=not has_scores)
 
 
 def _setting_faults(ours: Tokenizer, theirs: Tokenizer) -> Iterator[str]:

@@ -10,7 +10,7 @@ from typing import Any
 from ...canonical import rewrite
 from ...canonical.checkpoint import Checkpoint
 from ...canonical.config import Config
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel, Model
 from ...canonical.parts.norm import Norm
 from ...common.errors import InputError, listing
 from ...common.fields import Fields, boolean, integer, list_of, text
@@ -57,7 +57,11 @@ def _undeclared_fp8(export: Export, source: Model | None) -> Iterator[str]:
 def _wrong_class(export: Export, source: Model | None) -> Iterator[str]:
     """vLLM and TensorRT-LLM pick their code by `architectures`, and transformers by `model_type`."""
     config, checkpoint = _config(export), export.model.checkpoint
-    if checkpoint is None or not export.model.is_modelled or _is_inherited(export, source, "architectures"):
+    if (
+        checkpoint is None
+        or not isinstance(export.model, DecoderModel)
+        or _is_inherited(export, source, "architectures")
+    ):
         return
     stated, family = list(config.get("architectures", list_of(text), ())), family_for(config)
     right = [family.architecture]
@@ -70,7 +74,11 @@ def _wrong_class(export: Export, source: Model | None) -> Iterator[str]:
 def _wrong_tie(export: Export, source: Model | None) -> Iterator[str]:
     """Consumers that obey the key never read a stored lm_head."""
     config, model = _config(export), export.model
-    if not model.is_modelled or model.config.head.tied or _is_inherited(export, source, "tie_word_embeddings"):
+    if (
+        not isinstance(model, DecoderModel)
+        or model.config.head.tied
+        or _is_inherited(export, source, "tie_word_embeddings")
+    ):
         return
     is_stated = config.get("tie_word_embeddings", boolean, True) and family_for(config).read_config(config).head.tied
     if is_stated and any(differing_blocks(model["embed.weight"], model.head)):
@@ -124,7 +132,7 @@ def _wrong_token_ids(export: Export, source: Model | None) -> Iterator[str]:
 
 def _beyond_the_language_model(export: Export, source: Model | None) -> Iterator[str]:
     """Steps 3 and 4 see only the canonical model, and not a vision tower, further heads or the model's own code."""
-    if source is None or not (export.model.is_modelled and source.is_modelled):
+    if not (isinstance(export.model, DecoderModel) and isinstance(source, DecoderModel)):
         return
     ours, source = comparable(export, source)
     theirs = source.as_stored
@@ -151,7 +159,7 @@ def _beyond_the_language_model(export: Export, source: Model | None) -> Iterator
     yield from (fault for fault in key_faults(kept, wanted, _config(export).origin) if "_token_id" not in fault)
 
 
-def _store_gains_less_one(model: Model, stored: Config) -> Model:
+def _store_gains_less_one(model: DecoderModel, stored: Config) -> DecoderModel:
     """A model whose gains are whole may be written as a Gemma, which adds 1 to them."""
     return rewrite.with_norm_offset(model, True) if all(n.offset for n in stored.find_all(Norm) if n.gain) else model
 

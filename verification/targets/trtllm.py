@@ -8,7 +8,7 @@ import numpy as np
 
 from ...canonical import rewrite
 from ...canonical.config import Config
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel, Model
 from ...canonical.parts.attention import Attention
 from ...canonical.parts.latent_attention import LatentAttention
 from ...common.fields import text
@@ -51,7 +51,7 @@ def _calibrated_signs(export: Export, source: Model | None) -> Iterator[str]:
     """Calibration scales rows and columns by positive factors. So signs can be compared where values cannot."""
     if source is None or not export.why_values_differ:
         return
-    for spec in export.model.config.tensors():
+    for spec in export.decoder.config.tensors():
         stored, original = export.model[spec.name], source.tensors.get(spec.name)
         if spec.is_layer_matrix and original and original.shape == spec.shape and not _same_signs(stored, original):
             yield f"{spec.name} differs from the source's by more than calibration can explain: it has lost its signs."
@@ -71,7 +71,7 @@ def _same_signs(stored: Tensor, original: Tensor) -> bool:
     return True
 
 
-def _fixed_epsilon(source: Model, stored: Config) -> Nearest | None:
+def _fixed_epsilon(source: DecoderModel, stored: Config) -> Nearest | None:
     """The reader gives these norms the epsilon that their family has."""
     latent, attention = source.config.find(LatentAttention), source.config.find(Attention)
     norm = attention.qk_norm if attention else None
@@ -84,7 +84,7 @@ def _fixed_epsilon(source: Model, stored: Config) -> Nearest | None:
     return Nearest(source, f"TensorRT-LLM's norms on {what} use an epsilon of {used}, which the logits here leave out.")
 
 
-def _fold_attention_scale(model: Model, stored: Config) -> Model:
+def _fold_attention_scale(model: DecoderModel, stored: Config) -> DecoderModel:
     is_folded = not any(attention.has_own_scale for attention in stored.find_all(Attention))
     return rewrite.fold_attention_scale(model) if is_folded else model
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from ...canonical.model import Model
+from ...canonical.model import DecoderModel, Model
 from ...common.errors import InputError
 from ...common.fields import boolean, number
 from ...runtime_formats.npy import read_npy
@@ -89,7 +89,7 @@ def _array_faults(folder: Location, updates: list[_Update]) -> Iterator[str]:
             yield f"Row {index} of {folder / 'model.lora_weights.npy'} differs from adapter_model.safetensors."
 
 
-def _served(source: Model, updates: list[_Update]) -> Model:
+def _served(source: DecoderModel, updates: list[_Update]) -> DecoderModel:
     """The source's base with the folder's updates."""
     before = Updates()
     try:
@@ -122,11 +122,11 @@ def _differs(served: Tensor, merged: Tensor) -> bool:
     return False
 
 
-def check_adapter(folder: Location, source: Model | None) -> tuple[dict[str, Step], Model | None]:
+def check_adapter(folder: Location, source: Model | None) -> tuple[dict[str, Step], DecoderModel | None]:
     try:
         updates = _read(folder)
         faults = list(_array_faults(folder, updates)) if updates else [f"{folder} holds no adapter."]
-        served = _served(source, updates) if source else None
+        served = _served(source.as_decoder(), updates) if source else None
     except InputError as error:
         return {"structure": judged("", [str(error)])}, None
     steps = {

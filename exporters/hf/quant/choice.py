@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ....canonical.checkpoint import Checkpoint
-from ....canonical.model import Model
+from ....canonical.model import DecoderModel, Model
 from ....common.errors import InputError, UnsupportedError, listing
 from ....common.fields import Fields
 from ....families.naming import Slot
@@ -53,7 +53,9 @@ def undoes(model: Model, options: Options) -> bool:
     if getattr(options, "quant", None):
         return True
     checkpoint = model.checkpoint
-    return bool(model.is_modelled and checkpoint and stated_in(Fields(checkpoint.config, "The config")).values)
+    return bool(
+        isinstance(model, DecoderModel) and checkpoint and stated_in(Fields(checkpoint.config, "The config")).values
+    )
 
 
 def _has_changed_codes(model: Model) -> bool:
@@ -69,7 +71,7 @@ def _has_layers_for_codes(model: Model) -> bool:
     if not found or any(each.zeros for each in found):
         return False
     try:
-        model, family, _ = fit(model)
+        model, family, _ = fit(model.as_decoder())
         slots = family.namings[0].slots(model.config)
         kept_weights({name: tensor for name, _, tensor in slots.write(model.tensors)}, slots)
     except UnsupportedError:
@@ -112,5 +114,5 @@ def with_floats(model: Model, checkpoint: Checkpoint) -> Model:
     files = (*checkpoint.weight_files, *SIDE_FILES)
     floats, _ = found.floats_for(checkpoint.reading.slots if checkpoint.reading else {})
     plain = replace(checkpoint, config=undeclared(checkpoint.config), tensors=floats, weight_files=files)
-    tensors = model.tensors if model.is_modelled else plain.tensors
+    tensors = model.tensors if isinstance(model, DecoderModel) else plain.tensors
     return replace(model, checkpoint=plain, tensors=tensors, warnings=(*model.warnings, *found.losses()))

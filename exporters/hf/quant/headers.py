@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 
-from ....canonical.model import Model
+from ....canonical.model import DecoderModel, Model
 from ....runtime_formats.quantized.module_names import HOLDER, cut_holder
 from ....runtime_formats.safetensors import read_safetensors
 from .choice import quantized_checkpoint
@@ -17,7 +17,7 @@ _LISTED = "tensor_names"
 def header_metadata(model: Model) -> dict[str, str]:
     """That of all the source's files, if it is quantised and known by name only: its consumer may need any of it."""
     checkpoint = quantized_checkpoint(model)
-    if checkpoint is None or model.folder is None or model.is_modelled:
+    if checkpoint is None or model.folder is None or isinstance(model, DecoderModel):
         return {}
     metadata: dict[str, str] = {}
     lists = set()

@@ -32,7 +32,7 @@ def round_linears(contents: Contents, model: Model, scheme: Scheme, options: Qua
     contents.warnings += loadable.warnings(scheme, options)
     rounded = quantize(chain(*matrices.values()), lambda linear: scheme, model.quantization.ranges)
     modules = {name: {each.name: rounded[each.name] for each in linears} for name, linears in matrices.items()}
-    scales = kv_scales(model) if options.kv_cache and contents.slots else {}
+    scales = kv_scales(model.as_decoder()) if options.kv_cache and contents.slots else {}
     store(contents, modules, scales, bool(options.kv_cache))
     contents.notes += [*serving_notes(contents, [scheme]), *loadable.notes(scheme, contents.config)]
 

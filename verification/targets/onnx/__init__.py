@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ....canonical.config import Config
-from ....canonical.model import Model
+from ....canonical.model import DecoderModel, Model
 from ....common.errors import InputError
 from ....engines.onnx_session import OnnxSession
 from ....families import family_for
@@ -29,7 +29,7 @@ def _open(location: Location, source: Model | None) -> Export:
     graph, config = read_onnx(folder), _config(folder, source)
     weights = {name: tensor for name, tensor in graph.weights.items() if not name.startswith("rope.")}
     generation = read_generation([read_genai_config(folder).section("model")], None)
-    model = Model(config, weights, "onnx", tokenizer=find_tokenizer(folder), generation=generation)
+    model = DecoderModel(weights, "onnx", tokenizer=find_tokenizer(folder), generation=generation, config=config)
     try:
         for fault in GraphCheck(graph, config).faults():
             raise InputError(f"{folder / GRAPH_FILE} disagrees with its config: {fault}. {AGAIN}")
@@ -44,7 +44,7 @@ def _config(folder: Location, source: Model | None) -> Config:
         return family_for(fields).read_config(fields)
     if source is None:
         raise InputError(f"{folder} has no config.json, so only its source can tell what it should be: add --source.")
-    return source.config
+    return source.as_decoder().config
 
 
 RULES = TargetRules(

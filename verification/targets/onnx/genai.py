@@ -19,7 +19,7 @@ def read_genai_config(folder: Location) -> Fields:
 
 
 def genai_config_faults(export: Export, source: Model | None) -> Iterator[str]:
-    whole, config = read_genai_config(export.location.folder), export.model.config
+    whole, config = read_genai_config(export.location.folder), export.decoder.config
     model, search = whole.section("model"), whole.section("search")
     decoder, attention = model.section("decoder"), attention_in_graph(config.layers[0])
     inputs, outputs = decoder.section("inputs"), decoder.section("outputs")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ....canonical.config import Config
-from ....canonical.model import Model
+from ....canonical.model import DecoderModel
 from ....readers.opennmt.model import read_as_stored
 from ....readers.opennmt.options import TABLE_ROWS
 from ...export import Export
@@ -26,7 +26,7 @@ from .folds import pad_heads, pad_hidden_size, rescale_embedding
 from .vocabulary import check_vocabulary
 
 
-def _short_position_table(source: Model, stored: Config) -> Nearest | None:
+def _short_position_table(source: DecoderModel, stored: Config) -> Nearest | None:
     config = source.config
     if not config.embedding.learned_positions or config.context <= TABLE_ROWS:
         return None

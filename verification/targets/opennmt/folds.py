@@ -8,14 +8,14 @@ from dataclasses import replace
 
 from ....canonical import rewrite
 from ....canonical.config import Config
-from ....canonical.model import Model
+from ....canonical.model import DecoderModel
 from ....canonical.parts.attention import Attention
 from ....canonical.parts.norm import Norm
 from ....tensors.compose import concat, pad, split
 from ....tensors.tensor import Tensor
 
 
-def rescale_embedding(model: Model, stored: Config) -> Model:
+def rescale_embedding(model: DecoderModel, stored: Config) -> DecoderModel:
     factor = model.config.embedding.scale / stored.embedding.scale
     if math.isclose(factor, 1):
         return model
@@ -25,7 +25,7 @@ def rescale_embedding(model: Model, stored: Config) -> Model:
     return _changed(model, config, {name: _times(model[name], factor) for name in tables})
 
 
-def pad_hidden_size(model: Model, stored: Config) -> Model:
+def pad_hidden_size(model: DecoderModel, stored: Config) -> DecoderModel:
     """Channels of zeros lower the mean square, which the gains and epsilon make up for."""
     config, size = model.config, stored.hidden_size
     if size <= config.hidden_size or any(norm.kind != "rms" for norm in config.find_all(Norm)):
@@ -41,7 +41,7 @@ def pad_hidden_size(model: Model, stored: Config) -> Model:
     return _changed(model, config, tensors)
 
 
-def pad_heads(model: Model, stored: Config) -> Model:
+def pad_heads(model: DecoderModel, stored: Config) -> DecoderModel:
     """Pad each head with zeros, and move into q whatever the scores need beyond size ** -0.5."""
     size = stored.first(Attention).head_dim
     found = [layer.find(Attention) for layer in model.config.layers]
@@ -73,5 +73,5 @@ def _times(tensor: Tensor, factor: float) -> Tensor:
     return tensor if math.isclose(factor, 1) else tensor.map(lambda values: values * factor)
 
 
-def _changed(model: Model, config: Config, tensors: Mapping[str, Tensor]) -> Model:
+def _changed(model: DecoderModel, config: Config, tensors: Mapping[str, Tensor]) -> DecoderModel:
     return replace(model, config=config, tensors={**model.tensors, **tensors})
