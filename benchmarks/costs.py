@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 
 import weightcast
 from weightcast.engines.forward import NumpySession
-from weightcast.engines.forward.rounded import RoundedSession
+from weightcast.engines.forward.rounded import rounding_hooks
 
 from .harness import Bench, size_of
 from .models import SMOLLM2
@@ -55,7 +55,8 @@ def costs(bench: Bench, name: str, pool: Executor) -> None:
         if (name, options.get("quant")) == (SMOLLM2, "fp8-block"):
             continue  # Its width of 576 is not whole blocks.
         weightcast.export(source, out, target, **options)
-        session, divergence, agreement = RoundedSession(weightcast.load(out), pool), 0.0, 0.0
+        exported, divergence, agreement = weightcast.load(out), 0.0, 0.0
+        session = NumpySession(exported, 0, pool, rounding_hooks(exported))
         for row, truth in zip(ids, truths, strict=True):
             ours = _log_probabilities(session, row)
             divergence += float(np.einsum("ij,ij->i", np.exp(truth), truth - ours).mean()) / SEQUENCES

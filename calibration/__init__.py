@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from ..canonical.model import DecoderModel
+from ..engines.forward.layerwise import Layerwise
+from ..engines.forward.weights import Hooks
+from ..tensors.dtypes import F32
 from ..version import __version__
 from .checkpoints import Checkpoints, Reached
-from .layers import embed, measure_layer
+from .peaks import Peaks
 from .sample import Sample
 
 Progress = Callable[[int, int], None]
+KEEP_BYTES = 1 << 30
+"""A layer of up to this size in fp32 is read once. A larger one is streamed for each sequence."""
 
 
 class Calibration:
@@ -34,19 +40,23 @@ class Calibration:
         self, identity: str | None = None, threads: int = 1, progress: Progress | None = None
     ) -> Mapping[str, float]:
         """With the model's `identity`, the work is saved after each layer and taken up again by the next run."""
-        model, sequences = self._model, self.sample.sequences
-        layers, checkpoints = len(model.config.layers), Checkpoints(identity and self._key(identity))
-        reached = checkpoints.load() or Reached(0, {}, embed(model, sequences))
-        self.resumed_after = reached.layers
-        for index in range(reached.layers, layers):
+        config, peaks = self._model.config, Peaks()
+        forward = Layerwise(self._model, self.sample.sequences, threads, Hooks(peaks.note, peaks.note))
+        layers, checkpoints = len(config.layers), Checkpoints(identity and self._key(identity))
+        if reached := checkpoints.load():
+            self.resumed_after, peaks.largest, forward.arrays = reached
+        else:
+            forward.embed()
+        for index in range(self.resumed_after, layers):
             if progress:
                 progress(index, layers)
-            reached.ranges.update(measure_layer(model, index, sequences, reached.arrays, threads))
-            reached = Reached(index + 1, reached.ranges, reached.arrays if index + 1 < layers else {})
-            checkpoints.save(reached)
+            specs = [spec for spec in config.tensors() if spec.layer == index]
+            forward.run_layer(index, keeps=sum(math.prod(spec.shape) for spec in specs) * F32.itemsize <= KEEP_BYTES)
+            peaks.fill_unseen(specs)
+            checkpoints.save(Reached(index + 1, peaks.largest, forward.arrays if index + 1 < layers else {}))
         if progress and self.resumed_after < layers:
             progress(layers, layers)
-        self._ranges = reached.ranges
+        self._ranges = peaks.largest
         return self._ranges
 
     def _key(self, identity: str) -> str:

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ..canonical.model import DecoderModel, Model
 from ..common.errors import InputError
 from ..common.texts import Texts, text_source
-from ..engines.session import Session
 from ..engines.user_text import UserText
 from ..runtime_formats.manifest import Verified
 from .report import Step, VerificationReport
@@ -49,14 +47,11 @@ class Gate:
         text_sha256 = self.text.sha256() if self.text and "tokens" in figures else None
         return Verified(steps, figures, self.max_kl, text_sha256)
 
-    def scored(
-        self, step: Step, source: DecoderModel, export: DecoderModel, start: Callable[[DecoderModel], Session]
-    ) -> Step:
+    def scored(self, step: Step, source: DecoderModel, export: DecoderModel) -> Step:
         """The logits step, with the figures of the user's text in place of the prompt's."""
         if self.text is None or not step.figures:
             return step
-        tokenizer = source.require_tokenizer(self.text.flag)
-        score = score_text(self.text, tokenizer, source.config.vocab_size, start(source), start(export))
+        score = score_text(self.text, source, export)
         before, after = score.perplexities
         scored = f"{score.tokens:,} tokens of {self.text.name}"
         summary = f"{score.distance}, perplexity {before:.5g} to {after:.5g} ({scored})"

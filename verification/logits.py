@@ -15,7 +15,7 @@ from ..canonical.model import DecoderModel
 from ..canonical.parts.experts import Experts
 from ..common.errors import InputError
 from ..engines.forward import KEEP_BYTES, NumpySession
-from ..engines.forward.rounded import RoundedSession, rounded_at_run_time
+from ..engines.forward.rounded import rounded_at_run_time, rounding_hooks
 from ..tensors.dtypes import F32, Array
 from .distance import distance, divergences, largest_error
 from .export import Export
@@ -75,8 +75,7 @@ def check_logits(
     summary += f", with {' and '.join(rounded)} rounded as on a GPU" if rounded else ""
     step = judged(summary, filter(None, verdicts)) if verdicts else Step("reported", summary)
     step = replace(step, figures=cost._asdict(), not_checked=tuple(not_checked))
-    with _one_blas_thread():
-        return gate.scored(step, source, stored, trial.start)
+    return gate.scored(step, source, stored)
 
 
 @contextmanager
@@ -94,18 +93,14 @@ class _Trial:
         self.prompt, self.pool, self._rounded = prompt, pool, rounded
         self._logits: dict[DecoderModel, Array] = {}
 
-    def start(self, model: DecoderModel) -> NumpySession:
-        if model is self._rounded:
-            return RoundedSession(model, self.pool)
-        return NumpySession(model, keep_bytes=0, pool=self.pool)
-
     def keep_only(self, kept: DecoderModel | None) -> None:
         """With a large vocabulary, each model's logits take 64 MB."""
         self._logits = {model: logits for model, logits in self._logits.items() if model is kept}
 
     def run(self, model: DecoderModel) -> Array:
         if model not in self._logits:
-            session = self.start(model)
+            hooks = rounding_hooks(model) if model is self._rounded else None
+            session = NumpySession(model, 0, self.pool, hooks)
             with _one_blas_thread():
                 self._logits[model] = session.feed(self.prompt.ids, all_logits=True, positions=self.prompt.positions)
         return self._logits[model]

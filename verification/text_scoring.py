@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from ..canonical.tokenizer import Tokenizer
+from ..canonical.model import DecoderModel
 from ..common.errors import InputError
-from ..engines.session import Session
+from ..engines.forward.layerwise import Layerwise
+from ..engines.forward.rounded import rounding_hooks
+from ..engines.forward.weights import Hooks
 from ..engines.user_text import UserText
+from ..jobs.container import usable_cores
+from ..jobs.threads import MOST_THREADS
 from ..tensors.dtypes import Array
 from .distance import Distance, distance, log_softmax
 
@@ -51,16 +56,18 @@ def _loss(logits: Array, next_ids: list[int]) -> float:
     return -sum(float(log_softmax(row)[id]) for row, id in zip(logits, next_ids, strict=True))
 
 
-def score_text(text: UserText, tokenizer: Tokenizer, vocab_size: int, source: Session, export: Session) -> TextScore:
-    score, step = TextScore(), max(1, _LOGITS_AT_ONCE // vocab_size)
-    for ids in text.sequences(tokenizer, min(source.context, export.context)):
-        source.reset()
-        export.reset()
-        for start in range(0, len(ids) - 1, step):
-            next_ids = ids[start + 1 : start + 1 + step]
-            fed = ids[start : start + len(next_ids)]
-            logits = export.feed(fed, all_logits=True)
-            score.add(np.nan_to_num(logits, nan=-1e30), source.feed(fed, all_logits=True), next_ids)
+def score_text(text: UserText, source: DecoderModel, export: DecoderModel) -> TextScore:
+    """The export is run as its quantised kernels would run it."""
+    score, threads = TextScore(), min(usable_cores(), MOST_THREADS)
+    step, hooks = max(1, _LOGITS_AT_ONCE // source.config.vocab_size), rounding_hooks(export)
+    context = min(source.config.context, export.config.context)
+    sequences = (ids for ids in text.sequences(source.require_tokenizer(text.flag), context) if len(ids) > 1)
+    while batch := list(itertools.islice(sequences, threads)):
+        fed, next_ids = [ids[:-1] for ids in batch], [token for ids in batch for token in ids[1:]]
+        truth, ours = Layerwise(source, fed, threads, Hooks()).run(), Layerwise(export, fed, threads, hooks).run()
+        for start in range(0, len(next_ids), step):
+            rows = slice(start, start + step)
+            score.add(np.nan_to_num(ours.logits(rows), nan=-1e30), truth.logits(rows), next_ids[rows])
     if not score.tokens:
         raise too_little_text(text)
     return score

@@ -1,9 +1,7 @@
-"""The forward pass with activations and the kv cache rounded as a GPU's quantised kernels round them."""
+"""Hooks that round activations and the kv cache as a GPU's quantised kernels do."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from concurrent.futures import Executor
 from dataclasses import replace
 
 import numpy as np
@@ -18,9 +16,7 @@ from ...quantization.views import as_quantized
 from ...tensors.compose import from_array
 from ...tensors.dtypes import F32, Array
 from ...tensors.tensor import Tensor
-from . import NumpySession
-from .state import State
-from .weights import Weights
+from .weights import Hooks
 
 
 def rounded_at_run_time(model: DecoderModel) -> list[str]:
@@ -33,26 +29,21 @@ def rounded_at_run_time(model: DecoderModel) -> list[str]:
     return rounded
 
 
-class RoundedSession(NumpySession):
-    def __init__(self, model: DecoderModel, pool: Executor | None) -> None:
-        self._kv_scales = {
-            f"layers.{layer}.{Attention.NAME}.{part}": scale
-            for layer, scales in model.quantization.kv_scales.items()
-            for part, scale in zip("kv", scales, strict=True)
-        }
-        super().__init__(model, 0, pool)
-        self._weights = _RoundingWeights(model, 0, pool)
+def rounding_hooks(model: DecoderModel) -> Hooks:
+    kv_scales = {
+        f"layers.{layer}.{Attention.NAME}.{part}": scale
+        for layer, scales in model.quantization.kv_scales.items()
+        for part, scale in zip("kv", scales, strict=True)
+    }
 
-    def reset(self) -> None:
-        super().reset()
-        self._state = _RoundingState(self._kv_scales)
+    def round_input(name: str, x: Array) -> Array:
+        quantized = as_quantized(model[name]) or next(quantized_under([model[name]]), None)
+        return _rounded(x, quantized) if quantized and np.isfinite(x).all() else x
 
+    def round_cached(name: str, new: Array) -> Array:
+        return _on_grid(new, FP8_TENSOR, kv_scales[name]) if name in kv_scales else new
 
-class _RoundingWeights(Weights):
-    def product(self, name: str, x: Array, by_tokens: bool = False) -> Array:
-        weight = self._model[name]
-        quantized = as_quantized(weight) or next(quantized_under([weight]), None)
-        return super().product(name, _rounded(x, quantized) if quantized and np.isfinite(x).all() else x, by_tokens)
+    return Hooks(round_input, round_cached)
 
 
 def _rounded(x: Array, weight: QuantizedTensor) -> Array:
@@ -74,13 +65,3 @@ def _on_grid(x: Array, grid: Grid, scale: Tensor) -> Array:
         x = np.clip(x, -limit, limit)
     rows = from_array(np.ascontiguousarray(x, F32).reshape(len(x), -1))
     return with_tensor_scale(rows, grid, scale.reshape(1, 1)).numpy().reshape(x.shape)
-
-
-class _RoundingState(State):
-    def __init__(self, scales: Mapping[str, Tensor]) -> None:
-        super().__init__()
-        self._scales = scales
-
-    def cached(self, name: str, new: Array) -> Array:
-        scale = self._scales.get(name)
-        return super().cached(name, _on_grid(new, FP8_TENSOR, scale) if scale else new)

@@ -5,10 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from ...tensors.dtypes import Array
+from .weights import Hooks
 
 
 class State:
-    def __init__(self) -> None:
+    def __init__(self, hooks: Hooks) -> None:
+        self._hooks = hooks
         self.positions: Array = np.empty(0, np.int64)
         """Of every token so far, those that are being run included."""
         self.length = 0
@@ -17,17 +19,17 @@ class State:
         """By name, what recurrent ops carry from token to token."""
         self.layer_input: Array = np.empty(0)
         """The per-layer embeddings of the tokens that are being run, for the layer that they have reached."""
-        self._cache: dict[str, Array] = {}
+        self.cache: dict[str, Array] = {}
 
     def cached(self, name: str, new: Array) -> Array:
         """Append the new tokens' rows to a cache that doubles as it fills, and return all that it holds."""
-        total = len(self.positions)
-        held = self._cache.get(name, new[:0])
+        new, total = self._hooks.on_cache(name, new), len(self.positions)
+        held = self.cache.setdefault(name, new)
         if len(held) < total:
-            held = self._cache[name] = np.resize(held, (max(total, 2 * len(held)), *new.shape[1:]))
+            held = self.cache[name] = np.resize(held, (max(total, 2 * len(held)), *new.shape[1:]))
         held[total - len(new) : total] = new
         return held[:total]
 
     def held(self, name: str) -> Array:
         """All of a cache that an earlier layer has already added the new tokens to."""
-        return self._cache[name][: len(self.positions)]
+        return self.cache[name][: len(self.positions)]

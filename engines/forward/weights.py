@@ -2,23 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
+from typing import NamedTuple
 
 import numpy as np
 
 from ...canonical.model import DecoderModel
 from ...canonical.parts.norm import Norm
+from ...storage.stopping import check_stop
 from ...tensors.dtypes import F32, Array
 from ...tensors.scratch import scratch
 
 _BLOCK_BYTES = 4 << 20
 
 
+class Hooks(NamedTuple):
+    """Where a caller may watch or change the forward pass. Each takes a name and values, and returns the values."""
+
+    on_input: Callable[[str, Array], Array] = lambda matrix, x: x
+    on_cache: Callable[[str, Array], Array] = lambda name, new: new
+    """For what enters the kv cache, by a name such as "layers.0.attn.k"."""
+
+
 class Weights:
-    def __init__(self, model: DecoderModel, keep_bytes: int, pool: Executor | None) -> None:
-        self._model, self._pool = model, pool
-        self._keeps = model.parameters * F32.itemsize <= keep_bytes
+    def __init__(self, model: DecoderModel, hooks: Hooks, keeps: bool = False, pool: Executor | None = None) -> None:
+        """With `keeps`, each tensor is read once and then held."""
+        self._model, self._hooks, self._keeps, self._pool = model, hooks, keeps, pool
+        self._reading = threading.Lock()
         self._kept: dict[str, Array] = {}
 
     def linear(self, module: str, x: Array) -> Array:
@@ -41,10 +53,14 @@ class Weights:
         return np.asarray(x)
 
     def product(self, name: str, x: Array, by_tokens: bool = False) -> Array:
-        """x @ weight.T, computed as its transpose so that each block of the weight fills whole rows.
+        """x @ weight.T, streamed as its transpose so that each block of the weight fills whole rows.
 
         With `by_tokens`, each token's results lie together in memory instead.
         """
+        check_stop()
+        x = self._hooks.on_input(name, x)
+        if self._keeps:
+            return x @ self.whole(name).T
         weight = self._model[name]
         columns, result = np.ascontiguousarray(x.T), np.empty((weight.rows, len(x)), F32, "F" if by_tokens else "C")
         step = max(1, _BLOCK_BYTES // (weight.columns * F32.itemsize))
@@ -55,10 +71,7 @@ class Weights:
                 weight.read_into(block, row)
                 np.matmul(block, columns, out=out)
 
-        if self._keeps:
-            np.matmul(self.whole(name), columns, out=result)
-        else:
-            list((self._pool.map if self._pool and weight.rows > step else map)(multiply, range(0, weight.rows, step)))
+        list((self._pool.map if self._pool and weight.rows > step else map)(multiply, range(0, weight.rows, step)))
         return result.T
 
     def rows(self, name: str, indices: Sequence[int]) -> Array:
@@ -67,6 +80,7 @@ class Weights:
     def whole(self, name: str) -> Array:
         if not self._keeps:
             return self._model[name].numpy(F32)
-        if name not in self._kept:
-            self._kept[name] = self._model[name].numpy(F32)
+        with self._reading:
+            if name not in self._kept:
+                self._kept[name] = self._model[name].numpy(F32)
         return self._kept[name]
