@@ -27,3 +27,12 @@ def every_warning_has_a_code(request):
     with mock.patch.object(coded, "_uncoded", lambda warning: uncoded.append(warning) or coded.UNCODED):
         yield
     assert not uncoded or request.path.name == "test_plugins.py", f"Make this a Coded warning: {uncoded[0]}"
+
+
+def pytest_runtest_setup(item):
+    """TensorRT-LLM's source is fetched by hand, or by a CI job of its own, which selects these tests with -m."""
+    if item.get_closest_marker("trtllm_source") and not os.environ.get("TENSORRT_LLM_SOURCE"):
+        reason = "TENSORRT_LLM_SOURCE does not name TensorRT-LLM's source tree. See docs/reference/trtllm.md."
+        if item.config.getoption("markexpr") == "trtllm_source":
+            pytest.fail(reason)
+        pytest.skip(reason)

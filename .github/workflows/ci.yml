@@ -25,6 +25,30 @@ jobs:
         run: sudo apt-get update && sudo apt-get install -y gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
       - run: .ci/run
 
+  tensorrt-llm:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          path: weightcast
+      - uses: actions/checkout@v4
+        with:
+          repository: NVIDIA/TensorRT-LLM
+          ref: v1.3.0rc3
+          path: TensorRT-LLM
+          sparse-checkout: |
+            docs/source/models
+            tensorrt_llm
+            triton_kernels
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - name: Run TensorRT-LLM's own Python on the exports
+        run: weightcast/scripts/test -q -m trtllm_source
+        env:
+          TENSORRT_LLM_SOURCE: ${{ github.workspace }}/TensorRT-LLM
+
   wheels:
     strategy:
       fail-fast: false

@@ -3,7 +3,6 @@
 import json
 import math
 import os
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,18 +13,18 @@ from support.any_class import WRAPPERS, quiet, tiny_of
 from support.cli import run
 from support.folders import copied
 from support.models import tiny, write_tokenizer
+from support.published import CONFIGS, write_configs
 
-CATALOGUE = Path(__file__).parents[3] / "shared" / "samples" / "catalogue"
 PUBLISHED = {
-    "deepseek-ai--DeepSeek-V3": (671, 37, True),
-    "moonshotai--Kimi-K2-Instruct": (1026, 32, True),
-    "openai--gpt-oss-20b": (21, 4, True),
-    "meta-llama--Llama-4-Scout-17B-16E-Instruct": (109, 18, True),
-    "MiniMaxAI--MiniMax-M2.5": (229, 11, True),
-    "Qwen--Qwen3-VL-8B-Instruct": (9, 9, True),
+    "DeepSeek-V3": (671, 37, True),
+    "Kimi-K2": (1026, 32, True),
+    "gpt-oss-20b": (21, 4, True),
+    "Llama-4-Scout": (109, 18, True),
+    "MiniMax-M2.5": (229, 11, True),
+    "Qwen3-VL-8B": (9, 9, True),
 }
 """Billions of parameters, in all and for each token, and whether TensorRT-LLM's PyTorch backend lists the class."""
-SLOW = ("deepseek-ai--DeepSeek-V3", "nvidia--Qwen3-235B-A22B-NVFP4", "Qwen--Qwen3.5-35B-A3B")
+SLOW = ("DeepSeek-V3", "Qwen3-235B-A22B-NVFP4", "Qwen3.5-35B-A3B")
 
 
 def weight_bytes(folder):
@@ -111,16 +110,14 @@ def write_sparse(file, shapes):
     return offset
 
 
-@pytest.mark.skipif(not CATALOGUE.is_dir(), reason="the published configs are not beside this checkout")
-@pytest.mark.parametrize("name", sorted(each.parent.name for each in CATALOGUE.glob("*/config.json")) or ["none"])
+@pytest.mark.parametrize("name", CONFIGS)
 def test_published_configs_over_sparse_files(name, tmp_path):
     if name in SLOW and os.environ.get("WEIGHTCAST_SWEEP") != "all":
         pytest.skip("it has tens of thousands of tensors; WEIGHTCAST_SWEEP=all runs it")
     source = tmp_path / "source"
     source.mkdir()
     write_tokenizer(source)
-    for file in (CATALOGUE / name).iterdir():
-        (source / file.name).write_bytes(file.read_bytes())
+    write_configs(name, source)
     size = write_sparse(source / "model.safetensors", shapes_of(json.loads((source / "config.json").read_text())))
     try:
         model = weightcast.load(source)

@@ -3,7 +3,6 @@
 import copy
 import json
 import math
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,28 +13,26 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import weightcast
 from support.folders import assert_computes, copied, edit_json, edit_tensors
 from support.models import IDS, reference_logits, tiny
+from support.published import write_configs
 from weightcast.common.fields import Fields
 from weightcast.engines.forward import NumpySession
 from weightcast.families import family_for
 
-CATALOGUE = Path(__file__).parents[3] / "shared" / "samples" / "catalogue"
 
-
-@pytest.mark.skipif(not CATALOGUE.is_dir(), reason="The published configs are not beside this checkout.")
 @pytest.mark.parametrize(
     "name",
     [
-        *("Qwen--Qwen3.5-27B", "Qwen--Qwen3.5-35B-A3B", "nvidia--Qwen3.6-27B-NVFP4", "google--gemma-4-26B-A4B"),
-        *("meta-llama--Llama-4-Scout-17B-16E-Instruct", "openai--gpt-oss-20b", "deepseek-ai--DeepSeek-V3"),
-        "nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-BF16",
+        *("Qwen3.5-27B", "Qwen3.5-35B-A3B", "Qwen3.6-27B-NVFP4", "Gemma-4-26B-A4B", "Llama-4-Scout", "gpt-oss-20b"),
+        *("DeepSeek-V3", "Nemotron-3-Nano-30B-A3B"),
     ],
 )
-def test_a_config_implies_as_many_values_as_transformers_allocates(name):
-    fields = Fields(json.loads((CATALOGUE / name / "config.json").read_text()), name)
+def test_a_config_implies_as_many_values_as_transformers_allocates(name, tmp_path):
+    write_configs(name, tmp_path)
+    fields = Fields(json.loads((tmp_path / "config.json").read_text()), name)
     family = family_for(fields)
     config = family.read_config(fields)
     with torch.device("meta"):
-        module = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(CATALOGUE / name).get_text_config())
+        module = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path).get_text_config())
     distinct = {id(tensor): tensor.numel() for tensor in module.state_dict(keep_vars=True).values()}
     assert sum(map(math.prod, config.shapes().values())) == sum(distinct.values())
     assert family.write_config(config)["model_type"] == module.config.model_type

@@ -12,6 +12,9 @@ from support.cli import run
 from support.folders import edit_json, edit_tensors
 from support.models import IDS, reference_logits, tiny
 from support.quantized import BLOCKS, assert_same_bits, config_of, options_for, tensors_in
+from weightcast.engines.forward import NumpySession
+from weightcast.verification.distance import distance
+from weightcast.verification.sample import prompt_for
 
 EXPERTS = BLOCKS | {"moe_intermediate_size": 128}
 
@@ -47,23 +50,45 @@ def test_transformers_loads_blocks_with_experts_at_either_depth(is_stacked, tmp_
         np.testing.assert_allclose(reference_logits(loaded, IDS), reference_logits(reference, IDS), atol=1e-3)
 
 
-@pytest.mark.parametrize(
-    ("case", "scheme"),
-    [
-        *((case, "fp8") for case in ("llama-tied", "qwen2", "phi3", "gemma3", "mixtral")),
-        *((case, "fp8") for case in ("deepseek-v3", "gpt-oss", "qwen3.5-moe", "granite4-hybrid")),
-        *((case, "fp8-static") for case in ("phi3", "qwen3-moe", "deepseek-v3", "gemma4", "gemma4-moe", "qwen3.5-moe")),
-        *((case, "nvfp4") for case in ("qwen2", "mixtral")),
-    ],
-)
+RECORDED_KL = {
+    ("llama-tied", "fp8"): 0.034,
+    ("qwen2", "fp8"): 0.037,
+    ("phi3", "fp8"): 0.035,
+    ("gemma3", "fp8"): 0.0027,
+    ("mixtral", "fp8"): 0.10,
+    ("deepseek-v3", "fp8"): 0.10,
+    ("gpt-oss", "fp8"): 0.033,
+    ("qwen3.5-moe", "fp8"): 0.58,
+    ("granite4-hybrid", "fp8"): 0.012,
+    ("phi3", "fp8-static"): 0.035,
+    ("qwen3-moe", "fp8-static"): 0.019,
+    ("deepseek-v3", "fp8-static"): 0.054,
+    ("gemma4", "fp8-static"): 0.040,
+    ("gemma4-moe", "fp8-static"): 0.058,
+    ("qwen3.5-moe", "fp8-static"): 0.89,
+    ("qwen2", "nvfp4"): 0.34,
+    ("mixtral", "nvfp4"): 0.58,
+}
+"""What `verify` measured for each. Random recurrences and routers magnify any change."""
+
+
+def kl_of_uniform_logits(folder):
+    """What a model that has learnt nothing scores on the prompt of `verify`."""
+    model = weightcast.load(folder)
+    prompt = prompt_for(model, model.config.context)
+    truth = NumpySession(model).feed(prompt.ids, all_logits=True, positions=prompt.positions)
+    return distance(np.zeros_like(truth), truth).kl_divergence
+
+
+@pytest.mark.parametrize(("case", "scheme"), RECORDED_KL)
 def test_it_verifies_in_shards_and_what_stays_in_floats_is_listed(case, scheme, tmp_path):
     source = tiny(case, dtype="bfloat16").path
     options = {"quant_exclude": "*.experts"} if case in ("gpt-oss", "gemma4-moe", "granite4-hybrid") else {}
     report = weightcast.export(source, tmp_path, "hf", max_shard_size="300KB", **options_for(scheme), **options)
     assert any("GPU" in note for note in report.notes)
     logits = weightcast.verify(tmp_path).steps["logits"]
-    is_coarse = scheme == "nvfp4" or case == "qwen3.5-moe"  # Random recurrences and routers magnify any change.
-    assert 0 < logits.figures["kl_divergence"] < (1.5 if is_coarse else 0.5)
+    bound = RECORDED_KL[case, scheme] * 4 / 3
+    assert 0 < logits.figures["kl_divergence"] < bound < kl_of_uniform_logits(source)
     assert "activations" in logits.summary
     declared, tensors = config_of(tmp_path)["quantization_config"], tensors_in(tmp_path)
     plain = {name.removesuffix(".weight") for name, t in tensors.items() if t.ndim == 2 and t.element_size() > 1}

@@ -1,9 +1,5 @@
-"""Files of llama.cpp's own converter, and the real vocabularies that lie beside it.
+"""Files of llama.cpp's own converter, and the real vocabularies that lie beside it."""
 
-No package installs them. Set CONVERT_HF_TO_GGUF to the path of convert_hf_to_gguf.py in llama.cpp's source.
-"""
-
-import os
 import shutil
 import subprocess
 import sys
@@ -17,6 +13,7 @@ from oracles import llama_cpp, llama_cpp_converter
 from support.exports import edit_json
 from support.gguf_cases import ALL, REFUSED, for_llama_cpp
 from support.models import CONTEXT, HIDDEN, IDS, ORIGINAL
+from support.tools import converter_script
 from weightcast.canonical.tokenizer import Settings, Tokenizer
 from weightcast.engines.forward import NumpySession
 from weightcast.exporters.gguf.statement import Statement
@@ -27,9 +24,7 @@ from weightcast.readers.gguf.tokenizer import Vocabulary
 from weightcast.runtime_formats.gguf.writer import gguf_files
 from weightcast.storage.resolve import locate
 
-SCRIPT = os.environ.get("CONVERT_HF_TO_GGUF")
 SEPARATOR = "\n__ggml_vocab_test__\n"
-pytestmark = pytest.mark.skipif(not SCRIPT, reason="CONVERT_HF_TO_GGUF does not name llama.cpp's converter")
 
 NOT_CONVERTED = {"gptj", "gpt-neox", "gpt-neox-sequential", "nemotron-h", "ministral", "mpt", "stablelm-12b"}
 """The converter fails on these as transformers 5 saves them, or writes keys that contradict its tensors."""
@@ -74,7 +69,9 @@ def converted(tmp_path_factory, request):
         with edit_json(shutil.copytree(source_of(case).path, folder / case) / "config.json") as config:
             config |= OLDER_KEYS.get(case, {})
     pairs = [path for case in chosen for path in (folder / case, folder / f"{case}.gguf")]
-    subprocess.run([sys.executable, llama_cpp_converter.__file__, SCRIPT, *pairs], check=True, capture_output=True)
+    subprocess.run(
+        [sys.executable, llama_cpp_converter.__file__, converter_script(), *pairs], check=True, capture_output=True
+    )
     return folder
 
 
@@ -106,7 +103,7 @@ def test_a_converted_file_gives_the_logits_of_transformers(case, converted):
     ],
 )
 def test_a_real_vocabulary_gives_its_tokenizer_s_ids_when_read_and_when_written_again(name, tmp_path):
-    file = Path(SCRIPT).with_name("models") / f"ggml-vocab-{name}.gguf"
+    file = converter_script().with_name("models") / f"ggml-vocab-{name}.gguf"
     keys = ModelFile(locate(file)).all_keys
     vocabulary, splitter = Vocabulary(keys), SPLITTERS.get(keys.raw("tokenizer.ggml.pre"))
     load = (lambda: vocabulary.byte_level(splitter)) if splitter else vocabulary.sentencepiece

@@ -19,6 +19,23 @@ def tool(name):
     return found
 
 
+def converter_script():
+    """llama.cpp's convert_hf_to_gguf.py. CONVERT_HF_TO_GGUF names another release of it than the pinned one."""
+    script = Path(os.environ.get("CONVERT_HF_TO_GGUF") or ROOT / ".tools/llama.cpp-converter/convert_hf_to_gguf.py")
+    if not script.exists():
+        raise RuntimeError(f"{script} is missing. Run scripts/install-llama-cpp-converter.")
+    return script
+
+
+def missing_oracle(reason):
+    """Skip a test whose oracle this machine lacks. CI installs all that it asks for, so there the test fails."""
+    import pytest
+
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
 def lasting_folder():
     """An empty folder for what tests share. It is removed when the process ends."""
     folder = tempfile.mkdtemp(prefix="weightcast-")

@@ -11,6 +11,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from support.tools import missing_oracle
 from weightcast.tensors import kernels
 
 FORMATS = [np.dtype(kind) for kind in ("f4", "f2", ml_dtypes.bfloat16, ml_dtypes.float8_e5m2, ml_dtypes.float8_e4m3fn)]
@@ -74,7 +75,7 @@ def test_casts_equal_ml_dtypes(path, source, target):
 def test_neon_casts_equal_ml_dtypes(tmp_path):
     tools = ["aarch64-linux-gnu-gcc", "qemu-aarch64"]
     if not all(map(shutil.which, tools)):
-        pytest.skip(f"needs {' and '.join(tools)}")
+        missing_oracle(f"needs {' and '.join(tools)}")
     driver, sources = tmp_path / "driver", [Path(__file__).with_name("cast_driver.c"), NATIVE / "cast.c"]
     subprocess.run([tools[0], "-O3", "-Wall", "-Werror", "-static", f"-I{NATIVE}", *sources, "-o", driver], check=True)
 

@@ -18,11 +18,10 @@ _TESTS = Path(__file__).parents[2]
 
 
 def needs_source():
-    """The mark of every test that uses this oracle."""
+    """The mark of every test that uses this oracle. Such a test runs only where TENSORRT_LLM_SOURCE is set."""
     import pytest
 
-    reason = "TENSORRT_LLM_SOURCE does not name TensorRT-LLM's source tree. See docs/reference/trtllm.md."
-    return pytest.mark.skipif(not os.environ.get("TENSORRT_LLM_SOURCE"), reason=reason)
+    return pytest.mark.trtllm_source
 
 
 def build(line, sm=90, tolerated=()):
