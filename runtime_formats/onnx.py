@@ -159,20 +159,20 @@ def _external(weights: Mapping[str, Tensor]) -> tuple[_Encoder, list[Segment]]:
     return entries, segments
 
 
-class Contents(NamedTuple):
+class OnnxContents(NamedTuple):
     nodes: list[Node]
     constants: dict[str, Tensor]
     weights: dict[str, Tensor]
     """The initializers that lie in the data file."""
 
 
-def read_onnx(folder: Location) -> Contents:
+def read_onnx(folder: Location) -> OnnxContents:
     """The nodes of a folder's graph, and its initializers as lazy tensors."""
     onnx = _onnx()
     from google.protobuf.message import DecodeError
 
     file, data = folder / GRAPH_FILE, (folder / DATA_FILE).open()
-    contents = Contents([], {}, {})
+    contents = OnnxContents([], {}, {})
     try:
         body = onnx.load_model_from_string(file.read_bytes()).graph
         for node in body.node:

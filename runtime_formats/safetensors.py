@@ -49,7 +49,7 @@ _parse_entry = msgspec.json.Decoder(_Entry).decode
 
 
 @dataclass(frozen=True)
-class Contents:
+class SafetensorsContents:
     tensors: dict[str, Tensor]
     metadata: dict[str, str]
 
@@ -70,7 +70,7 @@ def safetensors_file(
     return OutputFile(name, [*opening, *(tensor for _, tensor in ordered)], lockstep)
 
 
-def read_safetensors(file: Location) -> Contents:
+def read_safetensors(file: Location) -> SafetensorsContents:
     """Check the whole header against the file's size, and return lazy tensors."""
     source = file.open()
     start = source.read(0, 64)
@@ -98,7 +98,7 @@ def read_safetensors(file: Location) -> Contents:
         tensors[name] = _tensor(source, data_start, name, entry)
         spans.append((*entry.data_offsets, name))
     _check_without_gaps(source, data_start, spans)
-    return Contents(tensors, metadata)
+    return SafetensorsContents(tensors, metadata)
 
 
 def _tensor(source: ByteSource, data_start: int, name: str, entry: _Entry) -> Stored:

@@ -26,7 +26,7 @@ from .config import checkpoint_config
 from .keeping import settled
 from .objections import FIXED_EPSILON
 from .options import TrtllmOptions
-from .quantization import Quantization
+from .quantization import RankQuantization
 from .serving import build_commands, plugin_faults, refuse_latent_attention, server_files
 from .tensors import Sharder
 
@@ -109,7 +109,7 @@ def _chosen(config: Config, choices: Choices) -> dict[str, object]:
 
 
 def _facts(model: DecoderModel) -> dict[str, Any]:
-    return {"tp": valid_tp(model.config, Quantization())}
+    return {"tp": valid_tp(model.config, RankQuantization())}
 
 
 EXPORTER = Exporter(

@@ -15,7 +15,7 @@ from .architecture import Architecture
 from .architectures import architectures_for
 from .mapping import Mapping, divisors, head_counts
 from .options import TrtllmOptions
-from .quantization import GROUP_SIZES, Quantization
+from .quantization import GROUP_SIZES, RankQuantization
 from .units import excluded_by
 
 _EMBEDDING_AXES = {None: None, "vocab": 0, "hidden": 1}
@@ -25,7 +25,7 @@ _EMBEDDING_AXES = {None: None, "vocab": 0, "hidden": 1}
 class Choices:
     architecture: Architecture
     mapping: Mapping
-    quantization: Quantization
+    quantization: RankQuantization
     dtype: DType
 
     def adapt(self, model: DecoderModel) -> DecoderModel:
@@ -51,14 +51,14 @@ def choose(model: DecoderModel, options: TrtllmOptions) -> Choices:
     raise UnsupportedError(f"{fault}. {_way_out(config, mapping, quantization)}")
 
 
-def _quantizations(model: DecoderModel, options: TrtllmOptions) -> list[Quantization]:
+def _quantizations(model: DecoderModel, options: TrtllmOptions) -> list[RankQuantization]:
     if kept.keeps(model, options):
         return kept.kept_quantizations(model, options.kv_cache)
     excluded = excluded_by(options.quant_exclude, model)
-    return [Quantization(options.rounds_to, options.kv_cache, group, excluded=excluded) for group in GROUP_SIZES]
+    return [RankQuantization(options.rounds_to, options.kv_cache, group, excluded=excluded) for group in GROUP_SIZES]
 
 
-def valid_tp(config: Config, quantization: Quantization, embedding_axis: int | None = None) -> list[int]:
+def valid_tp(config: Config, quantization: RankQuantization, embedding_axis: int | None = None) -> list[int]:
     """The tp values that work, with some split of the experts if there are any."""
     return [
         tp
@@ -67,17 +67,17 @@ def valid_tp(config: Config, quantization: Quantization, embedding_axis: int | N
     ]
 
 
-def _valid_moe_ep(config: Config, mapping: Mapping, quantization: Quantization) -> list[int]:
+def _valid_moe_ep(config: Config, mapping: Mapping, quantization: RankQuantization) -> list[int]:
     experts = config.layers[-1].experts
     groups = [each for each in divisors(experts.count if experts else 1) if mapping.tp % each == 0]
     return [each for each in groups if not _fault(config, replace(mapping, moe_ep=each), quantization)]
 
 
-def _fault(config: Config, mapping: Mapping, quantization: Quantization) -> str | None:
+def _fault(config: Config, mapping: Mapping, quantization: RankQuantization) -> str | None:
     return next(mapping.faults(config), None) or next(quantization.faults(config, mapping), None)
 
 
-def _way_out(config: Config, mapping: Mapping, quantization: Quantization) -> str:
+def _way_out(config: Config, mapping: Mapping, quantization: RankQuantization) -> str:
     if groups := _valid_moe_ep(config, mapping, quantization):
         return f"With --tp {mapping.tp}, these --moe-ep values work: {listing(groups, 20)}."
     if sizes := valid_tp(config, quantization, mapping.embedding_axis):
@@ -85,7 +85,7 @@ def _way_out(config: Config, mapping: Mapping, quantization: Quantization) -> st
     return "No --tp value works: use --quant none, or choose another scheme."
 
 
-def _architecture(model: DecoderModel, options: TrtllmOptions, quantization: Quantization) -> Architecture:
+def _architecture(model: DecoderModel, options: TrtllmOptions, quantization: RankQuantization) -> Architecture:
     fitting = architectures_for(model)
     name = fitting[0].name
     if options.pp > 1 and not (fitting := [each for each in fitting if each.pipelines]):
@@ -102,7 +102,7 @@ def _architecture(model: DecoderModel, options: TrtllmOptions, quantization: Qua
 
 
 def _objection(
-    model: DecoderModel, quantization: Quantization, name: str, pp: int, is_able: bool
+    model: DecoderModel, quantization: RankQuantization, name: str, pp: int, is_able: bool
 ) -> tuple[str, str] | None:
     """Why the class cannot have this scheme, and what to do instead."""
     scheme = quantization.scheme

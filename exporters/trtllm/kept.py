@@ -21,7 +21,7 @@ from ...tensors.compose import concat
 from ...tensors.dtypes import F32
 from ...tensors.tensor import Tensor
 from .options import TrtllmOptions
-from .quantization import GROUP_SIZES, Quantization
+from .quantization import GROUP_SIZES, RankQuantization
 from .units import units_of
 
 
@@ -67,7 +67,7 @@ class _Symmetric:
         return ()
 
 
-def kept_quantizations(model: DecoderModel, kv_cache: str | None) -> list[Quantization]:
+def kept_quantizations(model: DecoderModel, kv_cache: str | None) -> list[RankQuantization]:
     """The ways to keep the source's scheme, the best first. It reads the scales that fused matrices must share."""
     kv_cache = kv_cache or ("fp8" if model.quantization.kv_scales else None)
     found, floats, coded = list[QuantizedTensor](), list[str](), set[str]()
@@ -83,7 +83,7 @@ def kept_quantizations(model: DecoderModel, kv_cache: str | None) -> list[Quanti
         else:
             floats += unit.builder_names
     if not found:
-        return [Quantization(model.quantization.by_builder, kv_cache)]
+        return [RankQuantization(model.quantization.by_builder, kv_cache)]
     if partly := coded.intersection(floats):
         raise refusal(f"it quantises all the experts of {min(partly)} or none")
     schemes = set(map(_layer_for, found))
@@ -91,7 +91,7 @@ def kept_quantizations(model: DecoderModel, kv_cache: str | None) -> list[Quanti
         schemes = {SCHEMES["fp8"]}  # One scale is exactly one for each row.
     if len(schemes) > 1:
         raise refusal(f"it has one scheme for all layers, and the source mixes {listing(sorted(map(str, schemes)))}")
-    kept = Quantization(schemes.pop(), kv_cache, is_kept=True, excluded=tuple(dict.fromkeys(floats)))
+    kept = RankQuantization(schemes.pop(), kv_cache, is_kept=True, excluded=tuple(dict.fromkeys(floats)))
     if not kept.is_int4_in_groups:
         return [kept]
     sizes = [size for size in GROUP_SIZES if all(each.group % size == 0 for each in found)]
@@ -154,7 +154,7 @@ def joined(fused: Sequence[Linear], rounded: Mapping[str, QuantizedTensor]) -> Q
     return found
 
 
-def caveats(model: DecoderModel, kept: Quantization) -> Iterator[str]:
+def caveats(model: DecoderModel, kept: RankQuantization) -> Iterator[str]:
     """What is not kept bit for bit after all."""
     tensors = model.tensors
     matrices = {spec.name for unit in units_of(model.config) for spec in unit.specs}

@@ -20,7 +20,7 @@ _NEVER_QUANTISED = "*lm_head *router *vocab_embedding *position_embedding *block
 
 
 @dataclass(frozen=True)
-class Quantization:
+class RankQuantization:
     scheme: Scheme | None = None
     kv_cache: str | None = None
     group: int = GROUP_SIZES[0]

@@ -20,7 +20,7 @@ from ...tensors.tensor import Tensor
 from ..schemes import kv_scales
 from . import kept
 from .mapping import Mapping as Ranks
-from .quantization import Quantization
+from .quantization import RankQuantization
 from .units import units_of
 
 Shards = Sequence[Tensor]
@@ -29,7 +29,12 @@ Stored = dict[str, Shards]
 
 class QuantizedLinears:
     def __init__(
-        self, model: DecoderModel, tensors: Mapping[str, Tensor], quantization: Quantization, ranks: Ranks, dtype: DType
+        self,
+        model: DecoderModel,
+        tensors: Mapping[str, Tensor],
+        quantization: RankQuantization,
+        ranks: Ranks,
+        dtype: DType,
     ) -> None:
         """`tensors` are the model's, with their rows in the order of the class."""
         self._quantization, self._ranks, self._dtype = quantization, ranks, dtype

@@ -15,7 +15,7 @@ from ..base import Overrides, Reader
 from .generation import generation_file
 from .misplaced import TOWER
 from .model import read_model
-from .weights import ENTRIES, SUFFIXES, Weights, entry_file, read_weight_files
+from .weights import ENTRIES, SUFFIXES, WeightFiles, entry_file, read_weight_files
 
 __all__ = ["READER", "read_model"]
 
@@ -37,7 +37,7 @@ def read(source: Location, overrides: Overrides) -> Model:
             f"{folder} has weights but no config.json. Copy there the one of the model that they came from."
         )
 
-    found: list[Weights] = []
+    found: list[WeightFiles] = []
 
     def weights(config: Fields) -> dict[str, Tensor]:
         found.append(read_weight_files(entry_file(source, config)))
@@ -60,7 +60,7 @@ def read(source: Location, overrides: Overrides) -> Model:
     return replace(model, checkpoint=replace(checkpoint, weight_files=found[0].files))
 
 
-def _refuse_mlx(weights: Weights, config: Fields, folder: Location) -> None:
+def _refuse_mlx(weights: WeightFiles, config: Fields, folder: Location) -> None:
     """A tower in MLX's order matters only to an export that keeps it. MLX's quantised models are known by name."""
     odd = [name for name in mlx.rearranged(weights.tensors, folder, weights.files) if not TOWER.match(name)]
     if odd and "quantization" not in config.values:

@@ -23,7 +23,7 @@ SUFFIXES = WEIGHT_SUFFIXES
 _SHARD = re.compile(r"(.+?)(\.\w+)?-\d+-of-\d+(\.\w+)?(\.safetensors|\.bin)")
 
 
-class Weights(NamedTuple):
+class WeightFiles(NamedTuple):
     tensors: dict[str, Tensor]
     files: tuple[str, ...]
     faults: list[str]
@@ -56,9 +56,9 @@ def read_weights(entry: Location) -> dict[str, Tensor]:
     return read_weight_files(entry).tensors
 
 
-def read_weight_files(entry: Location) -> Weights:
+def read_weight_files(entry: Location) -> WeightFiles:
     if not entry.name.endswith(".json"):
-        return Weights(read_file(entry), (entry.name,), [])
+        return WeightFiles(read_file(entry), (entry.name,), [])
     listed: dict[str, list[str]] = defaultdict(list)
     for name, file in _homes(entry).items():
         listed[file].append(name)
@@ -75,9 +75,11 @@ def read_weight_files(entry: Location) -> Weights:
         agrees &= contents[name].keys() == set(listed.pop(name))  # The next shard reuses the memory of these names.
     if agrees:
         tensors = dict(itertools.chain.from_iterable(held.items() for held in contents.values()))
-        return Weights(tensors, (entry.name, *shards), [])
+        return WeightFiles(tensors, (entry.name, *shards), [])
     homes = _homes(entry)
-    return Weights(_gather(entry, homes, contents), (entry.name, *shards), list(_disagreements(entry, homes, contents)))
+    return WeightFiles(
+        _gather(entry, homes, contents), (entry.name, *shards), list(_disagreements(entry, homes, contents))
+    )
 
 
 def _homes(index: Location) -> Mapping[str, str]:

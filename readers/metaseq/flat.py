@@ -15,7 +15,7 @@ from ...tensors.dtypes import Array
 from ...tensors.reading import Request
 from ...tensors.tensor import Tensor
 from .files import Checkpoint, FileSet
-from .sizes import Contents, lengths_of
+from .sizes import FlatContents, lengths_of
 
 
 def flat_lengths(checkpoint: Checkpoint) -> dict[str, int]:
@@ -30,9 +30,9 @@ def flat_lengths(checkpoint: Checkpoint) -> dict[str, int]:
     return lengths
 
 
-def stated_contents(checkpoint: Checkpoint) -> Contents | None:
+def stated_contents(checkpoint: Checkpoint) -> FlatContents | None:
     """The contents that the file's own shard_metadata gives, if it has any."""
-    contents: Contents = {}
+    contents: FlatContents = {}
     total = 0
     with _reading_metadata(checkpoint):
         for prefix, key, flat in _descriptions(checkpoint):
@@ -64,7 +64,7 @@ def _shape(sizes: Any) -> tuple[int, ...]:
     return tuple(sizes)
 
 
-def count_shards(contents: Contents, checkpoint: Checkpoint) -> int:
+def count_shards(contents: FlatContents, checkpoint: Checkpoint) -> int:
     """How many shards there must be, going by the first one's share of the longest flat tensor."""
     lengths, found = lengths_of(contents), flat_lengths(checkpoint)
     if odd := sorted(lengths.keys() ^ found.keys()):
@@ -76,7 +76,7 @@ def count_shards(contents: Contents, checkpoint: Checkpoint) -> int:
 class Part:
     """The shards of one tensor-parallel part. All but the first are opened on first use: 175B has 992 files."""
 
-    def __init__(self, files: FileSet, index: int, first: Checkpoint, contents: Contents) -> None:
+    def __init__(self, files: FileSet, index: int, first: Checkpoint, contents: FlatContents) -> None:
         self.files, self.index, self.contents = files, index, contents
         self.lengths = lengths_of(contents)
         self._shards = {0: self._flat_tensors(first, 0)}

@@ -15,7 +15,7 @@ from ..common.tensor_parallel import Slices
 from .files import Checkpoint, FileSet
 from .flat import flat_lengths
 from .names import NAMES, POSITION_OFFSET
-from .sizes import CONTEXT, PUBLISHED, ROOT, VOCABULARY, Contents, fits, lengths_of, standard_contents
+from .sizes import CONTEXT, PUBLISHED, ROOT, VOCABULARY, FlatContents, fits, lengths_of, standard_contents
 
 _SIZE_KEYS = {
     "num_hidden_layers": "decoder_layers",
@@ -83,7 +83,7 @@ def config_values(settings: Fields, slices: Slices, overrides: Overrides) -> tup
     return values, guesses
 
 
-def infer_contents(first: Checkpoint, files: FileSet, overrides: Overrides) -> Contents:
+def infer_contents(first: Checkpoint, files: FileSet, overrides: Overrides) -> FlatContents:
     """The contents of flat tensors that nothing describes: those that give their lengths."""
     settings, lengths = Fields(first.settings, first.name), flat_lengths(first)
     stated = {"vocab_size": VOCABULARY, "max_position_embeddings": CONTEXT} | stated_values(settings)
@@ -113,7 +113,7 @@ def _config(values: Mapping[str, Any], overrides: Overrides, origin: str) -> Con
     return family_for(fields).read_config(fields)
 
 
-def _with_fitting_vocabulary(contents: Contents, root_length: int) -> Contents:
+def _with_fitting_vocabulary(contents: FlatContents, root_length: int) -> FlatContents:
     """The settings do not hold the vocabulary, so the embedding is what remains of the root."""
     (name, (rows, hidden)), *others = contents[ROOT]
     rows += (root_length - lengths_of(contents)[ROOT]) // hidden

@@ -14,7 +14,7 @@ VOCABULARY, CONTEXT = 50272, 2048
 ROOT = "flat_param_0"
 
 Entries = list[tuple[str, tuple[int, ...]]]
-Contents = dict[str, Entries]
+FlatContents = dict[str, Entries]
 """For each flat tensor, the names and shapes of what it holds, in order."""
 
 
@@ -42,7 +42,7 @@ PUBLISHED = (
 )
 
 
-def standard_contents(config: Config, parts: int, per_layer: bool) -> Contents:
+def standard_contents(config: Config, parts: int, per_layer: bool) -> FlatContents:
     """What one of `parts` tensor-parallel parts holds, in the order in which metaseq builds the model."""
     hidden, width = config.hidden_size, config.layers[0].mlp.width
     modules: Entries = [
@@ -53,7 +53,7 @@ def standard_contents(config: Config, parts: int, per_layer: bool) -> Contents:
         ("fc2", (hidden, width // parts)),
         ("final_layer_norm", (hidden,)),
     ]
-    contents: Contents = {
+    contents: FlatContents = {
         ROOT: [
             ("decoder.embed_tokens.weight", (config.vocab_size // parts, hidden)),
             ("decoder.embed_positions.weight", (config.context + POSITION_OFFSET, hidden)),
@@ -74,10 +74,10 @@ def _with_biases(prefix: str, modules: Entries) -> Entries:
     ]
 
 
-def lengths_of(contents: Contents) -> dict[str, int]:
+def lengths_of(contents: FlatContents) -> dict[str, int]:
     return {key: sum(math.prod(shape) for _, shape in entries) for key, entries in contents.items()}
 
 
-def fits(contents: Contents, lengths: Mapping[str, int], shards: int) -> bool:
+def fits(contents: FlatContents, lengths: Mapping[str, int], shards: int) -> bool:
     """Whether the first of `shards` shards of these contents would have flat tensors of these lengths."""
     return lengths == {key: ceil_div(length, shards) for key, length in lengths_of(contents).items()}

@@ -27,7 +27,7 @@ from .forms import open_container
 from .heads import with_the_runs_class
 from .saved import Saved
 from .side_files import SideFiles
-from .weights import Weights, dialect_of
+from .weights import RunWeights, dialect_of
 
 _KEEP_DRAFTS = "To keep those of the base, give its folder or hub id to --config."
 _OF_THE_STORED_WEIGHTS = ("architectures", "quantization_config", "tie_word_embeddings", "vocab_size")
@@ -82,7 +82,7 @@ def _read_whole(saved: Saved, files: SideFiles, overrides: Overrides, where: str
         fields = with_the_runs_class(fields, saved.first_slices, overrides, where)
     elif dialect.never_ties:
         fields = with_values(fields, {"tie_word_embeddings": False})
-    weights = Weights(saved, frozen.base_in(files.base), overrides.keys(), where)
+    weights = RunWeights(saved, frozen.base_in(files.base), overrides.keys(), where)
     model = read_model(fields, files.generation, overrides, weights.tensors, where, files.folder)
     model = drafts.with_true_count(files.laid_over(model, overrides), overrides, _KEEP_DRAFTS)
     if dialect and dialect.pads_vocabulary and "vocab_size" not in overrides:

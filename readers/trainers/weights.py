@@ -41,7 +41,7 @@ def _stated_tie(fields: Fields) -> bool | None:
 
 
 @dataclass
-class Weights:
+class RunWeights:
     """`tensors` is called with the config once that is final, and leaves its warnings and checks here."""
 
     saved: Saved

@@ -70,7 +70,7 @@ class Split:
 
 
 @dataclass(frozen=True)
-class Quantization:
+class DeclaredQuantization:
     scheme: str | None
     group: int
     scales_inputs: bool
@@ -91,7 +91,7 @@ class Checkpoint:
     """Whether the ranks hold plain blocks of that, though the graph takes each to hold a slice of both halves."""
     dtype: DType
     split: Split
-    quantization: Quantization
+    quantization: DeclaredQuantization
     warnings: tuple[str, ...]
 
 
@@ -171,14 +171,14 @@ def _split_faults(config: Config, split: Split) -> Iterator[str]:
         yield f"{len(config.layers)} layers cannot fill {split.pp} stages"
 
 
-def _read_quantization(fields: Fields) -> Quantization:
+def _read_quantization(fields: Fields) -> DeclaredQuantization:
     scheme, kv_cache = fields.get("quant_algo", text, None), fields.get("kv_cache_quant_algo", text, None)
     if scheme not in _SCHEMES:
         reason = "are packed for one kind of GPU" if "GPTQ" in (scheme or "") else "are in a form that is not read"
         raise UnsupportedError(f"{fields.origin}: weights in {scheme} {reason}. Use the unquantised model.")
     if kv_cache not in (None, "FP8", "INT8"):
         raise UnsupportedError(f"{fields.origin}: {kv_cache} is no known kv_cache_quant_algo. Write FP8, INT8 or null.")
-    return Quantization(
+    return DeclaredQuantization(
         scheme,
         fields.get("group_size", integer, 128),
         fields.get("pre_quant_scale", boolean, False),

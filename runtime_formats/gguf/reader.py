@@ -19,12 +19,12 @@ from .layout import PART_NAME, PLAIN_TENSORS, part_name
 
 
 @dataclass(frozen=True)
-class Contents:
+class GgufContents:
     keys: dict[str, Any]
     tensors: dict[str, Tensor]
 
 
-def read_gguf(file: Location) -> Contents:
+def read_gguf(file: Location) -> GgufContents:
     """Any part of a split model stands for all of it."""
     contents = _read_part(file)
     parts = Fields(contents.keys, str(file)).get("split.count", integer, 1)
@@ -42,7 +42,7 @@ def read_gguf(file: Location) -> Contents:
     return _joined({name: contents if name == file.name else _read_part(file.parent / name) for name in names})
 
 
-def _joined(parts: dict[str, Contents]) -> Contents:
+def _joined(parts: dict[str, GgufContents]) -> GgufContents:
     tensors: dict[str, Tensor] = {}
     for index, (name, part) in enumerate(parts.items()):
         keys = Fields(part.keys, name)
@@ -54,10 +54,10 @@ def _joined(parts: dict[str, Contents]) -> Contents:
     name, first = next(iter(parts.items()))
     if (stated := Fields(first.keys, name).get("split.tensors.count", integer)) != len(tensors):
         raise InputError(f"{name} counts {stated} tensors, but its parts hold {len(tensors)}. Fetch them all again.")
-    return Contents(first.keys, tensors)
+    return GgufContents(first.keys, tensors)
 
 
-def _read_part(file: Location) -> Contents:
+def _read_part(file: Location) -> GgufContents:
     source = file.open()
     header = read_header(source)
     tensors: dict[str, Tensor] = {}
@@ -69,7 +69,7 @@ def _read_part(file: Location) -> Contents:
             raise damaged(source.name, f"tensor {record.name!r:.80} does not start where the one before it ends")
         tensors[record.name], size = _tensor(source, header.data_start + end, record)
         end += size + -size % header.alignment
-    return Contents(header.keys, tensors)
+    return GgufContents(header.keys, tensors)
 
 
 def _tensor(source: ByteSource, start: int, record: Record) -> tuple[Tensor, int]:

@@ -15,10 +15,10 @@ from ..files import reading, require_one_step
 from . import masters
 from .files import Files
 
-__all__ = ["Files", "Weights", "read_zero"]
+__all__ = ["Files", "ZeroWeights", "read_zero"]
 
 
-class Weights(NamedTuple):
+class ZeroWeights(NamedTuple):
     tensors: dict[str, Tensor]
     """The master weights where there are any. A tied head is the very tensor of its embedding."""
     dtype: DType
@@ -27,7 +27,7 @@ class Weights(NamedTuple):
     """False after `exclude_frozen_parameters`. Below stage 3, that is not always seen."""
 
 
-def read_zero(folder: Location) -> Weights:
+def read_zero(folder: Location) -> ZeroWeights:
     files = Files(folder)
     state = files.state
     with reading(folder):
@@ -42,7 +42,7 @@ def read_zero(folder: Location) -> Weights:
         trained = [module[name].dtype for name in module if name not in state["buffer_names"]]
         dtype = max(sorted(set(trained) & set(FLOATS), key=str), key=trained.count)
         is_listed = state.get("frozen_param_shapes") is not None
-        return Weights(tensors, dtype, is_listed if is_listed or files.is_partitioned else None)
+        return ZeroWeights(tensors, dtype, is_listed if is_listed or files.is_partitioned else None)
 
 
 def _masters(files: Files) -> dict[str, Tensor]:

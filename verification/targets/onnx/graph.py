@@ -17,7 +17,7 @@ from ....canonical.parts.latent_attention import LatentAttention
 from ....canonical.parts.layer import Layer
 from ....canonical.parts.norm import Norm
 from ....canonical.parts.rope import DynamicScaling, LongRopeScaling, Rope
-from ....runtime_formats.onnx import Contents, Node
+from ....runtime_formats.onnx import Node, OnnxContents
 from ....tensors.tensor import Tensor
 
 
@@ -34,7 +34,7 @@ def attention_in_graph(layer: Layer) -> Attention:
 
 
 class GraphCheck:
-    def __init__(self, graph: Contents, config: Config) -> None:
+    def __init__(self, graph: OnnxContents, config: Config) -> None:
         self.graph, self.config = graph, config
         self.makers = {name: node for node in graph.nodes for name in node.outputs}
         self.tables: set[tuple[str, str, Rope]] = set()
