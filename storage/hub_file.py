@@ -79,14 +79,14 @@ class HubFile(RangedFile):
             raise failure(error, self.snapshot.repo, self.snapshot.revision) from None
 
     def _ask_size(self) -> int:
-        return self._patiently(lambda: get_hf_file_metadata(self._origin).size or 0, "open", "Check the network.")
+        return self._with_retries(lambda: get_hf_file_metadata(self._origin).size or 0, "open", "Check the network.")
 
     def _on_disk(self) -> LocalFile | None:
         if not self._local and not self.stream:
             with _downloading:
                 check_stop()
                 advice = "Run again, set HF_HOME to a folder with room, or use --stream, which keeps no copy."
-                self._local = self._local or self._patiently(self._download, "download", advice)
+                self._local = self._local or self._with_retries(self._download, "download", advice)
         return self._local
 
     def _download(self) -> LocalFile:
@@ -98,8 +98,8 @@ class HubFile(RangedFile):
         HubCache(repo).note(self.snapshot.revision, commit, self.snapshot.sizes)
         return file
 
-    def _patiently(self, action: Callable[[], T], verb: str, advice: str) -> T:
-        """Each call of the hub's client resolves the file anew."""
+    def _with_retries(self, action: Callable[[], T], verb: str, advice: str) -> T:
+        """Run `action`, and again after a passing fault. Each call of the hub's client resolves the file anew."""
         attempts = Attempts()
         while True:
             try:

@@ -63,8 +63,8 @@ class Router(Part):
         if self.norm:
             yield from self.norm.tensors(f"{name}.router_norm", hidden_size)
         # A selection bias tips choices by less than a step of bf16, so such routers run in fp32.
-        shape, delicate = (experts, hidden_size), self.selection_bias
-        yield from weight_and_bias(f"{name}.router", shape, self.bias, "router", keeps_precision=delicate)
+        shape = (experts, hidden_size)
+        yield from weight_and_bias(f"{name}.router", shape, self.bias, "router", keeps_precision=self.selection_bias)
         if self.selection_bias:
             yield tensor(f"{name}.selection", "bias", (experts,), "router", keeps_precision=True)
         if self.expert_scales:

@@ -11,7 +11,7 @@ from ...canonical.parts.tensor_spec import TensorSpec
 from ...families.naming import Slot
 from ...tensors.dtypes import F32, DType
 from ...tensors.tensor import Tensor
-from .delicate import delicate_names
+from .keep_in_fp32 import fp32_names
 
 _CODES = re.compile(r"weight|qweight|weight_packed|W_q|trellis|_weight_qdata|_data")
 
@@ -34,14 +34,15 @@ def dtypes_by_name(checkpoint: Checkpoint, asked: DType | None) -> dict[str, DTy
     if asked is None and not any(tensor.parents for tensor in checkpoint.tensors.values()):
         return {}
     quantised, usual = _quantised_modules(checkpoint.tensors), checkpoint.dtype
-    delicate, dtypes = delicate_names(checkpoint.config, usual if asked is None else asked), {}
+    in_fp32 = fp32_names(checkpoint.config, usual if asked is None else asked)
+    dtypes = {}
     for name, tensor in checkpoint.tensors.items():
         module, _, last = name.rpartition(".")
         if tensor.dtype in WIDE_FLOATS:
             own = original_dtype(tensor, usual)
             is_scale = last != "bias" and (module in quantised or module.removesuffix(".weight") in quantised)
             is_wider_on_purpose = own.itemsize > usual.itemsize
-            keeps = is_scale or is_wider_on_purpose or (asked is not None and delicate.search(name))
+            keeps = is_scale or is_wider_on_purpose or (asked is not None and in_fp32.search(name))
             dtypes[name] = own if asked is None or keeps else asked
     return dtypes
 

@@ -49,7 +49,7 @@ def read_model(
         tensors, fields, left_out = in_their_places(_without_common_prefix(tensors, fields), fields, where)
         warnings += left_out
         try:
-            model = deepest(Checkpoint(fields.values, tensors, where), fields, folder)
+            model = read_checkpoint(Checkpoint(fields.values, tensors, where), fields, folder)
         except InputError as error:
             raise _misspelt(overrides, fields) or error from None
         ids = _generation(model, fields, generation, overrides)
@@ -71,7 +71,7 @@ def read_again(model: Model, changed: Checkpoint) -> Model:
     """`model` with another checkpoint, such as one that an adapter was merged into."""
     reading = model.checkpoint.reading if model.checkpoint else None
     kept = [warning for warning in model.warnings if not reading or warning not in reading.losses]
-    read = deepest(changed, Fields(changed.config, f"The config of {changed.where}"), model.folder)
+    read = read_checkpoint(changed, Fields(changed.config, f"The config of {changed.where}"), model.folder)
     told = {warning.code for warning in kept if isinstance(warning, Coded)}
     news = [warning for warning in read.warnings if not isinstance(warning, Coded) or warning.code not in told]
     return replace(
@@ -88,8 +88,8 @@ def read_again(model: Model, changed: Checkpoint) -> Model:
     )
 
 
-def deepest(checkpoint: Checkpoint, fields: Fields, folder: Location | None) -> Model:
-    """A checkpoint that is sound but not modelled is known by name. One that contradicts its config is refused."""
+def read_checkpoint(checkpoint: Checkpoint, fields: Fields, folder: Location | None) -> Model:
+    """Return its model, by name if no family reads it. A checkpoint that contradicts its config is refused."""
     try:
         return read_modelled(checkpoint, fields, folder)
     except InputError as fault:

@@ -54,7 +54,7 @@ _INSTEAD_OF_FP16 = {
 """These it loads in fp32 where the model is in fp16, but not where it is in bf16."""
 
 
-def delicate_names(config: Mapping[str, Any], dtype: DType) -> re.Pattern[str]:
+def fp32_names(config: Mapping[str, Any], dtype: DType) -> re.Pattern[str]:
     """Finds the names of the tensors that are not to be cast to `dtype`."""
     sections = (each for each in (config, config.get("text_config")) if isinstance(each, Mapping))
     model_types = {str(section.get("model_type")).removesuffix("_text") for section in sections}
