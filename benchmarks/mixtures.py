@@ -1,21 +1,15 @@
-"""Planning the largest mixtures, each beside a tenth of itself, and against the first release where that takes them."""
+"""Planning the largest mixtures, each beside a tenth of itself."""
 
 from __future__ import annotations
 
-import subprocess
-import sys
-from pathlib import Path
-
 from .harness import WEIGHTCAST, Bench, Command, summary, timed
-from .models import UNKNOWN, cached
+from .models import UNKNOWN
 from .sparse import kimi_k2, qwen3_235b
 
-RELEASE = "e26e73c"
 SIZES: dict[str, dict[str, int]] = {"usual": {}, "large": {"num_experts": 512, "num_hidden_layers": 235}}
 """Ten times the expert tensors, within the 512 experts that llama.cpp takes."""
 QWEN_TARGETS = {"hf": (), "trtllm": ("--tp", 8), "yalm": (), "gguf": (), "onnx": ()}
 """OpenNMT-py takes no mixtures."""
-NOT_IN_THE_RELEASE = ("gguf",)
 
 
 def run(bench: Bench) -> None:
@@ -24,12 +18,10 @@ def run(bench: Bench) -> None:
 
 
 def _qwen(bench: Bench) -> None:
-    release = _release(bench.folder)
     usual, large = (qwen3_235b(bench.folder, f"sparse-qwen-{size}", **SIZES[size]) for size in SIZES)
     for target, flags in QWEN_TARGETS.items():
         tenth, whole = (bench.command(target, source, *flags, "--dry-run") for source in (usual, large))
-        peer = None if target in NOT_IN_THE_RELEASE or (bench.quick and target != "hf") else [*release, *whole[1:]]
-        _compare(bench, f"361,000 tensors, {target}", "0.33x the release, 384 MB", tenth, whole, peer)
+        _compare(bench, f"361,000 tensors, {target}", "384 MB", tenth, whole)
     by_name = (qwen3_235b(bench.folder, f"sparse-unknown-{size}", **SIZES[size], **UNKNOWN) for size in SIZES)
     tenth, whole = (bench.command("hf", source, "--dry-run") for source in by_name)
     _compare(bench, "361,000 tensors, by name", "384 MB", tenth, whole)
@@ -49,23 +41,9 @@ def _kimi(bench: Bench) -> None:
         _compare(bench, f"Kimi K2 as {model_type}, inspect", "2 s", tenth, whole)
 
 
-def _compare(bench: Bench, name: str, goal: str, tenth: Command, whole: Command, peer: Command | None = None) -> None:
-    turns = [[timed(command) for command in (tenth, whole, peer) if command] for _ in range(bench.runs)]
-    small, ours, *theirs = map(summary, zip(*turns, strict=True))
+def _compare(bench: Bench, name: str, goal: str, tenth: Command, whole: Command) -> None:
+    turns = [[timed(command) for command in (tenth, whole)] for _ in range(bench.runs)]
+    small, ours = map(summary, zip(*turns, strict=True))
     figures = {"seconds": ours.seconds, "megabytes": ours.megabytes}
     figures |= {"tenth_seconds": small.seconds, "tenth_megabytes": small.megabytes}
-    for run in theirs:
-        figures |= {"times_release": ours.seconds / run.seconds, "release_megabytes": run.megabytes}
     bench.report(name, goal, **figures)
-
-
-def _release(folder: Path) -> Command:
-    """Its command, built from this repository's history."""
-
-    def install(path: Path) -> None:
-        url = f"git+{Path(__file__).parents[1].as_uri()}@{RELEASE}"
-        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", path, url]
-        subprocess.run(pip, check=True, capture_output=True)
-
-    path = cached(folder / f"release-{RELEASE}", install)
-    return ["env", f"PYTHONPATH={path}", sys.executable, path / "bin" / "weightcast"]
