@@ -64,6 +64,8 @@ def _is_outdated(fields: Fields, family: Family, config: Config, expected: Expec
     stated = fields.values.get("model_type")
     if not stated or (stated != family.model_type and is_widely_served(family)):
         return True
+    if stated == "mistral" and fields.values.get("layer_types"):  # Its class ignores them. Ministral's does not.
+        return True
     current = family.namings[0]
     if current.name_of("embed") not in names:
         return True
