@@ -11,7 +11,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import weightcast
-from support.sources import files_of
+from support.sources import anywhere, files_of
 from support.vocabularies import byte_level
 from weightcast.jobs import pieces
 from weightcast.runtime_formats import onnx as onnx_format
@@ -87,7 +87,7 @@ def test_an_export_into_memory_has_the_same_bytes(tmp_path, monkeypatch):
     weightcast.export(tmp_path / "source", tmp_path / "out", "hf")
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         weightcast.export(tmp_path / "source", Path(folder, "out"), "hf", threads=8)
-        assert files_of(Path(folder, "out")) == files_of(tmp_path / "out")
+        assert anywhere(files_of(Path(folder, "out"))) == anywhere(files_of(tmp_path / "out"))
 
 
 @pytest.mark.parametrize("odd", [None, "wider", "further"])

@@ -78,7 +78,9 @@ def test_without_a_tokenizer_the_verdict_is_that_of_the_export(tmp_path):
     (source / "tokenizer.json").unlink()
     verdict = weightcast.inspect(source).targets["yalm"]
     assert verdict.verdict == "refused"
-    assert verdict.reasons[0] in run("export", "yalm", source, tmp_path / "a.yalm").err
+    with pytest.raises(weightcast.InputError) as refusal:
+        weightcast.export(source, tmp_path / "a.yalm", "yalm")
+    assert verdict.reasons[0] in str(refusal.value)
 
 
 def shapes_of(config):

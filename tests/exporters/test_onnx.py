@@ -221,7 +221,7 @@ def test_the_config_loads_in_transformers(exported):
     from transformers import AutoConfig
 
     config = AutoConfig.from_pretrained(exported("llama-llama3")[0])
-    assert config.rope_parameters == tiny("llama-llama3").module.config.rope_parameters
+    assert config.rope_parameters == tiny("llama-llama3").module.config.rope_parameters | {"type": "llama3"}
     assert (config.dtype, config.eos_token_id) == (torch.float32, 2)
 
 

@@ -42,7 +42,10 @@ def test_transformers_computes_the_same_from_an_export(case, tmp_path):
 )
 @pytest.mark.parametrize("target", ["trtllm", "opennmt", "onnx"])
 def test_a_target_refuses_by_name_what_it_has_not_opted_into(case, feature, target, tmp_path):
-    with pytest.raises(weightcast.UnsupportedError, match=rf"\({feature}\).*Targets that take this model: .*hf"):
+    expected = rf"\({feature}\).*Targets that take this model: .*hf"
+    if (case, target) == ("deepseek-v3", "trtllm"):
+        expected = "latent attention.*export hf"
+    with pytest.raises(weightcast.UnsupportedError, match=expected):
         weightcast.export(tiny(case).path, tmp_path / "out", target)
 
 

@@ -7,18 +7,18 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import weightcast
-from support.sources import files_of, plain_llama
+from support.sources import anywhere, files_of, plain_llama
 from support.store import BUCKET
 from weightcast.jobs.destinations import s3_lease
 
 
 def local(source, folder, target="trtllm", name="", **options):
     weightcast.export(source, f"{folder}{name}", target, **options)
-    return files_of(folder)
+    return anywhere(files_of(folder))
 
 
 def visible(store, key):
-    return {name: store.read(f"{key}/{name}") for name in store.names(key) if not name.startswith(".")}
+    return anywhere({name: store.read(f"{key}/{name}") for name in store.names(key) if not name.startswith(".")})
 
 
 def cut_off(proxy, changes, counts=lambda request: True):
@@ -58,7 +58,6 @@ def test_a_kill_at_any_step_leaves_old_new_or_absent(
     store, proxy, small, key, tmp_path, monkeypatch, target, name, entry, earlier, options
 ):
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
-    monkeypatch.setattr("weightcast.app.verifying.verify_staged", lambda *arguments: None)  # It only reads.
     old = local(small, tmp_path / "old", target, name, **earlier) if earlier else {}
     new = local(small, tmp_path / "new", target, name)
     manifest = next(name for name in new if name.endswith("weightcast.json"))
@@ -88,7 +87,7 @@ def test_a_kill_at_any_step_leaves_old_new_or_absent(
         assert manifest not in seen or seen == new or seen[manifest] == old.get(manifest)
         proxy.reset()
         weightcast.export(*arguments, **options, skip_unchanged=True)
-        assert store.files(folder) == new and not store.uploads(folder), moment
+        assert anywhere(store.files(folder)) == new and not store.uploads(folder), moment
         if not dead.is_set():
             break
     assert states == {"old", "between", "new"}
@@ -99,7 +98,7 @@ def test_a_resumed_job_sends_only_what_is_missing(store, proxy, large, key, tmp_
     assert not visible(store, key)
     weightcast.export(large, f"s3://models/{key}", "trtllm", tp=2)
     assert sorted(request.query["partNumber"] for request in proxy.requests if is_part(request)) == list("3344")
-    assert store.files(key) == local(large, tmp_path, tp=2) and not store.uploads(key)
+    assert anywhere(store.files(key)) == local(large, tmp_path, tp=2) and not store.uploads(key)
 
 
 def test_receipts_are_saved_while_the_job_runs(store, proxy, large, key, monkeypatch):
@@ -132,7 +131,7 @@ def test_work_that_no_longer_holds_is_done_again(store, proxy, key, tmp_path, ch
     else:
         store.client.upload_part(**which, PartNumber=1, Body=bytes(5 << 20))
     weightcast.export(source, f"s3://models/{key}", "trtllm", tp=2)
-    assert store.files(key) == local(source, tmp_path / "local", tp=2) and not store.uploads(key)
+    assert anywhere(store.files(key)) == local(source, tmp_path / "local", tp=2) and not store.uploads(key)
 
 
 def test_a_second_job_is_refused_while_the_first_lives(store, proxy, small, key, tmp_path, monkeypatch):
@@ -147,7 +146,7 @@ def test_a_second_job_is_refused_while_the_first_lives(store, proxy, small, key,
             refusals.append(refusal)
 
     weightcast.export(small, f"s3://models/{key}", "trtllm", progress=second_job)
-    assert refusals and store.files(key) == local(small, tmp_path)
+    assert refusals and anywhere(store.files(key)) == local(small, tmp_path)
 
 
 @pytest.mark.parametrize("tp", [1, 2], ids=["same job", "another job"])
@@ -159,7 +158,7 @@ def test_a_stalled_job_cannot_harm_the_one_that_took_over(store, proxy, small, k
 
     with pytest.raises(weightcast.StorageError, match=r"[Aa]nother job"):
         weightcast.export(small, f"s3://models/{key}", "trtllm", force=True, progress=stall)
-    assert store.files(key) == local(small, tmp_path, tp=tp) and not store.uploads(key)
+    assert anywhere(store.files(key)) == local(small, tmp_path, tp=tp) and not store.uploads(key)
 
 
 def test_of_jobs_that_start_together_one_wins(store, proxy, small, key, tmp_path, monkeypatch):
@@ -174,4 +173,4 @@ def test_of_jobs_that_start_together_one_wins(store, proxy, small, key, tmp_path
     with ThreadPoolExecutor(3) as pool:
         jobs = {tp: pool.submit(weightcast.export, small, f"s3://models/{key}", "trtllm", tp=tp) for tp in (1, 2, 4)}
     (winner,) = (tp for tp, job in jobs.items() if not job.exception())
-    assert store.files(key) == local(small, tmp_path, tp=winner) and not store.uploads(key)
+    assert anywhere(store.files(key)) == local(small, tmp_path, tp=winner) and not store.uploads(key)

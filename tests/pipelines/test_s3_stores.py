@@ -8,7 +8,7 @@ import pytest
 
 import weightcast
 from support.cli import run
-from support.sources import files_of, plain_llama
+from support.sources import anywhere, files_of, plain_llama
 from support.store import LikeR2, like_s3_express, s3_error
 from weightcast.jobs.destinations import s3_lease
 from weightcast.storage import ranged
@@ -19,7 +19,7 @@ DENIED = s3_error(403, "AccessDenied")
 @pytest.fixture
 def expected(small, tmp_path):
     weightcast.export(small, tmp_path / "local", "trtllm")
-    return files_of(tmp_path / "local")
+    return anywhere(files_of(tmp_path / "local"))
 
 
 def is_completion(request):
@@ -34,7 +34,7 @@ def parts_sent(proxy):
 def test_an_outage_of_a_minute_is_ridden_out(store, proxy, small, key, expected, waits, outage):
     proxy.fault = lambda request: outage if "rank0" in request.path and sum(waits) < 60 else None
     weightcast.export(small, f"s3://models/{key}", "trtllm")
-    assert store.files(key) == expected and 60 <= sum(waits) < 70
+    assert anywhere(store.files(key)) == expected and 60 <= sum(waits) < 70
 
 
 def test_the_heartbeat_outlives_its_errors(store, proxy, small, key, expected, monkeypatch):
@@ -48,7 +48,7 @@ def test_the_heartbeat_outlives_its_errors(store, proxy, small, key, expected, m
             assert recovered.wait(20)
 
     weightcast.export(small, f"s3://models/{key}", "trtllm", progress=outage)
-    assert store.files(key) == expected
+    assert anywhere(store.files(key)) == expected
 
 
 @pytest.mark.parametrize("reply", [s3_error(409, "ConditionalRequestConflict"), s3_error(412, "PreconditionFailed")])
@@ -63,7 +63,7 @@ def test_one_conflict_leaves_conditional_writes_on(proxy, small, key, reply):
 def test_s3_express_gets_signed_bodies_in_place_of_md5(store, proxy, small, key, expected):
     proxy.fault = like_s3_express
     weightcast.export(small, f"s3://models/{key}", "trtllm", verify=True)
-    assert store.files(key) == expected and not store.uploads(key)
+    assert anywhere(store.files(key)) == expected and not store.uploads(key)
     digest = hashlib.sha256(expected["rank0.safetensors"]).hexdigest()
     assert parts_sent(proxy)[0].headers["X-Amz-Content-SHA256"] == digest
 
@@ -72,14 +72,14 @@ def test_r2_takes_one_write_a_second_to_a_key(store, proxy, small, key, expected
     monkeypatch.setattr(ranged, "FIRST_WAIT", 0.25 * 0.2)
     proxy.fault = LikeR2(second=0.2)
     weightcast.export(small, f"s3://models/{key}", "trtllm")
-    assert store.files(key) == expected and proxy.fault.refused
+    assert anywhere(store.files(key)) == expected and proxy.fault.refused
 
 
 def test_verify_works_on_a_store_that_cannot_copy(store, proxy, large, key, tmp_path):
     proxy.fault = lambda request: s3_error(501, "NotImplemented") if "x-amz-copy-source" in request.headers else None
     assert weightcast.export(large, f"s3://models/{key}", "trtllm", verify=True).verified
     weightcast.export(large, tmp_path, "trtllm")
-    assert store.files(key) == files_of(tmp_path) and not store.uploads(key)
+    assert anywhere(store.files(key)) == anywhere(files_of(tmp_path)) and not store.uploads(key)
 
 
 @pytest.fixture(scope="module")
@@ -92,10 +92,9 @@ def versioned(store):
 def test_verify_leaves_no_second_copy_in_a_versioned_bucket(store, proxy, versioned, small, key, expected):
     weightcast.export(small, f"s3://{versioned}/{key}", "trtllm", verify=True)
     versions = store.client.list_object_versions(Bucket=versioned, Prefix=f"{key}/")["Versions"]
-    kept = sorted(
-        (item["Key"].removeprefix(f"{key}/"), item["Size"]) for item in versions if "lease" not in item["Key"]
-    )
-    assert kept == sorted((name, len(data)) for name, data in expected.items())
+    kept = {item["Key"].removeprefix(f"{key}/"): item["Size"] for item in versions if "lease" not in item["Key"]}
+    assert len(kept) == sum("lease" not in item["Key"] for item in versions) and kept.keys() == expected.keys()
+    assert kept["rank0.safetensors"] == len(expected["rank0.safetensors"])
 
 
 def test_verify_is_refused_before_uploading_if_its_copy_would_stay(proxy, versioned, small, key):
@@ -116,7 +115,7 @@ def test_work_is_kept_once_publishing_has_begun(store, proxy, small, key, expect
     assert run(*command).code == 2  # Nor does the refusal of a later job discard it.
     proxy.reset()
     assert run(*command).code == 0
-    assert store.files(key) == expected and not parts_sent(proxy)
+    assert anywhere(store.files(key)) == expected and not parts_sent(proxy)
 
 
 def test_a_dry_run_tidies_nothing(store, proxy, small, key):

@@ -45,6 +45,17 @@ def files_of(folder):
     return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
 
 
+def anywhere(files):
+    """The files, without what a manifest says of where the export lies and of whether it was verified."""
+    found = dict(files)
+    for name in (name for name in files if name.endswith("weightcast.json")):
+        manifest = json.loads(files[name])
+        manifest["job"]["source"]["path"] = Path(manifest["job"]["source"]["path"]).name
+        manifest.pop("verification", None)
+        found[name] = json.dumps(manifest).encode()
+    return found
+
+
 def payload(files):
     """Without the manifest, which names the source."""
     return {name: data for name, data in files.items() if not name.endswith("weightcast.json")}

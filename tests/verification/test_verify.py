@@ -161,7 +161,18 @@ def test_a_failure_is_a_table_or_json_and_exit_code_3(out):
         False,
         "VerificationError",
     )
-    keys = {"ok", "output", "target", "source", "steps", "warnings", "warning_codes", "seconds", "error"}
+    keys = {
+        "ok",
+        "output",
+        "target",
+        "source",
+        "compared_with",
+        "steps",
+        "warnings",
+        "warning_codes",
+        "seconds",
+        "error",
+    }
     assert result.json.keys() == keys
     assert "head.weight[166, 0]" in result.json["steps"]["values"]["failures"][0]
 

@@ -142,8 +142,9 @@ def test_the_folder_and_its_command(tmp_path):
 
 
 def test_a_tokenizer_is_optional(tmp_path):
-    report = weightcast.export(replace(weightcast.load(tiny().path), tokenizer=None), tmp_path, "trtllm")
-    assert "tokenizer=" in report.notes[-1] and not list(tmp_path.glob("tokenizer*"))
+    source = shutil.copytree(tiny().path, tmp_path / "source", ignore=shutil.ignore_patterns("tokenizer*"))
+    report = weightcast.export(source, tmp_path / "out", "trtllm")
+    assert "tokenizer=" in report.notes[-1] and not list(tmp_path.glob("out/tokenizer*"))
 
 
 @pytest.mark.parametrize("case", ["llama-biases", "mixtral"])
