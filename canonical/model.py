@@ -101,9 +101,12 @@ class Model(ABC):
             return self.source_dtype
         return self._stored_dtype
 
-    @property
-    @abstractmethod
-    def _stored_dtype(self) -> DType: ...
+    @cached_property
+    def _stored_dtype(self) -> DType:
+        sizes: Counter[DType] = Counter()
+        for (dtype, shape), count in Counter(map(attrgetter("dtype", "shape"), self.tensors.values())).items():
+            sizes[dtype] += count * math.prod(shape)
+        return sizes.most_common(1)[0][0]
 
     def require_tokenizer(self, target: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -133,13 +136,6 @@ class DecoderModel(Model):
     def head(self) -> Tensor:
         """The output matrix, which is the embedding if they are tied."""
         return self["embed.weight" if self.config.head.tied else "head.weight"]
-
-    @cached_property
-    def _stored_dtype(self) -> DType:
-        sizes: Counter[DType] = Counter()
-        for (dtype, shape), count in Counter(map(attrgetter("dtype", "shape"), self.tensors.values())).items():
-            sizes[dtype] += count * math.prod(shape)
-        return sizes.most_common(1)[0][0]
 
     def __post_init__(self) -> None:
         is_checked = self._checked and self._checked[0] is self.config and self._checked[1] is self.tensors
@@ -210,6 +206,6 @@ class ByNameModel(Model):
             "`weightcast export hf` takes it as it is."
         )
 
-    @property
+    @cached_property
     def _stored_dtype(self) -> DType:
         return self.checkpoint.dtype

@@ -54,8 +54,8 @@ class Replacement(Tensor):
         return [Request(self.new, row, column, out)]
 
 
-class RowsRescaled(Tensor):
-    """Each row brought to the length that `lengths` gives for it, as DoRA does."""
+class _Rescaled(Tensor):
+    """A matrix whose rows or columns are brought to the given lengths, as DoRA does."""
 
     unchecked = True
 
@@ -63,6 +63,8 @@ class RowsRescaled(Tensor):
         super().__init__(matrix.shape, F32, [matrix])
         self.matrix, self.lengths = matrix, lengths
 
+
+class RowsRescaled(_Rescaled):
     def produce(self, row: int, column: int, out: Array) -> None:
         step = max(1, self.block_bytes // (self.columns * F32.itemsize))
         for start in range(0, len(out), step):
@@ -74,14 +76,8 @@ class RowsRescaled(Tensor):
                 part *= (lengths / np.sqrt(np.square(rows, out=rows).sum(axis=1)))[:, None]
 
 
-class ColumnsRescaled(Tensor):
-    """The same for columns, whose norms take one pass over the matrix before its first block."""
-
-    unchecked = True
-
-    def __init__(self, matrix: Tensor, lengths: Tensor) -> None:
-        super().__init__(matrix.shape, F32, [matrix])
-        self.matrix, self.lengths = matrix, lengths
+class ColumnsRescaled(_Rescaled):
+    """The columns' norms take one pass over the matrix before its first block."""
 
     @cached_property
     def _factors(self) -> Array:

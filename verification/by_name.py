@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..canonical.model import ByNameModel, DecoderModel, Model
+from ..canonical.model import ByNameModel, Model
 from ..common.errors import InputError, listing
 from ..families import portable_config
 from .distance import distance
@@ -28,9 +28,7 @@ _UNKNOWN = "Whether the tensors are all that the model's class needs, as the mod
 def is_text_model_of(export: Export, source: Model) -> bool:
     """Whether the export is the language model of a wrapper that is not modelled as a whole."""
     ours, theirs = export.model.checkpoint, source.checkpoint
-    return (
-        not isinstance(source, DecoderModel) and bool(theirs and theirs.is_wrapper) and not (ours and ours.is_wrapper)
-    )
+    return isinstance(source, ByNameModel) and bool(theirs and theirs.is_wrapper) and not (ours and ours.is_wrapper)
 
 
 def check_by_name(export: Export, source: Model, reference: Reference | None, pool: Executor) -> dict[str, Step]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ...canonical.model import DecoderModel, Model
+from ...canonical.model import ByNameModel, Model
 from ...common.arithmetic import ceil_div
 from ...common.errors import InputError
 from ...exporters.server_options import BATCH_TOKENS
@@ -117,9 +117,8 @@ class _Planner:
         weights, cache = max(stages, key=lambda stage: stage[0] + self.batch * size_of(stage[1], self.context))
         tokens = min(self._tokens(gpus.memory - overhead - each, layers) for each, layers in stages)
         estimates = ["overhead_bytes", "tokens", *([] if route.is_exact else ["weight_bytes"])]
-        estimates += (
-            [] if isinstance(self.model, DecoderModel) else ["cache_bytes_per_token", "cache_bytes_per_sequence"]
-        )
+        if isinstance(self.model, ByNameModel):
+            estimates += ["cache_bytes_per_token", "cache_bytes_per_sequence"]
         return Deployment(
             route.name,
             route.tp,

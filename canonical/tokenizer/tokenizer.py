@@ -174,12 +174,8 @@ class Tokenizer:
             is_added = id in added and token is not None and token.kind != "byte"
             yield read_added_token(text or "", added[id], spelling) if is_added else token
 
-    def merges(self) -> list[tuple[str, str]]:
-        """Pairs of spellings, the first to be applied first."""
-        return list(self.each_merge())
-
     def each_merge(self) -> Iterator[tuple[str, str]]:
-        """`merges`, one at a time."""
+        """Pairs of spellings, the first to be applied first."""
         with self._damage():
             yield from merge_pairs(self._read(), self.origin)
 

@@ -56,9 +56,8 @@ def check(model: Model, options: HfOptions) -> list[str]:
         refuse_mlx_towers(model, checkpoint)
     else:
         fit(model.as_decoder())
-    return (
-        [UNCALIBRATED_CACHE] if options.kv_cache and not (isinstance(model, DecoderModel) and kv_scales(model)) else []
-    )
+    is_uncalibrated = options.kv_cache and not (isinstance(model, DecoderModel) and kv_scales(model))
+    return [UNCALIBRATED_CACHE] if is_uncalibrated else []
 
 
 def _asked_dtype(model: Model, options: HfOptions) -> DType | None:

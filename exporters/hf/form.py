@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ...canonical.checkpoint import Checkpoint
-from ...canonical.model import ByNameModel, DecoderModel, Model
+from ...canonical.model import ByNameModel, Model
 from ...common.errors import InputError, UnsupportedError, listing
 from ...runtime_formats import mlx
 from ...runtime_formats.quantized import without_losses
@@ -67,9 +67,8 @@ def _has_foreign_tokenizer(model: Model, checkpoint: Checkpoint) -> bool:
     except InputError as error:
         if isinstance(error, UnsupportedError):
             return True
-        return not tokenizer.origin.endswith("tokenizer.json") and (
-            not isinstance(model, DecoderModel) or _names_code(model.folder)
-        )
+        if not tokenizer.origin.endswith("tokenizer.json"):
+            return isinstance(model, ByNameModel) or _names_code(model.folder)
     return False
 
 

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator, Mapping
 
 from ...canonical.checkpoint import Checkpoint
-from ...canonical.model import DecoderModel, Model
+from ...canonical.model import ByNameModel, Model
 from ...common.errors import InputError
 from ...common.fields import Fields
 from ...runtime_formats.manifest import FOLDER_MANIFEST
@@ -41,9 +41,8 @@ def model_files(model: Model, config: Mapping[str, object]) -> list[str]:
         if path in _WRITTEN_ANEW or path in checkpoint.weight_files or kinds.is_other_copy(path):
             return False
         if kinds.declares_quantization(path):  # One that is left over would stop consumers.
-            return not isinstance(model, DecoderModel) or is_in_force(
-                checkpoint.tensors, Fields(checkpoint.config, "The config")
-            )
+            config = Fields(checkpoint.config, "The config")
+            return isinstance(model, ByNameModel) or is_in_force(checkpoint.tensors, config)
         return not (kinds.is_tokenizer_file(path) and has_other_tokenizer(model))
 
     names = [name for name in visible_names(folder) if may_travel(name) and not kinds.is_of_training(name)]

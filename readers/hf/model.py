@@ -181,9 +181,7 @@ def _take_as_given(overrides: Overrides, stored: Fields, fields: Fields, model: 
     family = family_named(model.family) if isinstance(model, DecoderModel) else None
     synonyms = family.synonyms if family else {}
     overruled = {usual for key, usual in synonyms.items() if fields.values.get(key) is not None}
-    fields.asked.update(
-        key for key in overrides.keys() - overruled if key in known or not isinstance(model, DecoderModel)
-    )
+    fields.asked.update(key for key in overrides.keys() - overruled if key in known or isinstance(model, ByNameModel))
     return [
         Coded("new-config-key", f"--set {key} adds a key that the config did not have. {suggestion(key, known)}")
         for key in new

@@ -28,6 +28,7 @@ from ..stored_files import compare_files, is_from_before_forms
 from ..stored_values import compare_stored, key_faults
 from ..tokens import require_tokenizer
 
+_TIED = "tie_word_embeddings"
 _REPAIRED = ("architectures", *DECLARING_KEYS, *KINDS)
 """An export may correct these keys. Other checks judge those that matter."""
 
@@ -57,11 +58,7 @@ def _undeclared_fp8(export: Export, source: Model | None) -> Iterator[str]:
 def _wrong_class(export: Export, source: Model | None) -> Iterator[str]:
     """vLLM and TensorRT-LLM pick their code by `architectures`, and transformers by `model_type`."""
     config, checkpoint = _config(export), export.model.checkpoint
-    if (
-        checkpoint is None
-        or not isinstance(export.model, DecoderModel)
-        or _is_inherited(export, source, "architectures")
-    ):
+    if checkpoint is None or checkpoint.reading is None or _is_inherited(export, source, "architectures"):
         return
     stated, family = list(config.get("architectures", list_of(text), ())), family_for(config)
     right = [family.architecture]
@@ -74,13 +71,9 @@ def _wrong_class(export: Export, source: Model | None) -> Iterator[str]:
 def _wrong_tie(export: Export, source: Model | None) -> Iterator[str]:
     """Consumers that obey the key never read a stored lm_head."""
     config, model = _config(export), export.model
-    if (
-        not isinstance(model, DecoderModel)
-        or model.config.head.tied
-        or _is_inherited(export, source, "tie_word_embeddings")
-    ):
+    if not isinstance(model, DecoderModel) or model.config.head.tied or _is_inherited(export, source, _TIED):
         return
-    is_stated = config.get("tie_word_embeddings", boolean, True) and family_for(config).read_config(config).head.tied
+    is_stated = config.get(_TIED, boolean, True) and family_for(config).read_config(config).head.tied
     if is_stated and any(differing_blocks(model["embed.weight"], model.head)):
         yield f"{config.origin}: tie_word_embeddings must be false, as the lm_head differs from the embedding. {AGAIN}"
 

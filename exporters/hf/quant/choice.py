@@ -52,10 +52,8 @@ def undoes(model: Model, options: Options) -> bool:
         return False
     if getattr(options, "quant", None):
         return True
-    checkpoint = model.checkpoint
-    return bool(
-        isinstance(model, DecoderModel) and checkpoint and stated_in(Fields(checkpoint.config, "The config")).values
-    )
+    checkpoint = model.checkpoint if isinstance(model, DecoderModel) else None
+    return bool(checkpoint and stated_in(Fields(checkpoint.config, "The config")).values)
 
 
 def _has_changed_codes(model: Model) -> bool:

@@ -50,7 +50,7 @@ def test_merges_are_pairs_or_text(read, spec, as_text):
         spec["model"]["merges"] = [" ".join(pair) for pair in pairs]
         del spec["model"]["type"], spec["model"]["byte_fallback"]
     tokenizer = read()
-    assert tokenizer.merges() == pairs
+    assert list(tokenizer.each_merge()) == pairs
     assert [tuple(line.split(" ")) for line in tokenizer.merge_lines().split("\n")] == pairs
     assert tokenizer.encode("3333+777") == MAKER.encode("3333+777").ids
 
@@ -175,7 +175,7 @@ WRITERS = {
 USES = [
     lambda t: (t.kind, t.size, t.bos_id, t.adds_bos, t.chat_template),
     lambda t: t.tokens(),
-    lambda t: (t.merges(), t.merge_lines()),
+    lambda t: (list(t.each_merge()), t.merge_lines()),
     lambda t: t.files(),
     lambda t: t.decode(t.encode(made.FOREIGN)),
 ]

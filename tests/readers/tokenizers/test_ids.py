@@ -124,7 +124,7 @@ def test_vocab_with_merges(tmp_path, config):
     maker, texts = AutoTokenizer.from_pretrained(tmp_path), [*TEXTS, "a<|endoftext|>b"]
     tokenizer, ids = assert_same_ids(tmp_path, maker.encode, texts)
     assert tokenizer.eos_id == maker.eos_token_id
-    assert ("#", "#") in tokenizer.merges()
+    assert ("#", "#") in tokenizer.each_merge()
     assert in_transformers(tokenizer, tmp_path / "out")(texts).input_ids == ids
 
 
