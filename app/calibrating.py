@@ -14,7 +14,7 @@ from ..exporters.base import Options
 from ..exporters.schemes import QuantOptions
 from ..jobs.container import usable_cores
 from ..jobs.threads import MOST_THREADS
-from ..quantization.statistics import Ranges
+from ..quantization.statistics import Measurements
 from ..runtime_formats.manifest import Job
 from ..runtime_formats.plan import Plan
 from ..storage.stopping import worker_pool
@@ -48,8 +48,8 @@ class Measuring:
         text = UserText(source, "--calibrate")
         sample = read_sample(text, model, most_tokens)
         self._calibration = Calibration(model, sample)
-        ranges = Ranges(self._calibration.ranges)
-        self.model = replace(model, quantization=replace(model.quantization, ranges=ranges))
+        measurements = Measurements(self._calibration.ranges)
+        self.model = replace(model, quantization=replace(model.quantization, measurements=measurements))
         self.chosen = {"calibration": {"sha256": sample.sha256, "tokens": sample.tokens}}
         if not isinstance(source, str):
             self.chosen["calibrate"] = None  # The user's texts are not for publishing.
@@ -67,7 +67,7 @@ class Measuring:
             if done := calibration.resumed_after:
                 notes.append(f"{done} layers were calibrated by an earlier run, on the same model and tokens.")
         tensors = (segment for file in plan.files for segment in file.segments if isinstance(segment, Tensor))
-        if self.model.quantization.ranges or self.model.origin.loras:
+        if self.model.quantization.measurements.ranges or self.model.origin.loras:
             with worker_pool(min(threads, MOST_THREADS)) as pool:
                 list(pool.map(Measured.value, (each for each in ancestry(tensors) if isinstance(each, Measured))))
         return notes

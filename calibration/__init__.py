@@ -33,7 +33,7 @@ class Calibration:
         """The layers that an earlier run had measured."""
 
     def ranges(self) -> Mapping[str, float]:
-        """As `Ranges.measure` gives them."""
+        """As `Measurements.ranges` gives them."""
         return self.run() if self._ranges is None else self._ranges
 
     def run(

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ..quantization.schemes import Scheme
-from ..quantization.statistics import Ranges
+from ..quantization.statistics import Measurements
 from ..tensors.tensor import Tensor
 from .checkpoint import Checkpoint
 
@@ -19,5 +19,5 @@ class Quantization:
     """The scheme to which the source tells its consumer to round weights that it stores as floats."""
     base: Checkpoint | None = None
     """The quantised checkpoint that was dequantised so that an adapter could be merged."""
-    ranges: Ranges | None = None
+    measurements: Measurements = field(default_factory=Measurements)
     """Set by --calibrate."""

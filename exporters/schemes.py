@@ -85,7 +85,7 @@ class QuantOptions(Options):
         needs_data = self.rounds_to is not None and self.rounds_to.needs_data
         if (needs_data or self.calibrate) and isinstance(model, ByNameModel):
             raise model.refusal()
-        if needs_data and not model.quantization.ranges:
+        if needs_data and not model.quantization.measurements.ranges:
             raise InputError(
                 f"--quant {self.quant} needs the ranges of activations, which only calibration on data gives. "
                 "Add --calibrate FILE with some typical text, or use `export hf --quant fp8`, which needs none."
@@ -101,13 +101,13 @@ class QuantOptions(Options):
 
 def kv_scales(model: DecoderModel) -> Mapping[int, tuple[Tensor, Tensor]]:
     """By layer, the scales of keys and values in an fp8 cache: those measured, or else the source's own."""
-    ranges = model.quantization.ranges
-    if ranges is None:
+    measurements = model.quantization.measurements
+    if measurements.ranges is None:
         return model.quantization.kv_scales
     scales = {}
     for index, layer in enumerate(model.config.layers):
         if any(isinstance(each.op, Attention) and each.op.kv_layer is None for each in layer.sublayers):
-            keys, values = (ranges.peak([f"layers.{index}.{Attention.NAME}.{part}"]) for part in "kv")
+            keys, values = (measurements.peak([f"layers.{index}.{Attention.NAME}.{part}"]) for part in "kv")
             scales[index] = tensor_scale(keys, FP8_TENSOR), tensor_scale(values, FP8_TENSOR)
     return scales
 

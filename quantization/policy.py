@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from ..common.errors import InputError, listing
+from ..tensors.dtypes import Array
 from ..tensors.tensor import Tensor
 from .quantized_tensor import QuantizedTensor
 from .schemes import Scheme
@@ -26,6 +27,14 @@ class Linear(NamedTuple):
     """The module that a consumer quantises whole or not at all."""
     aliases: Sequence[str] = ()
     """Other names by which users know it."""
+    column_order: Array | None = None
+    """For each column, which of the canonical matrix's it is, if the target reorders them."""
+
+    @property
+    def distinct_inputs(self) -> Sequence[str]:
+        """One name for each equal run of rows that has an input of its own, as each expert of a stack has."""
+        matrices = self.weight.shape[0] if len(self.weight.shape) == 3 else 1
+        return self.inputs[:: max(1, len(self.inputs) // matrices)]
 
     @property
     def module(self) -> str:

@@ -15,14 +15,14 @@ from .grid import Grid
 from .policy import Linear, Policy
 from .quantized_tensor import QuantizedTensor, quantized_under
 from .schemes import Scheme
-from .statistics import Ranges, Statistics
+from .statistics import Measurements, Statistics
 from .views import is_view_of_quantized
 
 Algorithm = Callable[[Tensor, Grid, Statistics], QuantizedTensor]
 
 
 def quantize(
-    linears: Iterable[Linear], policy: Policy, ranges: Ranges | None = None, algorithm: Algorithm = nearest
+    linears: Iterable[Linear], policy: Policy, measurements: Measurements | None = None, algorithm: Algorithm = nearest
 ) -> dict[str, QuantizedTensor]:
     """By name, the linears that are rounded. The others stay as they are: in floats, or in the source's own codes.
 
@@ -38,23 +38,23 @@ def quantize(
         elif wanted and (wanted.weights.has_tensor_scale or wanted.needs_data):
             rounding[wanted, linear.fusion_key or linear.name].append(linear)
         elif wanted:
-            rounded.update(_rounded([linear], wanted, ranges, algorithm))
+            rounded.update(_rounded([linear], wanted, measurements, algorithm))
     for (scheme, _), fused in rounding.items():
-        rounded.update(_rounded(fused, scheme, ranges, algorithm))
+        rounded.update(_rounded(fused, scheme, measurements, algorithm))
     for kept in keeping.values():
         rounded.update(_rounded_again(kept))
     return rounded
 
 
 def _rounded(
-    fused: Sequence[Linear], scheme: Scheme, ranges: Ranges | None, algorithm: Algorithm
+    fused: Sequence[Linear], scheme: Scheme, measurements: Measurements | None, algorithm: Algorithm
 ) -> Iterator[tuple[str, QuantizedTensor]]:
     grid, input_scales = scheme.weights, tuple[Tensor, ...]()
     statistics = Statistics(peak_of([each.weight for each in fused]) if grid.has_tensor_scale else None)
     if scheme.activations and scheme.needs_data:
-        assert ranges
+        assert measurements
         inputs = [name for each in fused for name in each.inputs]
-        input_scales = (tensor_scale(ranges.peak(inputs), scheme.activations),)
+        input_scales = (tensor_scale(measurements.peak(inputs), scheme.activations),)
     for name, weight, *_ in fused:
         if isinstance(grid.scales, Grid) and weight.columns % (grid.columns or 1):
             raise UnsupportedError(

@@ -18,7 +18,7 @@ from ...exporters.trtllm.mapping import Mapping, divisors
 from ...exporters.trtllm.serving import plugin_faults
 from ...quantization.grid import FP8
 from ...quantization.schemes import MXFP4, SCHEMES, UNNAMED, Scheme
-from ...quantization.statistics import Ranges
+from ...quantization.statistics import Measurements
 from ...tensors.dtypes import F32
 from .. import registry
 from ..planning import parse_options
@@ -63,7 +63,7 @@ class Routes:
     def __init__(self, model: Model, sizes: Sizes) -> None:
         # Sizes depend neither on the tokenizer nor on what calibration measures.
         # The dtype is stated, since a plan of a few layers might find another.
-        quantization = replace(model.quantization, ranges=Ranges())
+        quantization = replace(model.quantization, measurements=Measurements(ranges=dict))
         self._model = replace(model, tokenizer=None, quantization=quantization, source_dtype=model.dtype)
         self._sizes = sizes
         self._can_calibrate = isinstance(model, DecoderModel) and model.tokenizer is not None

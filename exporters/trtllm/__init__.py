@@ -57,7 +57,9 @@ def _check(model: DecoderModel, options: TrtllmOptions) -> Iterator[str]:
             f"The engine gets its sliding window from {SERVER_FILE}, which the printed trtllm-serve line passes. "
             f"Run in any other way, it is exact only up to {min(sizes)} tokens.",
         )
-    yield from choices.quantization.caveats(bool(model.quantization.ranges or model.quantization.kv_scales))
+    yield from choices.quantization.caveats(
+        bool(model.quantization.measurements.ranges or model.quantization.kv_scales)
+    )
     if kept.keeps(model, options):
         yield from kept.caveats(choices.adapt(model), choices.quantization)
 

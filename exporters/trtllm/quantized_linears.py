@@ -53,7 +53,7 @@ class QuantizedLinears:
         if scheme and quantization.is_int4_in_groups:
             scheme = replace(scheme, weights=replace(scheme.weights, columns=quantization.group))
         policy = kept.policy(sets) if quantization.is_kept else lambda linear: scheme
-        self._weights = quantize(chain(*sets), policy, model.quantization.ranges)
+        self._weights = quantize(chain(*sets), policy, model.quantization.measurements)
         for fused in sets if quantization.is_kept else ():
             whole = kept.joined(fused, self._weights)
             assert whole

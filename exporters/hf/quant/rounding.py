@@ -30,7 +30,7 @@ def round_linears(contents: Contents, model: Model, scheme: Scheme, options: Qua
     if not matrices:
         raise UnsupportedError(f"--quant {scheme} finds no linear layer to quantise in this model. Leave --quant out.")
     contents.warnings += loadable.warnings(scheme, options)
-    rounded = quantize(chain(*matrices.values()), lambda linear: scheme, model.quantization.ranges)
+    rounded = quantize(chain(*matrices.values()), lambda linear: scheme, model.quantization.measurements)
     modules = {name: {each.name: rounded[each.name] for each in linears} for name, linears in matrices.items()}
     scales = kv_scales(model.as_decoder()) if options.kv_cache and contents.slots else {}
     store(contents, modules, scales, bool(options.kv_cache))
