@@ -19,7 +19,8 @@ _round_in_c = getattr(kernels.native, "quarter_steps", None)
 
 def round_in_quarter_steps(matrix: Tensor, grid: Grid, weights: Array, top: int, wanted: str) -> dict[str, Array]:
     height, width = weights.shape
-    padded = np.zeros((height + -height % ROWS, width + -width % GROUP), F32)
+    padded = np.empty((height + -height % ROWS, width + -width % GROUP), F32)
+    padded[height:], padded[:, width:] = 0, 0
     kernels.convert(weights, padded[:height, :width])
     codes = np.empty(padded.shape, U8)
     scales, zeros = np.empty((2, len(padded), padded.shape[1] // GROUP), F32)

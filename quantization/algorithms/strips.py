@@ -57,11 +57,22 @@ class Strips:
 
 
 def strip_rows(matrix: Tensor) -> int:
-    return max(1, matrix.block_bytes // (matrix.columns * _dtype(matrix).itemsize))
+    """As many as make one block of 16-bit weights."""
+    return max(1, matrix.block_bytes // (2 * matrix.columns))
 
 
 def _dtype(matrix: Tensor) -> DType:
     return matrix.dtype if matrix.dtype in (F16, BF16) else F32
+
+
+def found_rows(field: Tensor, rows: range) -> Array | None:
+    """Rows of integer codes as the algorithm gave them, read-only and without a copy, if they are one strip."""
+    if not isinstance(field, _Field) or field.span > 1 or field.dtype.kind not in "iu":
+        return None
+    strip = field.strips.starting_at(rows.start, rows.stop, field.name)
+    codes = strip.fields[field.name]
+    codes.flags.writeable = False
+    return codes if strip.rows == rows else None
 
 
 class _Field(Tensor):

@@ -105,7 +105,7 @@ class Blocks(Packed):
         for name, moves in self.kind.moves.items():
             field = self.field(name, rows).view(U8).reshape(len(blocks), -1)
             if offset := self.kind.offset(name):
-                field += offset
+                field = field + U8.type(offset)
             kernels.move_bits(field, blocks, moves)
 
 

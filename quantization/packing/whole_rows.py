@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from operator import attrgetter
 
+import numpy as np
+
 from ...common.arithmetic import ceil_div
 from ...tensors.dtypes import U8, Array
 from ...tensors.scratch import scratch
 from ...tensors.tensor import Tensor
-from ..algorithms.strips import strip_rows
+from ..algorithms.strips import found_rows, strip_rows
 from ..quantized_tensor import QuantizedTensor, read_rows
 
 
@@ -26,7 +28,8 @@ class Packed(Tensor):
 
     def field(self, name: str, rows: range) -> Array:
         tensor: Tensor = attrgetter(name)(self.quantized)
-        return read_rows(tensor, rows, tensor.dtype)
+        found = found_rows(tensor, rows)
+        return read_rows(tensor, rows, tensor.dtype) if found is None else np.ascontiguousarray(found, tensor.dtype)
 
     def produce(self, row: int, column: int, out: Array) -> None:
         if out.shape[1] < self.columns:

@@ -41,14 +41,15 @@ class Tiles(Packed):
 
     def pack(self, rows: range, out: Array) -> None:
         groups, width = self.columns // _BLOCK_BYTES, self.quantized.columns
-        codes = np.zeros((len(out) * ROWS, groups * GROUP), U8)
-        codes[: len(rows), :width] = self.field("codes", rows)
-        zeros, indices = self.field("zeros", rows), self.field("scales", rows).view(np.int32) >> SCALE_SHIFT
-        codes[: len(rows), width:] = np.rint(zeros[:, -1:])
+        codes, zeros = self.field("codes", rows), self.field("zeros", rows)
+        indices = self.field("scales", rows).view(np.int32) >> SCALE_SHIFT
+        if codes.shape != (len(out) * ROWS, groups * GROUP):
+            codes = np.pad(codes, ((0, -len(rows) % ROWS), (0, -width % GROUP)))
+            codes[: len(rows), width:] = np.rint(zeros[:, -1:])
         grids = np.zeros((len(codes), groups), np.uint16)
         grids[: len(rows)] = (indices - LEAST_SCALE) << 6 | (zeros * 4).astype(np.int32)
-        fours = codes.view(np.uint32)  # A word holds four columns in its low nibbles, and the next four in its high.
-        words = (fours[:, ::2] | fours[:, 1::2] << 4).reshape(len(out), ROWS, groups, -1)
+        eights = codes.view(np.uint64)  # A word holds four columns in its low nibbles, and the next four in its high.
+        words = (eights | eights >> 28).astype(np.uint32).reshape(len(out), ROWS, groups, -1)
         blocks = out.reshape(len(out), groups, _BLOCK_BYTES)
         blocks[..., :_CODE_BYTES].view(np.uint32).reshape(len(out), groups, -1, ROWS)[...] = words.transpose(0, 2, 3, 1)
         blocks[..., _CODE_BYTES:].view(np.uint16)[...] = grids.reshape(len(out), ROWS, groups).transpose(0, 2, 1)
@@ -70,7 +71,8 @@ class _Field(Tensor):
         blocks = stored.reshape(len(stored), -1, _BLOCK_BYTES)
         if self.name == "codes":
             words = blocks[..., :_CODE_BYTES].view(np.uint32).reshape(len(stored), -1, ROWS).transpose(0, 2, 1)
-            found = np.stack([words & 0x0F0F0F0F, words >> 4 & 0x0F0F0F0F], axis=-1).view(U8)
+            eights = words.astype(np.uint64, order="C")
+            found = ((eights | eights << 28) & 0x0F0F0F0F0F0F0F0F).view(U8)
         else:
             grids = blocks[..., _CODE_BYTES:].view(np.uint16).transpose(0, 2, 1)
             found = scale_of((grids >> 6) + LEAST_SCALE) if self.name == "scales" else (grids & 63) / F32.type(4)

@@ -236,5 +236,9 @@ void wc_move_bits(const struct wc_move *given, const uint8_t *__restrict source,
     size_t count = move->count, done = 0;
     int shift = move->shift, place = move->place;
     uint64_t mask = ((1u << move->width) - 1) * 0x0101010101010101u;
+#ifdef __GNUC__
+    typedef uint64_t two_words __attribute__((vector_size(16)));
+    MOVE(two_words)
+#endif
     MOVE(uint64_t) MOVE(uint16_t) MOVE(uint8_t)
 }
