@@ -18,12 +18,17 @@ from ..common.errors import WeightcastError, without_secrets
 SWITCHES = "checksums-only dry-run force sha256 stream strict verify".split()
 REPEATABLE = "allow drop include label lora quant-exclude set".split()
 SINGLE = """
-batch calibrate calibrate-tokens config context dtype format gpus kv-cache max-kl max-memory max-shard-size modalities
-moe-ep moe-tp parallel-embedding pp profile quant ray reference shards source threads tokenizer tp verify-text
+batch calibrate calibrate-tokens config context dtype for format gpus kv-cache max-kl max-memory max-shard-size
+modalities moe-ep moe-tp parallel-embedding pp profile quant ray reference shards source threads tokenizer tp
+verify-text
 """.split()
-WORDS = "all auto extended hidden keep none numpy pytorch safetensors text transformers upstream vocab".split()
+WORDS = """
+all auto extended hidden keep none numpy ollama pytorch safetensors sglang text transformers trtllm upstream vllm vocab
+""".split()
 """The values that are plain words. Any other plain word after a flag belongs to the sentence."""
 
+_RENAMED = {"set": "overrides", "for": "engine"}
+"""The flags whose keywords have other names."""
 _QUOTED = r"'[^']*'|\"[^\"]*\""
 _UNQUOTED = r"[^\s`]*[^\s`.,;:)'\"]"
 _VALUE = rf"(?:{'|'.join(WORDS)})(?![\w/-])|{_QUOTED}|(?!--|\(|[A-Z]?[a-z]+[.,;:)`]*(?:\s|$)){_UNQUOTED}"
@@ -96,7 +101,7 @@ def with_keywords(message: str, given: Sequence[str] = ()) -> str:
 
 
 def _keyword(flag: str, values: Sequence[str]) -> str:
-    name = "overrides" if flag == "set" else flag.replace("-", "_")
+    name = _RENAMED.get(flag, flag.replace("-", "_"))
     if flag in SWITCHES:
         return f"{name}=True"
     if values and flag in ("set", "label"):

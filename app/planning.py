@@ -13,7 +13,7 @@ from ..canonical.features import FEATURES, droppable, without
 from ..canonical.model import DecoderModel, Model
 from ..common.coded import Coded
 from ..common.errors import InputError, UnsupportedError, listing, suggestion
-from ..exporters.base import AnyExporter, Options
+from ..exporters.base import AnyExporter, Options, flag_of
 from ..exporters.travel import refuse_linked_text, with_source_files
 from ..exporters.unused import refuse_unused
 from ..readers.hf.text_model import lacks_other_parts, text_model_of
@@ -29,13 +29,18 @@ _SUFFIXES = (".gguf", ".ggml", ".yalm", ".onnx", ".safetensors", ".pt", ".pth", 
 
 def parse_options(exporter: AnyExporter, given: Mapping[str, Any]) -> Options:
     """Check values from flags, keywords or a recipe against what the target declares. None means the default."""
-    declared = {field.name: field.metadata for field in dataclasses.fields(exporter.options)}
+    fields = dataclasses.fields(exporter.options)
+    declared = {name: field for field in fields for name in (field.name, flag_of(field))}
     values = {}
     for name, value in given.items():
         if name not in declared:
             raise InputError(f"The target {exporter.name} has no option {name}. {suggestion(name, declared)}")
-        if value is not None:
-            values[name] = _parsed(name, value, declared[name])
+        field = declared[name]
+        if value is None:
+            continue
+        if field.name in values:
+            raise InputError(f"{field.name} and {flag_of(field)} are the same option. Give only one.")
+        values[field.name] = _parsed(flag_of(field), value, field.metadata)
     options: Options = exporter.options(**values)
     return options
 

@@ -14,6 +14,7 @@ from urllib.parse import quote
 
 from ..common.errors import InputError, WeightcastError, suggestion
 from ..common.fields import Fields, boolean, byte_count, count, list_of, number, text
+from ..exporters.base import flag_of
 from ..jobs.destinations.source_files import inode_of
 from ..runtime_formats.text import decode
 from ..storage.local import LocalLocation
@@ -108,7 +109,7 @@ def _arguments(entry: Fields, shared: dict[str, Any], base: Path) -> dict[str, A
 
 
 def _options(target: str) -> list[str]:
-    return [field.name for field in dataclasses.fields(registry.exporter(target).options)]
+    return [flag_of(field) for field in dataclasses.fields(registry.exporter(target).options)]
 
 
 def _settings(fields: Fields, base: Path) -> dict[str, Any]:

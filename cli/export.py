@@ -10,7 +10,7 @@ import click
 
 from ..app import registry
 from ..app.exporting import ExportReport, export
-from ..exporters.base import AnyExporter
+from ..exporters.base import AnyExporter, flag_of
 from .flags import (
     drop_flag,
     dry_run_flag,
@@ -84,7 +84,7 @@ def _command_for(exporter: AnyExporter) -> click.Command:
 
 def _flag(field: dataclasses.Field[Any]) -> click.Option:
     """Values pass through as text: `export` checks them, as it does those of keywords and recipes."""
-    name, choices = "--" + field.name.replace("_", "-"), field.metadata["choices"]
+    name, choices = "--" + flag_of(field).replace("_", "-"), field.metadata["choices"]
     if isinstance(field.default, bool):
         return click.Option([name], is_flag=True, help=field.metadata["help"])
     if field.default == ():

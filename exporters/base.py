@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import Field, dataclass, field
 from typing import Any, Generic, TypeVar, cast
 
 from ..canonical.features import FEATURES, features_of
@@ -21,6 +21,17 @@ def option(default: Any, help: str, *, kind: Callable[[Any], Any] | None = None,
     `kind` parses a value, as those of `canonical.fields` do; text among `choices` needs none.
     """
     return field(default=default, metadata={"help": help, "kind": kind, "choices": tuple(choices)})
+
+
+def engine_option(engines: Sequence[str]) -> Any:
+    """Declare `--for`, as the field `engine`: Python reserves the word `for`."""
+    declared = option(None, "The engine that will run it. Default: as many as can.", choices=engines)
+    return field(default=None, metadata={**declared.metadata, "flag": "for"})
+
+
+def flag_of(declared: Field[Any]) -> str:
+    """The name of an option's flag and of its recipe key, with underscores between words."""
+    return str(declared.metadata.get("flag", declared.name))
 
 
 @dataclass(frozen=True)

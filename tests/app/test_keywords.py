@@ -10,6 +10,7 @@ import weightcast
 from support.cli import run
 from support.models import tiny
 from weightcast.app import keywords, registry
+from weightcast.exporters.base import flag_of
 
 
 @pytest.mark.parametrize(
@@ -22,6 +23,7 @@ from weightcast.app import keywords, registry
         ("Add --allow planted --allow a-b.", 'Add allow=["planted", "a-b"].'),
         ("Add --set a.b=true --set c=gelu.", 'Add overrides={"a.b": True, "c": "gelu"}.'),
         ("--quant-exclude '*.experts' avoids that.", 'quant_exclude=["*.experts"] avoids that.'),
+        ("Add --for vllm or --for llama.cpp.", 'Add engine="vllm" or engine="llama.cpp".'),
         ("Use `export hf --quant fp8`.", 'Use `target="hf", quant="fp8"`.'),
         ("Run `weightcast verify out --strict`.", "Run `weightcast verify out --strict`."),
         (
@@ -39,7 +41,7 @@ def test_every_keyword_that_has_a_flag_is_known():
     names = {name for function in functions for name in inspect.signature(function).parameters}
     for target in registry.TARGETS:
         for option in dataclasses.fields(registry.exporter(target).options):
-            names.add(option.name)
+            names.add(flag_of(option))
             assert {each for each in option.metadata["choices"] if each.isalpha()} <= set(keywords.WORDS)
     names -= {"out", "target", "recipe", "options", "overrides", "progress", "skip_unchanged"}
     known = {*keywords.SWITCHES, *keywords.REPEATABLE, *keywords.SINGLE} - {"set"}

@@ -17,6 +17,7 @@ from support.sources import files_of, plain_llama
 from weightcast.app import registry, resources
 from weightcast.app.recipe_file import shared_keys
 from weightcast.cli import apply as apply_command
+from weightcast.exporters.base import flag_of
 from weightcast.jobs import container, memory, pieces, threads
 
 MISNAMED = "export", "yalm", "source", "m.gguf"
@@ -143,7 +144,7 @@ def test_recipes_take_every_option_of_export():
     keys = shared_keys(Path())
     assert not keywords - of_the_run - {key.argument for key in keys.values()}
     for target in registry.TARGETS:
-        options = {field.name for field in dataclasses.fields(registry.exporter(target).options)}
+        options = {flag_of(field) for field in dataclasses.fields(registry.exporter(target).options)}
         flags = re.findall(r"^  (?:-\w, )?--([a-z0-9-]+)", run("export", target, "--help").out, re.MULTILINE)
         assert not {flag.replace("-", "_") for flag in flags} - options - set(keys) - of_the_run - {"json", "help"}
 
