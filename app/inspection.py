@@ -18,7 +18,10 @@ from ..canonical.parts.mlp import Mlp
 from ..common.errors import InputError
 from ..common.fields import count
 from ..exporters.hf.pytorch_backend import LISTED
+from ..exporters.hf.quant.offers import quants_by_engine
+from ..exporters.serving.cells import cell, engines_for, schemes_for
 from ..families import family_named
+from ..runtime_formats.quantized.form import FLOATS
 from ..runtime_formats.text import read_fields
 from . import registry
 from .loading import Adapters, as_model
@@ -79,6 +82,8 @@ class Inspection:
     """Bytes by part of the model, the largest first."""
     trtllm_pytorch_backend: bool
     """Whether TensorRT-LLM's PyTorch backend lists the class."""
+    engines: Mapping[str, tuple[str, ...]]
+    """For each value of `--for`, the values of `--quant` that go with it. "none" stands for floats."""
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -103,6 +108,7 @@ def inspect(
         predicts_tokens = architecture is None or re.search(_PREDICTS_TOKENS, architecture) is not None
         features = ()
         tied = predicts_tokens and stated.get("tie_word_embeddings") is not False and "lm_head" not in weights.parts
+    targets = {target: _verdict(model, target) for target in registry.targets()}
     return Inspection(
         source=model.origin.source,
         layout=model.layout,
@@ -113,11 +119,12 @@ def inspect(
         tokenizer=model.tokenizer.kind if model.tokenizer else None,
         stop_ids=model.generation.stop_ids,
         warnings=model.warnings,
-        targets={target: _verdict(model, target) for target in registry.targets()},
+        targets=targets,
         depth=model.depth,
         architecture=architecture,
         split=_split(model),
         trtllm_pytorch_backend=architecture in LISTED,
+        engines=_engines(model, targets),
         **weights._asdict(),
     )
 
@@ -151,6 +158,17 @@ def _sizes(config: Config) -> dict[str, int]:
         "vocabulary": config.vocab_size,
         "context": config.context,
     }
+
+
+def _engines(model: Model, targets: Mapping[str, Verdict]) -> dict[str, tuple[str, ...]]:
+    engines = dict.fromkeys((*engines_for("hf"), *engines_for("gguf")), tuple[str, ...]())
+    if targets["hf"].verdict != "refused":
+        engines |= quants_by_engine(model)
+    if targets["gguf"].verdict != "refused":
+        for engine in engines_for("gguf"):
+            schemes = (scheme for scheme in schemes_for(engine) if cell(engine, scheme).layouts)
+            engines[engine] = tuple("none" if scheme == FLOATS else scheme for scheme in schemes)
+    return engines
 
 
 def _verdict(model: Model, target: str) -> Verdict:

@@ -111,7 +111,8 @@ def print_report(report: ExportReport, quiet: bool = False) -> None:
         for file in report.files:
             show(f"  {human_bytes(file.size):>9}  {file.name}")
     else:
-        show(f"Wrote {'and verified ' if report.verified else ''}{what} in {report.seconds:.1f} s. Use it with:")
+        wrote = f"Wrote {'and verified ' if report.verified else ''}{what} in {report.seconds:.1f} s."
+        show(f"{wrote} Use it with:" if report.usage else wrote)
         for line in report.usage:
             show(f"  {line}")
 

@@ -52,6 +52,9 @@ def _print(found: Inspection) -> None:
         show(f"{target:<12}{verdict.verdict:<9}{facts}".rstrip())
         for reason in verdict.reasons:
             show(f"{'':<12}- {reason}")
+    show()
+    for engine, quants in found.engines.items():
+        show(f"--for {engine:<14}{'--quant ' + _joined(quants) if quants else 'refused'}")
 
 
 def _joined(value: object) -> str:

@@ -1,11 +1,11 @@
-"""What the targets with quantised layers share: their options, the scales of the kv cache, and notes on GPUs."""
+"""What the targets with quantised layers share: their options, and the scales of the kv cache."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from ..canonical.model import ByNameModel, DecoderModel, Model
 from ..canonical.parts.attention import Attention
@@ -26,14 +26,7 @@ _REFUSED = (
     *("awq", "int4-awq", "w4a16-awq", "w4a8-awq", "smoothquant", "sq", "int8-sq", "w8a8", "w8a8-sq"),
     *("gptq", "int4-gptq", "int8-gptq", "w4a16-gptq", "w8a16-gptq"),
 )
-_OTHER_NAMES = {"fp4": "nvfp4", "fp8-per-tensor": "fp8-static"}
-_GENERATIONS = {
-    "ampere": "Ampere (A100, A10)",
-    "ada": "Ada (L4, L40S, RTX 40)",
-    "hopper": "Hopper (H100, H200)",
-    "blackwell": "Blackwell (B200, B300)",
-    "rtx-blackwell": "RTX Blackwell (RTX 50, RTX PRO 6000)",
-}
+_OTHER_NAMES = {"fp4": "nvfp4", "nvfp4a16": "nvfp4-wo", "w4a16": "int4-group", "fp8-per-tensor": "fp8-static"}
 UNCALIBRATED_CACHE = Coded(
     "kv-cache-not-calibrated",
     "--kv-cache fp8 is not calibrated: its scale is 1, so keys and values beyond 448 are clipped. "
@@ -110,19 +103,3 @@ def kv_scales(model: DecoderModel) -> Mapping[int, tuple[Tensor, Tensor]]:
             keys, values = (measurements.peak([f"layers.{index}.{Attention.NAME}.{part}"]) for part in "kv")
             scales[index] = tensor_scale(keys, FP8_TENSOR), tensor_scale(values, FP8_TENSOR)
     return scales
-
-
-def gpu_note(scheme: Scheme, target: Literal["hf", "trtllm"]) -> str:
-    """Which generations of GPU run an export in a scheme."""
-    generations = scheme.serve_gpus if target == "hf" else scheme.engine_gpus
-    if not generations:
-        return (
-            f"TensorRT-LLM 1.3 does not serve a folder in {scheme}, on any GPU. transformers and vLLM have kernels "
-            "for it, for Ampere and later."
-        )
-    *others, last = (_GENERATIONS[name] for name in generations)
-    named = f"{', '.join(others)} and {last}" if others else last
-    note = f"TensorRT-LLM runs {scheme} on these GPUs: {named}."
-    if "blackwell" not in generations:
-        note += " B200 and B300 refuse it: for those, use --quant fp8-static or --quant nvfp4."
-    return note

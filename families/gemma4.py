@@ -195,6 +195,8 @@ NAMES = gemma.NAMES.having(
         "mlp.experts.down": "experts.down_proj",
     }
 )
+SEPARATE_EXPERTS = NAMES.having(llama.expert_modules("experts"))
+"""Quantised experts are a module for each matrix."""
 TOWERS = r"(model\.)?(vision_tower|audio_tower|embed_vision|embed_audio)\."
 WITH_VISION = Wrapper("gemma4", "Gemma4ForConditionalGeneration", [WITHIN], TOWERS)
 
@@ -215,7 +217,7 @@ GEMMA4 = Family(
         SharedKeys(),
         Extras(),
     ),
-    WITH_VISION.with_wrapped(replace(NAMES, adapt=with_unread_keys_left_out)),
+    WITH_VISION.with_wrapped(*(replace(names, adapt=with_unread_keys_left_out) for names in (NAMES, SEPARATE_EXPERTS))),
     {"wiring.output_norms": True, "wiring.layer_gain": True}
     | {"attention.scale": 1.0, "attention.qk_norm": True, "attention.v_norm.gain": False}
     | {f"experts.{path}": True for path in ("shared", "branch_norm", "router.norm", "router.expert_scales")},

@@ -111,6 +111,9 @@ def expert_names(router: str, gate_and_up: str, down: str) -> Naming:
 EXPERT_NAMES = [
     expert_names("router.layer", "input_linear.weight", "output_linear.weight"),
     expert_names("router", "experts.gate_up_proj", "experts.down_proj"),
+    llama.NAMES.having(  # Quantised experts are a module for each matrix.
+        {"mlp.router": "block_sparse_moe.router.layer", **llama.expert_modules("block_sparse_moe.experts")}
+    ),
 ]
 SHARED_MLP = {
     f"{stem}.{module}": f"shared_mlp.{name}_linear"

@@ -56,9 +56,13 @@ STACKED_EXPERTS = NAMES.having(
     }
 )
 """How transformers 5 holds the experts of every family in memory, and how trainers therefore save them."""
-SEPARATE_EXPERTS = STACKED_EXPERTS.having(
-    {f"mlp.experts.{name}": f"mlp.experts.{{expert}}.{name}_proj" for name in ("gate", "up", "down")}
-)
+
+
+def expert_modules(stem: str) -> dict[str, str]:
+    return {f"mlp.experts.{name}": f"{stem}.{{expert}}.{name}_proj" for name in ("gate", "up", "down")}
+
+
+SEPARATE_EXPERTS = STACKED_EXPERTS.having(expert_modules("mlp.experts"))
 """How most families publish them."""
 
 

@@ -1,7 +1,4 @@
-"""The quantisation schemes by name. No other code compares a name: it asks a scheme's grids about their form.
-
-The GPUs are those of TensorRT-LLM's hardware support matrix and of its engine builder, in release 1.3.0rc3.
-"""
+"""The quantisation schemes by name. No other code compares a name: it asks a scheme's grids about their form."""
 
 from __future__ import annotations
 
@@ -25,10 +22,6 @@ class Scheme:
     """Its `quant_algo` in ModelOpt and TensorRT-LLM."""
     by_builder: bool = False
     """Whether weights are stored as floats, for trtllm-build to round."""
-    serve_gpus: tuple[str, ...] = ()
-    """The generations on which TensorRT-LLM's PyTorch backend serves a Hugging Face folder in this scheme."""
-    engine_gpus: tuple[str, ...] = ()
-    """Those for which trtllm-build makes an engine from a checkpoint in this scheme."""
 
     @property
     def needs_data(self) -> bool:
@@ -51,43 +44,23 @@ Q4_K, Q5_K = (Grid(Codes(U8, bits), columns=32, scales=_K_SCALES, minimums=_K_SC
 Q6_K = Grid(Codes(I8, 6), columns=16, scales=Grid(INT8, columns=16, scales=F16, signed_scales=True), signed_scales=True)
 
 _GPU_TARGETS = ("hf", "trtllm")
-_BEFORE_BLACKWELL = ("ampere", "ada", "hopper")
-_BLACKWELL = ("blackwell", "rtx-blackwell")
-_WITH_FP8 = ("ada", "hopper", *_BLACKWELL)
 
 SCHEMES = {
     scheme.name: scheme
     for scheme in (
+        Scheme("fp8", FP8_ROWS, FP8_ROWS, _GPU_TARGETS, "FP8_PER_CHANNEL_PER_TOKEN"),
+        Scheme("fp8-block", Grid(FP8, 128, 128), replace(FP8_ROWS, columns=128), ("hf",)),
+        Scheme("fp8-static", FP8_TENSOR, FP8_TENSOR, _GPU_TARGETS, "FP8"),
+        Scheme("nvfp4", NVFP4, NVFP4, _GPU_TARGETS, "NVFP4"),
+        Scheme("nvfp4-wo", NVFP4, targets=("hf",), algorithm="W4A16_NVFP4"),
+        Scheme("mxfp4", MXFP4, targets=("hf",)),
         Scheme(
-            "fp8",
-            FP8_ROWS,
-            FP8_ROWS,
-            _GPU_TARGETS,
-            "FP8_PER_CHANNEL_PER_TOKEN",
-            serve_gpus=("hopper",),
-            engine_gpus=("ada", "hopper"),
+            "int4-group", Grid(INT4, columns=128, least_scale=2.0**-126), targets=_GPU_TARGETS, algorithm="W4A16_AWQ"
         ),
-        Scheme(
-            "fp8-block",
-            Grid(FP8, 128, 128),
-            replace(FP8_ROWS, columns=128),
-            ("hf",),
-            serve_gpus=("hopper", "blackwell"),
-        ),
-        Scheme("fp8-static", FP8_TENSOR, FP8_TENSOR, _GPU_TARGETS, "FP8", serve_gpus=_WITH_FP8, engine_gpus=_WITH_FP8),
-        Scheme("nvfp4", NVFP4, NVFP4, _GPU_TARGETS, "NVFP4", serve_gpus=_BLACKWELL, engine_gpus=_BLACKWELL),
-        Scheme("mxfp4", MXFP4, serve_gpus=("hopper", *_BLACKWELL)),
-        Scheme(
-            "int4-group",
-            Grid(INT4, columns=128, least_scale=2.0**-126),
-            targets=("trtllm",),
-            algorithm="W4A16_AWQ",
-            engine_gpus=_BEFORE_BLACKWELL,
-        ),
-        Scheme("int8-wo", Grid(INT8), None, ("trtllm",), "W8A16", by_builder=True, engine_gpus=_BEFORE_BLACKWELL),
-        Scheme("int4-wo", Grid(INT4), None, ("trtllm",), "W4A16", by_builder=True, engine_gpus=_BEFORE_BLACKWELL),
-        Scheme("gptq", _GPTQ, engine_gpus=_BEFORE_BLACKWELL),
-        Scheme("awq", _GPTQ, engine_gpus=_BEFORE_BLACKWELL),
+        Scheme("int8-wo", Grid(INT8), None, ("trtllm",), "W8A16", by_builder=True),
+        Scheme("int4-wo", Grid(INT4), None, ("trtllm",), "W4A16", by_builder=True),
+        Scheme("gptq", _GPTQ),
+        Scheme("awq", _GPTQ),
         Scheme("bnb-4bit", Grid(FP4, columns=64)),
         Scheme("bnb-int8", Grid(INT8)),
         Scheme("int8", Grid(INT8, columns=64, least_scale=2.0**-126), targets=("yalm",)),

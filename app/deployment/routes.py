@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -11,13 +11,12 @@ from ...canonical.model import DecoderModel, Model
 from ...common.arithmetic import ceil_div
 from ...common.errors import InputError, UnsupportedError
 from ...exporters.base import AnyExporter
-from ...exporters.hf.pytorch_backend import LISTED, RELEASE, class_of, language_model_keys, served_windows
-from ...exporters.hf.quant.trtllm_loading import objection
+from ...exporters.hf.pytorch_backend import class_of, served_windows
 from ...exporters.server_options import windows
+from ...exporters.serving.cells import cell
 from ...exporters.trtllm.mapping import Mapping, divisors
 from ...exporters.trtllm.serving import plugin_faults
-from ...quantization.grid import FP8
-from ...quantization.schemes import MXFP4, SCHEMES, UNNAMED, Scheme
+from ...quantization.schemes import SCHEMES, UNNAMED, Scheme
 from ...quantization.statistics import Measurements
 from ...tensors.dtypes import F32
 from .. import registry
@@ -92,10 +91,10 @@ class Routes:
             reasons = []
             for tp in reversed(divisors(count)):
                 try:
-                    _refuse_without_kernels(name, schemes, gpus)
                     if (schemes, tp) not in found:  # What can be kept is not rounded anew.
-                        yield make(exporter, flags, schemes, tp, count // tp)
-                        found.add((schemes, tp))
+                        route = make(exporter, flags, schemes, gpus, tp, count // tp)
+                        found.add((route.schemes, tp))
+                        yield route
                 except InputError as error:
                     reasons.append(str(error))
                     self.refusals.setdefault(name, str(error))
@@ -123,8 +122,9 @@ class Routes:
         return model, [*added, *exporter.judge(model, options)]
 
     def _engine(
-        self, exporter: AnyExporter, flags: dict[str, Any], schemes: tuple[Scheme, ...], tp: int, pp: int
+        self, exporter: AnyExporter, flags: dict[str, Any], schemes: tuple[Scheme, ...], gpus: Gpus, tp: int, pp: int
     ) -> Route:
+        _refuse_without_kernels("trtllm-build", [scheme.name for scheme in schemes], gpus)
         flags = {"tp": tp, "pp": pp, **flags}
         options = parse_options(exporter, flags)
         prepared, warnings = self._judged(exporter, options)
@@ -142,9 +142,12 @@ class Routes:
         return Route("engine", tp, pp, flags, schemes, max(stored), on_gpu, is_exact, caveats, windows(model.config))
 
     def _pytorch(
-        self, exporter: AnyExporter, flags: dict[str, Any], schemes: tuple[Scheme, ...], tp: int, pp: int
+        self, exporter: AnyExporter, flags: dict[str, Any], schemes: tuple[Scheme, ...], gpus: Gpus, tp: int, pp: int
     ) -> Route:
         """The backend splits a folder as it loads it, so what a GPU holds is an estimate."""
+        flags = {"for": "trtllm", **flags}
+        if flags.get("quant") != "keep":  # The scheme of kept codes shows only in their folder.
+            _refuse_without_kernels("trtllm", [scheme.name for scheme in schemes], gpus)
         if (quant := flags.get("quant")) not in self._folders:
             try:
                 self._folders[quant] = self._folder(exporter, flags)
@@ -152,11 +155,11 @@ class Routes:
                 self._folders[quant] = error
         if isinstance(folder := self._folders[quant], InputError):
             raise folder
-        grids, config = [scheme.weights for scheme in schemes], folder.config
-        # The backend copies a kv head's weights to several GPUs, but not FP8's scales for rows or blocks.
-        has_fp8_rows = any(grid.codes == FP8 and not grid.is_per_tensor for grid in grids)
-        block = max((grid.columns or 1 for grid in grids if grid != MXFP4), default=1)  # It pads MXFP4's groups.
-        self._sizes.refuse_split(tp, pp, has_fp8_rows or class_of(config) == "Phi3ForCausalLM", block)
+        form, config = folder.form, folder.config
+        _refuse_without_kernels("trtllm", [form.scheme], gpus)
+        schemes = (SCHEMES[form.scheme],) if form.scheme in SCHEMES else schemes
+        whole_kv_heads = cell("trtllm", form.scheme).row.whole_kv_heads or class_of(config) == "Phi3ForCausalLM"
+        self._sizes.refuse_split(tp, pp, whole_kv_heads, form.group or 1)
         total, layers = folder.weight_bytes, self._sizes.layers
         shares = [ceil_div(total * len(stage), layers * tp) for stage in Mapping(tp=1, pp=pp).stages(layers)]
         caveats, sizes = tuple(folder.warnings), served_windows(self._model, config)
@@ -166,23 +169,12 @@ class Routes:
         options = parse_options(exporter, flags)
         model, warnings = self._judged(exporter, options)
         folder = folder_of(model, exporter, options)
-        _refuse_unloadable(folder)
         return folder._replace(warnings=[*warnings, *folder.warnings])
 
 
-def _refuse_unloadable(folder: Folder) -> None:
-    """The backend goes by what a folder declares, and takes only some declarations of a scheme that it has."""
-    if (name := class_of(folder.config)) not in LISTED:
-        raise UnsupportedError(f"The PyTorch backend of TensorRT-LLM {RELEASE} does not list {name or 'its class'}.")
-    if reason := objection(folder.config, folder.modelopt_config):
-        raise UnsupportedError(reason)
-    if "full_attention" in language_model_keys(folder.config).section("rope_parameters"):
-        raise UnsupportedError(f"TensorRT-LLM {RELEASE} does not read rope_parameters by layer type.")
-
-
-def _refuse_without_kernels(route: RouteName, schemes: tuple[Scheme, ...], gpus: Gpus) -> None:
+def _refuse_without_kernels(engine: str, schemes: Iterable[str], gpus: Gpus) -> None:
     if gpus.generation is None:
         raise UnsupportedError(f"TensorRT-LLM needs an Ampere GPU or a later one, and the {gpus.name} is older.")
     for scheme in schemes:
-        if gpus.generation not in (scheme.engine_gpus if route == "engine" else scheme.serve_gpus):
-            raise UnsupportedError(f"This route has no kernels for {scheme.name} on the {gpus.name}.")
+        if gpus.generation not in cell(engine, scheme).row.gpus:
+            raise UnsupportedError(f"This route has no kernels for {scheme} on the {gpus.name}.")

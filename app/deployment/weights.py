@@ -16,7 +16,7 @@ from ...canonical.parts.base import distinct
 from ...exporters.base import AnyExporter
 from ...exporters.trtllm.mapping import Mapping
 from ...runtime_formats.plan import OutputFile
-from ...runtime_formats.quantized.layouts import MODELOPT_FILE
+from ...runtime_formats.quantized.form import MODELOPT_FILE, Form, declared_form
 from ...tensors.tensor import Tensor
 
 _FEW_LAYERS = 3
@@ -25,7 +25,7 @@ _FEW_LAYERS = 3
 class Folder(NamedTuple):
     weight_bytes: int
     config: dict[str, Any]
-    modelopt_config: dict[str, Any] | None
+    form: Form
     warnings: Sequence[str]
 
 
@@ -70,9 +70,8 @@ def _planned_folder(model: Model, exporter: AnyExporter, options: Any) -> Folder
         for file in plan.files
         if file.name in ("config.json", MODELOPT_FILE)
     }
-    return Folder(
-        sum(map(_tensor_bytes, plan.files)), configs["config.json"], configs.get(MODELOPT_FILE), plan.warnings
-    )
+    form = declared_form(configs["config.json"], configs.get(MODELOPT_FILE))
+    return Folder(sum(map(_tensor_bytes, plan.files)), configs["config.json"], form, plan.warnings)
 
 
 def _planned_stages(model: Model, exporter: AnyExporter, options: Any) -> Ranks:

@@ -24,8 +24,6 @@ class Contents:
     """What each tensor is, if the model is modelled."""
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    is_for_trtllm: bool = False
-    """Whether the export prints a trtllm-serve line, and not one for transformers."""
 
     def take_rounded(self) -> Iterator[tuple[str, Tensor]]:
         """Hands the tensors over, and keeps none."""

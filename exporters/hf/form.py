@@ -13,6 +13,7 @@ from ...runtime_formats.text import read_fields
 from ...storage.location import Location
 from ..base import Options
 from .quant.choice import keeps, undoes, with_floats
+from .quant.moving import unpacked_for
 
 
 def stored_form(model: Model, options: Options) -> Checkpoint | None:
@@ -34,6 +35,8 @@ def prepare(model: Model, options: Options) -> Model:
     checkpoint, is_kept = stored_form(model, options), keeps(model, options)
     if is_kept:
         model = replace(model, warnings=without_losses(model.warnings))
+    if is_kept and (engine := getattr(options, "engine", None)):
+        model = unpacked_for(model, engine)
     if model.checkpoint and _has_foreign_tokenizer(model, model.checkpoint):
         model = replace(model, tokenizer=None)
     if checkpoint is None:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from ...canonical.model import DecoderModel, Model
+from ...common.errors import InputError
 from ...common.fields import Fields, boolean, count, list_of, text
 from ..server_options import SERVER_FILE, cache_options, local_folder, options_files, repeating_windows, windows
+from ..serving.table import ENGINES
 
-RELEASE = "1.3.0rc3"
 _CAUSAL = """DeciLM DeepseekV3 DeepseekV32 Exaone4 ExaoneMoE Gemma3 Glm4Moe GptOss HCXVision Llama MiniMaxM2 Mistral
     Mixtral Nemotron NemotronH NemotronNAS Phi3 Phi4MM Qwen2 Qwen3 Qwen3Moe Qwen3Next"""
 _CONDITIONAL = "Gemma3 Llama4 LlavaNext Mistral3 Mllama Qwen2VL Qwen2_5_VL Qwen3VL Qwen3VLMoe"
@@ -22,6 +24,11 @@ LISTED = frozenset(
     }
 )
 """The classes that generate text, from the two tables of its supported-models.md."""
+_UNLISTED = (
+    *(f"{name}ForCausalLM" for name in ("HunYuanDenseV1", "HunYuanMoEV1", "MistralLarge3", "Qwen2Moe", "SeedOss")),
+    *("Starcoder2ForCausalLM", "BertForSequenceClassification", "Qwen2ForProcessRewardModel", "Qwen2ForRewardModel"),
+)
+"""Further classes that it has code for."""
 _RECURRENT = ("NemotronHForCausalLM", "NemotronH_Nano_VL_V2", "Qwen3NextForCausalLM")
 _ONE_CACHE_SIZE = ("Gemma3ForConditionalGeneration",)
 """These apply their windows themselves, with FlashInfer, whose cache has the same length in every layer."""
@@ -38,6 +45,17 @@ def language_model_keys(config: Mapping[str, Any]) -> Fields:
     whole = Fields(config, "The model's config")
     inner = (whole.section(key) for key in ("text_config", "llm_config", "language_config"))
     return next((section for section in inner if section.values), whole)
+
+
+def class_refusal(config: Mapping[str, Any]) -> str | None:
+    """Why the backend does not load a folder with this config, whatever its weights are. None if it does."""
+    backend = f"The PyTorch backend of TensorRT-LLM {ENGINES['trtllm'].release}"
+    if (name := class_of(config)) not in (*LISTED, *_UNLISTED):
+        return f"{backend} does not list {name or 'its class'}."
+    with suppress(InputError):  # A config that is only copied may be of any form.
+        if "full_attention" in language_model_keys(config).section("rope_parameters"):
+            return f"{backend} does not read rope_parameters by layer type."
+    return None
 
 
 def served_windows(model: Model, config: Mapping[str, Any]) -> list[int]:

@@ -10,7 +10,8 @@ from ...canonical.config import Config
 from ...common.coded import Coded
 from ...quantization.grid import FP4, FP8
 from ...quantization.schemes import Scheme
-from ..schemes import UNCALIBRATED_CACHE, gpu_note
+from ..schemes import UNCALIBRATED_CACHE
+from ..serving.cells import cell, gpu_notes
 from .mapping import Mapping
 
 GROUP_SIZES = (128, 64)
@@ -98,4 +99,4 @@ class RankQuantization:
                 "own GPU. The engine is smaller; this checkpoint is not."
             )
         if self.scheme:
-            yield gpu_note(self.scheme, "trtllm")
+            yield from gpu_notes(cell("trtllm-build", self.scheme.name))

@@ -51,7 +51,13 @@ def merge_checkpoint(model: Model, checkpoint: Checkpoint, adapter: Adapter) -> 
 
 
 def _dequantised(checkpoint: Checkpoint, folder: Location | None) -> tuple[Checkpoint, list[str]]:
-    found = decode(checkpoint.tensors, Fields(checkpoint.config, "The config"), folder, checkpoint.where)
+    found = decode(
+        checkpoint.tensors,
+        Fields(checkpoint.config, "The config"),
+        folder,
+        checkpoint.where,
+        by_name=not checkpoint.reading,
+    )
     files = (*checkpoint.weight_files, *SIDE_FILES)
     plain = replace(checkpoint, config=undeclared(checkpoint.config), tensors=found.floats, weight_files=files)
     return plain, list(found.losses())

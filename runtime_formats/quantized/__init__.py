@@ -22,6 +22,7 @@ from ...tensors.tensor import Tensor
 from .bitsandbytes import take_bitsandbytes
 from .declaration import (
     Declaration,
+    declares_kv_cache,
     effect_on_floats,
     read_declaration,
     refuse_by_tensor_names,
@@ -32,14 +33,16 @@ from .fp4 import take_mxfp4, take_nvfp4
 from .fp8 import take_fp8
 from .gptq_awq import take_gptq_or_awq
 from .integers import take_integers
+from .modelopt_int4 import take_modelopt_int4
 from .module import Module
 
 DECLARING_KEYS = ("quantization_config", "compression_config", "expert_dtype")
 _DEQUANTISED = "dequantised"
 _LEFT_OUT = "run-time-scales-left-out"
+_OF_THE_CACHE = (*(f".{what}_scale" for what in ("q", "k", "v", "kv", "prob")), ".k_zero_point", ".v_zero_point")
 _RUN_TIME_SCALES = (
-    *(f".{what}_scale" for what in ("input", "output", "activation", "q", "k", "v", "kv", "prob", "input_global")),
-    *(".input_scale_ub", "_proj_input_scale", ".input_zero_point", ".k_zero_point", ".v_zero_point"),
+    *(f".{what}_scale" for what in ("input", "output", "activation", "input_global")),
+    *(".input_scale_ub", "_proj_input_scale", ".input_zero_point", *_OF_THE_CACHE),
 )
 _CODES = (".weight", ".qweight", ".weight_packed", "_proj", "_proj_blocks", ".W_q", ".trellis", ".q_weight", ".codes")
 
@@ -120,10 +123,38 @@ def is_in_force(stored: Mapping[str, Tensor], config: Fields) -> bool:
     return any(name.endswith((".k_scale", ".kv_scale")) for name in stored)  # A side file declares these.
 
 
-def decode(stored: Mapping[str, Tensor], config: Fields, folder: Location | None, where: str) -> Decoded:
-    """`config` is config.json, and `folder` holds the side files in which some tools declare their scheme."""
+def _declared_scales(
+    names: Iterable[str], stored: Mapping[str, Tensor], config: Fields, folder: Location | None
+) -> list[str]:
+    """Those of `names` that a quantiser wrote: for a cache that is declared, or for the activations of a matrix."""
+    has_cache = declares_kv_cache(config, folder)
+    rounds_activations = effect_on_floats(stated_in(config)) == "activations"
+
+    def is_scale(name: str) -> bool:
+        if name.endswith(_OF_THE_CACHE):
+            return has_cache
+        module = name.rpartition(".")[0]
+        owners = [name.removesuffix("_input_scale")]
+        if stored[name].size == 1:
+            owners += [module + suffix for suffix in _CODES]
+        matrices = {owner: stored[owner] for owner in owners if owner in stored and len(stored[owner].shape) > 1}
+        return is_quantized(matrices) or (rounds_activations and bool(matrices))
+
+    return list(filter(is_scale, names))
+
+
+def decode(
+    stored: Mapping[str, Tensor], config: Fields, folder: Location | None, where: str, by_name: bool = False
+) -> Decoded:
+    """`config` is config.json, and `folder` holds the side files in which some tools declare their scheme.
+
+    `by_name` says that no family knows the model, so that its own parameters may have any name.
+    """
     plain = dict(stored)
-    run_time_scales = {name: plain.pop(name) for name in stored if name.endswith(_RUN_TIME_SCALES)}
+    names = [name for name in stored if name.endswith(_RUN_TIME_SCALES)]
+    if by_name and names:
+        names = _declared_scales(names, stored, config, folder)
+    run_time_scales = {name: plain.pop(name) for name in names}
     if not is_quantized(stored):
         refuse_rounding_at_run_time(stated_in(config))
         return Decoded(plain, {}, run_time_scales, Declaration())
@@ -132,6 +163,7 @@ def decode(stored: Mapping[str, Tensor], config: Fields, folder: Location | None
     modules = {
         **take_bitsandbytes(plain),
         **take_nvfp4(plain, run_time_scales),
+        **(take_modelopt_int4(plain) if declared.pairs_rows else {}),
         **take_mxfp4(plain),
         **take_integers(plain, declared),
         **take_fp8(plain, run_time_scales, declared),

@@ -15,7 +15,7 @@ SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq"
 """These count where config.json says nothing."""
 _MODELOPT_ALGORITHMS = (
     *("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_BLOCK_SCALES", "FP8_PB_WO"),
-    *("NVFP4", "W4A16_NVFP4", "MIXED_PRECISION"),
+    *("NVFP4", "W4A16_NVFP4", "W4A16_AWQ", "MIXED_PRECISION"),
 )
 _COMPRESSED_FORMATS = (
     *("float-quantized", "naive-quantized", "int-quantized", "pack-quantized"),
@@ -53,6 +53,8 @@ class Declaration:
     symmetric: bool = True
     """False if all of those integers have zero points."""
     weight_only: bool = False
+    pairs_rows: bool = False
+    """Whether there is ModelOpt's int4, whose bytes each hold two rows."""
 
 
 def stated_in(config: Fields) -> Fields:
@@ -92,6 +94,13 @@ def refuse_rounding_at_run_time(stated: Fields) -> None:
             "weights compute, in a way that weightcast cannot undo. If they are plain weights and it is left over, "
             f"add --set {stated.prefix.removesuffix('.')}=null."
         )
+
+
+def declares_kv_cache(config: Fields, folder: Location | None) -> bool:
+    side = folder / "hf_quant_config.json" if folder else None
+    beside = read_fields(side).section("quantization") if side and side.is_file() else None
+    declarations = filter(None, (stated_in(config), beside))
+    return any(each.raw(key) for each in declarations for key in ("kv_cache_scheme", "kv_cache_quant_algo"))
 
 
 def read_declaration(config: Fields, folder: Location | None) -> Declaration:
@@ -174,14 +183,17 @@ def _compressed_tensors(fields: Fields) -> Declaration:
 def _modelopt(fields: Fields) -> Declaration:
     """With mixed precision each layer has settings of its own."""
     layers = fields.section("quantized_layers")
-    sizes = {128}
+    sizes, pairs_rows = {128}, False
     for settings in (fields, *map(layers.section, layers.values)):
         algorithm = settings.get("quant_algo", text, "FP8").upper()
         if algorithm not in _MODELOPT_ALGORITHMS:
             raise _refusal(fields.origin, f"ModelOpt's {algorithm}")
+        if settings.get("has_zero_point", boolean, False):
+            raise _refusal(fields.origin, "ModelOpt's zero points")
+        pairs_rows |= algorithm == "W4A16_AWQ"
         if algorithm.startswith("FP8"):
             sizes.add(settings.get("group_size", count, 128))
-    return Declaration(tuple((size, size) for size in sorted(sizes - {128}) or [128]))
+    return Declaration(tuple((size, size) for size in sorted(sizes - {128}) or [128]), pairs_rows=pairs_rows)
 
 
 def _gptq(fields: Fields) -> Packing:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from ...quantization.packing.bit_fields import pack_fields, reinterpreted, unpack_fields
 from ...quantization.quantized_tensor import QuantizedTensor
-from ...quantization.schemes import FP8_TENSOR, MXFP4, NVFP4, SCHEMES, weights_only
+from ...quantization.schemes import FP8_TENSOR, MXFP4, NVFP4, SCHEMES
 from ...tensors.compose import stack
 from ...tensors.dtypes import E4M3, E8M0, FLOATS, I8, U8
 from ...tensors.tensor import Tensor
@@ -42,7 +42,7 @@ def _nvfp4(raw: Stored, global_name: str, inputs: tuple[Tensor, ...]) -> Module:
         return {codes_name: pack_fields(new.codes, 4), scales_name: new.scales.codes, global_name: new_global}
 
     nested = QuantizedTensor(FP8_TENSOR, scales, converted(stored_global).reshape(1, 1))
-    scheme = SCHEMES["nvfp4"] if inputs else weights_only(SCHEMES["nvfp4"])
+    scheme = SCHEMES["nvfp4" if inputs else "nvfp4-wo"]
     return module_of(QuantizedTensor(NVFP4, codes, nested, scheme=scheme, input_scales=inputs), pack)
 
 

@@ -11,16 +11,16 @@ import numpy as np
 
 from ...common.errors import UnsupportedError
 from ...quantization.grid import FP4, FP8, Grid
-from ...quantization.packing.bit_fields import pack_fields, reinterpreted, shifted
+from ...quantization.packing.bit_fields import pack_fields, pack_int4, reinterpreted, shifted
 from ...quantization.quantized_tensor import QuantizedTensor
-from ...quantization.schemes import FP8_TENSOR, MXFP4, NVFP4, Scheme
-from ...tensors.compose import from_array
+from ...quantization.schemes import FP8_TENSOR, MXFP4, Scheme
+from ...tensors.compose import from_array, full
 from ...tensors.dtypes import F32, I32, U8, Array
 from ...tensors.tensor import Recoded, Tensor
+from .form import BLOCKS, BOTH, COMPRESSED, GPT_OSS, MODELOPT
 from .module import Stored, reciprocal
 
-MODELOPT_FILE = "hf_quant_config.json"
-_KEY_WEIGHTS = (".k_proj.weight", ".qkv_proj.weight", ".kv_b_proj.weight")
+_KEY_WEIGHTS = (".k_proj", ".qkv_proj", ".kv_b_proj")
 _PRODUCER = {"producer": {"name": "weightcast"}}
 
 
@@ -39,8 +39,13 @@ class Exclusions(NamedTuple):
 
 
 class Layout(ABC):
-    note: str | None = None
-    """What a user must know to load it."""
+    is_of_stacks = False
+    """Whether it holds experts alone, a layer's in one tensor. Otherwise each matrix is a module, an expert's too."""
+    declares_kv_cache = False
+
+    @abstractmethod
+    def holds(self, scheme: Scheme) -> bool:
+        """Whether it can be written in this layout."""
 
     @abstractmethod
     def pack(self, name: str, weight: QuantizedTensor) -> Stored:
@@ -50,13 +55,17 @@ class Layout(ABC):
     def declare(self, example: QuantizedTensor, excluded: Exclusions, kv_cache: bool) -> dict[str, Any]:
         """The quantization_config which says that all linear modules but the `excluded` are stored as `example` is."""
 
+    def side_file(self, example: QuantizedTensor, excluded: Exclusions, kv_cache: bool) -> dict[str, Any] | None:
+        """hf_quant_config.json, if it has one. TensorRT-LLM takes most schemes only from there."""
+        return None
+
     def kv_scale(self, attention: str, part: str, scale: Tensor) -> Stored:
         """The stored scale of the cached keys (`part` is "k") or values ("v") of an attention module."""
         return {f"{attention}.{part}_scale": scale.astype(F32).reshape(1)}
 
     def unmeasured_kv_scales(self, tensors: Mapping[str, Tensor], excluded: Exclusions) -> Stored:
         """Ones, for each attention that has no scales. transformers would leave them uninitialised."""
-        attentions = (name.rsplit(".", 2)[0] for name in tensors if name.endswith(_KEY_WEIGHTS))
+        attentions = (name.rsplit(".", 2)[0] for name in tensors if name.rpartition(".")[0].endswith(_KEY_WEIGHTS))
         cached = [name for name in attentions if set(name.split(".")).isdisjoint(excluded.towers)]
         names = (f"{attention}.{part}_scale" for attention in cached for part in "kv")
         return {name: from_array(np.ones(1, F32)) for name in names if name not in tensors}
@@ -64,6 +73,9 @@ class Layout(ABC):
 
 class BlockFp8(Layout):
     """DeepSeek's."""
+
+    def holds(self, scheme: Scheme) -> bool:
+        return scheme.weights.is_in_squares
 
     def pack(self, name: str, weight: QuantizedTensor) -> Stored:
         return {name: weight.codes, f"{name}_scale_inv": weight.scales}
@@ -78,32 +90,75 @@ class BlockFp8(Layout):
         }
 
 
-class ModelOptNvfp4(Layout):
-    note = (
-        "This folder is in ModelOpt's layout, for TensorRT-LLM and vLLM. transformers does not load it: "
-        "for that, use --quant fp8."
-    )
+class GptOssMxfp4(Layout):
+    """gpt-oss's own. An expert's codes are [out, groups, 16], though its floats are [in, out]."""
+
+    is_of_stacks = True
+
+    def holds(self, scheme: Scheme) -> bool:
+        return scheme.weights == MXFP4
 
     def pack(self, name: str, weight: QuantizedTensor) -> Stored:
-        assert isinstance(weight.scales, QuantizedTensor)
         return {
-            name: pack_fields(weight.codes, 4),
-            f"{name}_scale": weight.scales.codes,
-            f"{name}_scale_2": weight.scales.scales.astype(F32).reshape(),
-            **_input_scale(name, weight),
+            f"{name}_blocks": pack_fields(weight.codes, 4).reshape(weight.rows, weight.scales.columns, 16),
+            f"{name}_scales": reinterpreted(weight.scales, U8),
         }
 
     def declare(self, example: QuantizedTensor, excluded: Exclusions, kv_cache: bool) -> dict[str, Any]:
-        static = {"dynamic": False, "num_bits": 4, "type": "float", "group_size": example.group}
+        return {"quant_method": "mxfp4", "modules_to_not_convert": excluded.as_globs()}
+
+
+class ModelOpt(Layout):
+    declares_kv_cache = True
+
+    def holds(self, scheme: Scheme) -> bool:
+        return scheme.algorithm is not None
+
+    def pack(self, name: str, weight: QuantizedTensor) -> Stored:
+        module, scales = name.removesuffix(".weight"), weight.scales
+        if weight.grid.codes.is_integer:  # TensorRT-LLM needs AWQ's factors even where they are all 1.
+            return {
+                name: reinterpreted(pack_int4(weight.codes), U8),
+                f"{name}_scale": scales,
+                f"{module}.pre_quant_scale": full((weight.columns,), 1, scales.dtype),
+            }
+        inputs = {f"{module}.input_scale": each.astype(F32).reshape() for each in weight.input_scales}
+        if isinstance(scales, QuantizedTensor):
+            return {
+                name: pack_fields(weight.codes, 4),
+                f"{name}_scale": scales.codes,
+                f"{name}_scale_2": scales.scales.astype(F32).reshape(),
+                **inputs,
+            }
+        shape = () if weight.grid.is_per_tensor else (weight.rows,)
+        return {name: weight.codes, f"{name}_scale": scales.astype(F32).reshape(*shape), **inputs}
+
+    def declare(self, example: QuantizedTensor, excluded: Exclusions, kv_cache: bool) -> dict[str, Any]:
+        group: dict[str, Any] = {}
+        if (activations := example.scheme.activations) is not None:
+            group["input_activations"] = _modelopt_arguments(activations)
+            if activations.is_per_row:
+                group["input_activations"] |= {"strategy": "token", "dynamic": True}
+        group |= {"weights": _modelopt_arguments(example.grid), "targets": ["Linear"]}
         return {
-            "config_groups": {"group_0": {"input_activations": static, "weights": static, "targets": ["Linear"]}},
-            "ignore": excluded.as_globs(),
+            "config_groups": {"group_0": group},
+            "ignore": _modelopt_exclusions(excluded),
             "quant_algo": example.scheme.algorithm,
-            "group_size": example.group,
-            **({"kv_cache_scheme": {"dynamic": False, "num_bits": 8, "type": "float"}} if kv_cache else {}),
+            **_group_size(example.grid),
+            **({"kv_cache_scheme": _modelopt_arguments(FP8_TENSOR)} if kv_cache else {}),
             **_PRODUCER,
             "quant_method": "modelopt",
         }
+
+    def side_file(self, example: QuantizedTensor, excluded: Exclusions, kv_cache: bool) -> dict[str, Any]:
+        settings = {
+            "quant_algo": example.scheme.algorithm,
+            "kv_cache_quant_algo": "FP8" if kv_cache else None,
+            **_group_size(example.grid),
+            **({"has_zero_point": False, "pre_quant_scale": True} if example.grid.codes.is_integer else {}),
+            "exclude_modules": _modelopt_exclusions(excluded),
+        }
+        return {**_PRODUCER, "quantization": settings}
 
     def kv_scale(self, attention: str, part: str, scale: Tensor) -> Stored:
         """ModelOpt puts it on k_proj or v_proj, even where those are fused into one module."""
@@ -113,34 +168,56 @@ class ModelOptNvfp4(Layout):
         return {}
 
 
+def _modelopt_arguments(grid: Grid) -> dict[str, Any]:
+    """A grid in the words of ModelOpt."""
+    arguments = {"dynamic": False, "num_bits": grid.codes.bits, "type": "int" if grid.codes.is_integer else "float"}
+    return arguments | ({"strategy": "channel"} if grid.is_per_row else _group_size(grid))
+
+
+def _group_size(grid: Grid) -> dict[str, Any]:
+    return {"group_size": grid.columns} if grid.columns else {}
+
+
+def _modelopt_exclusions(excluded: Exclusions) -> list[str]:
+    """Engines name the modules within a tower in their own way."""
+    return [*excluded.as_globs(), *(f"{start}{tower}.*" for tower in excluded.towers for start in ("", "model."))]
+
+
 class CompressedTensors(Layout):
-    note = "transformers loads this folder with the package compressed-tensors."
+    declares_kv_cache = True
+
+    def holds(self, scheme: Scheme) -> bool:
+        return not scheme.weights.is_in_squares
 
     def pack(self, name: str, weight: QuantizedTensor) -> Stored:
-        codes, scales = weight.grid.codes, weight.scales
-        if codes.is_integer:
+        module, scales = name.removesuffix(".weight"), weight.scales
+        if weight.grid.codes.is_integer:
             return _packed_integers(name, weight)
-        if codes == FP8:
+        if weight.grid.codes == FP8:
             shape = (1,) if weight.grid.is_per_tensor else scales.shape
             return {
                 name: weight.codes,
                 f"{name}_scale": scales.astype(F32).reshape(*shape),
-                **_input_scale(name, weight, 1),
+                **{f"{module}.input_scale": each.astype(F32).reshape(1) for each in weight.input_scales},
             }
         stored = {f"{name}_packed": pack_fields(weight.codes, 4)}
         if isinstance(scales, QuantizedTensor):
             return stored | {
                 f"{name}_scale": scales.codes,
                 f"{name}_global_scale": reciprocal(scales.scales).reshape(1),
+                **{f"{module}.input_global_scale": reciprocal(each).reshape(1) for each in weight.input_scales},
             }
         return stored | {f"{name}_scale": reinterpreted(scales, U8)}
 
     def declare(self, example: QuantizedTensor, excluded: Exclusions, kv_cache: bool) -> dict[str, Any]:
         """TensorRT-LLM takes `ignore` as globs, and all others take its marked entries as regular expressions."""
-        group = {"targets": ["Linear"], "weights": _arguments(example.grid, example.group)}
+        group: dict[str, Any] = {"targets": ["Linear"], "weights": _arguments(example.grid, example.group)}
         if (activations := example.scheme.activations) is not None:
-            by_token = {"strategy": "token", "dynamic": True} if activations.is_per_row else {}
-            group["input_activations"] = _arguments(activations, example.group) | by_token
+            group["input_activations"] = _arguments(activations, example.group)
+            if activations.is_per_row:
+                group["input_activations"] |= {"strategy": "token", "dynamic": True}
+            elif activations.columns:  # Only the scale of the whole input is stored.
+                group["input_activations"] |= {"dynamic": "local"}
         groups = [rf"re:{re.escape(name)}\." for name in excluded.groups]
         towers = [rf"re:(.*\.)?{re.escape(name)}\." for name in excluded.towers]
         return {
@@ -151,6 +228,16 @@ class CompressedTensors(Layout):
             **({"kv_cache_scheme": _arguments(FP8_TENSOR, 0)} if kv_cache else {}),
             "ignore": [*excluded.as_globs(), *groups, *towers],
         }
+
+
+class CompressedTensorsAndModelOpt(CompressedTensors):
+    """The two store FP8 with one scale alike, so a folder can declare it in both ways."""
+
+    def holds(self, scheme: Scheme) -> bool:
+        return scheme.weights.is_per_tensor
+
+    def side_file(self, example: QuantizedTensor, excluded: Exclusions, kv_cache: bool) -> dict[str, Any]:
+        return ModelOpt().side_file(example, excluded, kv_cache)
 
 
 def _format(grid: Grid) -> str:
@@ -167,16 +254,10 @@ def _arguments(grid: Grid, group: int) -> dict[str, Any]:
     if grid.columns is None:
         blocks: dict[str, Any] = {"strategy": "tensor" if grid.is_per_tensor else "channel"}
     elif grid.has_tensor_scale:
-        blocks = by_group | {"strategy": "tensor_group"}
+        blocks = by_group | {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
     else:
-        blocks = by_group | ({"scale_dtype": "torch.uint8"} if grid == MXFP4 else {})
+        blocks = by_group | {"scale_dtype": "torch.uint8"}
     return {"num_bits": bits, "type": "float", **blocks, "symmetric": True, "dynamic": False}
-
-
-def _input_scale(name: str, weight: QuantizedTensor, *shape: int) -> Stored:
-    return {
-        f"{name.removesuffix('.weight')}.input_scale": each.astype(F32).reshape(*shape) for each in weight.input_scales
-    }
 
 
 def _packed_integers(name: str, weight: QuantizedTensor) -> Stored:
@@ -198,24 +279,11 @@ def _whole(zero_points: Array) -> Array:
     return zero_points
 
 
-def layout_for(scheme: Scheme) -> Layout | None:
-    """None if no layout has its grid."""
-    grid = scheme.weights
-    if scheme.activations == NVFP4:
-        return ModelOptNvfp4()
-    if grid.is_in_squares:
-        return BlockFp8()
-    return (
-        CompressedTensors() if grid == NVFP4 or (not isinstance(grid.scales, Grid) and grid.minimums is None) else None
-    )
-
-
-def modelopt_side_file(scheme: Scheme, excluded: Exclusions, kv_cache: bool) -> dict[str, Any]:
-    """TensorRT-LLM prefers this file to config.json, and takes calibrated schemes only from it."""
-    settings = {
-        "quant_algo": scheme.algorithm,
-        "kv_cache_quant_algo": "FP8" if kv_cache else None,
-        **({"group_size": scheme.weights.columns} if scheme.weights.columns else {}),
-        "exclude_modules": excluded.as_globs(),
-    }
-    return {**_PRODUCER, "quantization": settings}
+LAYOUTS: dict[str, Layout] = {
+    BLOCKS: BlockFp8(),
+    COMPRESSED: CompressedTensors(),
+    MODELOPT: ModelOpt(),
+    BOTH: CompressedTensorsAndModelOpt(),
+    GPT_OSS: GptOssMxfp4(),
+}
+"""Those that weightcast writes."""

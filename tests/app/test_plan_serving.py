@@ -145,14 +145,13 @@ def test_no_row_has_scales_that_the_backend_cannot_load(case):
 @pytest.mark.parametrize(
     "declaration", [None, {"quant_method": "fp8", "activation_scheme": "static"}], ids=["compressed-tensors", "fp8"]
 )
-def test_fp8_is_kept_only_under_a_declaration_that_the_backend_takes(declaration):
+def test_fp8_under_another_declaration_is_kept_in_the_backends(declaration):
     source = Path(weightcast.export(tiny(**BLOCKS).path, "source", "hf", **options_for("fp8-static")).output)
     assert "--quant keep" in rows(source, "H100")["fp8-static", 1].commands[0]
     (source / "hf_quant_config.json").unlink()
     with edit_json(source / "config.json") as config:
         config["quantization_config"] = declaration or config["quantization_config"]
-    assert "--quant fp8-static" in rows(source, "H100")["fp8-static", 1].commands[0]
-    assert "pytorch route does not keep" in " ".join(weightcast.plan(source, "H100").advice)
+    assert "--for trtllm --quant keep" in rows(source, "H100")["fp8-static", 1].commands[0]
 
 
 @pytest.mark.parametrize(("gpus", "scheme"), [("H100", "mxfp4"), ("B200", "mxfp4"), ("A100", "16 bits")])

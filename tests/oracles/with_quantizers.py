@@ -19,9 +19,9 @@ _TESTS = Path(__file__).parents[1]
 _PACKAGES = ("compressed_tensors", "loguru", "bitsandbytes")
 
 
-def logits(folder, ids):
+def logits(folder, ids, dtype="float32"):
     """Every tensor of the folder must be used, and every parameter filled."""
-    return call(__name__, "_logits", str(folder), list(ids))
+    return call(__name__, "_logits", str(folder), list(ids), dtype)
 
 
 def call(module, function, *arguments):
@@ -46,13 +46,13 @@ def _worker():
     return worker
 
 
-def _logits(folder, ids):
+def _logits(folder, ids, dtype):
     import torch
     import transformers
 
     (name,) = transformers.AutoConfig.from_pretrained(folder).architectures
-    model, found = getattr(transformers, name).from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
-    unused = [key for key in found["unexpected_keys"] if ".experts." not in key or "input_scale" not in key]
+    model, found = getattr(transformers, name).from_pretrained(folder, dtype=dtype, output_loading_info=True)
+    unused = [key for key in found["unexpected_keys"] if ".experts." not in key or ".input_" not in key]
     assert not found["missing_keys"] and not unused, found
     with torch.no_grad():
         return model(input_ids=torch.tensor([ids])).logits[0].float().numpy()

@@ -12,24 +12,11 @@ import weightcast
 from oracles import trtllm_source, with_quantizers
 from support.cli import run
 from support.folders import edit_json, edit_tensors
+from support.kinds import SIZES, model_of
 from support.models import IDS, tiny
-from support.quantized import BLOCKS, config_of, options_for, tensors_in
-from weightcast.exporters.hf.quant.trtllm_loading import objection
+from support.quantized import config_of, options_for, tensors_in
 
-SIZES = BLOCKS | {"head_dim": 128, "num_attention_heads": 2, "num_key_value_heads": 2, "moe_intermediate_size": 128}
-LATENT = {"kv_lora_rank": 512, "q_lora_rank": 128, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
-DELTA = {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "linear_num_value_heads": 4}
-YARN = {"rope_type": "yarn", "factor": 4.0, "beta_fast": 32.0, "beta_slow": 1.0, "original_max_position_embeddings": 16}
-MORE = {
-    "gpt-oss": {"rope_scaling": YARN},
-    "deepseek-v3": LATENT | {"head_dim": 64, "moe_layer_freq": 1, "topk_method": "noaux_tc", "n_shared_experts": 1},
-    "qwen3-next": DELTA | {"layer_types": ["linear_attention", "full_attention"], "full_attention_interval": 2},
-}
 NO_EXPERTS = {"quant_exclude": "*.experts"}
-
-
-def model_of(case):
-    return tiny(case, dtype="bfloat16", **SIZES | MORE.get(case, {}))
 
 
 def exported(case, scheme, folder, **options):
@@ -104,8 +91,7 @@ def test_matrices_with_partial_blocks_stay_in_floats_with_those_fused_to_them(si
     ("case", "sizes", "reason"),
     [
         ("llama", {}, "whole blocks"),
-        ("qwen3-moe", SIZES | {"moe_intermediate_size": 192}, ".experts.0."),
-        ("phi3", SIZES, "Phi-3"),
+        ("qwen3-moe", SIZES | {"moe_intermediate_size": 192}, "192"),
     ],
 )
 def test_blocks_that_would_be_misread_are_refused_and_rows_work(case, sizes, reason, tmp_path):
@@ -118,7 +104,7 @@ def test_blocks_that_would_be_misread_are_refused_and_rows_work(case, sizes, rea
 
 @pytest.mark.parametrize(
     ("case", "scheme"),
-    [("gpt-oss", "fp8-block"), ("llama4", "fp8-block"), ("granitemoe", "fp8-block"), ("dbrx", "fp8")],
+    [("gpt-oss", "fp8-block"), ("llama4", "fp8-block"), ("dbrx", "fp8")],
 )
 def test_stacked_experts_are_refused_until_they_are_excluded(case, scheme, tmp_path):
     model = tiny(case, dtype="bfloat16") if case == "dbrx" else model_of(case)
@@ -134,7 +120,7 @@ def test_stacks_that_are_known_by_name_are_refused_too(tmp_path):
     source = shutil.copytree(model.path, tmp_path / "source")
     save_file({n: t.bfloat16() for n, t in model.module.state_dict().items()}, source / "model.safetensors")
     edit_json(source / "config.json", model_type="new_model")
-    with pytest.raises(weightcast.UnsupportedError, match="stacked"):
+    with pytest.raises(weightcast.UnsupportedError, match="only as stacks"):
         weightcast.export(source, tmp_path / "out", "hf", quant="fp8-block")
     weightcast.export(source, tmp_path / "out", "hf", quant="fp8-block", verify=True, **NO_EXPERTS)
     edit_json(tmp_path / "out" / "config.json", model_type="qwen3_moe")
@@ -191,8 +177,7 @@ def test_floats_are_excluded_by_the_whole_names_that_tensorrt_llm_has(case, sche
 )
 def test_tensorrt_llm_loads_just_what_it_is_said_to(case, scheme, options, loads, tmp_path):
     exported(case, scheme, tmp_path, **options)
-    side = config_of(tmp_path, "hf_quant_config.json") if (tmp_path / "hf_quant_config.json").exists() else None
-    assert (objection(config_of(tmp_path), side) is None) == loads
+    assert ("keep" in weightcast.inspect(tmp_path).engines["trtllm"]) == loads
     if loads:
         assert trtllm_source.load_in_pytorch_backend(tmp_path).endswith("ForCausalLM")
         return

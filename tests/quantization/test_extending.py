@@ -18,9 +18,14 @@ for scheme in (
 ):
     SCHEMES[scheme.name] = scheme
 
+source, folder, *names = sys.argv[1:]
+
+from weightcast.exporters.serving import table
+
+table.ROWS += (table.Row("transformers", names, [table.COMPRESSED]),)
+
 from weightcast.cli import main
 
-source, folder, *names = sys.argv[1:]
 sys.exit(any(main(["export", "hf", source, f"{folder}/{name}", "--quant", name, "--verify"]) for name in names))
 """
 

@@ -23,7 +23,7 @@ RANKS = BLOCKS | {"head_dim": 64, "num_key_value_heads": 2}
 def test_a_folder_keeps_every_bit(name, tmp_path):
     source, _ = made(name)
     report = weightcast.export(source, tmp_path / "kept", "hf", quant="keep", verify=True)
-    assert not report.warnings and any("GPU" in note for note in report.notes)
+    assert not report.warnings and any("This folder is for" in note for note in report.notes)
     assert_same_bits(tensors_in(tmp_path / "kept"), tensors_in(source))
     assert config_of(tmp_path / "kept") == portable_config(config_of(source))
     by_default = weightcast.export(source, tmp_path / "default", "hf", dry_run=True)
@@ -124,7 +124,7 @@ def test_by_name_a_scheme_is_kept_undone_and_given_an_adapter(tmp_path):
     base = made("compressed-int4")[1]
     deltas = adapter_for(tmp_path / "lora", {DOWN: (192, 320)})
     report = weightcast.export(source, tmp_path / "kept", "hf", verify=True)
-    assert report.depth == "by name" and "a folder in int4-group" in report.notes[-1]
+    assert report.depth == "by name" and "This folder is for vLLM, SGLang and transformers." in report.notes
     assert_same_bits(tensors_in(tmp_path / "kept"), tensors_in(source))
     report = weightcast.export(source, tmp_path / "merged", "hf", lora=tmp_path / "lora", quant="keep", verify=True)
     assert "requantised" in report.warning_codes and tensors_in(tmp_path / "merged").keys() == tensors_in(source).keys()
@@ -139,13 +139,13 @@ def test_by_name_a_scheme_is_kept_undone_and_given_an_adapter(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["compressed-int8-packed", "compressed-rows", "compressed-nvfp4", "gptq", "bnb-nf4"])
-def test_the_note_on_gpus_is_the_same_by_name(name, tmp_path):
+def test_the_same_engines_are_named_by_name(name, tmp_path):
     source = shutil.copytree(made(name)[0], tmp_path / "source")
-    edit_json(source / "config.json", model_type="new_model", architectures=["NewForCausalLM"])
+    edit_json(source / "config.json", model_type="new_model", architectures=["LlamaForCausalLM"])
     modelled, by_name = (
         weightcast.export(each, tmp_path / "out", "hf", quant="keep", dry_run=True) for each in (made(name)[0], source)
     )
-    assert "GPU" in modelled.notes[-1] and by_name.notes[-1] == modelled.notes[-1]
+    assert "This folder is for" in modelled.notes[0] and by_name.notes[1:] == modelled.notes
 
 
 def test_a_scheme_that_cannot_be_read_is_still_kept(tmp_path):

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 
 from ....canonical.checkpoint import Checkpoint
 from ....canonical.model import DecoderModel, Model
-from ....common.errors import InputError, UnsupportedError, listing
+from ....common.errors import UnsupportedError, listing
 from ....common.fields import Fields
 from ....families.naming import Slot
 from ....quantization.conversion import simplified
+from ....quantization.grid import Grid
 from ....quantization.quantized_tensor import QuantizedTensor, quantized_under
-from ....quantization.schemes import SCHEMES, Scheme
 from ....quantization.views import as_quantized, comes_from_codes, is_off_its_grid
 from ....runtime_formats.quantized import Decoded, decode, is_in_force, undeclared
 from ....runtime_formats.quantized.declaration import SIDE_FILES, stated_in
-from ....runtime_formats.quantized.layouts import layout_for
+from ....tensors.dtypes import F32
 from ....tensors.tensor import Tensor
 from ...base import Options
 from ..respelled import fit
@@ -43,6 +42,8 @@ def keeps(model: Model, options: Options) -> bool:
         return False
     if checkpoint:
         return not _has_changed_codes(model)
+    if getattr(options, "engine", None) and model.checkpoint and comes_from_codes(model.checkpoint.tensors.values()):
+        return True  # `unpacked_for` has taken them out of their layout.
     return model.layout == "trtllm" and _has_layers_for_codes(model)
 
 
@@ -82,8 +83,12 @@ def kept_weights(tensors: Mapping[str, Tensor], slots: Mapping[str, Slot] | None
     kept: dict[str, QuantizedTensor] = {}
     for name, weight, *_ in find_linears(tensors, slots):
         joined = as_quantized(weight)
-        if (found := joined and simplified(joined)) and not found.input_factors and layout_for(found.scheme):
-            kept[name] = found
+        found = joined and simplified(joined)
+        if found is None or not scheme_name(found):
+            continue
+        if any((factors.numpy(F32) != 1).any() for factors in found.input_factors):
+            raise UnsupportedError(f"AWQ's factors for the input of {name} have no place in this folder. {INSTEAD}")
+        kept[name] = replace(found, input_factors=())
     kinds = {(each.scheme, each.grid.codes, each.group if each.scales.columns > 1 else 0) for each in kept.values()}
     lost = [name for name, tensor in tensors.items() if name not in kept and comes_from_codes([tensor])]
     if lost or len(kinds) != 1:
@@ -93,17 +98,19 @@ def kept_weights(tensors: Mapping[str, Tensor], slots: Mapping[str, Slot] | None
     return kept
 
 
+def scheme_name(weight: QuantizedTensor) -> str:
+    """That of the scheme under which a folder holds its codes. Empty if there is none."""
+    grid = weight.grid
+    if not grid.codes.is_integer:
+        return weight.scheme.name if "hf" in weight.scheme.targets else ""
+    if weight.minimums or isinstance(grid.scales, Grid):
+        return ""
+    return {4: "int4-group", 8: "int8"}.get(grid.codes.bits, "")
+
+
 def decoded(model: Model, checkpoint: Checkpoint) -> Decoded:
-    return decode(checkpoint.tensors, Fields(checkpoint.config, "The config"), model.folder, checkpoint.where)
-
-
-def schemes_of(model: Model) -> set[Scheme]:
-    """Those that the model's weights are stored in. A scheme that weightcast cannot unpack is left out."""
-    schemes = {SCHEMES[each.scheme.name] for each in quantized_under(model.tensors.values())}
-    if not schemes and (checkpoint := quantized_checkpoint(model)):  # By name, the tensors are still packed.
-        with suppress(InputError):
-            return {SCHEMES[module.form.scheme.name] for module in decoded(model, checkpoint).modules.values()}
-    return schemes
+    config = Fields(checkpoint.config, "The config")
+    return decode(checkpoint.tensors, config, model.folder, checkpoint.where, by_name=checkpoint.reading is None)
 
 
 def with_floats(model: Model, checkpoint: Checkpoint) -> Model:

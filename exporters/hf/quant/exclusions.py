@@ -25,7 +25,6 @@ _LAYER = re.compile(r"model\.layers\.(\d+)(?=\.)")
 
 def exclusions(floats: Mapping[str, Tensor], quantised: Iterable[str], config: Mapping[str, Any]) -> Exclusions:
     """`floats` are the tensors that are not quantised, and `quantised` the names of the others."""
-    layers = (config.get("text_config") or config).get("num_hidden_layers")
     modules, groups = {"lm_head"}, set()
     for name, tensor in floats.items():
         if len(tensor.shape) < 2:
@@ -35,14 +34,20 @@ def exclusions(floats: Mapping[str, Tensor], quantised: Iterable[str], config: M
         elif name.endswith(".weight") and (len(tensor.shape) == 2 or name.endswith(".conv1d.weight")):
             modules.add(name.removesuffix(".weight"))  # TensorRT-LLM holds a recurrence's convolution in a Linear.
     quantised = list(quantised)
-    drafting = _layers_from(layers, floats) - _layers_from(layers, quantised) if isinstance(layers, int) else set()
+    drafting = _draft_layers(floats, config) - _draft_layers(quantised, config)
     parts = {_part_of(module) for module in modules if "." in module.removeprefix("model.")}
     towers = parts - set(map(_part_of, quantised))
     return Exclusions(_in_all_spellings(modules, config), _in_all_spellings(groups | drafting, config), sorted(towers))
 
 
-def _layers_from(first: int, names: Iterable[str]) -> set[str]:
-    return {match[0] for match in map(_LAYER.match, names) if match and int(match[1]) >= first}
+def is_of_a_draft(name: str, config: Mapping[str, Any]) -> bool:
+    """Whether the tensor lies in a layer that drafts tokens: beyond the model's last, or under `mtp`."""
+    layers, match = (config.get("text_config") or config).get("num_hidden_layers"), _LAYER.match(name)
+    return name.startswith("mtp.") or bool(match and isinstance(layers, int) and int(match[1]) >= layers)
+
+
+def _draft_layers(names: Iterable[str], config: Mapping[str, Any]) -> set[str]:
+    return {match[0] for name in names if (match := _LAYER.match(name)) and is_of_a_draft(name, config)}
 
 
 def _part_of(name: str) -> str:

@@ -1,4 +1,4 @@
-"""`--quant keep` for a model that cannot simply be copied: it has an adapter merged, or another layout."""
+"""`--quant keep` for a model that cannot simply be copied: it has an adapter merged, or other names."""
 
 from __future__ import annotations
 
@@ -20,20 +20,16 @@ from ....runtime_formats.quantized.module_names import HOLDER, cut_holder, witho
 from ....runtime_formats.text import json_bytes, read_json
 from ....tensors.tensor import Tensor
 from ..contents import Contents
-from .choice import INSTEAD, decoded, kept_weights, quantized_checkpoint, schemes_of
+from .choice import INSTEAD, decoded, quantized_checkpoint
 from .linears import fused_name
-from .rounding import declares_kv_cache, replace_weights, store
-from .trtllm_loading import serving_notes
+from .storing import replace_weights
 
 
 def keep(contents: Contents, model: Model, is_as_stored: bool) -> None:
     """Bring the source's quantisation back into `contents`, unless that is the source as it is stored."""
     base = quantized_checkpoint(model)
-    if base is None:
-        _from_another_layout(contents, model)
-    elif not is_as_stored or base is not model.checkpoint:
+    if base and (not is_as_stored or base is not model.checkpoint):
         _in_form_of(base, contents, model)
-    contents.notes += serving_notes(contents, schemes_of(model))
 
 
 def _in_form_of(base: Checkpoint, contents: Contents, model: Model) -> None:
@@ -106,11 +102,3 @@ def _declare_as(base: Checkpoint, contents: Contents, model: Model, is_text_alon
     for name in SIDE_FILES:
         if model.folder and (model.folder / name).is_file():
             contents.files[name] = json_bytes(renamed(read_json(model.folder / name)))
-
-
-def _from_another_layout(contents: Contents, model: Model) -> None:
-    """A source in another layout gets that of the tool which is usual for its scheme."""
-    kept = kept_weights(contents.tensors, contents.slots)
-    scheme = next(iter(kept.values())).scheme
-    kv_scales = model.quantization.kv_scales if declares_kv_cache(scheme) else {}
-    store(contents, {name: {name: weight} for name, weight in kept.items()}, kv_scales, bool(kv_scales))

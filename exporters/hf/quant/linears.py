@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from ....canonical.checkpoint import WIDE_FLOATS
 from ....common.errors import UnsupportedError
@@ -19,8 +19,10 @@ _FUSED = {
     **dict.fromkeys(("in_proj_qkv", "in_proj_z"), "in_proj_qkvz"),
 }
 """TensorRT-LLM and vLLM join these by their names, and a joined matrix has one scheme and one scale."""
-_EXPERTS = re.compile(r"(.*)\.(experts\..+|(?<=_moe\.)(in|out)put_linear\.weight)")
+_EXPERTS = re.compile(r"(.*)\.(experts\..+|(?<=_moe\.)(in|out)put_linear\.weight\w*)")
 """Granite's stacks lie directly in the mixture's module."""
+_ONE_EXPERT = re.compile(r"\.experts\.[^.]*\d+\.")
+_GATE_AND_UP = (".gate_up_proj", ".input_linear.weight")
 _IN_A_LAYER = re.compile(r"(^|\.)\d+\.")
 _STAYS_IN_FLOATS = re.compile(
     r"embed|(^|\.)(wte|wpe|gate|in_proj_(a|b|ba)|weights_proj|eh_proj|dt_proj|x_proj)\.weight|_gate\.weight|router"
@@ -36,9 +38,9 @@ def linear_named(name: str, weight: Tensor, inputs: Sequence[str] = ()) -> Linea
     return Linear(name, weight, inputs, fused_name(name), experts or fused_name(name), [experts] if experts else ())
 
 
-def is_stack(linear: Linear) -> bool:
-    """DBRX lays its experts end to end in a matrix."""
-    return len(linear.weight.shape) == 3 or not linear.name.endswith(".weight")
+def is_in_a_stack(name: str) -> bool:
+    """Whether this tensor holds something of all of a layer's experts. DBRX lays them end to end in a matrix."""
+    return experts_module(name) is not None and _ONE_EXPERT.search(name) is None
 
 
 def fused_name(name: str) -> str:
@@ -83,15 +85,28 @@ def _has_linear_name(name: str) -> bool:
     return _IN_A_LAYER.search(name) is not None and _STAYS_IN_FLOATS.search(name) is None
 
 
-def unstacked(linear: Linear, is_transposed: bool) -> Iterator[Linear]:
-    """A stack under the names of transformers 5, as one module for each matrix."""
-    if not is_stack(linear):
-        yield linear
-        return
-    parent, _, last = linear.name.rpartition(".")
-    names = ("gate_proj", "up_proj") if last == "gate_up_proj" else (last,)
-    for expert in range(linear.weight.shape[0]):
-        inputs = linear.inputs[expert * len(names) : (expert + 1) * len(names)]
-        matrix = linear.weight[expert].T if is_transposed else linear.weight[expert]
-        for name, weight in zip(names, split(matrix, len(names)), strict=True):
-            yield linear_named(f"{parent}.{expert}.{name}.weight", weight, inputs)
+def experts_in(linear: Linear, is_transposed: bool) -> list[Linear]:
+    """A stack's matrix for each expert, as [out, in]."""
+    count, matrices = linear.weight.shape[0], []
+    each = len(linear.inputs) // count
+    for expert in range(count):
+        name, inputs = f"{linear.name}[{expert}]", linear.inputs[expert * each : (expert + 1) * each]
+        weight = linear.weight[expert].T if is_transposed else linear.weight[expert]
+        matrices.append(linear._replace(name=name, weight=weight, inputs=inputs, fusion_key=name))
+    return matrices
+
+
+def unstacked(linear: Linear, is_transposed: bool) -> list[Linear]:
+    """A stack as one module for each matrix, under the names that engines know."""
+    if not is_in_a_stack(linear.name):
+        return [linear]
+    names = ("gate_proj", "up_proj") if linear.name.endswith(_GATE_AND_UP) else (_last_name(linear.name),)
+    return [
+        linear_named(f"{linear.unit}.{expert}.{name}.weight", weight, matrix.inputs)
+        for expert, matrix in enumerate(experts_in(linear, is_transposed))
+        for name, weight in zip(names, split(matrix.weight, len(names)), strict=True)
+    ]
+
+
+def _last_name(stack: str) -> str:
+    return "down_proj" if stack.endswith(".output_linear.weight") else stack.rpartition(".")[2]

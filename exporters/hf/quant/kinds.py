@@ -1,0 +1,51 @@
+"""Which of the table's kinds of model a folder holds."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from ....common.errors import InputError
+from ....common.fields import Fields
+from ....families import family_for
+from ....runtime_formats.quantized.form import FLOATS
+from ...serving.table import QUANTISED
+from .linears import experts_module, is_in_a_stack
+
+_BY_MODEL_TYPE = {"gpt_oss": "gpt-oss", "llama4": "llama4", "granitemoe": "stacks", "gemma4": "stacks"}
+"""The kind of a model with experts, by the start of its model_type."""
+
+
+def kinds_of(config: Mapping[str, Any], names: Collection[str]) -> tuple[str, ...]:
+    """`names` are those of the folder's tensors."""
+    kinds = []
+    model_type = str(config.get("model_type"))
+    if model_type == "phi3":
+        kinds.append("fused")
+    if any(".kv_b_proj." in name for name in names):
+        kinds.append("latent")
+    if any(name.endswith(".A_log") for name in names):
+        kinds.append("recurrent")
+    if expert := next(filter(experts_module, names), None):
+        usual = "other-stacks" if is_in_a_stack(expert) and not _has_names_for_experts(config) else "experts"
+        kinds.append(next((kind for start, kind in _BY_MODEL_TYPE.items() if model_type.startswith(start)), usual))
+    return tuple(kinds) or ("dense",)
+
+
+def experts_stored(quantised: Iterable[str], floats: Iterable[str] = ()) -> list[str]:
+    """The ways in which experts are stored, from the names of tensors. No engine minds a stack of floats."""
+    ways = []
+    if any(map(experts_module, quantised)):
+        ways.append(QUANTISED)
+    if any(experts_module(name) and not is_in_a_stack(name) for name in floats):
+        ways.append(FLOATS)
+    return ways
+
+
+def _has_names_for_experts(config: Mapping[str, Any]) -> bool:
+    """Whether the model's family is also known with a module for each expert's matrix."""
+    with suppress(InputError):
+        namings = family_for(Fields(config, "The config")).namings
+        return any("{expert}" in name for naming in namings for name in naming.modules.values())
+    return False
