@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from msgspec import structs
@@ -92,6 +92,7 @@ class ExportJob:
 def plan_job(source: Model, request: Request) -> ExportJob:
     """Make every check that needs neither weights nor a look at the output."""
     exporter, destination, gate = request.exporter, request.destination, request.gate
+    source = replace(source, card=replace(source.card, labels=request.labels))
     measuring = Measuring(drop_features(source, request.dropped), request.options)
     model, plan, warnings = plan_export(measuring.model, exporter, request.options, destination.name)
     if exporter.suffix and (entry := plan.files[0].name) != destination.name and exporter.name in registry.TARGETS:

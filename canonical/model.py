@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 from ..common.errors import InputError, UnsupportedError, listing
 from ..tensors.dtypes import FLOATS, DType
 from ..tensors.tensor import Tensor
+from .card import Card
 from .checkpoint import Checkpoint
 from .config import Config
 from .generation import Generation
@@ -69,6 +70,8 @@ class Model(ABC):
     folder: Any = None
     """The `storage.Location` of the source's folder, from which licences and other files travel."""
     quantization: Quantization = field(default_factory=Quantization)
+    card: Card = field(default_factory=Card)
+    """What the weights' own file states. A README.md is read only by the targets that have a place for it."""
 
     depth: ClassVar[str]
     """What reports call this kind of model."""

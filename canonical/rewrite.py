@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ..tensors.compose import zeros
+from ..tensors.compose import concat, zeros
 from ..tensors.dtypes import F32, F64, Array
 from ..tensors.tensor import Tensor
 from .config import Config
@@ -19,6 +19,7 @@ from .parts.experts import Experts
 from .parts.layer import Sublayer
 from .parts.mlp import Mlp
 from .parts.norm import Norm
+from .parts.rope import YarnScaling
 
 
 def untie(model: DecoderModel) -> DecoderModel:
@@ -63,6 +64,24 @@ def fold_logit_scale(model: DecoderModel) -> DecoderModel:
     model = untie(model)
     factors = {spec.name: scale for spec in model.config.tensors() if spec.role == "lm_head"}
     return _scaled(model, model.config.with_head(scale=1.0), factors)
+
+
+def fold_yarn_magnitude(model: DecoderModel) -> DecoderModel:
+    """Multiply the gains of q's and k's norms by the magnitude, in the channels that rope turns.
+
+    It takes a model whose attention has one such gain for all heads, without a bias, and one rope in all layers.
+    """
+    scaling = model.config.find(YarnScaling)
+    if scaling is None or scaling.magnitude == 1:
+        return model
+    model = fold_norm_offset(model)
+    gains = {}
+    for spec in model.config.tensors():
+        if spec.rotary and spec.role == "norm":
+            gain, turned = model[spec.name].astype(F32), spec.rotary.dims
+            gains[spec.name] = concat([gain[:turned].map(lambda values: values * scaling.magnitude), gain[turned:]])
+    config = model.config.map(YarnScaling, lambda each: replace(each, magnitude=1.0))
+    return replace(_rebuilt(model, config, gains), source_dtype=model.dtype)
 
 
 def fold_attention_scale(model: DecoderModel) -> DecoderModel:

@@ -35,16 +35,27 @@ def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
-def _render(template: str, chats: list[dict[str, Any]]) -> list[str]:
+def _render(template: str, chats: list[dict[str, Any]], may_refuse: bool) -> list[str | None]:
+    """If the template `may_refuse`, a chat that it fails for has None."""
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
     )
     environment.filters["tojson"] = lambda value, **style: json.dumps(value, **{"ensure_ascii": False, **style})
     environment.globals.update(raise_exception=_raise_exception, strftime_now=datetime.now().strftime)
-    texts = list(map(environment.from_string(template).render, chats))
-    if (longest := max(map(len, texts))) > TEXT_CHARACTERS:
-        raise TemplateError(f"it wrote {longest:,} characters")
-    return texts
+    compiled = environment.from_string(template)
+
+    def text_of(chat: dict[str, Any]) -> str | None:
+        try:
+            text = compiled.render(chat)
+        except Exception:
+            if may_refuse:
+                return None
+            raise
+        if len(text) > TEXT_CHARACTERS:
+            raise TemplateError(f"it wrote {len(text):,} characters")
+        return text
+
+    return list(map(text_of, chats))
 
 
 def main() -> None:

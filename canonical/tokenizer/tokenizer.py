@@ -6,6 +6,7 @@ import copy
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -138,6 +139,12 @@ class Tokenizer:
     def settings(self) -> Settings:
         """What lies beside the vocabulary, as it was stated."""
         return self._settings
+
+    def with_settings(self, **changes: Any) -> Tokenizer:
+        """A copy with other values for fields of `Settings` that leave the vocabulary as it is."""
+        changed = copy.copy(self)
+        changed._settings = replace(self._settings, **changes)
+        return changed
 
     def warnings(self) -> Iterator[str]:
         """Where transformers may read these files otherwise."""

@@ -11,14 +11,18 @@ from ...canonical.model import DecoderModel
 from ...common.errors import UnsupportedError, listing
 from ...common.fields import byte_count
 from ...quantization.schemes import SCHEMES, offered_by
+from ...runtime_formats.gguf.layout import PART_NAME
 from ...runtime_formats.gguf.writer import Value, gguf_files
 from ...runtime_formats.plan import Plan
 from ...tensors import dtypes
 from ...tensors.compose import from_array
-from ..base import Exporter, Options, option
+from ..base import Exporter, Options, engine_option, option
+from ..travel.card import card_of
+from .about import about_keys
 from .architecture import JUDGED_BY_RULES
 from .catalogue import ARCHITECTURES
 from .fit import fit
+from .ollama import fit_for_ollama, tokenizer_for_ollama, with_modelfile
 from .tensors import stored_tensors
 from .text import SAMPLING, text_statement
 
@@ -41,6 +45,7 @@ def _block_type(value: object) -> str:
 
 @dataclass(frozen=True)
 class GgufOptions(Options):
+    engine: str | None = engine_option(("llama.cpp", "ollama"))
     quant: str | None = option(
         None, "Blocks of 8 or 4 bits. llama-quantize makes the other types.", kind=_block_type, choices=_QUANT
     )
@@ -51,8 +56,16 @@ class GgufOptions(Options):
 
 def _plan(model: DecoderModel, options: GgufOptions, name: str) -> Plan:
     dtype, tokenizer = options.dtype_for(model), model.require_tokenizer("gguf")
+    found = fit(model)
+    notes = [f"Architecture: {found.architecture.name}."]
+    if options.engine == "ollama":
+        tokenizer = tokenizer_for_ollama(tokenizer, found.architecture.name, notes)
     text = text_statement(model, tokenizer)
-    architecture, model, statement = fit(model)
+    splitting = text.keys.get("tokenizer.ggml.pre")
+    if options.engine != "llama.cpp":
+        found = fit_for_ollama(found, splitting, notes, is_asked_for=options.engine == "ollama")
+    architecture, model, statement = found
+    stem = part["stem"] if (part := PART_NAME.fullmatch(name)) else name.removesuffix(".gguf")
     stored = stored_tensors(model, architecture.names, dtype, SCHEMES.get(options.quant or ""))
     keys: dict[str, Value] = {
         "general.architecture": architecture.name,
@@ -61,14 +74,14 @@ def _plan(model: DecoderModel, options: GgufOptions, name: str) -> Plan:
         "general.quantization_version": 2,
         **{f"{architecture.name}.{key}": value for key, value in statement.keys.items()},
         **text.keys,
+        **about_keys(card_of(model), stem, text.keys.get("general.name")),
     }
     tables = {table: from_array(values) for table, values in statement.tables.items()}
-    notes = [f"Architecture: {architecture.name}."]
     if stored.unquantized:
         notes.append(
             f"These stay {dtypes.name_of(dtype)}, as their rows are not whole blocks: {listing(stored.unquantized, 3)}."
         )
-    return Plan(
+    plan = Plan(
         gguf_files(name, keys, tables | stored.tensors, options.max_shard_size),
         lambda path: _usage(path, options),
         warnings=text.caveats,
@@ -77,6 +90,9 @@ def _plan(model: DecoderModel, options: GgufOptions, name: str) -> Plan:
         sampling=(*SAMPLING, "top_k", "do_sample"),
         tokenizer_settings=["add_eos_token", *(f"chat template {name}" for name in tokenizer.named_templates)],
     )
+    if options.engine == "ollama":
+        return with_modelfile(plan, model, tokenizer, architecture.name, splitting, stem)
+    return plan
 
 
 def _usage(path: str, options: GgufOptions) -> list[str]:
@@ -89,7 +105,7 @@ def _usage(path: str, options: GgufOptions) -> list[str]:
 
 EXPORTER = Exporter(
     name="gguf",
-    summary="One file with weights and tokenizer, for llama.cpp.",
+    summary="One file with weights and tokenizer, for llama.cpp and Ollama.",
     options=GgufOptions,
     features={*JUDGED_BY_RULES, *_REWRITTEN}.union(*(each.needs | each.takes for each in ARCHITECTURES)),
     check=lambda model, options: fit(model).statement.caveats,
@@ -97,6 +113,7 @@ EXPORTER = Exporter(
     suffix=".gguf",
     examples=(
         "weightcast export gguf HuggingFaceTB/SmolLM2-135M-Instruct smol.gguf",
+        "weightcast export gguf my-model my.gguf --for ollama",
         "weightcast export gguf base/ merged.gguf --lora adapter/ --quant q8_0",
         "weightcast export gguf Llama3.1-70B/ llama.gguf --max-shard-size 40GB",
     ),

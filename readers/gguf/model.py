@@ -21,6 +21,7 @@ from ..base import Overrides
 from ..common.assemble import Expected, as_one_rank, assemble
 from ..common.overrides import apply_overrides
 from .architectures import ARCHITECTURES
+from .card import read_card
 from .file import ModelFile
 from .names import names_in, with_whole_expansions
 from .ollama import OTHER_MODALITIES
@@ -35,7 +36,8 @@ def read(location: Location, overrides: Overrides) -> DecoderModel:
     """`--set KEY=null` removes one of the file's own keys. Every other is a key of the model's config."""
     file = ModelFile(location, without=[key for key, value in overrides.items() if value is None])
     overrides = {key: value for key, value in overrides.items() if key not in file.removed}
-    return apply_overrides(as_made(as_computed(file), file, overrides), overrides)
+    model = apply_overrides(as_made(as_computed(file), file, overrides), overrides)
+    return replace(model, card=read_card(file.all_keys))
 
 
 def as_computed(file: ModelFile) -> DecoderModel:

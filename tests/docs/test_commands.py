@@ -7,6 +7,7 @@ weightcast commands are still parsed. A block under `<!-- file: NAME -->` is sav
 
 import copy
 import io
+import os
 import re
 import shlex
 import shutil
@@ -16,6 +17,7 @@ from pathlib import Path
 import click
 import pytest
 
+from oracles import llama_cpp, ollama
 from support.cli import run
 from support.models import tiny
 from weightcast.cli import cli
@@ -35,6 +37,19 @@ def starting_folder(tmp_path_factory):
     lora = LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
     get_peft_model(copy.deepcopy(tiny().module), lora).save_pretrained(folder / "my-adapter")
     return folder
+
+
+@pytest.fixture
+def engines(page, monkeypatch):
+    """A page whose commands use Ollama gets its server, and its programs and llama.cpp's."""
+    if "\nollama create " not in page.read_text(encoding="utf-8"):
+        yield
+        return
+    with ollama.serving() as server:
+        folders = [str(ollama.PROGRAM.parent), os.environ["PATH"], os.path.dirname(llama_cpp.program("llama-cli"))]
+        for name, value in (server.environment | {"PATH": os.pathsep.join(folders)}).items():
+            monkeypatch.setenv(name, value)
+        yield
 
 
 def lines_of(block):
@@ -58,7 +73,7 @@ def parse(arguments):
 
 
 @pages
-def test_the_commands_run(page, starting_folder, tmp_path, monkeypatch):
+def test_the_commands_run(page, starting_folder, engines, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(starting_folder, tmp_path / "work"))
     monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
     names = {}

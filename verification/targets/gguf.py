@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
+from ...canonical import rewrite
 from ...canonical.config import Config
 from ...canonical.model import DecoderModel, Model
+from ...canonical.parts.attention import Attention
 from ...canonical.parts.rope import DynamicScaling, Rope, YarnScaling
 from ...canonical.tokenizer import Tokenizer
+from ...canonical.tokenizer.chat import for_chats
 from ...common.errors import listing
 from ...quantization.packing.ggml import type_name
 from ...readers.gguf import model_file
@@ -58,9 +62,17 @@ def _decays_as_stored(model: DecoderModel, stored: Config) -> DecoderModel:
     return replace(model, tensors={**model.tensors, **rounded}) if rounded else model
 
 
+def _fold_yarn_magnitude(model: DecoderModel, stored: Config) -> DecoderModel:
+    has_qk_norms = any(attention.qk_norm for attention in stored.find_all(Attention))
+    is_folded = any(math.isclose(scaling.magnitude, 1, rel_tol=1e-6) for scaling in stored.find_all(YarnScaling))
+    return rewrite.fold_yarn_magnitude(model) if is_folded and has_qk_norms else model
+
+
 def _check_tokens(export: Export, source: Model, theirs: Tokenizer) -> Step:
     """The file has no tokens beyond the embedding's rows, and for sentencepiece, scores instead of merges."""
     keys = ModelFile(model_file(export.location)).all_keys
+    if export.manifest and export.manifest.job.options.get("engine") == "ollama":
+        theirs = for_chats(theirs, may_add_bos=keys.raw("general.architecture") != "gemma4")
     has_scores = keys.raw("tokenizer.ggml.model") == "llama"
     if has_scores and (faults := list(_score_faults(Vocabulary(keys), theirs))):
         return judged("", faults)
@@ -97,6 +109,6 @@ RULES = TargetRules(
         other_activation("llama.cpp", "gelu-erf", "gelu-tanh"),
         _nearest_rope,
     ),
-    folds=(*USUAL_FOLDS, _decays_as_stored),
+    folds=(*USUAL_FOLDS, _decays_as_stored, _fold_yarn_magnitude),
     check_tokens=_check_tokens,
 )
