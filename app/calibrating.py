@@ -11,7 +11,7 @@ import msgspec
 from ..canonical.model import DecoderModel, Model
 from ..common.coded import Coded
 from ..exporters.base import Options
-from ..exporters.schemes import QuantOptions
+from ..exporters.schemes import RoundingOptions
 from ..jobs.container import usable_cores
 from ..jobs.threads import MOST_THREADS
 from ..quantization.statistics import Measurements
@@ -37,8 +37,10 @@ class Measuring:
         """For the manifest."""
         self.warnings: list[str] = []
         self._calibration: Calibration | None = None
-        if isinstance(options, QuantOptions) and options.calibrate and isinstance(model, DecoderModel):
+        if isinstance(options, RoundingOptions) and options.calibrate and isinstance(model, DecoderModel):
             self._read(model, options.calibrate, options.calibrate_tokens)
+        if isinstance(options, RoundingOptions) and options.rounds:
+            self.chosen["rounding"] = options.method()
 
     def _read(self, model: DecoderModel, source: str | tuple[Any, ...], most_tokens: int) -> None:
         from ..calibration import Calibration

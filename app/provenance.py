@@ -72,10 +72,15 @@ def is_up_to_date(stored: Manifest, wanted: Manifest, options: Options, sha256: 
 
 def _is_same_job(stored: Job, job: Job, options: Options) -> bool:
     """A manifest lacks the options that its target gained later. Such an option matches as long as it is at its
-    default, so the default of a new option must keep the bytes that the target wrote without it."""
+    default, so the default of a new option must keep the bytes that the target wrote without it.
+
+    `rounding` is the exception: where it is lacking, the codes were rounded to nearest.
+    """
     defaults = flags_of(type(options)())
     changed = {name for name, value in flags_of(options).items() if value != defaults[name]}
     at_default = {name: value for name, value in job.options.items() if name not in changed}
+    if job.options.get("rounding"):
+        at_default["rounding"] = "nearest"
     return replace(stored, options={**at_default, **stored.options}) == job
 
 

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..canonical.config import Config
 from ..canonical.model import ByNameModel, DecoderModel, Model
 from ..canonical.parts.attention import Attention
+from ..canonical.parts.tensor_spec import TensorSpec
 from ..common.coded import Coded
 from ..common.errors import InputError, UnsupportedError
 from ..common.fields import count, list_of, text
 from ..common.texts import text_source
 from ..quantization.algorithms.nearest import tensor_scale
 from ..quantization.schemes import FP8_TENSOR, SCHEMES, Scheme
+from ..quantization.stage import METHODS
+from ..quantization.statistics import HEAD
 from ..tensors.tensor import Tensor
 from .base import Options, option
 
@@ -56,14 +60,18 @@ def _calibration_text(value: Any) -> str | tuple[Any, ...]:
 
 
 @dataclass(frozen=True)
-class QuantOptions(Options):
+class RoundingOptions(Options):
     """A target declares `quant` again, with its own schemes."""
 
     quant: str | None = None
+    rounding: str | None = option(
+        None,
+        "How --quant chooses codes. Default: gptq with --calibrate, else search; 8 bits: nearest.",
+        choices=METHODS,
+    )
     quant_exclude: tuple[str, ...] = option(
         (), "Leave the modules that match this pattern in floats too.", kind=list_of(text)
     )
-    kv_cache: str | None = option(None, "Quantise the kv cache.", kind=_parse_kv_cache, choices=("fp8",))
     calibrate: str | tuple[Any, ...] | None = option(
         None, "Measure activations on this text, or JSON with `text` or `messages`.", kind=_calibration_text
     )
@@ -74,22 +82,71 @@ class QuantOptions(Options):
         """The scheme that is asked for by name."""
         return SCHEMES.get(self.quant or "")
 
+    @property
+    def rounds(self) -> bool:
+        """Whether --quant asks weightcast for new codes, in one scheme or in a mix."""
+        return self.quant not in (None, "keep", "none") and not (self.rounds_to and self.rounds_to.by_builder)
+
+    def method(self, scheme: Scheme | None = None) -> str:
+        """The rounding of the matrices in `scheme`. Without one, that which the manifest records for the export."""
+        if self.rounding:
+            return self.rounding
+        scheme = scheme or self.rounds_to
+        if scheme and scheme.weights.codes.bits >= 8:
+            return "nearest"
+        return "gptq" if self.calibrate else "search"
+
+    @property
+    def uses_data(self) -> bool:
+        """Whether anything would read what --calibrate measures."""
+        return self.rounds and self.method() != "nearest"
+
     def refuse_contradictions(self, model: Model) -> None:
-        needs_data = self.rounds_to is not None and self.rounds_to.needs_data
-        if (needs_data or self.calibrate) and isinstance(model, ByNameModel):
+        if self.calibrate and isinstance(model, ByNameModel):
             raise model.refusal()
-        if needs_data and not model.quantization.measurements.ranges:
+        if self.rounding and not self.rounds:
+            raise InputError("--rounding goes with a --quant that weightcast rounds to. Add one, or leave it out.")
+        if self.rounding == "gptq" and not self.calibrate:
+            raise InputError("--rounding gptq needs data. Add --calibrate FILE, or use --rounding search.")
+        if self.calibrate and not self.uses_data:
+            way_out = "Add --rounding gptq" if self.rounds else "Add a --quant that it serves"
+            if self.rounding:
+                way_out = "Use --rounding gptq"
+            raise InputError(f"Nothing in this export uses what --calibrate measures. {way_out}, or leave it out.")
+        if self.quant_exclude and not (self.rounds or self.rounds_to):
+            raise InputError("--quant-exclude goes with a --quant that rounds the weights. Add one, or leave it out.")
+
+
+@dataclass(frozen=True)
+class QuantOptions(RoundingOptions):
+    """Those of the targets for GPU servers, which may round activations and the kv cache too."""
+
+    kv_cache: str | None = option(None, "Quantise the kv cache.", kind=_parse_kv_cache, choices=("fp8",))
+
+    @property
+    def _needs_ranges(self) -> bool:
+        return self.rounds_to is not None and self.rounds_to.needs_data
+
+    @property
+    def uses_data(self) -> bool:
+        return super().uses_data or self._needs_ranges or self.kv_cache is not None
+
+    def refuse_contradictions(self, model: Model) -> None:
+        if self._needs_ranges and isinstance(model, ByNameModel):
+            raise model.refusal()
+        if self._needs_ranges and not model.quantization.measurements.ranges:
             raise InputError(
                 f"--quant {self.quant} needs the ranges of activations, which only calibration on data gives. "
                 "Add --calibrate FILE with some typical text, or use `export hf --quant fp8`, which needs none."
             )
-        if self.calibrate and not (needs_data or self.kv_cache):
-            raise InputError(
-                "--calibrate measures scales for --quant fp8-static, --quant nvfp4 and --kv-cache fp8. "
-                "Add one of those, or leave it out."
-            )
-        if self.quant_exclude and not self.rounds_to:
-            raise InputError("--quant-exclude goes with a --quant that rounds the weights. Add one, or leave it out.")
+        super().refuse_contradictions(model)
+
+
+def input_names(specs: Sequence[TensorSpec], config: Config) -> list[str]:
+    """For `Linear.inputs`. A table that is only looked up has none, but a tied embedding is the head too."""
+    if specs[0].role == "embedding":
+        return [HEAD] if specs[0].module == "embed" and config.head.tied else []
+    return [spec.name for spec in specs]
 
 
 def kv_scales(model: DecoderModel) -> Mapping[int, tuple[Tensor, Tensor]]:

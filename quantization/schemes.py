@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass, replace
 
-from ..tensors.dtypes import E8M0, F16, F32, I8, U8
-from .grid import FP4, FP8, INT4, INT8, UINT4, Codes, Grid
+from ..tensors.dtypes import E4M3, E8M0, F16, F32, I8, U8, DType
+from .grid import FP4, FP8, INT4, INT8, IQ4, UINT4, Codes, Grid
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,26 @@ NVFP4 = Grid(FP4, columns=16, scales=FP8_TENSOR)
 MXFP4 = Grid(FP4, columns=32, scales=E8M0)
 _GPTQ = Grid(UINT4, columns=128, scales=F16, zeros=U8)
 YALM_INT4 = Grid(UINT4, columns=32, zeros=F32, least_scale=2.0**-26)
-Q4_0, Q5_0, Q8_0 = (Grid(Codes(I8, bits), columns=32, scales=F16, signed_scales=True) for bits in (4, 5, 8))
-_K_SCALES = Grid(Codes(U8, 6), columns=8, scales=F16)
-Q4_K, Q5_K = (Grid(Codes(U8, bits), columns=32, scales=_K_SCALES, minimums=_K_SCALES) for bits in (4, 5))
-Q6_K = Grid(Codes(I8, 6), columns=16, scales=Grid(INT8, columns=16, scales=F16, signed_scales=True), signed_scales=True)
+
+
+def _signed(codes: Codes, columns: int, scales: DType | Grid = F16) -> Grid:
+    return Grid(codes, columns=columns, scales=scales, signed_scales=True)
+
+
+def _with_minimums(bits: int, columns: int, scales: DType | Grid = F16) -> Grid:
+    return Grid(Codes(U8, bits), columns=columns, scales=scales, minimums=scales)
+
+
+Q4_0, Q5_0, Q8_0 = (_signed(Codes(I8, bits), 32) for bits in (4, 5, 8))
+Q4_1, Q5_1 = (_with_minimums(bits, 32) for bits in (4, 5))
+Q2_K = _with_minimums(2, 16, Grid(UINT4, columns=16, scales=F16))
+Q3_K = _signed(Codes(I8, 3), 16, _signed(Codes(I8, 6), 16))
+Q4_K, Q5_K = (_with_minimums(bits, 32, Grid(Codes(U8, 6), columns=8, scales=F16)) for bits in (4, 5))
+Q6_K = _signed(Codes(I8, 6), 16, _signed(INT8, 16))
+IQ4_NL = _signed(IQ4, 32)
+IQ4_XS = _signed(IQ4, 32, _signed(Codes(I8, 6), 8))
+NVFP4_BLOCKS = Grid(FP4, columns=16, scales=E4M3)
+"""NVFP4 as GGUF's blocks hold it. The scale of the whole matrix is a tensor of its own there."""
 
 _GPU_TARGETS = ("hf", "trtllm")
 
@@ -55,7 +71,10 @@ SCHEMES = {
         Scheme("nvfp4-wo", NVFP4, targets=("hf",), algorithm="W4A16_NVFP4"),
         Scheme("mxfp4", MXFP4, targets=("hf",)),
         Scheme(
-            "int4-group", Grid(INT4, columns=128, least_scale=2.0**-126), targets=_GPU_TARGETS, algorithm="W4A16_AWQ"
+            "int4-group",
+            Grid(INT4, columns=128, signed_scales=True, least_scale=2.0**-126),
+            targets=_GPU_TARGETS,
+            algorithm="W4A16_AWQ",
         ),
         Scheme("int8-wo", Grid(INT8), None, ("trtllm",), "W8A16", by_builder=True),
         Scheme("int4-wo", Grid(INT4), None, ("trtllm",), "W4A16", by_builder=True),
@@ -67,10 +86,16 @@ SCHEMES = {
         Scheme("int4", YALM_INT4, targets=("yalm",)),
         Scheme("q8_0", Q8_0, targets=("gguf",)),
         Scheme("q4_0", Q4_0, targets=("gguf",)),
+        Scheme("q4_1", Q4_1),
         Scheme("q5_0", Q5_0),
+        Scheme("q5_1", Q5_1),
+        Scheme("q2_k", Q2_K),
+        Scheme("q3_k", Q3_K),
         Scheme("q4_k", Q4_K),
         Scheme("q5_k", Q5_K),
         Scheme("q6_k", Q6_K),
+        Scheme("iq4_nl", IQ4_NL),
+        Scheme("iq4_xs", IQ4_XS),
     )
 }
 UNNAMED = Scheme("quantised", Grid(INT8))

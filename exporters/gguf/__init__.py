@@ -5,18 +5,20 @@ from __future__ import annotations
 import os
 import re
 import shlex
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ...canonical.model import DecoderModel
 from ...common.errors import UnsupportedError, listing
 from ...common.fields import byte_count
-from ...quantization.schemes import SCHEMES, offered_by
+from ...quantization.schemes import offered_by
 from ...runtime_formats.gguf.layout import PART_NAME
 from ...runtime_formats.gguf.writer import Value, gguf_files
 from ...runtime_formats.plan import Plan
 from ...tensors import dtypes
 from ...tensors.compose import from_array
-from ..base import Exporter, Options, engine_option, option
+from ..base import Exporter, engine_option, option
+from ..schemes import RoundingOptions
 from ..travel.card import card_of
 from .about import about_keys
 from .architecture import JUDGED_BY_RULES
@@ -44,7 +46,7 @@ def _block_type(value: object) -> str:
 
 
 @dataclass(frozen=True)
-class GgufOptions(Options):
+class GgufOptions(RoundingOptions):
     engine: str | None = engine_option(("llama.cpp", "ollama"))
     quant: str | None = option(
         None, "Blocks of 8 or 4 bits. llama-quantize makes the other types.", kind=_block_type, choices=_QUANT
@@ -52,6 +54,11 @@ class GgufOptions(Options):
     max_shard_size: int | None = option(
         None, "The most weights in one file, such as 40GB. Default: one file.", kind=byte_count
     )
+
+
+def _check(model: DecoderModel, options: GgufOptions) -> Iterable[str]:
+    options.refuse_contradictions(model)
+    return fit(model).statement.caveats
 
 
 def _plan(model: DecoderModel, options: GgufOptions, name: str) -> Plan:
@@ -66,7 +73,7 @@ def _plan(model: DecoderModel, options: GgufOptions, name: str) -> Plan:
         found = fit_for_ollama(found, splitting, notes, is_asked_for=options.engine == "ollama")
     architecture, model, statement = found
     stem = part["stem"] if (part := PART_NAME.fullmatch(name)) else name.removesuffix(".gguf")
-    stored = stored_tensors(model, architecture.names, dtype, SCHEMES.get(options.quant or ""))
+    stored = stored_tensors(model, architecture.names, dtype, options)
     keys: dict[str, Value] = {
         "general.architecture": architecture.name,
         "general.type": "model",
@@ -108,7 +115,7 @@ EXPORTER = Exporter(
     summary="One file with weights and tokenizer, for llama.cpp and Ollama.",
     options=GgufOptions,
     features={*JUDGED_BY_RULES, *_REWRITTEN}.union(*(each.needs | each.takes for each in ARCHITECTURES)),
-    check=lambda model, options: fit(model).statement.caveats,
+    check=_check,
     plan=_plan,
     suffix=".gguf",
     examples=(

@@ -9,6 +9,7 @@ from ...canonical.config import Config
 from ...canonical.features import features_of
 from ...canonical.model import DecoderModel
 from ...common.errors import InputError, UnsupportedError, listing
+from ...quantization.stage import Rounding
 from ...tensors.dtypes import DType
 from . import kept
 from .architecture import Architecture
@@ -27,6 +28,7 @@ class Choices:
     mapping: Mapping
     quantization: RankQuantization
     dtype: DType
+    rounding: Rounding
 
     def adapt(self, model: DecoderModel) -> DecoderModel:
         """Under fp8 by rows, the attention class has no scale of its own."""
@@ -47,7 +49,7 @@ def choose(model: DecoderModel, options: TrtllmOptions) -> Choices:
         fault = _fault(config, mapping, quantization)
         if fault is None:
             dtype = options.dtype_with(model, bool(quantization.scheme or quantization.kv_cache))
-            return Choices(architecture, mapping, quantization, dtype)
+            return Choices(architecture, mapping, quantization, dtype, options.method)
     raise UnsupportedError(f"{fault}. {_way_out(config, mapping, quantization)}")
 
 

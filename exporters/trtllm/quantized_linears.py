@@ -15,12 +15,11 @@ from ...quantization.quantized_tensor import QuantizedTensor
 from ...quantization.stage import quantize
 from ...quantization.views import as_quantized
 from ...tensors.compose import concat, full, split, stack
-from ...tensors.dtypes import F32, I8, Array, DType
+from ...tensors.dtypes import F32, I8, Array
 from ...tensors.tensor import Tensor
 from ..schemes import kv_scales
 from . import kept
-from .mapping import Mapping as Ranks
-from .quantization import RankQuantization
+from .choices import Choices
 from .units import units_of
 
 Shards = Sequence[Tensor]
@@ -28,16 +27,11 @@ Stored = dict[str, Shards]
 
 
 class QuantizedLinears:
-    def __init__(
-        self,
-        model: DecoderModel,
-        tensors: Mapping[str, Tensor],
-        quantization: RankQuantization,
-        ranks: Ranks,
-        dtype: DType,
-    ) -> None:
+    def __init__(self, model: DecoderModel, tensors: Mapping[str, Tensor], choices: Choices) -> None:
         """`tensors` are the model's, with their rows in the order of the class."""
-        self._quantization, self._ranks, self._dtype = quantization, ranks, dtype
+        self._quantization = quantization = choices.quantization
+        self._ranks = choices.mapping
+        self._dtype = choices.dtype
         self._kv_scales = kv_scales(model) if quantization.kv_cache else {}
         self._fused: dict[tuple[int, str], list[str]] = {}
         """By layer and module, the first matrix of each expert's set, or of the one dense set."""
@@ -53,7 +47,7 @@ class QuantizedLinears:
         if scheme and quantization.is_int4_in_groups:
             scheme = replace(scheme, weights=replace(scheme.weights, columns=quantization.group))
         policy = kept.policy(sets) if quantization.is_kept else lambda linear: scheme
-        self._weights = quantize(chain(*sets), policy, model.quantization.measurements)
+        self._weights = quantize(chain(*sets), policy, model.quantization.measurements, choices.rounding)
         for fused in sets if quantization.is_kept else ():
             whole = kept.joined(fused, self._weights)
             assert whole

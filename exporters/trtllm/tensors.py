@@ -32,7 +32,7 @@ class Sharder:
             turned = ((spec.name, spec.rotary) for spec in model.config.tensors() if spec.rotary)
             self.tensors = {**model.tensors, **{name: rotary.to_interleaved(model[name]) for name, rotary in turned}}
         self.mapping, self.tp, self.dtype = choices.mapping, choices.mapping.tp, choices.dtype
-        self.quantized = QuantizedLinears(model, self.tensors, choices.quantization, self.mapping, self.dtype)
+        self.quantized = QuantizedLinears(model, self.tensors, choices)
 
     def stage(self, layers: range) -> list[dict[str, Tensor]]:
         """The contents of the rank files of a pipeline stage, which numbers its layers from 0."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 
 from ...canonical.model import DecoderModel
+from ...common.errors import UnsupportedError
 from ...runtime_formats.plan import Plan
 from ...runtime_formats.safetensors import safetensors_file
 from ..base import Exporter
@@ -17,10 +18,20 @@ from .tokenizer import pack_tokenizer
 _PROMPT = "'The capital of France is'"
 
 
+def _check(model: DecoderModel, options: YalmOptions) -> tuple[str, ...]:
+    options.refuse_contradictions(model)
+    if options.quant_exclude:
+        raise UnsupportedError(
+            "The .yalm format fixes the type of each matrix, and already keeps the delicate ones of an int4 file in "
+            "int8. Leave out --quant-exclude. For less loss, use --quant int8."
+        )
+    return choose_profile(model.config, options).caveats
+
+
 def _plan(model: DecoderModel, options: YalmOptions, name: str) -> Plan:
     profile = choose_profile(model.config, options)
     tokenizer = pack_tokenizer(model)
-    tensors = model_tensors(model, profile) | tokenizer.tensors
+    tensors = model_tensors(model, profile, options) | tokenizer.tensors
     return Plan(
         [safetensors_file(name, tensors, model_metadata(model, profile) | tokenizer.metadata)],
         usage=lambda path: _usage(path, profile),
@@ -42,7 +53,7 @@ EXPORTER = Exporter(
     summary="One file with weights and tokenizer, for `weightcast run` and for yalm.",
     options=YalmOptions,
     features=version2.FEATURES,
-    check=lambda model, options: choose_profile(model.config, options).caveats,
+    check=_check,
     plan=_plan,
     suffix=".yalm",
     examples=(

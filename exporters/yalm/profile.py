@@ -15,7 +15,8 @@ from ...common.coded import Coded
 from ...common.errors import InputError, UnsupportedError
 from ...quantization.schemes import SCHEMES, Scheme, offered_by
 from ...tensors.dtypes import BY_NAME
-from ..base import MissingFeatureError, Options, option
+from ..base import MissingFeatureError, option
+from ..schemes import RoundingOptions
 
 UPSTREAM_FEATURES = frozenset({"partial-rotary", "head-size", "qkv-clip", "experts", "gelu-tanh", "sliding-window"})
 _MOST_UPSTREAM_EXPERTS = 64
@@ -23,7 +24,7 @@ _UPSTREAM_FP16_LANES = 16
 
 
 @dataclass(frozen=True)
-class YalmOptions(Options):
+class YalmOptions(RoundingOptions):
     dtype: str | None = option(
         None, "Weight type; fp8 is a plain cast to e5m2. Default: fp16.", choices=("fp32", "fp16", "bf16", "fp8")
     )

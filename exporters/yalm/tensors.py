@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from ...canonical.config import Config
 from ...canonical.model import DecoderModel
-from ...canonical.parts.tensor_spec import TensorSpec, layer_prefix
+from ...canonical.parts.tensor_spec import TensorSpec
 from ...quantization.packing.yalm_tiles import Tiles
 from ...quantization.policy import Linear
 from ...quantization.quantized_tensor import QuantizedTensor
@@ -16,7 +16,8 @@ from ...quantization.stage import quantize
 from ...tensors import dtypes
 from ...tensors.compose import stack
 from ...tensors.tensor import Tensor
-from .profile import Profile
+from ..schemes import input_names
+from .profile import Profile, YalmOptions
 
 _UPSTREAM_NAMES = {
     "embed": "embed",
@@ -39,38 +40,46 @@ _NEVER_INT4 = ("embed", "layer_inputs.table", "attn.kv_up", "head", "delta.beta"
 """The engine reads the first three row by row, and the others are too delicate."""
 
 
-def model_tensors(model: DecoderModel, profile: Profile) -> dict[str, Tensor]:
-    named = {name: (spec, tensor) for name, spec, tensor in _named(model, profile)}
-    linears = (Linear(name, tensor) for name, (spec, tensor) in named.items() if not _is_fp32(spec, profile))
-    quantized = quantize(linears, lambda linear: _scheme_of(named[linear.name][0], model.config, profile))
+def model_tensors(model: DecoderModel, profile: Profile, options: YalmOptions) -> dict[str, Tensor]:
+    named = {linear.name: (spec, linear) for spec, linear in _named(model, profile)}
+    linears = [linear for spec, linear in named.values() if not _is_fp32(spec, profile)]
+
+    def policy(linear: Linear) -> Scheme | None:
+        return _scheme_of(named[linear.name][0], model.config, profile)
+
+    quantized = quantize(linears, policy, model.quantization.measurements, options.method)
     tensors: dict[str, Tensor] = {}
-    for name, (spec, tensor) in named.items():
+    for name, (spec, linear) in named.items():
         if name in quantized:
             tensors |= _packed(name, quantized[name])
         else:
-            tensors[name] = tensor.astype(dtypes.F32 if _is_fp32(spec, profile) else dtypes.BY_NAME[profile.weights])
+            tensors[name] = linear.weight.astype(
+                dtypes.F32 if _is_fp32(spec, profile) else dtypes.BY_NAME[profile.weights]
+            )
     return tensors
 
 
-def _named(model: DecoderModel, profile: Profile) -> Iterator[tuple[str, TensorSpec, Tensor]]:
-    for spec, tensor in _with_experts_stacked(model):
+def _named(model: DecoderModel, profile: Profile) -> Iterator[tuple[TensorSpec, Linear]]:
+    for specs, tensor in _with_experts_stacked(model):
+        spec = specs[0]
         prefix = "model." if spec.layer is None else f"model.layers.{spec.layer}."
         module = spec.module
         if profile.name == "upstream":
             module = _UPSTREAM_NAMES[module]
             tensor = spec.rotary.to_interleaved(tensor) if spec.rotary else tensor
-        yield f"{prefix}{module}.{spec.kind}", spec, tensor
+        name = f"{prefix}{module}.{spec.kind}"
+        yield spec, Linear(name, tensor, input_names(specs, model.config) if profile.scheme else ())
 
 
-def _with_experts_stacked(model: DecoderModel) -> Iterator[tuple[TensorSpec, Tensor]]:
-    """A stack comes with the spec of its first expert."""
+def _with_experts_stacked(model: DecoderModel) -> Iterator[tuple[list[TensorSpec], Tensor]]:
+    """Each tensor, with the specs of those that it holds."""
     for layer, specs in model.config.tensor_groups:
-        prefix, held = layer_prefix(layer), defaultdict(list)
+        held = defaultdict(list)
         for spec in specs:
-            held[spec.module, spec.kind].append(spec)
-        for first, *others in held.values():
-            found = [model.tensors[prefix + spec.name] for spec in (first, *others)]
-            yield first.in_layer(layer), found[0] if first.expert is None else stack(found)
+            held[spec.module, spec.kind].append(spec.in_layer(layer))
+        for together in held.values():
+            found = [model.tensors[spec.name] for spec in together]
+            yield together, found[0] if together[0].expert is None else stack(found)
 
 
 def _is_fp32(spec: TensorSpec, profile: Profile) -> bool:

@@ -18,11 +18,14 @@ from ...tensors.measured import peak_of
 from ...tensors.tensor import Recoded, Tensor
 from ..grid import Grid
 from ..packing.bit_fields import unpack_fields
+from ..packing.ggml import BY_GRID
 from ..quantized_tensor import QuantizedTensor, column_groups, from_fields
 from ..schemes import NVFP4, Q4_0, Q8_0, YALM_INT4
 from ..statistics import Statistics
+from .encoder import Encoder
 from .quarter_steps import round_in_quarter_steps
 from .strips import Strips
+from .trials import by_range
 
 
 def nearest(
@@ -35,6 +38,8 @@ def nearest(
     if grid in (Q8_0, Q4_0, YALM_INT4):
         round = round_in_quarter_steps if grid == YALM_INT4 else _as_ggml
         return from_fields(grid, matrix.columns, Strips(matrix, partial(round, matrix, grid)).field)
+    if grid.minimums is not None or (grid.signed_scales and grid in BY_GRID):
+        return Encoder(matrix, grid).searched(by_range(grid))
     if grid.has_tensor_scale and grid.zeros is None:
         peak = (statistics and statistics.shared_peak) or peak_of([matrix])
         return with_tensor_scale(matrix, grid, tensor_scale(peak, grid))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,8 +16,9 @@ from ...tensors.reading import Readable
 from ...tensors.scratch import scratch
 from ...tensors.tensor import Tensor
 from .. import schemes
-from ..grid import Grid
+from ..grid import FP4, Grid
 from ..quantized_tensor import QuantizedTensor, from_fields
+from ..schemes import Scheme
 from .whole_rows import Packed
 
 
@@ -37,18 +39,16 @@ def whole(field: str, nbytes: int) -> list[Bits]:
     return [Bits(field, 0, nbytes)]
 
 
-def plane(field: str, count: int, width: int, run: int, shift: int = 0) -> Iterator[Bits]:
+def plane(field: str, count: int, width: int, run: int, shift: int = 0) -> list[Bits]:
     """Some bits of each of `count` codes. Codes that lie `run` apart share a byte, from its lowest bits up."""
-    for index, first in enumerate(range(0, count, run)):
-        yield Bits(field, first, run, width, shift, index * width % 8)
+    return [
+        Bits(field, first, run, width, shift, index * width % 8) for index, first in enumerate(range(0, count, run))
+    ]
 
 
 class BlockType:
-    """Signed codes of fewer than 8 bits are stored with half their range added."""
-
     def __init__(self, name: str, number: int, grid: Grid, *fields: Iterable[Bits]) -> None:
         self.name, self.number, self.grid = name, number, grid
-        self.values = (grid.columns or 1) * ((grid.scales.columns or 1) if isinstance(grid.scales, Grid) else 1)
         self.nbytes = 0
         moves: dict[str, list[tuple[int, ...]]] = {}
         for bits in (each for field in fields for each in field):
@@ -57,25 +57,63 @@ class BlockType:
             moves.setdefault(bits.field, []).append(move)
         self.moves = {field: np.array(moves[field], np.int32) for field in sorted(moves)}
         """By field, as `kernels.move_bits` takes them. The codes come first."""
+        self.values = max(first + length for first, *_, length, _ in moves["codes"])
 
-    def offset(self, field: str) -> int:
+    @functools.cached_property
+    def scheme(self) -> Scheme:
+        """That of blocks which are read. ggml's FP4 types differ from the GPU servers' schemes of those names."""
+        if self.grid.codes == FP4:
+            return Scheme(f"ggml-{self.name.lower()}", self.grid)
+        return schemes.SCHEMES[self.name.lower()]
+
+    def offset(self, field: str) -> Array:
+        """What is added to a field's bytes. Signed codes of fewer than 8 bits get half their range."""
+        if field == "minimums":  # Q4_1 and Q5_1 add theirs, so its sign bit is flipped.
+            return np.array([0, 0x80], U8)
         *path, last = field.split(".")
         codes = (getattr(self.grid, path[0]) if path else self.grid).codes
-        return 2 ** (codes.bits - 1) if last == "codes" and codes.dtype == I8 and codes.bits < 8 else 0
+        is_centred = last == "codes" and codes.dtype == I8 and codes.bits < 8
+        return np.array(is_centred * 2 ** (codes.bits - 1), U8)
 
 
 _SCALE = whole("scales", 2)
+_MINIMUM = whole("minimums", 2)
+_NIBBLES = plane("codes", 32, 4, 16)
+_FIFTH_BITS = plane("codes", 32, 1, 1, shift=4)
+_BLOCK_SCALE = whole("scales.scales", 2)
+_BLOCK_MINIMUM = whole("minimums.scales", 2)
 _K_SCALES = [
-    *whole("scales.scales", 2),
-    *whole("minimums.scales", 2),
+    *_BLOCK_SCALE,
+    *_BLOCK_MINIMUM,
     *(Bits("scales.codes", 0, 4, 6), Bits("scales.codes", 4, 4, 2, shift=4, place=6)),
     *(Bits("minimums.codes", 0, 4, 6), Bits("minimums.codes", 4, 4, 2, shift=4, place=6)),
     *(Bits("scales.codes", 4, 4, 4), Bits("minimums.codes", 4, 4, 4, place=4)),
 ]
 BLOCK_TYPES = (
-    BlockType("Q4_0", 2, schemes.Q4_0, _SCALE, plane("codes", 32, 4, 16)),
-    BlockType("Q5_0", 6, schemes.Q5_0, _SCALE, plane("codes", 32, 1, 1, shift=4), plane("codes", 32, 4, 16)),
+    BlockType("Q4_0", 2, schemes.Q4_0, _SCALE, _NIBBLES),
+    BlockType("Q4_1", 3, schemes.Q4_1, _SCALE, _MINIMUM, _NIBBLES),
+    BlockType("Q5_0", 6, schemes.Q5_0, _SCALE, _FIFTH_BITS, _NIBBLES),
+    BlockType("Q5_1", 7, schemes.Q5_1, _SCALE, _MINIMUM, _FIFTH_BITS, _NIBBLES),
     BlockType("Q8_0", 8, schemes.Q8_0, _SCALE, whole("codes", 32)),
+    BlockType(
+        "Q2_K",
+        10,
+        schemes.Q2_K,
+        [Bits("scales.codes", 0, 16, 4), Bits("minimums.codes", 0, 16, 4, place=4)],
+        plane("codes", 256, 2, 32),
+        _BLOCK_SCALE,
+        _BLOCK_MINIMUM,
+    ),
+    BlockType(
+        "Q3_K",
+        11,
+        schemes.Q3_K,
+        plane("codes", 256, 1, 32, shift=2),
+        plane("codes", 256, 2, 32),
+        plane("scales.codes", 16, 4, 8),
+        plane("scales.codes", 16, 2, 4, shift=4),
+        _BLOCK_SCALE,
+    ),
     BlockType("Q4_K", 12, schemes.Q4_K, _K_SCALES, plane("codes", 256, 4, 32)),
     BlockType("Q5_K", 13, schemes.Q5_K, _K_SCALES, plane("codes", 256, 1, 32, shift=4), plane("codes", 256, 4, 32)),
     BlockType(
@@ -85,8 +123,20 @@ BLOCK_TYPES = (
         plane("codes", 256, 4, 64),
         plane("codes", 256, 2, 32, shift=4),
         whole("scales.codes", 16),
-        whole("scales.scales", 2),
+        _BLOCK_SCALE,
     ),
+    BlockType("IQ4_NL", 20, schemes.IQ4_NL, _SCALE, _NIBBLES),
+    BlockType(
+        "IQ4_XS",
+        23,
+        schemes.IQ4_XS,
+        _BLOCK_SCALE,
+        plane("scales.codes", 8, 2, 1, shift=4),
+        plane("scales.codes", 8, 4, 1),
+        plane("codes", 256, 4, 16),
+    ),
+    BlockType("MXFP4", 39, schemes.MXFP4, whole("scales", 1), _NIBBLES),
+    BlockType("NVFP4", 40, schemes.NVFP4_BLOCKS, whole("scales", 4), plane("codes", 64, 4, 8)),
 )
 BY_GRID = {kind.grid: kind for kind in BLOCK_TYPES}
 _BY_NUMBER = {kind.number: kind for kind in BLOCK_TYPES}
@@ -104,8 +154,8 @@ class Blocks(Packed):
         blocks = out.reshape(-1, self.kind.nbytes)
         for name, moves in self.kind.moves.items():
             field = self.field(name, rows).view(U8).reshape(len(blocks), -1)
-            if offset := self.kind.offset(name):
-                field = field + U8.type(offset)
+            if (offset := self.kind.offset(name)).any():
+                field = field + offset
             kernels.move_bits(field, blocks, moves)
 
 
@@ -172,7 +222,7 @@ def from_blocks(blocks: Tensor, number: int) -> Tensor:
     if kind is None:
         return decoded
     found = from_fields(kind.grid, decoded.columns, lambda *field: _Field(blocks, kind, *field))
-    quantized = replace(found, scheme=schemes.SCHEMES[kind.name.lower()])
+    quantized = replace(found, scheme=kind.scheme)
     quantized.decoded = decoded
     return quantized
 

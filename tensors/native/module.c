@@ -5,6 +5,7 @@
 #include "lowrank.h"
 #include "quantize.h"
 #include "quarter_steps.h"
+#include "search.h"
 #include "transpose.h"
 
 #ifndef _WIN32
@@ -216,6 +217,9 @@ static PyMethodDef methods[] = {
     {"dequantize", dequantize, METH_VARARGS, "dequantize(codes, groups, zeros, scales, target)"},
     {"add_product", add_product, METH_VARARGS, "add_product(out, left, right, lanes)"},
     {"quarter_steps", wc_quarter_steps, METH_VARARGS, "quarter_steps(weights, codes, scales, zeros) -> whether it could"},
+#ifdef __GNUC__
+    {"search", wc_search, METH_VARARGS, "search(lanes, ...), as quantization/algorithms/groups.py calls it"},
+#endif
 #ifndef _WIN32
     {"read_rows", read_rows, METH_VARARGS, "read_rows(descriptor, target, offset, stride) -> rows read whole"},
 #endif

@@ -42,6 +42,8 @@ def test_any_bytes_decode_as_the_gguf_package_has_it_and_are_packed_again(kind, 
     named = gguf.GGMLQuantizationType[kind.name]
     assert (kind.number, kind.values, kind.nbytes) == (named, *gguf.GGML_QUANT_SIZES[named])
     stored = np.random.default_rng(1).integers(0, 256, (900, kind.nbytes), U8)
+    if kind.name == "NVFP4":  # Its scales have no sign, and no NaN.
+        stored[:, :4] %= 0x7F
     with np.errstate(all="ignore"):
         stored = stored[np.isfinite(gguf.dequantize(stored, named)).all(axis=1)][:600].reshape(200, -1)
     values, read = gguf.dequantize(stored, named), from_blocks(from_array(stored), kind.number)

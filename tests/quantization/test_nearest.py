@@ -34,7 +34,7 @@ def small_blocks(values):
 
 
 def rounded(matrix, scheme, group):
-    return nearest(matrix, replace(NAMED[scheme].weights, columns=group))
+    return nearest(matrix, replace(NAMED[scheme].weights, columns=group, signed_scales=False))
 
 
 def expected(values, scheme, group):

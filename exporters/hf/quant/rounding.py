@@ -41,7 +41,9 @@ def round_linears(contents: Contents, model: Model, scheme: Scheme, options: HfO
     if isinstance(layout, CompressedTensors) and "llama4" in kinds:
         floats = [each for each in (*linears, *left_out) if each.name not in matrices]
         _unstack_floats([each for each in floats if is_in_a_stack(each.name)], contents)
-    rounded = quantize(chain(*matrices.values()), lambda linear: scheme, model.quantization.measurements)
+    rounded = quantize(
+        chain(*matrices.values()), lambda linear: scheme, model.quantization.measurements, options.method
+    )
     modules = {name: {each.name: rounded[each.name] for each in linears} for name, linears in matrices.items()}
     scales = kv_scales(model.as_decoder()) if options.kv_cache and contents.slots else {}
     store(contents, layout, modules, scales, bool(options.kv_cache))

@@ -29,7 +29,7 @@ def error(logits, truth):
 def test_blocks_equal_those_of_llama_quantize(case, quant, tmp_path):
     source = tiny(case, dtype="bfloat16", **WHOLE_BLOCKS).path
     weightcast.export(source, tmp_path / "plain.gguf", "gguf")
-    weightcast.export(source, tmp_path / "ours.gguf", "gguf", quant=quant, verify=True)
+    weightcast.export(source, tmp_path / "ours.gguf", "gguf", quant=quant, rounding="nearest", verify=True)
     head = "--token-embedding-type" if case == "llama-tied" else "--output-tensor-type"
     theirs = llama_cpp.quantize(tmp_path / "plain.gguf", tmp_path / "theirs.gguf", quant, "--pure", head, "q8_0")
     assert tensors_of(tmp_path / "ours.gguf") == tensors_of(theirs)

@@ -1,0 +1,62 @@
+"""Code that runs on numpy's arrays and on torch's, on any device: it uses the names that the two libraries share."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..common.errors import import_extra
+from .dtypes import BF16, Array
+
+
+def namespace(array: Array) -> Any:
+    """The module `numpy` or `torch`."""
+    return np if isinstance(array, np.ndarray) else sys.modules["torch"]
+
+
+def device_of(array: Array) -> str | None:
+    """torch's name for where it lies, or None for numpy's."""
+    return None if isinstance(array, np.ndarray) else str(array.device)
+
+
+def to_device(values: Array, device: str | None) -> Array:
+    """numpy's `values` as torch's on a device, or as they are for None."""
+    if device is None:
+        return values
+    torch = import_extra("torch", "torch")
+    values = np.require(values, requirements=["C_CONTIGUOUS", "WRITEABLE"])
+    moved: Array
+    if values.dtype == BF16:
+        moved = torch.from_numpy(values.view(np.int16)).view(torch.bfloat16).to(device)
+    else:
+        moved = torch.from_numpy(values).to(device)
+    return moved
+
+
+def beside(array: Array, values: Array) -> Array:
+    """numpy's `values`, on the device of `array`."""
+    return to_device(values, device_of(array))
+
+
+def to_numpy(array: Any) -> Array:
+    return array if isinstance(array, np.ndarray) else np.asarray(array.cpu().numpy())
+
+
+def zeros(shape: Sequence[int], like: Any) -> Array:
+    """Of the dtype of `like`, and on its device."""
+    result: Array = np.zeros(shape, like.dtype) if isinstance(like, np.ndarray) else like.new_zeros(tuple(shape))
+    return result
+
+
+def split_columns(array: Array, cuts: Sequence[int]) -> list[Array]:
+    """Views of the runs between `cuts` of the last axis."""
+    return [array[..., start:end] for start, end in itertools.pairwise([0, *cuts, array.shape[-1]])]
+
+
+def repeat(array: Array, times: int, axis: int) -> Array:
+    """Each entry along `axis` so many times in a row."""
+    return array[(slice(None),) * axis + (beside(array, np.arange(array.shape[axis]).repeat(times)),)]
