@@ -29,6 +29,7 @@ class Ollama:
             "OLLAMA_NO_CLOUD": "1",
             "OLLAMA_MAX_LOADED_MODELS": "1",
             "OLLAMA_CONTEXT_LENGTH": "4096",
+            "OMP_WAIT_POLICY": "passive",  # Threads that spin are slow on a busy machine.
         }
 
     def ask(self, route, **request):
