@@ -1,8 +1,11 @@
-"""What an export measures before it writes: the ranges of `--calibrate`, and the peaks that set shared scales."""
+"""What an export finds before it writes: all that `--calibrate` gives, and the peaks that set shared scales."""
 
 from __future__ import annotations
 
 import json
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -10,66 +13,109 @@ import msgspec
 
 from ..canonical.model import DecoderModel, Model
 from ..common.coded import Coded
+from ..common.texts import BUILTIN
 from ..exporters.base import Options
 from ..exporters.schemes import RoundingOptions
-from ..jobs.container import usable_cores
 from ..jobs.threads import MOST_THREADS
-from ..quantization.statistics import Measurements
+from ..quantization.checksum import checksum_key
 from ..runtime_formats.manifest import Job
 from ..runtime_formats.plan import Plan
 from ..storage.stopping import worker_pool
 from ..tensors.measured import Measured
-from ..tensors.reading import ancestry
+from ..tensors.reading import Readable, ancestry
 from ..tensors.tensor import Tensor
+from .provenance import flags_of
+from .resources import Resources, torch_device
 
 if TYPE_CHECKING:
     from ..calibration import Calibration
+    from ..calibration.deferred import Deferred
 
 FEW_TOKENS = 256
+UNCALIBRATED = f"It is rounded without data. --calibrate {BUILTIN} takes longer, and loses far less in the same size."
 
 
 class Measuring:
     def __init__(self, model: Model, options: Options) -> None:
         """Reads the calibration data, if there is any, but no weights."""
         self.model = model
-        """With its ranges, which are lazy."""
+        """With its measurements, which are lazy."""
         self.chosen: dict[str, Any] = {}
         """For the manifest."""
         self.warnings: list[str] = []
+        self.notes: list[str] = []
         self._calibration: Calibration | None = None
-        if isinstance(options, RoundingOptions) and options.calibrate and isinstance(model, DecoderModel):
-            self._read(model, options.calibrate, options.calibrate_tokens)
-        if isinstance(options, RoundingOptions) and options.rounds:
+        if not isinstance(options, RoundingOptions):
+            return
+        if options.calibrate and isinstance(model, DecoderModel):
+            self._read(model, options.calibrate, options)
+        elif options.rounds and options.method() == "search" and isinstance(model, DecoderModel) and model.tokenizer:
+            self.notes.append(UNCALIBRATED)
+        if options.rounds:
             self.chosen["rounding"] = options.method()
 
-    def _read(self, model: DecoderModel, source: str | tuple[Any, ...], most_tokens: int) -> None:
+    def _read(self, model: DecoderModel, source: str | tuple[Any, ...], options: RoundingOptions) -> None:
         from ..calibration import Calibration
-        from ..calibration.sample import read_sample
+        from ..calibration.sample import builtin_text, read_sample
         from ..engines.user_text import UserText
 
-        text = UserText(source, "--calibrate")
-        sample = read_sample(text, model, most_tokens)
-        self._calibration = Calibration(model, sample)
-        measurements = Measurements(self._calibration.ranges)
+        if source == BUILTIN:
+            text = builtin_text(model.require_tokenizer("--calibrate"))
+        else:
+            text = UserText(source, "--calibrate")
+        sample = read_sample(text, model, options.calibrate_tokens)
+        export = json.dumps([type(options).__qualname__, type(options).__module__, flags_of(options)], default=str)
+        self._calibration = Calibration(model, sample, export, torch_device(options.device))
+        measurements = self._calibration.measurements
         self.model = replace(model, quantization=replace(model.quantization, measurements=measurements))
         self.chosen = {"calibration": {"sha256": sample.sha256, "tokens": sample.tokens}}
         if not isinstance(source, str):
             self.chosen["calibrate"] = None  # The user's texts are not for publishing.
-        if sample.tokens < min(FEW_TOKENS, most_tokens):
-            message = f"{text} has only {sample.tokens} tokens, so larger activations will be clipped. Give more text."
+        if sample.tokens < min(FEW_TOKENS, options.calibrate_tokens):
+            message = f"{text} has only {sample.tokens} tokens, too few to show what the model sees. Give more text."
             self.warnings.append(Coded("little-calibration-data", message))
 
-    def measure(self, plan: Plan, job: Job, threads: int | None, progress: Any) -> list[str]:
-        """Find every number that the plan waits for, and return notes. A `progress` may have a `calibrating` method."""
-        notes, threads = [], threads or usable_cores()
+    def least_memory(self, plan: Plan) -> int:
+        """What calibration needs beyond that which the process holds."""
+        return self._calibration.needs(_deferred_in(plan)).least if self._calibration else 0
+
+    def measure(self, plan: Plan, job: Job, resources: Resources, progress: Any) -> list[str]:
+        """Find all that the plan waits for, and return notes. A `progress` may have a `calibrating` method."""
+        notes = []
         if calibration := self._calibration:
+            matrices = _deferred_in(plan)
             inputs = msgspec.to_builtins(msgspec.structs.replace(job, target="", options={}))
             identity = None if self.model.origin.in_memory else json.dumps(inputs)
-            calibration.run(identity, threads, getattr(progress, "calibrating", None))
-            if done := calibration.resumed_after:
+            budget = calibration.needs(matrices).budget(resources.spare_memory(), resources.cores)
+            done = calibration.resume(matrices, identity, budget.threads)
+            if done:
                 notes.append(f"{done} layers were calibrated by an earlier run, on the same model and tokens.")
-        tensors = (segment for file in plan.files for segment in file.segments if isinstance(segment, Tensor))
+            if done < calibration.layers:
+                report = getattr(progress, "calibrating", lambda done, total: None)
+                with resources.workers(budget.threads, budget.device, has_tasks=bool(matrices)) as workers:
+                    calibration.run(matrices, done, budget, workers, report)
         if self.model.quantization.measurements.ranges or self.model.origin.loras:
-            with worker_pool(min(threads, MOST_THREADS)) as pool:
-                list(pool.map(Measured.value, (each for each in ancestry(tensors) if isinstance(each, Measured))))
+            with worker_pool(min(resources.cores, MOST_THREADS)) as pool:
+                list(pool.map(Measured.value, (each for each in _tensors_in(plan) if isinstance(each, Measured))))
         return notes
+
+    def checksums(self, plan: Plan) -> dict[str, str]:
+        """For `Manifest.gptq_checksums`, once the plan is measured."""
+        sums: dict[str, int] = defaultdict(int)
+        for matrix in _deferred_in(plan) if self._calibration else ():
+            sums[checksum_key(matrix.linear.inputs)] += matrix.checksum or 0
+        return {key: f"{sums[key] % 2**32:08x}" for key in sorted(sums)}
+
+    def in_cache(self) -> AbstractContextManager[None]:
+        """Around `measure` and all reading of the plan."""
+        return self._calibration.in_cache() if self._calibration else nullcontext()
+
+
+def _tensors_in(plan: Plan) -> Iterable[Readable]:
+    return ancestry(segment for file in plan.files for segment in file.segments if isinstance(segment, Tensor))
+
+
+def _deferred_in(plan: Plan) -> list[Deferred]:
+    from ..calibration.deferred import DeferredField
+
+    return list(dict.fromkeys(each.deferred for each in _tensors_in(plan) if isinstance(each, DeferredField)))

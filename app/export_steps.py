@@ -106,7 +106,7 @@ def plan_job(source: Model, request: Request) -> ExportJob:
     job.warn([*warnings, *measuring.warnings, *suffix_warnings(destination.name, exporter)])
     if kernels.PATHS == ("numpy",):
         job.notes.append(NO_KERNELS)
-    job.notes += request.resources.notes(verifies=gate is not None, calibrates="calibration" in measuring.chosen)
+    job.notes += [*measuring.notes, *request.resources.notes(verifies=gate is not None)]
     if gate:
         job.notes += gate.check_source(model)
     return job
@@ -142,20 +142,28 @@ def reusable_output(job: ExportJob) -> Manifest | None:
     return found
 
 
-def write_job(job: ExportJob, force: bool, threads: int | None, progress: Progress | None) -> Manifest:
+def write_job(job: ExportJob, force: bool, progress: Progress | None) -> Manifest:
     """Write the output and return its manifest. A dry run returns the manifest that it would have."""
     request, destination, plan, origin = job.request, job.destination, job.plan, job.model.origin
     sources = [address for files in origin.files.values() for address in files]
     destination.check(plan, force or (job.is_damaged and request.gate is not None), sources)
     network = "://" in f"{origin.source} {destination}"
-    request.resources.require_room(plan, destination, network)
+    request.resources.require_room(plan, destination, network, job.measuring.least_memory)
     if request.dry_run:
         if shortage := destination.shortage(plan):
             job.warn([Coded("no-room", shortage)])
         return structs.replace(job.manifest, files=tuple(FileRecord(file.name, file.size, None) for file in plan.files))
-    key = None if origin.in_memory else resume_key(job.manifest, plan, request.sha256)
     job.warn([warning for check in job.model.checks for warning in check()])
-    job.notes += job.measuring.measure(plan, job.manifest.job, threads, progress)
+    with job.measuring.in_cache():
+        job.notes += job.measuring.measure(plan, job.manifest.job, request.resources, progress)
+        job.manifest = structs.replace(job.manifest, gptq_checksums=job.measuring.checksums(plan))
+        return _write_measured(job, network, progress)
+
+
+def _write_measured(job: ExportJob, network: bool, progress: Progress | None) -> Manifest:
+    """The key covers GPTQ's checksums, so a job never resumes a file that holds another run's codes."""
+    request, destination, plan = job.request, job.destination, job.plan
+    key = None if job.model.origin.in_memory else resume_key(job.manifest, plan, request.sha256)
     schedule, here = request.resources.schedules(network)
     written = write(
         plan,

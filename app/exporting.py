@@ -135,7 +135,7 @@ def export(
     settle_output(job)
     if skip_unchanged and (earlier := reusable_output(job)):
         return report(job, earlier, "skipped", started)
-    manifest = write_job(job, force, threads, progress)
+    manifest = write_job(job, force, progress)
     return report(job, manifest, "planned" if dry_run else "written", started)
 
 

@@ -14,6 +14,7 @@ from urllib.parse import quote
 
 from ..common.errors import InputError, WeightcastError, suggestion
 from ..common.fields import Fields, boolean, byte_count, count, list_of, number, text
+from ..common.texts import BUILTIN
 from ..exporters.base import flag_of
 from ..jobs.destinations.source_files import inode_of
 from ..runtime_formats.text import decode
@@ -97,7 +98,7 @@ def _arguments(entry: Fields, shared: dict[str, Any], base: Path) -> dict[str, A
     options = {name: entry.raw(name) for name in known if name in entry}
     with labelled_errors(entry.origin):
         parse_options(registry.exporter(target), options)
-    if options.get("calibrate"):
+    if options.get("calibrate") and options["calibrate"] != BUILTIN:
         options["calibrate"] = _beside(entry.get("calibrate", _place), base)
     settings = _settings(entry, base)
     tables = {name: shared.get(name, {}) | settings.get(name, {}) for name in ("overrides", "label")}

@@ -1,15 +1,19 @@
-"""What an export may use: threads, memory and other machines. The bytes never depend on them."""
+"""What an export may use: threads, memory and other machines. The bytes do not depend on them."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
-from ..common.errors import InputError
+from ..common.errors import InputError, import_extra
 from ..common.fields import byte_count
+from ..jobs.container import memory_limit, usable_cores
 from ..jobs.destinations.base import Destination
-from ..jobs.memory import peak_resident, require_room
+from ..jobs.memory import held, peak_resident, require_room
 from ..jobs.pieces import Schedule, cut
 from ..jobs.threads import on_threads
+from ..jobs.workers import Workers, this_process
 from ..runtime_formats.plan import Plan
 
 
@@ -30,15 +34,34 @@ class Resources:
         except ValueError as error:
             raise InputError(f"--max-memory must be {error}, not {max_memory}.") from None
 
-    def require_room(self, plan: Plan, destination: Destination, network: bool) -> None:
+    @property
+    def cores(self) -> int:
+        return self.threads or usable_cores()
+
+    def require_room(
+        self, plan: Plan, destination: Destination, network: bool, calibration: Callable[[Plan], int]
+    ) -> None:
+        """`calibration` gives what that needs beyond what the process holds."""
         if self.max_memory is not None:
             pieces, peak = cut(plan.files, destination.least_span), peak_resident()
-            require_room(self.max_memory, pieces, network, peak if peak > self.earlier_peak else 0)
+            before_writing = max(peak if peak > self.earlier_peak else 0, held(network) + calibration(plan))
+            require_room(self.max_memory, pieces, network, before_writing)
 
-    def notes(self, *, verifies: bool, calibrates: bool) -> list[str]:
-        """The steps that run the model take what its prompt and vocabulary need, whatever the bound."""
-        steps = [flag for flag, is_asked in (("--verify", verifies), ("--calibrate", calibrates)) if is_asked]
-        return [f"--max-memory does not bound {' or '.join(steps)}."] if steps and self.max_memory else []
+    def spare_memory(self) -> int | None:
+        """What is left within --max-memory and the container's limit, if there is either."""
+        limits = [limit for limit in (self.max_memory, memory_limit()) if limit]
+        return min(limits) - held(network=False) if limits else None
+
+    def workers(self, threads: int, device: str | None, has_tasks: bool) -> AbstractContextManager[Workers]:
+        if self.ray is None or not has_tasks:
+            return nullcontext(this_process(threads))
+        from ..jobs.ray_schedule import ray_workers
+
+        return ray_workers(self.ray, needs_gpu=bool(device and device.startswith("cuda")))
+
+    def notes(self, *, verifies: bool) -> list[str]:
+        """It takes what its prompt and vocabulary need, whatever the bound."""
+        return ["--max-memory does not bound --verify."] if verifies and self.max_memory else []
 
     def schedules(self, network: bool) -> tuple[Schedule, Schedule]:
         """The one that writes, and the one on this machine. Without Ray they are the same."""
@@ -48,3 +71,12 @@ class Resources:
         from ..jobs.ray_schedule import on_ray
 
         return on_ray(self.ray), here
+
+
+def torch_device(asked: str | None) -> str | None:
+    """torch's name for --device, or None for the processor, on which numpy does the work."""
+    if asked in (None, "cpu"):
+        return None
+    if not import_extra("torch", "torch").cuda.is_available():
+        raise InputError("--device cuda needs a GPU, and torch finds none. Leave it out, or install torch with CUDA.")
+    return asked

@@ -1,65 +1,174 @@
-"""`--calibrate`: the ranges of a model's activations and kv cache, measured on the user's text."""
+"""`--calibrate`: a model is run on some text, layer by layer, to measure its inputs and to round it by GPTQ.
+
+The inputs are those of the unrounded model, so a layer's rounding waits for no other's.
+"""
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
-import math
-from collections.abc import Callable, Mapping
+import re
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
 from ..canonical.model import DecoderModel
+from ..common.errors import StorageError
 from ..engines.forward.layerwise import Layerwise
-from ..engines.forward.weights import Hooks
-from ..tensors.dtypes import F32
+from ..engines.forward.weights import Arithmetic, Hooks
+from ..jobs.workers import Workers
+from ..quantization.algorithms.search import encoder_for
+from ..quantization.grid import Grid
+from ..quantization.policy import Linear
+from ..quantization.quantized_tensor import QuantizedTensor
+from ..quantization.statistics import HEAD, Importance, Measurements, Statistics
+from ..storage.stopping import worker_pool
+from ..tensors import bf16_products
+from ..tensors.dtypes import BF16
 from ..version import __version__
-from .checkpoints import Checkpoints, Reached
-from .peaks import Peaks
+from .cache import Folder, Saved, require_room
+from .deferred import Deferred
+from .hessians import InputsFile
+from .memory import Budget, Needs
+from .recorder import Findings, Recorder
+from .rounding import LayerRounding
 from .sample import Sample
 
 Progress = Callable[[int, int], None]
-KEEP_BYTES = 1 << 30
-"""A layer of up to this size in fp32 is read once. A larger one is streamed for each sequence."""
+_IN_A_LAYER = re.compile(r"layers\.(\d+)\.")
 
 
 class Calibration:
-    """It goes layer by layer over the whole sample, so memory follows one layer and the sample, never the model."""
+    """Its `measurements` can be planned with at once, and read after `run`."""
 
-    def __init__(self, model: DecoderModel, sample: Sample) -> None:
-        self._model, self.sample = model, sample
-        self._ranges: Mapping[str, float] | None = None
-        self.resumed_after = 0
-        """The layers that an earlier run had measured."""
+    def __init__(self, model: DecoderModel, sample: Sample, export: str, device: str | None) -> None:
+        """`export` tells apart the exports that store other matrices under the same names."""
+        self._model, self.sample, self._export, self.device = model, sample, export, device
+        self.layers = len(model.config.layers)
+        self._ranges: dict[str, float] = {}
+        self._deferred: dict[str, Deferred] = {}
+        self._folder: Folder | None = None
+        self._findings = functools.lru_cache(4)(self._load_findings)
+        self.measurements = Measurements(lambda: self._ranges, self._importance, self._defer)
 
-    def ranges(self) -> Mapping[str, float]:
-        """As `Measurements.ranges` gives them."""
-        return self.run() if self._ranges is None else self._ranges
+    def _importance(self, name: str) -> Importance | None:
+        findings = self._findings(self._layer_of(name))
+        if findings is None:
+            raise StorageError("What calibration measured is gone from the cache folder. Run the same command again.")
+        return findings.importance.get(name)
+
+    def _load_findings(self, layer: int) -> Findings | None:
+        saved = self._folder.load(f"findings-{layer}") if self._folder else None
+        return Findings.from_saved(saved) if saved else None
+
+    def _layer_of(self, name: str) -> int:
+        """The matrices before the first layer go with that, and those after the last likewise."""
+        if found := _IN_A_LAYER.match(name):
+            return int(found[1])
+        return self.layers - 1 if name in (HEAD, "project_out.weight") else 0
+
+    def _defer(self, linear: Linear, grid: Grid, statistics: Statistics) -> QuantizedTensor | None:
+        """Only whole canonical matrices have a Hessian, and a checksum that `verify` can compute."""
+        tensors = self._model.tensors
+        held = [tensors.get(name) or tensors["embed.weight"] for name in linear.inputs]
+        weight = linear.weight
+        if sum(each.rows for each in held) != weight.rows or any(each.columns != weight.columns for each in held):
+            return None
+        key = _digest([self._export, linear.name, repr(grid)])
+        if key not in self._deferred:
+            self._deferred[key] = Deferred(key, linear, encoder_for(weight, grid, statistics))
+        return self._deferred[key].tensor()
+
+    def needs(self, matrices: Sequence[Deferred]) -> Needs:
+        return Needs(self._model.config, self.sample.sequences, matrices, self.device)
+
+    def resume(self, matrices: Sequence[Deferred], identity: str | None, threads: int) -> int:
+        """Take up what earlier runs on the model of this `identity` left, and return how many layers that finishes."""
+        self._folder = folder = self._folder or Folder(identity and self._key(identity))
+        for matrix in matrices:
+            matrix.path = folder.path / f"{matrix.key}.codes"
+        with worker_pool(threads) as pool:
+            list(pool.map(lambda matrix: matrix.open(trusts=False), _unrounded(matrices)))
+        waiting = {self._layer_of(matrix.linear.inputs[0]) for matrix in _unrounded(matrices)}
+        for layer in range(self.layers):
+            if layer in waiting or not (findings := self._load_findings(layer)):
+                return layer
+            self._ranges |= findings.ranges
+        return self.layers
 
     def run(
-        self, identity: str | None = None, threads: int = 1, progress: Progress | None = None
-    ) -> Mapping[str, float]:
-        """With the model's `identity`, the work is saved after each layer and taken up again by the next run."""
-        config, peaks = self._model.config, Peaks()
-        forward = Layerwise(self._model, self.sample.sequences, threads, Hooks(peaks.note, peaks.note))
-        layers, checkpoints = len(config.layers), Checkpoints(identity and self._key(identity))
-        if reached := checkpoints.load():
-            self.resumed_after, peaks.largest, forward.arrays = reached
+        self, matrices: Sequence[Deferred], done: int, budget: Budget, workers: Workers, progress: Progress
+    ) -> None:
+        """Measure the layers after those that are `done`, and have `workers` round `matrices`."""
+        assert self._folder
+        require_room(sum(matrix.size for matrix in _unrounded(matrices)))
+        by_layer = defaultdict(list)
+        for matrix in _unrounded(matrices):
+            by_layer[self._layer_of(matrix.linear.inputs[0])].append(matrix)
+        in_bf16 = bf16_products.AVAILABLE and self._model.dtype == BF16
+        arithmetic = Arithmetic(budget.device, in_bf16)
+        forward = Layerwise(self._model, self.sample.sequences, budget.threads, Hooks(), arithmetic)
+        if saved := self._folder.load(f"hidden-{done}"):
+            forward.arrays = dict(saved.arrays)
         else:
+            done = 0
+        progress(done, self.layers)
+        running: deque[tuple[LayerRounding, Callable[[], None]]] = deque()
+        for layer in range(done, self.layers):
+            rounding = self._measure(forward, layer, by_layer[layer], budget)
+            running.append((rounding, workers.start(rounding)))
+            while running and (len(running) >= workers.at_once or layer + 1 == self.layers):
+                rounding, wait = running.popleft()
+                wait()
+                for matrix in rounding.matrices:
+                    matrix.open(trusts=True)
+                self._folder.remove(f"inputs-{done}", f"hidden-{done}.npz")
+                done += 1
+                progress(done, self.layers)
+
+    def _measure(self, forward: Layerwise, layer: int, matrices: Sequence[Deferred], budget: Budget) -> LayerRounding:
+        """Advance `forward` by a layer, save what that found, and return the rounding that can now be done."""
+        assert self._folder
+        file = InputsFile(self._folder.path / f"inputs-{layer}")
+        recorder = Recorder(file, {name for matrix in matrices for name in matrix.linear.distinct_inputs})
+        forward.hooks = Hooks(recorder.on_input, recorder.on_cache)
+        specs = [spec for spec in self._model.config.tensors() if spec.layer == layer]
+        if layer == 0:
             forward.embed()
-        for index in range(self.resumed_after, layers):
-            if progress:
-                progress(index, layers)
-            specs = [spec for spec in config.tensors() if spec.layer == index]
-            forward.run_layer(index, keeps=sum(math.prod(spec.shape) for spec in specs) * F32.itemsize <= KEEP_BYTES)
-            peaks.fill_unseen(specs)
-            checkpoints.save(Reached(index + 1, peaks.largest, forward.arrays if index + 1 < layers else {}))
-        if progress and self.resumed_after < layers:
-            progress(layers, layers)
-        self._ranges = peaks.largest
-        return self._ranges
+        forward.run_layer(layer, keeps=sum(self._model[spec.name].nbytes for spec in specs) <= budget.weights)
+        if layer + 1 == self.layers:
+            forward.reach_head()
+        else:
+            self._folder.save(f"hidden-{layer + 1}", Saved(None, forward.arrays))
+        findings = recorder.findings(specs)
+        self._folder.save(f"findings-{layer}", findings.to_saved())
+        self._ranges |= findings.ranges
+        for matrix in matrices:
+            matrix.path.unlink(missing_ok=True)
+        return LayerRounding(matrices, file.path, dict(recorder.chunks), budget)
+
+    @contextmanager
+    def in_cache(self) -> Iterator[None]:
+        """If the export fails, all stays for the next run. Once it is written, only the findings do."""
+        try:
+            yield
+            if self._folder:
+                self._folder.remove("*.codes", "inputs-*", "hidden-*")
+        finally:
+            if self._folder:
+                self._folder.unlock()
 
     def _key(self, identity: str) -> str:
-        digest = hashlib.sha256(json.dumps([__version__, identity, list(map(len, self.sample.sequences))]).encode())
-        digest.update(np.concatenate(self.sample.sequences).astype(np.int64).tobytes())
-        return digest.hexdigest()[:32]
+        tokens = hashlib.sha256(np.concatenate(self.sample.sequences).astype(np.int64).tobytes()).hexdigest()
+        return _digest([__version__, identity, self.device, tokens, list(map(len, self.sample.sequences))])
+
+
+def _unrounded(matrices: Sequence[Deferred]) -> list[Deferred]:
+    return [matrix for matrix in matrices if matrix.checksum is None]
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]

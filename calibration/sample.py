@@ -1,12 +1,21 @@
-"""The calibration data: the first tokens of the user's text."""
+"""The calibration data: the first tokens of the user's text, or of the one that weightcast ships."""
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from ..canonical.model import DecoderModel
+from ..canonical.tokenizer import Tokenizer
+from ..canonical.tokenizer.chat import render_chats
 from ..common.errors import InputError
 from ..engines.user_text import UserText
+
+_TEXTS = Path(__file__).with_name("texts")
+HELD_OUT = _TEXTS / "held_out.txt"
+"""Prose and code to score a model on. It shares no sentence with the built-in text. Both are model-written."""
 
 
 @dataclass(frozen=True)
@@ -18,6 +27,29 @@ class Sample:
     @property
     def tokens(self) -> int:
         return sum(map(len, self.sequences))
+
+
+def builtin_text(tokenizer: Tokenizer) -> UserText:
+    """Its chats go through the model's template. Where there is none, or it refuses tools, they are plain text."""
+    records = [json.loads(line) for line in (_TEXTS / "builtin.jsonl").read_text("utf-8").splitlines()]
+    for has_tools in (False, True):
+        chats = [each for each in records if "messages" in each and ("tools" in each) == has_tools]
+        if not _can_render(tokenizer, chats):
+            for chat in chats:
+                chat["text"] = _as_plain_text(chat.pop("messages"), chat.pop("tools", []))
+    return UserText(tuple(records), "--calibrate")
+
+
+def _can_render(tokenizer: Tokenizer, chats: list[dict[str, Any]]) -> bool:
+    try:
+        return bool(tokenizer.chat_template and render_chats(tokenizer, chats, ""))
+    except InputError:
+        return False
+
+
+def _as_plain_text(messages: list[dict[str, Any]], tools: list[Any]) -> str:
+    turns = (f"{each['role'].title()}: {each['content'] or json.dumps(each['tool_calls'])}" for each in messages)
+    return "\n\n".join([*map(json.dumps, tools), *turns])
 
 
 def read_sample(text: UserText, model: DecoderModel, most_tokens: int) -> Sample:

@@ -11,6 +11,8 @@ from .errors import InputError
 
 Texts = str | os.PathLike[str] | Iterable[str | Mapping[str, Any]]
 """A file, or from Python the texts themselves."""
+BUILTIN = "builtin"
+"""What `--calibrate` takes for the text that weightcast ships. A file of that name is ./builtin."""
 
 
 def text_source(given: Any, flag: str) -> str | tuple[Any, ...]:

@@ -14,7 +14,7 @@ from ..canonical.parts.tensor_spec import TensorSpec
 from ..common.coded import Coded
 from ..common.errors import InputError, UnsupportedError
 from ..common.fields import count, list_of, text
-from ..common.texts import text_source
+from ..common.texts import BUILTIN, text_source
 from ..quantization.algorithms.nearest import tensor_scale
 from ..quantization.schemes import FP8_TENSOR, SCHEMES, Scheme
 from ..quantization.stage import METHODS
@@ -56,7 +56,7 @@ def _parse_kv_cache(value: Any) -> str:
 
 def _calibration_text(value: Any) -> str | tuple[Any, ...]:
     source = text_source(value, "--calibrate")
-    return os.path.abspath(source) if isinstance(source, str) else source
+    return os.path.abspath(source) if isinstance(source, str) and value != BUILTIN else source
 
 
 @dataclass(frozen=True)
@@ -73,9 +73,12 @@ class RoundingOptions(Options):
         (), "Leave the modules that match this pattern in floats too.", kind=list_of(text)
     )
     calibrate: str | tuple[Any, ...] | None = option(
-        None, "Measure activations on this text, or JSON with `text` or `messages`.", kind=_calibration_text
+        None, "Run the model on this text, on JSON with `text` or `messages`, or on `builtin`.", kind=_calibration_text
     )
     calibrate_tokens: int = option(16384, "The most tokens to calibrate on. Default: 16384.", kind=count)
+    device: str | None = option(
+        None, "Where --calibrate runs. cuda needs torch. Default: cpu.", choices=("cpu", "cuda")
+    )
 
     @property
     def rounds_to(self) -> Scheme | None:
@@ -107,12 +110,14 @@ class RoundingOptions(Options):
         if self.rounding and not self.rounds:
             raise InputError("--rounding goes with a --quant that weightcast rounds to. Add one, or leave it out.")
         if self.rounding == "gptq" and not self.calibrate:
-            raise InputError("--rounding gptq needs data. Add --calibrate FILE, or use --rounding search.")
+            raise InputError("--rounding gptq needs data. Add --calibrate builtin or a file, or use --rounding search.")
         if self.calibrate and not self.uses_data:
             way_out = "Add --rounding gptq" if self.rounds else "Add a --quant that it serves"
             if self.rounding:
                 way_out = "Use --rounding gptq"
             raise InputError(f"Nothing in this export uses what --calibrate measures. {way_out}, or leave it out.")
+        if self.device and not self.calibrate:
+            raise InputError("--device says where --calibrate runs. Add --calibrate builtin, or leave it out.")
         if self.quant_exclude and not (self.rounds or self.rounds_to):
             raise InputError("--quant-exclude goes with a --quant that rounds the weights. Add one, or leave it out.")
 
@@ -137,7 +142,7 @@ class QuantOptions(RoundingOptions):
         if self._needs_ranges and not model.quantization.measurements.ranges:
             raise InputError(
                 f"--quant {self.quant} needs the ranges of activations, which only calibration on data gives. "
-                "Add --calibrate FILE with some typical text, or use `export hf --quant fp8`, which needs none."
+                "Add --calibrate builtin or a file of typical text, or use `export hf --quant fp8`, which needs none."
             )
         super().refuse_contradictions(model)
 

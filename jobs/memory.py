@@ -31,11 +31,11 @@ def thread_bytes(pieces: Collection[Piece], network: bool) -> int:
 
 def threads_within(limit: int, pieces: Collection[Piece], network: bool) -> int:
     """Less than one if not even one fits."""
-    return (limit - _held(network)) // thread_bytes(pieces, network)
+    return (limit - held(network)) // thread_bytes(pieces, network)
 
 
-def require_room(limit: int, pieces: Collection[Piece], network: bool, planning_peak: int) -> None:
-    needed = max(planning_peak, _held(network) + thread_bytes(pieces, network))
+def require_room(limit: int, pieces: Collection[Piece], network: bool, before_writing: int) -> None:
+    needed = max(before_writing, held(network) + thread_bytes(pieces, network))
     if needed > limit:
         least = math.ceil(needed / 1e7) * 10 + 10  # Runs differ a little.
         raise InputError(f"This export does not fit into --max-memory {limit / 1e6:,.0f}MB. Give it {least}MB or more.")
@@ -46,7 +46,8 @@ def peak_resident() -> int:
     return _status("VmHWM")
 
 
-def _held(network: bool) -> int:
+def held(network: bool) -> int:
+    """What this process holds now, and a reserve."""
     return (_status("VmRSS") or USUAL_RESIDENT) + (NETWORK_RESERVE if network else RESERVE)
 
 

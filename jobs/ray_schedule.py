@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import signal
 import socket
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from ..common.errors import InputError, StorageError, WeightcastError, import_extra
 from ..version import __version__
 from .pieces import Piece, Receipt, Schedule, Sink
-from .threads import on_threads
+from .threads import MOST_THREADS, on_threads
+from .workers import Task, Workers
 
+T = TypeVar("T")
 TASK_BYTES = 512 << 20
 """At most this is done again when a worker dies."""
 TASKS_PER_CPU = 4
@@ -29,25 +32,25 @@ _shipped: dict[str, tuple[Mapping[int, Piece], Sink]] = {}
 
 def on_ray(address: str) -> Schedule:
     """`address` is that of a running cluster: auto, HOST:PORT or ray://HOST:PORT."""
-    ray = import_extra("ray", "ray")
-    head = _head_of(address)
-    if address.startswith("ray://"):
-        import_extra("grpc", "ray")  # Only Ray's client needs it.
+    ray, head = _ray_at(address)
 
     def schedule(pieces: Mapping[int, Piece], sink: Sink) -> Iterator[tuple[int, Receipt]]:
         if not pieces:
             return
         with _connected(ray, address, head):
             job = ray.put((dict(pieces), sink))
-            task = ray.remote(num_cpus=1, max_retries=RETRIES, scheduling_strategy="SPREAD")(_write_batch)
+            task = ray.remote(num_cpus=1, max_retries=RETRIES, scheduling_strategy="SPREAD")(_do_task)
             batches = _batches(pieces, int(ray.cluster_resources().get("CPU", 1)))
-            # Inside a list, the job travels as a reference, and Ray does not fetch it for every task.
-            running = [task.remote([job], batch, __version__) for batch in batches]
+            # Inside another object, the job travels as a reference, and Ray does not fetch it for every task.
+            running = [
+                task.remote(functools.partial(_write_batch, job, batch), THREADS_PER_TASK, __version__)
+                for batch in batches
+            ]
             try:
                 while running:
                     done, running = ray.wait(running, timeout=1)
                     for result in done:
-                        yield from _receipts(ray, result)
+                        yield from _outcome(ray, result)
             finally:
                 for result in running:
                     ray.cancel(result, force=True)
@@ -57,6 +60,48 @@ def on_ray(address: str) -> Schedule:
     return schedule
 
 
+@contextmanager
+def ray_workers(address: str, needs_gpu: bool) -> Iterator[Workers]:
+    """A task takes up to `MOST_THREADS` of a machine's cores, and a GPU if it needs one."""
+    ray, head = _ray_at(address)
+    with _connected(ray, address, head):
+        machines = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+        threads = int(min([MOST_THREADS, *(each["CPU"] / each.get("GPU", 1) for each in machines)])) or 1
+        count = sum(each.get("GPU", 0) if needs_gpu else each["CPU"] // threads for each in machines)
+        if needs_gpu and not count:
+            raise InputError("--device cuda needs a GPU on the machines of --ray, and they have none. Leave one out.")
+        remote = ray.remote(num_cpus=threads, num_gpus=int(needs_gpu), max_retries=RETRIES)(_do_task)
+        started = []
+
+        def start(task: Task) -> Callable[[], None]:
+            started.append(remote.remote(task, threads, __version__))
+            return functools.partial(_outcome, ray, started[-1])
+
+        try:
+            yield Workers(int(count) + 1, start)  # With one more, no machine waits while the next is prepared.
+        finally:
+            for result in started:
+                ray.cancel(result, force=True)
+
+
+def _ray_at(address: str) -> tuple[Any, tuple[str, int] | None]:
+    ray = import_extra("ray", "ray")
+    head = _head_of(address)
+    if address.startswith("ray://"):
+        import_extra("grpc", "ray")  # Only Ray's client needs it.
+    return ray, head
+
+
+def _do_task(task: Callable[[int], T], threads: int, version: str) -> T | Exception:
+    """Runs on a worker. Our errors are returned, since Ray would wrap and log a raised one."""
+    if version != __version__:
+        return InputError(f"A Ray worker has weightcast {__version__}, but this is {version}. Install the same on all.")
+    try:
+        return task(threads)
+    except WeightcastError as error:
+        return error
+
+
 def _batches(pieces: Mapping[int, Piece], cpus: int) -> list[list[int]]:
     sizes = [piece.size for piece in pieces.values()]
     length = max(1, min(TASK_BYTES // max(1, *sizes), len(sizes) // (TASKS_PER_CPU * cpus)))
@@ -64,23 +109,17 @@ def _batches(pieces: Mapping[int, Piece], cpus: int) -> list[list[int]]:
     return [indices[start : start + length] for start in range(0, len(indices), length)]
 
 
-def _write_batch(job: Sequence[Any], batch: Sequence[int], version: str) -> list[tuple[int, Receipt]] | Exception:
-    """Runs on a worker. Our errors are returned, since Ray would wrap and log a raised one."""
-    if version != __version__:
-        return InputError(f"A Ray worker has weightcast {__version__}, but this is {version}. Install the same on all.")
-    if (name := job[0].hex()) not in _shipped:
+def _write_batch(job: Any, batch: Sequence[int], threads: int) -> list[tuple[int, Receipt]]:
+    if (name := job.hex()) not in _shipped:
         _shipped.clear()
-        _shipped[name] = import_extra("ray", "ray").get(job[0])
+        _shipped[name] = import_extra("ray", "ray").get(job)
     pieces, sink = _shipped[name]
-    try:
-        return list(on_threads(THREADS_PER_TASK)({index: pieces[index] for index in batch}, sink))
-    except WeightcastError as error:
-        return error
+    return list(on_threads(threads)({index: pieces[index] for index in batch}, sink))
 
 
-def _receipts(ray: Any, result: Any) -> list[tuple[int, Receipt]]:
+def _outcome(ray: Any, result: Any) -> Any:
     try:
-        outcome: list[tuple[int, Receipt]] | Exception = ray.get(result)
+        outcome = ray.get(result)
     except ray.exceptions.RayError as error:
         raise StorageError(
             f"A Ray task failed for good ({type(getattr(error, 'cause', None) or error).__name__}). Check that every "

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from ..common.coded import UNCODED, Coded, code_of
 from ..common.errors import InputError
 from ..common.fields import Fields, count
+from ..common.texts import BUILTIN
 from ..storage.location import Location
 from .local_paths import RecordedPaths
 from .text import json_bytes, read_fields
@@ -62,9 +63,14 @@ class Job(Struct, frozen=True, omit_defaults=True):
     config: Input | None = None
 
     @property
+    def _text_path(self) -> str | None:
+        given = self.options.get(_PATH_OPTION)
+        return given if isinstance(given, str) and given != BUILTIN else None
+
+    @property
     def paths(self) -> list[str]:
         inputs = (self.source, self.lora, *self.more_loras, self.tokenizer, self.config)
-        paths = [*(each.path for each in inputs if each), self.options.get(_PATH_OPTION)]
+        paths = [*(each.path for each in inputs if each), self._text_path]
         return [path for path in paths if isinstance(path, str)]
 
     def with_paths(self, respell: Callable[[str], str]) -> Job:
@@ -74,8 +80,8 @@ class Job(Struct, frozen=True, omit_defaults=True):
             return given if given.path is None else replace(given, path=respell(given.path))
 
         options = dict(self.options)
-        if isinstance(options.get(_PATH_OPTION), str):
-            options[_PATH_OPTION] = respell(options[_PATH_OPTION])
+        if self._text_path:
+            options[_PATH_OPTION] = respell(self._text_path)
         return replace(
             self,
             options=options,
@@ -107,6 +113,8 @@ class Manifest(Struct, frozen=True, omit_defaults=True, kw_only=True):
     """That of each warning. Manifests from before there were codes have none."""
     labels: dict[str, str] = field(default_factory=dict)
     """The user's own facts."""
+    gptq_checksums: dict[str, str] = field(default_factory=dict)
+    """Of the values that GPTQ chose, by matrix: see `quantization/checksum.py`."""
     verification: Verified | None = None
     files: tuple[FileRecord, ...]
 

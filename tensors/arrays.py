@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..common.errors import import_extra
-from .dtypes import BF16, Array
+from .dtypes import BF16, F32, Array
 
 
 def namespace(array: Array) -> Any:
@@ -44,6 +44,12 @@ def beside(array: Array, values: Array) -> Array:
 
 def to_numpy(array: Any) -> Array:
     return array if isinstance(array, np.ndarray) else np.asarray(array.cpu().numpy())
+
+
+def widened(array: Any) -> Array:
+    """In fp32."""
+    result: Array = array.astype(F32, copy=False) if isinstance(array, np.ndarray) else array.float()
+    return result
 
 
 def zeros(shape: Sequence[int], like: Any) -> Array:

@@ -12,7 +12,7 @@ from .functions import rotate, sigmoid, soft_cap, softmax
 from .state import State
 from .weights import Weights
 
-_SCORES = 4 << 20
+SCORES_AT_ONCE = 4 << 20
 """How many attention scores are held at once."""
 
 
@@ -58,7 +58,7 @@ def attend(
     result = np.empty((count, attention.heads * values.shape[-1]), F32)
     grouped = queries.reshape(count, attention.kv_heads, group, -1).transpose(1, 2, 0, 3)
     keys, values = keys.transpose(1, 2, 0)[:, None], values.transpose(1, 0, 2)[:, None]
-    step = max(1, _SCORES // (attention.heads * len(positions)))
+    step = max(1, SCORES_AT_ONCE // (attention.heads * len(positions)))
     for start in range(0, count, step):
         rows = slice(start, start + step)
         scores = soft_cap(grouped[:, :, rows] @ keys * attention.score_scale, attention.soft_cap)

@@ -35,13 +35,19 @@ def run_embedding(config: Config, ids: list[int], positions: Array, weights: Wei
     return x, layer_inputs(embedding.layer_inputs, ids, x, weights) if embedding.layer_inputs else None
 
 
-def run_head(config: Config, x: Array, weights: Weights) -> Array:
-    """The logits of what leaves the last layer."""
+def head_input(config: Config, x: Array, weights: Weights) -> Array:
+    """What the lm_head multiplies, given what leaves the last layer."""
     if config.final_norm:
         x = weights.norm("final_norm", config.final_norm, x)
     if config.embedding.projected_from:
         x = weights.linear("project_out", x)
-    logits = weights.product("embed.weight" if config.head.tied else "head.weight", x, by_tokens=True)
+    return x
+
+
+def run_head(config: Config, x: Array, weights: Weights) -> Array:
+    """The logits of what leaves the last layer."""
+    matrix = "embed.weight" if config.head.tied else "head.weight"
+    logits = weights.product(matrix, head_input(config, x, weights), by_tokens=True)
     if config.head.bias:
         logits += weights.whole("head.bias")
     logits *= config.head.scale

@@ -3,63 +3,72 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from ...canonical.model import DecoderModel
 from ...canonical.parts.attention import Attention
+from ...quantization.statistics import HEAD
 from ...storage.stopping import worker_pool
+from ...tensors.arrays import to_device, to_numpy
 from ...tensors.dtypes import F32, Array
-from .embedding import check_tokens, run_embedding, run_head
+from .embedding import check_tokens, head_input, run_embedding, run_head
 from .layer import run_layer
 from .state import State
-from .weights import Hooks, Weights
+from .weights import EXACT, Arithmetic, Hooks, Weights
 
+_BLAS = ThreadpoolController()
 _HIDDEN, _LAYER_INPUTS = "hidden", "layer_inputs"
 
 
 class Layerwise:
-    def __init__(self, model: DecoderModel, sequences: Sequence[Sequence[int]], threads: int, hooks: Hooks) -> None:
-        self._model, self._sequences, self._threads, self._hooks = model, sequences, threads, hooks
+    def __init__(
+        self,
+        model: DecoderModel,
+        sequences: Sequence[Sequence[int]],
+        threads: int,
+        hooks: Hooks,
+        arithmetic: Arithmetic = EXACT,
+    ) -> None:
+        self._model, self._sequences, self._threads, self._arithmetic = model, sequences, threads, arithmetic
+        self.hooks = hooks
         self.spans = list(itertools.starmap(slice, itertools.pairwise([0, *itertools.accumulate(map(len, sequences))])))
         """The rows of each sequence."""
         self.arrays: dict[str, Array] = {}
         """All that the next layer needs, for the sequences end to end: also the keys and values that layers share."""
 
     def embed(self) -> None:
-        weights = Weights(self._model, self._hooks)
-        for ids, rows in zip(self._sequences, self.spans, strict=True):
-            check_tokens(self._model.config, list(ids), np.arange(len(ids)))
-            hidden, layer_inputs = run_embedding(self._model.config, list(ids), np.arange(len(ids)), weights)
+        def run(rows: slice, ids: list[int], weights: Weights) -> None:
+            check_tokens(self._model.config, ids, np.arange(len(ids)))
+            hidden, layer_inputs = run_embedding(self._model.config, ids, np.arange(len(ids)), weights)
             self._store(_HIDDEN, rows, hidden)
             if layer_inputs is not None:
                 self._store(_LAYER_INPUTS, rows, layer_inputs)
 
+        self._for_each_sequence(run)
+
     def run_layer(self, index: int, keeps: bool = False) -> None:
-        """With `keeps`, the layer's weights are read once and held in fp32. Otherwise each sequence streams them."""
-        config, weights = self._model.config, Weights(self._model, self._hooks, keeps)
+        """With `keeps`, the layer's weights are read once and held. Otherwise each sequence streams them."""
+        config = self._model.config
         is_shared = any(attention.kv_layer == index for attention in config.find_all(Attention))
 
-        def run(rows: slice) -> None:
-            state = State(self._hooks)
-            state.length = rows.stop - rows.start
+        def run(rows: slice, ids: list[int], weights: Weights) -> None:
+            state = State(self.hooks)
+            state.length = len(ids)
             state.positions = np.arange(state.length)
-            state.cache = {name: array[rows] for name, array in self.arrays.copy().items()}
+            state.cache = {name: self._load(name, rows) for name in list(self.arrays) if name.startswith("layers.")}
             if _LAYER_INPUTS in self.arrays:
-                state.layer_input = self.arrays[_LAYER_INPUTS][rows, index]
-            with np.errstate(all="ignore"):
-                hidden = run_layer(config.layers[index], f"layers.{index}", self.arrays[_HIDDEN][rows], weights, state)
+                state.layer_input = self._load(_LAYER_INPUTS, (rows, index))
+            hidden = run_layer(config.layers[index], f"layers.{index}", self._load(_HIDDEN, rows), weights, state)
             self._store(_HIDDEN, rows, hidden)
             for name, values in state.cache.items():
                 if is_shared and name.startswith(f"layers.{index}."):
                     self._store(name, rows, values)
 
-        # Sequences run side by side, since much of a layer is element-wise work that BLAS's threads would not share.
-        workers = min(self._threads, len(self.spans))
-        with threadpool_limits(self._threads // workers, "blas"), worker_pool(workers) as pool:
-            list(pool.map(run, self.spans))
+        self._for_each_sequence(run, keeps)
 
     def run(self) -> Layerwise:
         """Everything before the lm_head."""
@@ -68,12 +77,37 @@ class Layerwise:
             self.run_layer(index)
         return self
 
+    def reach_head(self) -> None:
+        """After the last layer: show the hook what the lm_head would multiply, without the cost of any logits."""
+
+        def run(rows: slice, ids: list[int], weights: Weights) -> None:
+            self.hooks.on_input(HEAD, head_input(self._model.config, self._load(_HIDDEN, rows), weights))
+
+        self._for_each_sequence(run)
+
     def logits(self, rows: slice) -> Array:
-        """Those of some tokens, once the last layer has run."""
-        with threadpool_limits(1, "blas"), worker_pool(self._threads) as pool, np.errstate(all="ignore"):
-            return run_head(
-                self._model.config, self.arrays[_HIDDEN][rows], Weights(self._model, self._hooks, pool=pool)
-            )
+        """After the last layer: those of some tokens."""
+        with self._weights() as weights, np.errstate(all="ignore"):
+            return run_head(self._model.config, self._load(_HIDDEN, rows), weights)
+
+    def _for_each_sequence(self, run: Callable[[slice, list[int], Weights], None], keeps: bool = False) -> None:
+        """They run side by side, and hand their products to one pool in blocks, so that even one keeps all busy."""
+
+        def quietly(rows: slice, ids: Sequence[int]) -> None:
+            with np.errstate(all="ignore"):
+                run(rows, list(ids), weights)
+
+        with self._weights(keeps) as weights, worker_pool(self._threads) as pool:
+            list(pool.map(quietly, self.spans, self._sequences))
+
+    @contextmanager
+    def _weights(self, keeps: bool = False) -> Iterator[Weights]:
+        with _BLAS.limit(limits=1, user_api="blas"), worker_pool(self._threads) as pool:
+            yield Weights(self._model, self.hooks, keeps, pool, self._arithmetic)
+
+    def _load(self, name: str, index: slice | tuple[slice, int]) -> Array:
+        return to_device(self.arrays[name][index], self._arithmetic.device)
 
     def _store(self, name: str, rows: slice, values: Array) -> None:
-        self.arrays.setdefault(name, np.empty((self.spans[-1].stop, *values.shape[1:]), F32))[rows] = values
+        shape = (self.spans[-1].stop, *values.shape[1:])
+        self.arrays.setdefault(name, np.empty(shape, F32))[rows] = to_numpy(values)

@@ -12,8 +12,12 @@ import numpy as np
 from ...canonical.model import DecoderModel
 from ...canonical.parts.norm import Norm
 from ...storage.stopping import check_stop
-from ...tensors.dtypes import F32, Array
+from ...tensors import bf16_products, kernels
+from ...tensors.arrays import namespace, to_device, widened
+from ...tensors.compose import from_array
+from ...tensors.dtypes import BF16, F16, F32, Array, DType
 from ...tensors.scratch import scratch
+from ...tensors.tensor import Tensor
 
 _BLOCK_BYTES = 4 << 20
 
@@ -26,12 +30,32 @@ class Hooks(NamedTuple):
     """For what enters the kv cache, by a name such as "layers.0.attn.k"."""
 
 
+class Arithmetic(NamedTuple):
+    """Where the forward pass runs, and how exactly."""
+
+    device: str | None = None
+    """torch's name for it. None means numpy."""
+    in_bf16: bool = False
+    """Whether numpy's products round both factors to bf16 first, as a GPU's do, to be twice as fast."""
+
+
+EXACT = Arithmetic()
+
+
 class Weights:
-    def __init__(self, model: DecoderModel, hooks: Hooks, keeps: bool = False, pool: Executor | None = None) -> None:
-        """With `keeps`, each tensor is read once and then held."""
+    def __init__(
+        self,
+        model: DecoderModel,
+        hooks: Hooks,
+        keeps: bool = False,
+        pool: Executor | None = None,
+        arithmetic: Arithmetic = EXACT,
+    ) -> None:
+        """With `keeps`, each tensor is read once and then held. A `pool` takes the blocks of a product."""
         self._model, self._hooks, self._keeps, self._pool = model, hooks, keeps, pool
+        self._device, self._in_bf16 = arithmetic
         self._reading = threading.Lock()
-        self._kept: dict[str, Array] = {}
+        self._kept: dict[tuple[str, DType], Array] = {}
 
     def linear(self, module: str, x: Array) -> Array:
         result = self.product(f"{module}.weight", x)
@@ -44,43 +68,70 @@ class Weights:
         runs = x.reshape(*x.shape[:-1], groups, -1)
         if norm.kind == "layer":
             runs = runs - runs.mean(axis=-1, keepdims=True)
-        x = (runs / np.sqrt(np.square(runs).mean(axis=-1, keepdims=True) + norm.eps)).reshape(x.shape)
+        x = (runs / namespace(x).sqrt((runs * runs).mean(axis=-1, keepdims=True) + norm.eps)).reshape(x.shape)
         if norm.gain:
             gain = self.whole(f"{module}.weight")
             x *= gain + 1 if norm.offset else gain
         if norm.bias:
             x += self.whole(f"{module}.bias")
-        return np.asarray(x)
+        return x
 
     def product(self, name: str, x: Array, by_tokens: bool = False) -> Array:
-        """x @ weight.T, streamed as its transpose so that each block of the weight fills whole rows.
-
-        With `by_tokens`, each token's results lie together in memory instead.
-        """
+        """x @ weight.T. With `by_tokens`, each token's results are sure to lie together in memory."""
         check_stop()
         x = self._hooks.on_input(name, x)
-        if self._keeps:
-            return x @ self.whole(name).T
+        if self._device or (self._keeps and not self._pool):
+            direct: Array = x @ self.whole(name).T
+            return direct
         weight = self._model[name]
+        if self._keeps:
+            weight = from_array(self._read(name, weight.dtype))
+        if self._in_bf16 and weight.columns % 2 == 0:
+            return self._bf16_product(weight, x)
+        # It is computed as its transpose, so that each block of the weight fills whole rows.
         columns, result = np.ascontiguousarray(x.T), np.empty((weight.rows, len(x)), F32, "F" if by_tokens else "C")
-        step = max(1, _BLOCK_BYTES // (weight.columns * F32.itemsize))
-
-        def multiply(row: int) -> None:
-            out = result[row : row + step]
-            with scratch((len(out), weight.columns), F32) as block, np.errstate(all="ignore"):
-                weight.read_into(block, row)
-                np.matmul(block, columns, out=out)
-
-        list((self._pool.map if self._pool and weight.rows > step else map)(multiply, range(0, weight.rows, step)))
+        self._by_blocks(weight, F32, len(x), lambda rows, block: np.matmul(block, columns, out=result[rows]))
         return result.T
 
+    def _bf16_product(self, weight: Tensor, x: Array) -> Array:
+        packed, result = bf16_products.packed(x), np.empty((len(x), weight.rows), F32)
+
+        def multiply(rows: slice, block: Array) -> None:
+            with scratch((len(block), len(x)), F32) as sums:
+                sums.fill(0)
+                bf16_products.add_product(sums, block, packed)
+                kernels.transpose(sums, result[:, rows])
+
+        self._by_blocks(weight, BF16, len(x), multiply)
+        return result
+
+    def _by_blocks(self, weight: Tensor, dtype: DType, tokens: int, use: Callable[[slice, Array], object]) -> None:
+        step = max(1, _BLOCK_BYTES // (max(weight.columns, 4 * tokens) * F32.itemsize))
+
+        def read_and_use(top: int) -> None:
+            rows = slice(top, min(top + step, weight.rows))
+            with scratch((rows.stop - top, weight.columns), dtype) as block, np.errstate(all="ignore"):
+                weight.read_into(block, top)
+                use(rows, block)
+
+        self.for_each(read_and_use, range(0, weight.rows, step))
+
+    def for_each(self, action: Callable[[int], None], starts: range) -> None:
+        """Side by side, if there is a pool."""
+        list((self._pool.map if self._pool and len(starts) > 1 else map)(action, starts))
+
     def rows(self, name: str, indices: Sequence[int]) -> Array:
-        return self._model[name].take(indices).numpy(F32)
+        return to_device(self._model[name].take(indices).numpy(F32), self._device)
 
     def whole(self, name: str) -> Array:
+        """A device gets it in its own dtype, since it widens faster than it is sent."""
+        dtype = self._model[name].dtype
+        return widened(self._read(name, dtype if self._device and dtype in (F16, BF16) else F32))
+
+    def _read(self, name: str, dtype: DType) -> Array:
         if not self._keeps:
-            return self._model[name].numpy(F32)
+            return to_device(self._model[name].numpy(dtype), self._device)
         with self._reading:
-            if name not in self._kept:
-                self._kept[name] = self._model[name].numpy(F32)
-        return self._kept[name]
+            if (name, dtype) not in self._kept:
+                self._kept[name, dtype] = to_device(self._model[name].numpy(dtype), self._device)
+            return self._kept[name, dtype]

@@ -12,7 +12,7 @@ from support.any_class import tiny_of
 from support.cli import run
 from support.models import CORPUS, tiny
 from support.sources import files_of, payload
-from weightcast.calibration.checkpoints import Checkpoints, Reached
+from weightcast.calibration.cache import Folder, Saved
 from weightcast.common import limits
 
 TEXTS = [CORPUS, 'Größe, "quoted"\nand a second line.', "The last one."]
@@ -158,17 +158,18 @@ def test_a_text_that_could_never_be_scored_is_refused_at_once(tmp_path):
 
 def test_a_damaged_calibration_cache_is_never_used(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    folder = tmp_path / "weightcast" / "calibration"
-    (folder / "tmp-of-a-killed-job").mkdir(parents=True)
-    (folder / "key.partial").write_bytes(b"half")
-    checkpoints, states = Checkpoints("key"), np.arange(9000, dtype=np.float32).reshape(9, 1000)
-    checkpoints.save(Reached(1, {"a": 2.0}, {"states": states}))
-    assert os.listdir(folder) == ["key.npz"] and checkpoints.load().layers == 1
-    whole, chance = (folder / "key.npz").read_bytes(), random.Random(0)
+    root = tmp_path / "weightcast" / "calibration"
+    (root / "of-a-job-long-dead").mkdir(parents=True)
+    os.utime(root / "of-a-job-long-dead", (0, 0))
+    cache, states = Folder("key"), np.arange(9000, dtype=np.float32).reshape(9, 1000)
+    cache.save("a", Saved({"a": 2.0}, {"states": states}))
+    assert os.listdir(root) == ["key"] and cache.load("a").header == {"a": 2.0}
+    file = root / "key" / "a.npz"
+    whole, chance = file.read_bytes(), random.Random(0)
     damaged = [b"", whole[:500], whole.replace(b"(9, 1000)", b"(1, 1000)"), whole.replace(b"(9, 1000)", b"((9, 100)")]
     for at in (*range(700), *range(len(whole) - 200, len(whole))):
         damaged.append(whole[:at] + chance.randbytes(1) + whole[at + 1 :])
     for data in damaged:
-        (folder / "key.npz").write_bytes(data)
-        found = checkpoints.load()
-        assert found is None or (found[:2] == (1, {"a": 2.0}) and np.array_equal(found.arrays["states"], states))
+        file.write_bytes(data)
+        found = cache.load("a")
+        assert found is None or (found.header == {"a": 2.0} and np.array_equal(found.arrays["states"], states))

@@ -1,0 +1,90 @@
+"""How much memory calibration takes, and so how much of it may run at once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..canonical.config import Config
+from ..canonical.parts.attention import Attention
+from ..engines.forward.attention import SCORES_AT_ONCE
+from ..tensors.dtypes import F32
+from .deferred import Deferred
+from .hessians import TOKENS_AT_ONCE
+
+_KEEP_BYTES = 1 << 30
+"""A layer's weights are read once if they take no more. Otherwise each sequence streams them."""
+_SIDE_BY_SIDE_BYTES = 1 << 30
+"""More is taken only by a Hessian that needs it alone."""
+_LIBRARY_BYTES = 48 << 20
+"""BLAS's buffers, and what is imported later."""
+_ACTIVATIONS = 6
+"""An op holds at most so many arrays as wide as its widest matrix."""
+_BYTES_PER_WEIGHT = 28
+"""While its rows are being rounded."""
+
+
+@dataclass(frozen=True)
+class Budget:
+    threads: int
+    device: str | None
+    weights: int
+    """The bytes for holding a layer's weights."""
+    hessians: int
+
+
+def hessian_bytes(columns: int) -> int:
+    """The Hessian, its factor, and the strips and inputs that are at work on them."""
+    return columns * (6 * columns + 8 * TOKENS_AT_ONCE + 8192)
+
+
+def strip_rows(columns: int, device: str | None) -> int:
+    """Enough that products outweigh the Python between them."""
+    if device:
+        return max(1024, (1 << 25) // columns)
+    return max(256, (1 << 19) // columns)
+
+
+class Needs:
+    def __init__(
+        self, config: Config, sequences: Sequence[Sequence[int]], matrices: Sequence[Deferred], device: str | None
+    ) -> None:
+        self._device = device
+        widths = {matrix.linear.weight.columns for matrix in matrices}
+        self._hessian = max(map(hessian_bytes, widths), default=0)
+        rounding = max((_strip_size(each, device) for each in matrices), default=0)
+        running = max(map(len, sequences)) * _widest(config) * _ACTIVATIONS + 3 * SCORES_AT_ONCE
+        self._per_thread = max(running * F32.itemsize, rounding * _BYTES_PER_WEIGHT) + (16 << 20)
+        self._fixed = sum(map(len, sequences)) * _carried(config) * F32.itemsize + _LIBRARY_BYTES
+        if device:  # Which has the Hessians and the activations.
+            self._hessian = max(widths, default=0) * 4 * TOKENS_AT_ONCE
+
+    @property
+    def least(self) -> int:
+        return self._fixed + self._hessian + self._per_thread
+
+    def budget(self, room: int | None, threads: int) -> Budget:
+        """Threads come first. A layer's weights are let go before its Hessians are made, so they share the rest."""
+        spare = math.inf if room is None else max(0, room - self.least)
+        more_threads = int(min(threads - 1, spare / self._per_thread))
+        rest = self._hessian + spare - more_threads * self._per_thread
+        return Budget(1 + more_threads, self._device, int(min(rest, _KEEP_BYTES)), int(min(rest, _SIDE_BY_SIDE_BYTES)))
+
+
+def _strip_size(matrix: Deferred, device: str | None) -> int:
+    weight = matrix.linear.weight
+    return min(weight.rows // len(matrix.linear.distinct_inputs), strip_rows(weight.columns, device)) * weight.columns
+
+
+def _widest(config: Config) -> int:
+    return max(max(spec.shape) for layer, specs in config.tensor_groups if layer is not None for spec in specs)
+
+
+def _carried(config: Config) -> int:
+    """The values that each token takes from layer to layer."""
+    width = config.hidden_size
+    if config.embedding.layer_inputs:
+        width += len(config.layers) * config.embedding.layer_inputs.width
+    shared = {each.kv_layer: each for each in config.find_all(Attention) if each.kv_layer is not None}
+    return width + sum(2 * each.kv_heads * each.head_dim for each in shared.values())

@@ -1,0 +1,109 @@
+"""GPTQ for the matrices of one layer. It needs only the layer's inputs, so another machine can do it."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from threadpoolctl import threadpool_limits
+
+from ..common.arithmetic import ceil_div
+from ..common.errors import StorageError
+from ..quantization.algorithms import gptq
+from ..storage.local import LocalFile
+from ..storage.stopping import worker_pool
+from ..tensors.dtypes import Array
+from .cache import ELSEWHERE
+from .deferred import Deferred
+from .hessians import Chunk, hessian_of
+from .memory import Budget, hessian_bytes, strip_rows
+
+
+class _Input(NamedTuple):
+    """All the rows that meet it share one factored Hessian."""
+
+    columns: int
+    group: int
+    chunks: tuple[Chunk, ...]
+    column_order: tuple[int, ...]
+    """Empty for the canonical one."""
+
+
+class _Rows(NamedTuple):
+    matrix: Deferred
+    rows: range
+
+
+@dataclass(frozen=True)
+class LayerRounding:
+    matrices: Sequence[Deferred]
+    inputs: Path
+    chunks: Mapping[str, Sequence[Chunk]]
+    """Where in `inputs` those of each canonical matrix are."""
+    budget: Budget
+
+    def __call__(self, threads: int) -> None:
+        """Write each matrix's file."""
+        if not self.inputs.is_file():
+            raise StorageError(f"A worker cannot see {self.inputs.parent}. {ELSEWHERE} that all machines share.")
+        threads, by_input = min(threads, self.budget.threads), self._by_input()
+        with worker_pool(threads) as pool, worker_pool(threads) as factoring:
+            for batch in self._batches(sorted(by_input), threads):
+                self._round({each: by_input[each] for each in batch}, threads, pool, factoring)
+            list(pool.map(Deferred.seal, self.matrices))
+
+    def _by_input(self) -> dict[_Input, list[_Rows]]:
+        by_input = defaultdict(list)
+        for matrix in self.matrices:
+            weight, names = matrix.linear.weight, matrix.linear.distinct_inputs
+            height, order = weight.rows // len(names), matrix.linear.column_order
+            column_order = () if order is None else tuple(order.tolist())
+            for top, name in zip(range(0, weight.rows, height), names, strict=True):
+                chunks = tuple(sorted(self.chunks.get(name, ())))
+                shared = _Input(weight.columns, gptq.group_of(matrix.encoder.grid), chunks, column_order)
+                by_input[shared].append(_Rows(matrix, range(top, top + height)))
+        return by_input
+
+    def _batches(self, inputs: Sequence[_Input], threads: int) -> Iterator[list[_Input]]:
+        """Hessians of one size are factored side by side, as far as they fit."""
+        for columns, alike in itertools.groupby(inputs, lambda each: each.columns):
+            count = max(1, min(threads, self.budget.hessians // hessian_bytes(columns)))
+            while batch := list(itertools.islice(alike, count)):
+                yield batch
+
+    def _round(self, batch: Mapping[_Input, list[_Rows]], threads: int, pool: Executor, factoring: Executor) -> None:
+        with threadpool_limits(1, "blas"):
+            hessians = [self._hessian(each, pool) for each in batch]
+        tokens = [sum(chunk.tokens for chunk in each.chunks) for each in batch]
+        grids = [users[0].matrix.encoder.grid for users in batch.values()]
+        with threadpool_limits(threads // len(batch), "blas"):
+            factors = list(factoring.map(gptq.factor, hessians, tokens, grids))
+        del hessians
+        strips = [
+            functools.partial(_round_rows, matrix, strip, factored)
+            for users, factored in zip(batch.values(), factors, strict=True)
+            for matrix, rows in users
+            for strip in _strips(rows, strip_rows(matrix.linear.weight.columns, self.budget.device))
+        ]
+        with threadpool_limits(1, "blas"):
+            list(pool.map(lambda round_strip: round_strip(), strips))
+
+    def _hessian(self, of: _Input, pool: Executor) -> Array:
+        file = LocalFile(self.inputs)
+        return hessian_of(file, of.chunks, of.columns, of.column_order, self.budget.device, pool)
+
+
+def _strips(rows: range, most: int) -> list[range]:
+    """Of about one size, which does not depend on the threads."""
+    step = ceil_div(len(rows), ceil_div(len(rows), most))
+    return [rows[start : start + step] for start in range(0, len(rows), step)]
+
+
+def _round_rows(matrix: Deferred, rows: range, factored: gptq.Factored) -> None:
+    matrix.write(rows.start, gptq.round_rows(matrix.encoder, rows, factored))
