@@ -81,7 +81,7 @@ def _plan(model: DecoderModel, options: GgufOptions, name: str) -> Plan:
         "general.quantization_version": 2,
         **{f"{architecture.name}.{key}": value for key, value in statement.keys.items()},
         **text.keys,
-        **about_keys(card_of(model), stem, text.keys.get("general.name")),
+        **about_keys(card_of(model, text.caveats), stem, text.keys.get("general.name")),
     }
     tables = {table: from_array(values) for table, values in statement.tables.items()}
     if stored.unquantized:

@@ -13,6 +13,7 @@ import yaml
 
 from ...canonical.card import Card
 from ...canonical.model import Model
+from ...common.coded import Coded
 from ...common.errors import InputError
 from .folder import files_below, visible_names
 from .kinds import is_licence
@@ -24,8 +25,16 @@ _ON_THE_HUB = re.compile(r"hf://([^/@]+/[^/@]+|[^/@]+)")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
-def card_of(model: Model) -> Card:
+def card_of(model: Model, warnings: list[str]) -> Card:
     """The model's own card, completed from its README.md, its licence and its address on the hub."""
+    try:
+        return _completed(model)
+    except InputError as error:  # As for a file that an offline cache lacks. The model is whole without it.
+        warnings.append(Coded("card-unread", f"The export is without the model's licence and base models. {error}"))
+        return _completed(replace(model, folder=None))
+
+
+def _completed(model: Model) -> Card:
     own, stated = model.card, _front_matter(model)
     name = own.name or _first(stated.get("model_name"))
     bases = own.base_models or tuple(_texts(stated.get("base_model")))
@@ -43,7 +52,7 @@ def card_of(model: Model) -> Card:
     if not card.licence_link.startswith(("http://", "https://")):  # It names a file that stays behind.
         card = replace(card, licence_link="")
     if not (card.licence or card.licence_name) and (texts := licence_texts(model)):
-        card = replace(card, licence_name=texts[0].strip("#\n\t ").partition("\n")[0][:200])
+        card = replace(card, licence_name=texts[0].strip("#\n\t ").partition("\n")[0][:200].rstrip())
     return card
 
 

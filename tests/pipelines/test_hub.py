@@ -229,6 +229,16 @@ def test_an_uncached_file_is_not_an_absent_one(hub, small, tmp_path, monkeypatch
     assert report.warning_codes == ("hub-partial-cache",) and "chat_template.jinja" in report.warnings[0]
 
 
+def test_a_gguf_file_names_its_repository_and_needs_no_card_offline(hub, small, monkeypatch):
+    hub.commit(files_of(small) | {"README.md": b"---\nlicense: mit\n---\n"})
+    export()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert weightcast.export(REPO, "offline.gguf", "gguf").warning_codes == ("card-unread",)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    card = weightcast.load(weightcast.export(REPO, "m.gguf", "gguf").output).card
+    assert (card.name, card.base_models, card.licence) == (REPO.partition("/")[2], (REPO,), "mit")
+
+
 def forget_listings(tmp_path):
     """Leave the cache as another program does."""
     for name in ("weightcast", "trees"):

@@ -125,7 +125,7 @@ def _caveats(architecture: str, tokenizer: Tokenizer) -> Iterator[str]:
 
 def _licences(model: DecoderModel) -> list[str]:
     """The texts. Without any, what the model's card or a label calls the licence."""
-    card = card_of(model)
+    card = card_of(model, [])  # The file's own keys have had its warning.
     names = (card.labels.get("license", card.licence), card.licence_name, card.licence_link)
     return licence_texts(model) or ["\n".join(filter(None, names))]
 
