@@ -7,16 +7,9 @@ from dataclasses import dataclass
 
 from ...quantization.schemes import offered_by
 from ...runtime_formats.quantized.form import FLOATS
-from .table import ENGINES, KINDS, LIMITS, QUANTISED, ROWS, RUN, Row
+from .table import ENGINES, GENERATIONS, KINDS, LIMITS, QUANTISED, ROWS, RUN, Row
 
 _ROWS = {(row.engine, scheme): row for row in ROWS for scheme in row.schemes}
-_GENERATIONS = {
-    "ampere": "Ampere (A100, A10)",
-    "ada": "Ada (L4, L40S, RTX 40)",
-    "hopper": "Hopper (H100, H200)",
-    "blackwell": "Blackwell (B200, B300)",
-    "rtx-blackwell": "RTX Blackwell (RTX 50, RTX PRO 6000)",
-}
 
 
 @dataclass(frozen=True)
@@ -90,7 +83,7 @@ def gpu_notes(found: Cell) -> Iterator[str]:
     """On which generations of GPU TensorRT-LLM runs a quantised cell."""
     if not found.row.gpus:
         return
-    note = f"TensorRT-LLM runs {found.scheme} on these GPUs: {in_words([_GENERATIONS[g] for g in found.row.gpus])}."
+    note = f"TensorRT-LLM runs {found.scheme} on these GPUs: {in_words([GENERATIONS[g] for g in found.row.gpus])}."
     if "blackwell" not in found.row.gpus:
         note += " B200 and B300 refuse it: for those, use --quant fp8-static or --quant nvfp4."
     yield note

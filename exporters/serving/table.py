@@ -45,6 +45,14 @@ KINDS = {
 }
 """A model may be of several kinds, and is dense only if it is of no other."""
 
+GENERATIONS = {
+    "ampere": "Ampere (A100, A10)",
+    "ada": "Ada (L4, L40S, RTX 40)",
+    "hopper": "Hopper (H100, H200)",
+    "blackwell": "Blackwell (B200, B300)",
+    "rtx-blackwell": "RTX Blackwell (RTX 50, RTX PRO 6000)",
+}
+
 
 class Row(NamedTuple):
     engine: str
