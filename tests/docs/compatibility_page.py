@@ -65,7 +65,7 @@ def entry(found, usual_layouts, notes):
 
 def gpus():
     routes = {"trtllm": "folder", "trtllm-build": "engine"}
-    yield "By its support matrix and its builder. A *folder* is from `export hf`, and an *engine* from `export trtllm`.\n"
+    yield "By its support matrix and builder. A *folder* is from `export hf`, and an *engine* from `export trtllm`.\n"
     yield row(["Scheme", *GENERATIONS.values()])
     yield row(["---"] * (1 + len(GENERATIONS)))
     for scheme in dict.fromkeys([*schemes_for("trtllm"), *schemes_for("trtllm-build")]):

@@ -9,6 +9,7 @@ RECIPES = {
     "block": ["FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG"],
     "nvfp4": ["NVFP4_DEFAULT_CFG"],
     "mixed": ["NVFP4_DEFAULT_CFG"],  # with attention in FP8
+    "awq": ["INT4_AWQ_CFG"],
 }
 
 
@@ -60,6 +61,9 @@ def _export(source, recipe, text):
     linears = {f"{name}.weight": module for name, module in model.named_modules() if name.endswith("_proj")}
     if recipe not in ("nvfp4", "mixed"):
         simulated = {name: each.weight_quantizer(each.weight).detach().contiguous() for name, each in linears.items()}
+    if recipe == "awq":  # The export folds the factors of fused matrices into a norm, and rounds those anew.
+        unfused = [name for name in linears if name.endswith(("o_proj.weight", "down_proj.weight"))]
+        simulated = {name: simulated[name] * linears[name].input_quantizer.pre_quant_scale for name in unfused}
     export.export_hf_checkpoint(model, export_dir=recipe)
     if recipe in ("nvfp4", "mixed"):  # Its simulation of NVFP4 needs a GPU.
         simulated = {name: _dequantized(module) for name, module in linears.items()}

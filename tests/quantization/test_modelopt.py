@@ -20,7 +20,9 @@ def settings(folder):
 
 def test_nvfp4s_codes_scales_and_declarations_are_modelopts(tmp_path):
     theirs = modelopt_folder("nvfp4")
-    report = weightcast.export(modelopt_source().path, tmp_path, "hf", dtype="fp32", **options_for("nvfp4"))
+    report = weightcast.export(
+        modelopt_source().path, tmp_path, "hf", dtype="fp32", rounding="nearest", **options_for("nvfp4")
+    )
     assert report.usage[0].startswith("trtllm-serve")
     assert settings(tmp_path) == settings(theirs)
     written, expected = tensors_in(tmp_path), tensors_in(theirs)
@@ -58,7 +60,30 @@ def test_blocks_are_modelopts(tmp_path):
     assert_same_bits(written, {name: t[:, 0, :, 0].contiguous() if t.ndim == 4 else t for name, t in expected.items()})
 
 
-@pytest.mark.parametrize("recipe", ["nvfp4", "mixed"])
+def test_int4_has_modelopts_tensors_and_declaration(tmp_path):
+    """TensorRT-LLM reads neither more nor less. Ours has AWQ's factors, all 1, for the fused matrices too."""
+    theirs = modelopt_folder("awq")
+    weightcast.export(modelopt_source().path, tmp_path, "hf", quant="int4-group", engine="trtllm")
+    assert settings(tmp_path)[0] == settings(theirs)[0]
+    written = tensors_in(tmp_path)
+    for name, tensor in tensors_in(theirs).items():
+        assert (written[name].shape, written[name].dtype == torch.uint8) == (tensor.shape, tensor.dtype == torch.uint8)
+
+
+def test_rows_for_tensorrt_llm_are_modelopts(tmp_path):
+    theirs = modelopt_folder("channel")
+    weightcast.export(modelopt_source().path, tmp_path, "hf", quant="fp8", engine="trtllm")
+    assert settings(tmp_path)[0] == settings(theirs)[0]
+    assert {n: t.shape for n, t in tensors_in(tmp_path).items()} == {n: t.shape for n, t in tensors_in(theirs).items()}
+
+
+def test_awqs_factors_cannot_move_to_another_layout(tmp_path):
+    with pytest.raises(weightcast.UnsupportedError, match=r"AWQ's factors for the input of model.layers.0.*none"):
+        weightcast.export(modelopt_folder("awq"), tmp_path, "hf", engine="vllm")
+    weightcast.export(modelopt_folder("awq"), tmp_path, "hf", engine="vllm", quant="none", verify=True)
+
+
+@pytest.mark.parametrize("recipe", ["nvfp4", "mixed", "awq"])
 def test_it_is_kept_by_default_and_read_as_modelopt_reads_it(recipe, tmp_path):
     source = modelopt_folder(recipe)
     report = weightcast.export(source, tmp_path / "kept", "hf", verify=True)

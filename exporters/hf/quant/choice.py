@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -10,7 +11,7 @@ from ....canonical.model import DecoderModel, Model
 from ....common.errors import UnsupportedError, listing
 from ....common.fields import Fields
 from ....families.naming import Slot
-from ....quantization.conversion import simplified
+from ....quantization.conversion import convert, simplified
 from ....quantization.grid import Grid
 from ....quantization.quantized_tensor import QuantizedTensor, quantized_under
 from ....quantization.views import as_quantized, comes_from_codes, is_off_its_grid
@@ -79,7 +80,7 @@ def _has_layers_for_codes(model: Model) -> bool:
 
 
 def kept_weights(tensors: Mapping[str, Tensor], slots: Mapping[str, Slot] | None) -> dict[str, QuantizedTensor]:
-    """The codes and scales of each weight, for a source in another layout. A folder has one scheme for all."""
+    """The codes and scales of each weight, for a source in another layout. A folder has one scheme and one group."""
     kept: dict[str, QuantizedTensor] = {}
     for name, weight, *_ in find_linears(tensors, slots):
         joined = as_quantized(weight)
@@ -89,13 +90,16 @@ def kept_weights(tensors: Mapping[str, Tensor], slots: Mapping[str, Slot] | None
         if any((factors.numpy(F32) != 1).any() for factors in found.input_factors):
             raise UnsupportedError(f"AWQ's factors for the input of {name} have no place in this folder. {INSTEAD}")
         kept[name] = replace(found, input_factors=())
-    kinds = {(each.scheme, each.grid.codes, each.group if each.scales.columns > 1 else 0) for each in kept.values()}
+    kinds = {(each.scheme, each.grid.codes) for each in kept.values()}
     lost = [name for name, tensor in tensors.items() if name not in kept and comes_from_codes([tensor])]
     if lost or len(kinds) != 1:
         raise UnsupportedError(
             f"A Hugging Face folder has no layer for the codes of {listing(lost, 2) or 'this source'}. {INSTEAD}"
         )
-    return kept
+    if not next(iter(kept.values())).grid.codes.is_integer:
+        return kept
+    group = math.gcd(*(each.group for each in kept.values()))
+    return {name: convert(each, replace(each.grid, rows=1, columns=group)) or each for name, each in kept.items()}
 
 
 def scheme_name(weight: QuantizedTensor) -> str:

@@ -63,5 +63,4 @@ def _shapes(model: Model) -> Counter[Shape]:
     slots = reading.slots.values() if reading else ()
     if any(slot.is_transposed and slot.specs[0].expert is None for slot in slots):
         return Counter()
-    specs = (spec for _, group in model.config.tensor_groups for spec in group if spec.is_layer_matrix)
-    return Counter((spec.shape[0], spec.shape[1]) for spec in specs)
+    return Counter((spec.shape[0], spec.shape[1]) for spec in model.config.tensors() if spec.is_layer_matrix)

@@ -1,0 +1,143 @@
+"""`export hf --for ENGINE`: what it writes, prints and refuses, and what an export does without it."""
+
+import shutil
+
+import pytest
+import torch
+
+import weightcast
+from support.cli import run
+from support.folders import edit_json, edit_tensors
+from support.kinds import CASES, model_of
+from support.models import tiny
+from support.quantized import config_of, options_for, tensors_in
+from weightcast.quantization.schemes import offered_by
+
+ENGINES = ("trtllm", "vllm", "sglang", "transformers")
+PROGRAMS = {"trtllm": "trtllm-serve", "vllm": "vllm serve", "sglang": "sglang.launch_server"}
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_the_flag_the_keywords_and_the_recipe_key_are_one_option(engine, tmp_path):
+    source = model_of("llama").path
+    result = run("export", "hf", source, tmp_path / "my model", "--for", engine, "--quant", "int4-group")
+    assert PROGRAMS.get(engine, "transformers.pipeline") in result.out and f"'{tmp_path}/my model'" in result.out
+    recipe = tmp_path / "recipe.toml"
+    recipe.write_text(
+        f"source = '{source}'\n[[export]]\ntarget = 'hf'\nout = 'my model'\nquant = 'int4-group'\nfor = '{engine}'"
+    )
+    assert "up to date" in run("apply", recipe).out
+    for keyword in ("engine", "for"):
+        options = {keyword: engine, "quant": "int4-group"}
+        assert (
+            weightcast.export(source, tmp_path / "my model", "hf", skip_unchanged=True, **options).status == "skipped"
+        )
+
+
+def test_a_wrong_engine_is_refused_in_the_callers_words(tmp_path):
+    assert "--for must be one of trtllm, vllm" in run("export", "hf", tiny().path, tmp_path, "--for", "ollama").err
+    with pytest.raises(weightcast.InputError, match="engine= must be one of trtllm"):
+        weightcast.export(tiny().path, tmp_path, "hf", engine="ollama")
+    with pytest.raises(weightcast.InputError, match="Give only one"):
+        weightcast.export(tiny().path, tmp_path, "hf", engine="vllm", **{"for": "trtllm"})
+
+
+@pytest.mark.parametrize("case", [*CASES.values(), "gpt2"])
+def test_inspect_lists_just_the_schemes_that_an_export_takes(case, tmp_path):
+    source = tiny(case).path if case == "gpt2" else model_of(case).path
+    listed = weightcast.inspect(source).engines
+    for engine in ENGINES:
+        taken = []
+        for scheme in ("none", *offered_by("hf")):
+            try:
+                weightcast.export(source, tmp_path, "hf", engine=engine, dry_run=True, **options_for(scheme))
+            except weightcast.UnsupportedError:
+                continue
+            taken.append(scheme)
+        assert listed[engine] == tuple(taken), engine
+
+
+def test_a_class_that_tensorrt_llm_lacks_is_refused_and_never_given_its_command(tmp_path):
+    command = ("export", "hf", model_of("olmo2").path, tmp_path / "out")
+    refused = run(*command, "--for", "trtllm")
+    assert refused.code == 2 and "does not list Olmo2ForCausalLM. Use --for vllm" in refused.err
+    report = weightcast.export(model_of("olmo2").path, tmp_path / "out", "hf", **options_for("nvfp4"))
+    assert report.usage[0].startswith("vllm serve")
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("engine", ["trtllm", "vllm"])
+def test_int4_takes_the_largest_group_that_fits_and_scales_in_the_folders_dtype(engine, dtype, tmp_path):
+    source = tiny(dtype=dtype, hidden_size=192, intermediate_size=256, head_dim=64).path
+    weightcast.export(source, tmp_path, "hf", quant="int4-group", engine=engine, verify=True)
+    scales = tensors_in(tmp_path)["model.layers.0.mlp.down_proj.weight_scale"]
+    assert scales.shape == (192, 4) and scales.dtype == getattr(torch, config_of(tmp_path)["dtype"]) != torch.float32
+
+
+def test_groups_of_32_are_not_for_tensorrt_llm(tmp_path):
+    command = ("export", "hf", tiny(dtype="bfloat16", hidden_size=96, intermediate_size=160).path, tmp_path / "out")
+    refused = run(*command, "--quant", "int4-group", "--for", "trtllm")
+    assert refused.code == 2 and "whole blocks of [64, 64]" in refused.err and "Use --quant fp8." in refused.err
+    assert run(*command, "--quant", "fp8", "--for", "trtllm").code == 0
+    assert run(*command, "--quant", "int4-group", "--force").code == 0
+    assert config_of(tmp_path / "out")["quantization_config"]["config_groups"]["group_0"]["weights"]["group_size"] == 32
+
+
+def test_a_dtype_without_kernels_is_refused_for_the_engine_that_was_named(tmp_path):
+    command = ("export", "hf", model_of("llama").path, tmp_path / "out", "--quant", "int4-group", "--for", "trtllm")
+    assert "does not compute int4-group in fp32. Use --dtype bf16" in run(*command, "--dtype", "fp32").err
+    assert run(*command, "--dtype", "bf16").code == 0
+
+
+@pytest.mark.parametrize("case", ["granitemoe", "granite4-hybrid", "gemma4-moe"])
+def test_stacks_become_modules_for_the_engines_that_load_those(case, tmp_path):
+    source = tiny(case, dtype="bfloat16").path if case == "granite4-hybrid" else model_of(case).path
+    command = ("export", "hf", source, tmp_path / "out", "--quant", "fp8")
+    refused = run(*command)
+    assert refused.code == 2 and "add --for vllm or --for sglang" in refused.err
+    assert run(*command, "--for", "vllm", "--verify").code == 0
+    assert any(name.endswith(".experts.1.up_proj.weight_scale") for name in tensors_in(tmp_path / "out"))
+    weightcast.export(tmp_path / "out", tmp_path / "floats", "hf", quant="none", verify=True)
+    assert tensors_in(tmp_path / "floats").keys() == tensors_in(source).keys()
+
+
+def test_gpt_oss_gets_its_own_blocks_for_every_engine(tmp_path):
+    command = ("export", "hf", model_of("gpt-oss").path, tmp_path / "out", "--quant", "mxfp4")
+    assert "every layer or in none" in run(*command, "--quant-exclude", "model.layers.0").err
+    assert "This folder is for TensorRT-LLM, vLLM, SGLang and transformers." in run(*command, "--verify").err
+    coded = {name.rpartition(".")[2] for name, t in tensors_in(tmp_path / "out").items() if t.dtype == torch.uint8}
+    assert coded == {f"{name}_proj_{part}" for name in ("gate_up", "down") for part in ("blocks", "scales")}
+
+
+def test_transformers_is_not_named_for_experts_in_floats_beside_4_bits(tmp_path):
+    options = {"quant": "int4-group", "quant_exclude": "model.layers.0"}
+    report = weightcast.export(model_of("mixtral").path, tmp_path, "hf", dry_run=True, **options)
+    assert "This folder is for vLLM and SGLang." in report.notes and report.usage[0].startswith("vllm serve")
+
+
+PARAMETERS = {
+    "model.layers.0.mlp.output_scale": torch.full((1,), 0.5),
+    "model.layers.0.mlp.down_proj.output_scale": torch.linspace(1, 2, 256),
+    "model.layers.0.self_attn.q_scale": torch.linspace(1, 2, 128),
+    "model.layers.1.self_attn.k_scale": torch.full((1,), 3.0),
+}
+
+
+@pytest.mark.parametrize("quant", ["none", "fp8", "int4-group"])
+def test_by_name_a_parameter_that_is_only_named_like_a_scale_stays(quant, tmp_path):
+    source = shutil.copytree(model_of("llama").path, tmp_path / "source")
+    edit_json(source / "config.json", model_type="new_model")
+    edit_tensors(source / "model.safetensors", lambda tensors: tensors.update(PARAMETERS))
+    report = weightcast.export(source, tmp_path / "out", "hf", quant=quant, verify=True)
+    assert "run-time-scales-left-out" not in report.warning_codes
+    weightcast.export(tmp_path / "out", tmp_path / "floats", "hf", quant="none", verify=True)
+    for folder in ("out", "floats"):
+        written = tensors_in(tmp_path / folder)
+        assert all(torch.equal(written[name], tensor) for name, tensor in PARAMETERS.items())
+
+
+def test_by_name_a_quantisers_scales_go_with_its_codes(tmp_path):
+    weightcast.export(model_of("llama").path, tmp_path / "source", "hf", kv_cache="fp8", **options_for("fp8-static"))
+    edit_json(tmp_path / "source" / "config.json", model_type="new_model")
+    weightcast.export(tmp_path / "source", tmp_path / "out", "hf", quant="none", verify=True)
+    assert tensors_in(tmp_path / "out").keys() == tensors_in(model_of("llama").path).keys()
