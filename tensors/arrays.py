@@ -58,6 +58,11 @@ def zeros(shape: Sequence[int], like: Any) -> Array:
     return result
 
 
+def join(arrays: Sequence[Array], axis: int = 0) -> Array:
+    joined: Array = namespace(arrays[0]).concatenate(arrays, axis=axis)
+    return joined
+
+
 def split_columns(array: Array, cuts: Sequence[int]) -> list[Array]:
     """Views of the runs between `cuts` of the last axis."""
     return [array[..., start:end] for start, end in itertools.pairwise([0, *cuts, array.shape[-1]])]

@@ -1,6 +1,7 @@
-"""The forward pass of any canonical model, in numpy and fp32: slow, plain, and the measure of everything else.
+"""The forward pass of any canonical model, in numpy and fp32: plain, and the measure of everything else.
 
 Weights are read in blocks of rows as they are multiplied, so memory follows the prompt and not the model.
+An op gets torch's tensors when calibration runs on a GPU, so it makes and joins arrays through `tensors/arrays.py`.
 """
 
 from __future__ import annotations

@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from ...canonical.parts.attention import Attention
+from ...tensors.arrays import beside, join, namespace, zeros
 from ...tensors.dtypes import F32, Array
 from .functions import rotate, sigmoid, soft_cap, softmax
 from .state import State
@@ -14,6 +15,8 @@ from .weights import Weights
 
 SCORES_AT_ONCE = 4 << 20
 """How many attention scores are held at once."""
+_QUERIES_AT_ONCE = 64
+"""Few, as each run of queries skips the keys after its own."""
 
 
 def run_attention(attention: Attention, name: str, x: Array, weights: Weights, state: State) -> Array:
@@ -21,7 +24,7 @@ def run_attention(attention: Attention, name: str, x: Array, weights: Weights, s
 
     def projected(part: str) -> Array:
         result = weights.linear(f"{name}.{part}", x)
-        return np.clip(result, -attention.qkv_clip, attention.qkv_clip) if attention.qkv_clip else result
+        return result.clip(-attention.qkv_clip, attention.qkv_clip) if attention.qkv_clip else result
 
     def normed_and_rotated(part: str, flat: Array) -> Array:
         if attention.qk_norm:
@@ -33,7 +36,7 @@ def run_attention(attention: Attention, name: str, x: Array, weights: Weights, s
 
     queries = normed_and_rotated("q", projected("q"))
     if attention.temperature:
-        queries = queries * attention.temperature.factors(positions).astype(F32)[:, None, None]
+        queries = queries * beside(x, attention.temperature.factors(positions).astype(F32)[:, None, None])
     if attention.kv_layer is None:
         keys = projected("k")
         values = (keys if attention.v_from_k else projected("v")).reshape(by_head)
@@ -55,32 +58,36 @@ def attend(
 ) -> Array:
     """Attention over [tokens, heads, channels]. The queries are those of the last of `positions`."""
     count, group = len(queries), attention.heads // attention.kv_heads
-    result = np.empty((count, attention.heads * values.shape[-1]), F32)
-    grouped = queries.reshape(count, attention.kv_heads, group, -1).transpose(1, 2, 0, 3)
-    keys, values = keys.transpose(1, 2, 0)[:, None], values.transpose(1, 0, 2)[:, None]
-    step = max(1, SCORES_AT_ONCE // (attention.heads * len(positions)))
+    result = zeros((count, attention.kv_heads, group, values.shape[-1]), like=queries)
+    grouped = (queries * attention.score_scale).reshape(count, attention.kv_heads, group, -1)
+    keys, values = keys.swapaxes(0, 1).swapaxes(1, 2), values.swapaxes(0, 1)
+    step = min(_QUERIES_AT_ONCE, SCORES_AT_ONCE // (attention.heads * len(positions))) or 1
     for start in range(0, count, step):
-        rows = slice(start, start + step)
-        scores = soft_cap(grouped[:, :, rows] @ keys * attention.score_scale, attention.soft_cap)
-        mixed = _shares(_by_position(attention, scores, positions[-count:][rows, None], positions), sinks) @ values
-        result[rows] = mixed.transpose(2, 0, 1, 3).reshape(mixed.shape[2], -1)
-    return result
+        rows, seen = slice(start, start + step), slice(len(positions) - count + start + step)
+        asking = namespace(queries).moveaxis(grouped[rows], 0, 2)
+        scores = asking.reshape(attention.kv_heads, -1, asking.shape[-1]) @ keys[..., seen]
+        scores = soft_cap(scores.reshape(*asking.shape[:-1], -1), attention.soft_cap)
+        scores += beside(scores, _by_position(attention, positions[-count:][rows, None], positions[seen]))
+        mixed = _shares(scores, sinks).reshape(attention.kv_heads, -1, scores.shape[-1]) @ values[:, seen]
+        result[rows] = namespace(queries).moveaxis(mixed.reshape(*asking.shape[:-1], -1), 2, 0)
+    return result.reshape(count, -1)
 
 
-def _by_position(attention: Attention, scores: Array, of_queries: Array, of_keys: Array) -> Array:
-    """Scores of [kv heads, group, queries, keys] with ALiBi's bias, and with minus infinity for what is hidden."""
+def _by_position(attention: Attention, of_queries: Array, of_keys: Array) -> Array:
+    """For scores of [kv heads, group, queries, keys]: ALiBi's bias, and minus infinity for what is hidden."""
     distance = of_queries - of_keys
-    if attention.alibi:
-        slopes = attention.alibi.slopes(attention.heads, attention.score_scale).astype(F32)
-        scores = scores - slopes.reshape(attention.kv_heads, -1, 1, 1) * distance.astype(F32)
     hidden = (distance < 0) | (distance >= (attention.window or math.inf))
     if attention.chunk:
         hidden |= distance > of_queries % attention.chunk
-    return np.where(hidden, F32.type(-np.inf), scores)
+    bias = np.where(hidden, F32.type(-np.inf), F32.type(0))
+    if attention.alibi:
+        slopes = attention.alibi.slopes(attention.heads, attention.score_scale).astype(F32)
+        bias = bias - slopes.reshape(attention.kv_heads, -1, 1, 1) * distance.astype(F32)
+    return bias
 
 
 def _shares(scores: Array, sinks: Array | None) -> Array:
     if sinks is None:
         return softmax(scores)
-    column = np.broadcast_to(sinks.reshape(len(scores), -1, 1, 1), (*scores.shape[:-1], 1))
-    return softmax(np.concatenate([scores, column], axis=-1))[..., :-1]
+    column = namespace(scores).broadcast_to(sinks.reshape(len(scores), -1, 1, 1), (*scores.shape[:-1], 1))
+    return softmax(join([scores, column], axis=-1))[..., :-1]

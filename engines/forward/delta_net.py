@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from ...canonical.parts.delta_net import UNIT_EPSILON, DeltaNet
-from ...tensors.dtypes import F32, Array
+from ...tensors.arrays import join, namespace, repeat, split_columns, zeros
+from ...tensors.dtypes import Array
 from .convolution import causal_convolution
 from .functions import sigmoid, silu, softplus
 from .state import State
@@ -13,21 +12,23 @@ from .weights import Weights
 
 
 def run_delta_net(delta: DeltaNet, name: str, x: Array, weights: Weights, state: State) -> Array:
+    xp = namespace(x)
+
     def unit_heads(flat: Array) -> Array:
         heads = flat.reshape(len(x), delta.key_heads, delta.key_dim)
-        units: Array = heads / np.sqrt(np.square(heads).sum(axis=-1, keepdims=True) + UNIT_EPSILON)
-        return units.repeat(delta.value_heads // delta.key_heads, axis=1)
+        units: Array = heads / xp.sqrt(xp.square(heads).sum(axis=-1, keepdims=True) + UNIT_EPSILON)
+        return repeat(units, delta.value_heads // delta.key_heads, axis=1)
 
-    projected = np.concatenate([weights.linear(f"{name}.{part}", x) for part in "qkv"], axis=-1)
+    projected = join([weights.linear(f"{name}.{part}", x) for part in "qkv"], axis=-1)
     mixed = silu(causal_convolution(f"{name}.conv", projected, False, weights, state))
-    queries, keys, values = np.split(mixed, [delta.key_width, 2 * delta.key_width], axis=-1)
+    queries, keys, values = split_columns(mixed, [delta.key_width, 2 * delta.key_width])
     queries, keys = unit_heads(queries) * delta.key_dim**-0.5, unit_heads(keys)
     values = values.reshape(len(x), delta.value_heads, delta.value_dim)
 
     betas = sigmoid(weights.linear(f"{name}.beta", x))
-    decays = np.exp(-np.exp(weights.whole(f"{name}.decay.weight")) * softplus(weights.linear(f"{name}.step", x)))
-    memory = state.recurrent.setdefault(name, np.zeros((delta.value_heads, delta.key_dim, delta.value_dim), F32))
-    outputs = np.empty_like(values)
+    decays = xp.exp(-xp.exp(weights.whole(f"{name}.decay.weight")) * softplus(weights.linear(f"{name}.step", x)))
+    memory = state.recurrent.setdefault(name, zeros((delta.value_heads, delta.key_dim, delta.value_dim), like=x))
+    outputs = xp.empty_like(values)
     for token, key in enumerate(keys):
         memory *= decays[token, :, None, None]
         correction = betas[token, :, None] * (values[token] - (key[:, None] @ memory)[:, 0])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ...canonical.parts.experts import Experts, Router
+from ...tensors.arrays import beside, namespace, to_numpy
 from ...tensors.dtypes import Array
 from .functions import sigmoid, softmax
 from .mlp import run_mlp
@@ -17,10 +18,10 @@ def run_experts(experts: Experts, name: str, x: Array, weights: Weights, state: 
         return weights.norm(f"{name}.{module}", experts.branch_norm, values) if experts.branch_norm else values
 
     chosen, shares = _route(experts, name, x, weights)
-    inputs, result = normed("routed_norm", x), np.zeros_like(x)
+    inputs, result = normed("routed_norm", x), namespace(x).zeros_like(x)
     for expert in np.unique(chosen):
         tokens, slots = np.nonzero(chosen == expert)
-        share = shares[tokens, slots, None]
+        share = beside(x, shares[tokens, slots, None])
         before, after = (share, 1) if experts.router.weighs_inputs else (1, share)
         output = run_mlp(experts.expert, f"{name}.experts.{expert}", before * inputs[tokens], weights, state)
         result[tokens] += after * output
@@ -34,16 +35,16 @@ def run_experts(experts: Experts, name: str, x: Array, weights: Weights, state: 
 
 
 def _route(experts: Experts, name: str, x: Array, weights: Weights) -> tuple[Array, Array]:
-    """Each token's experts and their weights, both as [tokens, active]."""
+    """Each token's experts and their weights, both as [tokens, active]. They are numpy's on any device."""
     router = experts.router
     if router.norm:
         x = weights.norm(f"{name}.router_norm", router.norm, x) * x.shape[1] ** -0.5
-    logits = weights.linear(f"{name}.router", x)
+    logits = to_numpy(weights.linear(f"{name}.router", x))
     if router.score == "sparse-mixer":
         chosen, shares = _sparse_mixer(logits, experts.active, router.mixer_epsilon)
     else:
         scores = softmax(logits) if router.score == "softmax" else sigmoid(logits)
-        merits = scores + weights.whole(f"{name}.selection.bias") if router.selection_bias else scores
+        merits = scores + to_numpy(weights.whole(f"{name}.selection.bias")) if router.selection_bias else scores
         if router.groups > 1:
             merits = _within_best_groups(router, merits)
         # Large logits all have a sigmoid of 1, so they break its ties.
@@ -52,7 +53,7 @@ def _route(experts: Experts, name: str, x: Array, weights: Weights) -> tuple[Arr
     if router.renormalize:
         shares /= shares.sum(axis=-1, keepdims=True) + 1e-20  # Every sigmoid may be 0.
     if router.expert_scales:
-        shares *= weights.whole(f"{name}.expert_scales.weight")[chosen]
+        shares *= to_numpy(weights.whole(f"{name}.expert_scales.weight"))[chosen]
     return chosen, shares * router.scale
 
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from ...canonical.parts.attention import Attention
 from ...canonical.parts.latent_attention import LatentAttention
+from ...tensors.arrays import join, repeat, split_columns
 from ...tensors.dtypes import Array
 from .attention import attend
 from .functions import rotate
@@ -22,15 +21,15 @@ def run_latent_attention(latent: LatentAttention, name: str, x: Array, weights: 
         queries = weights.linear(f"{name}.q_up", q_latent)
     else:
         queries = weights.linear(f"{name}.q", x)
-    q_plain, q_rotary = np.split(queries.reshape(len(x), latent.heads, -1), [latent.plain_dim], axis=-1)
-    queries = np.concatenate([q_plain, rotated(q_rotary)], axis=-1)
+    q_plain, q_rotary = split_columns(queries.reshape(len(x), latent.heads, -1), [latent.plain_dim])
+    queries = join([q_plain, rotated(q_rotary)], axis=-1)
 
-    kv_latent, k_rotary = np.split(weights.linear(f"{name}.kv_down", x), [latent.kv_rank], axis=-1)
+    kv_latent, k_rotary = split_columns(weights.linear(f"{name}.kv_down", x), [latent.kv_rank])
     kv_latent = state.cached(f"{name}.latent", weights.norm(f"{name}.kv_latent_norm", latent.norm, kv_latent))
     k_rotary = state.cached(f"{name}.k_rotary", rotated(k_rotary[:, None]))
     expanded = weights.linear(f"{name}.kv_up", kv_latent).reshape(len(kv_latent), latent.heads, -1)
-    k_plain, values = np.split(expanded, [latent.plain_dim], axis=-1)
-    keys = np.concatenate([k_plain, k_rotary.repeat(latent.heads, axis=1)], axis=-1)
+    k_plain, values = split_columns(expanded, [latent.plain_dim])
+    keys = join([k_plain, repeat(k_rotary, latent.heads, axis=1)], axis=-1)
 
     as_plain = Attention(latent.heads, latent.heads, latent.head_dim, scale=latent.score_scale)
     return weights.linear(f"{name}.o", attend(as_plain, queries, keys, values, state.positions))

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from ...canonical.parts.mamba2 import Mamba2
-from ...tensors.dtypes import F32, Array
+from ...tensors.arrays import namespace, repeat, split_columns, zeros
+from ...tensors.dtypes import Array
 from .convolution import causal_convolution
 from .functions import silu, softplus
 from .state import State
@@ -13,18 +12,19 @@ from .weights import Weights
 
 
 def run_mamba2(mamba: Mamba2, name: str, x: Array, weights: Weights, state: State) -> Array:
+    xp = namespace(x)
     projected = weights.linear(f"{name}.in", x)
-    gate, mixed, steps = np.split(projected, [mamba.width, mamba.width + mamba.conv_channels], axis=-1)
+    gate, mixed, steps = split_columns(projected, [mamba.width, mamba.width + mamba.conv_channels])
     mixed = causal_convolution(f"{name}.conv", mixed, mamba.conv_bias, weights, state)
-    inputs, b_and_c = np.split(silu(mixed), [mamba.width], axis=-1)
+    inputs, b_and_c = split_columns(silu(mixed), [mamba.width])
     inputs = inputs.reshape(len(x), mamba.heads, mamba.head_dim)
-    b_and_c = b_and_c.reshape(len(x), 2, mamba.groups, mamba.state_size).repeat(mamba.heads // mamba.groups, axis=2)
+    b_and_c = repeat(b_and_c.reshape(len(x), 2, mamba.groups, mamba.state_size), mamba.heads // mamba.groups, axis=2)
 
     steps = softplus(steps + weights.whole(f"{name}.step.bias"))
-    steps = np.clip(steps, mamba.least_step, mamba.most_step)
-    decays = np.exp(-steps * np.exp(weights.whole(f"{name}.decay.weight")))
+    steps = steps.clip(mamba.least_step, mamba.most_step)
+    decays = xp.exp(-steps * xp.exp(weights.whole(f"{name}.decay.weight")))
     outputs = inputs * weights.whole(f"{name}.skip.weight")[:, None]
-    memory = state.recurrent.setdefault(name, np.zeros((mamba.heads, mamba.head_dim, mamba.state_size), F32))
+    memory = state.recurrent.setdefault(name, zeros((mamba.heads, mamba.head_dim, mamba.state_size), like=x))
     for token, (b, c) in enumerate(b_and_c):
         memory *= decays[token, :, None, None]
         memory += (steps[token, :, None] * inputs[token])[:, :, None] * b[:, None, :]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from ...tensors.arrays import join, zeros
 from ...tensors.dtypes import Array
 from .weights import Hooks
 
@@ -26,7 +27,7 @@ class State:
         new, total = self._hooks.on_cache(name, new), len(self.positions)
         held = self.cache.setdefault(name, new)
         if len(held) < total:
-            held = self.cache[name] = np.resize(held, (max(total, 2 * len(held)), *new.shape[1:]))
+            held = self.cache[name] = join([held, zeros((max(len(new), len(held)), *new.shape[1:]), like=new)])
         held[total - len(new) : total] = new
         return held[:total]
 

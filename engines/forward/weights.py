@@ -114,11 +114,8 @@ class Weights:
                 weight.read_into(block, top)
                 use(rows, block)
 
-        self.for_each(read_and_use, range(0, weight.rows, step))
-
-    def for_each(self, action: Callable[[int], None], starts: range) -> None:
-        """Side by side, if there is a pool."""
-        list((self._pool.map if self._pool and len(starts) > 1 else map)(action, starts))
+        side_by_side = self._pool.map if self._pool and weight.rows > step else map
+        list(side_by_side(read_and_use, range(0, weight.rows, step)))
 
     def rows(self, name: str, indices: Sequence[int]) -> Array:
         return to_device(self._model[name].take(indices).numpy(F32), self._device)
