@@ -17,6 +17,7 @@ from ..storage.location import Location
 from ..storage.resolve import locate
 from ..verification.gate import Gate, checked_gate
 from ..verification.report import FailedVerificationError, VerificationReport
+from ..verification.rounding_rules import RULES
 from ..verification.run import Readers, Verification
 from ..verification.transformers_reference import transformers_reference
 from . import registry
@@ -38,6 +39,7 @@ def verify(
     overrides: Mapping[str, Any] | None = None,
     config: Any = None,
     drop: Iterable[str] = (),
+    rounding: str | None = None,
     checksums_only: bool = False,
     reference: str = "numpy",
     max_kl: float | None = None,
@@ -51,6 +53,7 @@ def verify(
         out: The folder or file of an export, by weightcast or another tool.
         source: A model from `load`, or anything that `load` takes. It, `tokenizer`, `lora`, `overrides`, `config`
             and `drop` default to what the manifest records.
+        rounding: The method that chose its codes: "nearest", "search" or "gptq". The default is the manifest's.
         checksums_only: Compare the files with the manifest, and no more.
         reference: What computes the source's logits: "numpy", or "transformers".
         max_kl: Fail if the KL divergence from the source is above this.
@@ -63,6 +66,8 @@ def verify(
     """
     if reference not in ("numpy", "transformers"):
         raise InputError(f"--reference must be numpy or transformers, not {reference}.")
+    if rounding not in (None, *RULES):
+        raise InputError(f"--rounding must be nearest, search or gptq, not {rounding}.")
     gate, strictness = checked_gate(max_kl, verify_text), Strictness.of(strict, allow)
     with Verification(out if isinstance(out, Location) else locate(out, stream=True), _READERS, gate) as run:
         manifest = run.check_manifest(required=checksums_only)
@@ -76,7 +81,7 @@ def verify(
             return strictness.judged(run.finish(str(error)), caveats=True)
         features = feature_names(drop) or (job.drop if job else ())
         dropped = drop_features(model, features)
-        run.check(dropped, transformers_reference(model) if reference == "transformers" else None, features)
+        run.check(dropped, transformers_reference(model) if reference == "transformers" else None, features, rounding)
         try:
             report = run.finish()
         except FailedVerificationError as error:

@@ -8,6 +8,7 @@ import click
 
 from ..app.verifying import verify
 from ..verification.report import FailedVerificationError, VerificationReport
+from ..verification.rounding_rules import RULES
 from .flags import drop_flag, json_flag, max_kl_flag, source_flags, strict_flags, verify_text_flag
 from .printing import error_json, print_json, say, show, warn
 
@@ -23,6 +24,11 @@ Examples:
 @click.option("--source", metavar="SOURCE", help="What OUT was made from. Default: as its manifest says.")
 @source_flags
 @drop_flag
+@click.option(
+    "--rounding",
+    type=click.Choice(list(RULES)),
+    help="The method that chose OUT's codes. Default: as its manifest says; without one, search below 8 bits.",
+)
 @click.option("--checksums-only", is_flag=True, help="Compare the files with the manifest, and no more.")
 @click.option(
     "--reference",

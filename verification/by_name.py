@@ -17,6 +17,7 @@ from .requantised import comparable
 from .sample import plain_prompt
 from .stored_files import compare_files
 from .stored_values import compare_stored, key_faults
+from .tensor_values import how_close
 from .tokens import check_tokens, require_tokenizer
 from .transformers_reference import Reference
 
@@ -40,7 +41,7 @@ def check_by_name(export: Export, source: Model, reference: Reference | None, po
     if ours is None or theirs is None:
         reason = next(each.reason for each in (export.model, source) if isinstance(each, ByNameModel))
         return {"values": judged("", [f"{export.location} is not the same kind of model as its source. {reason}"])}
-    compared = compare_stored(ours, theirs, theirs.tensors, pool)
+    compared = compare_stored(export, ours, theirs, theirs.tensors, pool)
     files = compare_files(export, as_compared)
     config = dict(theirs.config)
     if source.tokenizer is not theirs.tokenizer:  # Another tokenizer brings its own ids, which step 5 compares.
@@ -56,7 +57,7 @@ def check_by_name(export: Export, source: Model, reference: Reference | None, po
         faults.append(f"{ours.where} has tensors that the source lacks: {listing(extra)}.")
     is_rounded = any(each.changed for each in compared)
     values = counted(sum(tensor.size for tensor in ours.tensors.values()), "value")
-    how = "within their rounding step" if is_rounded else "exactly"
+    how = how_close(compared)
     summary = f"by name: every key of the config and {counted(files.same, 'file')} match, and {values} {how}"
     return {
         "values": judged(summary, [*faults, *files.faults], not_checked=() if reference else (_UNKNOWN,)),

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..canonical.model import DecoderModel, Model
@@ -75,7 +76,13 @@ class Verification:
             self._steps["checksums"] = Step("not checked", "there is no manifest")
         return manifest
 
-    def check(self, source: Model | None, reference: Reference | None = None, dropped: Sequence[str] = ()) -> None:
+    def check(
+        self,
+        source: Model | None,
+        reference: Reference | None = None,
+        dropped: Sequence[str] = (),
+        rounding: str | None = None,
+    ) -> None:
         """Every step after the checksums. Without a source, that is the structure alone."""
         target = self._target = self._target or self._detect_target()
         self._source = source.origin.source if source else None
@@ -96,6 +103,7 @@ class Verification:
         steps["structure"], export = check_structure(
             self._location, self._manifest, target, rules, source, self._readers.load, pool
         )
+        export = export and replace(export, rounding=rounding)
         self._warnings = without_losses(export.model.warnings) if export else ()
         if export and source and is_text_model_of(export, source):
             source = self._readers.text_model_of(source)

@@ -16,13 +16,16 @@ from ..common.errors import listing
 from ..runtime_formats.checks import differing_blocks
 from ..runtime_formats.local_paths import without_noted_paths
 from ..tensors.tensor import Tensor
+from .export import Export
 from .tensor_values import Comparison, compare_tensors
 
 _MAY_DIFFER = ("dtype", "torch_dtype", "transformers_version", "transformers_weights", "_name_or_path")
 _ABSENT = "absent"
 
 
-def compare_stored(ours: Checkpoint, theirs: Checkpoint, names: Collection[str], pool: Executor) -> list[Comparison]:
+def compare_stored(
+    export: Export, ours: Checkpoint, theirs: Checkpoint, names: Collection[str], pool: Executor
+) -> list[Comparison]:
     """Of the source's tensors, those in `names`. Floats may be rounded, and codes must keep their bits."""
     found, floats = [], {}
     if missing := [name for name in names if name not in ours.tensors]:
@@ -38,8 +41,8 @@ def compare_stored(ours: Checkpoint, theirs: Checkpoint, names: Collection[str],
             floats[name] = stored
         elif stored.size:
             codes.append((stored, source))
-    export, expected = ByNameModel.of(replace(ours, tensors=floats), ""), ByNameModel.of(theirs, "")
-    return [*found, *pool.map(_same_bits, codes), *compare_tensors(export, expected, (), pool)]
+    written, expected = ByNameModel.of(replace(ours, tensors=floats), ""), ByNameModel.of(theirs, "")
+    return [*found, *pool.map(_same_bits, codes), *compare_tensors(export, written, expected, (), pool)]
 
 
 def key_faults(ours: Mapping[str, Any], theirs: Mapping[str, Any], where: str, prefix: str = "") -> Iterator[str]:

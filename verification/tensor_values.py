@@ -1,4 +1,4 @@
-"""The second half of step 3: every stored value against the source's, within its rounding step."""
+"""The second half of step 3: every stored value against the source's, by the rule of its rounding."""
 
 from __future__ import annotations
 
@@ -11,79 +11,137 @@ import numpy as np
 
 from ..canonical.model import Model
 from ..common.errors import InputError
-from ..quantization.quantized_tensor import quantized_under
-from ..quantization.steps import coarsest, rounding_step
+from ..quantization.checksum import rows_checksum
+from ..quantization.packing.ggml import Decoded
+from ..quantization.quantized_tensor import quantized_under, read_rows
+from ..quantization.row_errors import power_of_two_below
+from ..quantization.steps import rounding_step
 from ..tensors import kernels
 from ..tensors.dtypes import F32, Array, DType
-from ..tensors.measured import peak_of
-from ..tensors.reading import Request
+from ..tensors.reading import Request, ancestry
 from ..tensors.scratch import scratch
 from ..tensors.tensor import Tensor
+from .export import Export
+from .methods import gptq_key, rule_for, stated_method
+from .rounding_rules import NEAREST, Judge, Rule, WrongRow
 
 _FOLDING_SLACK = 2.0**-21
 """A few fp32 operations, in another order than ours."""
-_QUANTIZING_SLACK = 2.0**-9
-"""Other tools divide by the scale in 16 bits."""
-_FINEST = 2.0**-27
-"""Half the least step of fp8, whose scales have a floor."""
-_SHARED_SCALE_FLOOR = 2.0**-14
-"""Of a matrix's peak. Where rows share a scale, with other matrices too, smaller values than this may be lost."""
 _MOST_VALUES = 2 << 20
 """In a block. Each thread holds several in fp32."""
+_METHOD_HINT = " If a method that moves weights further made it, such as GPTQ or AutoRound, add --rounding gptq."
 
 
 class Comparison(NamedTuple):
     changed: bool
     """Whether the export rounds any value."""
     fault: str | None = None
+    rule: Rule | None = None
+    """What a quantised tensor was held to."""
+    unknown_type: str | None = None
+    """A block type whose grid is not known, so that its values were not compared."""
+    checksum: int | None = None
+    """Of the values that GPTQ chose."""
 
 
-def compare_tensors(stored: Model, expected: Model, folded: Collection[str], pool: Executor) -> list[Comparison]:
-    return list(pool.map(lambda name: _compare(name, stored[name], expected[name], name in folded), stored.tensors))
+def compare_tensors(
+    export: Export, stored: Model, expected: Model, folded: Collection[str], pool: Executor
+) -> list[Comparison]:
+    """`stored` has some or all of the export's tensors."""
+
+    def compare(name: str) -> Comparison:
+        return _compare(export, name, stored[name], expected[name], name in folded)
+
+    return list(pool.map(compare, stored.tensors))
 
 
-def _compare(name: str, stored: Tensor, expected: Tensor, is_folded: bool) -> Comparison:
-    steps = rounding_step(stored)
-    changed = is_folded or steps is not None or not _holds(stored.dtype, expected.dtype)
-    grids = [each.grid for each in quantized_under([stored])] if steps else []
-    most_moved = max(map(coarsest, grids), default=0.0)
-    floor = _FINEST
-    if any(grid.shares_across_rows for grid in grids):
-        floor += peak_of([expected]).value() * _SHARED_SCALE_FLOOR
-    for row, height in _spans(stored, expected):
-        with scratch((height, stored.columns), stored.dtype) as block:
-            try:
-                stored.read_into(block, row)
-            except InputError as error:
-                return Comparison(changed, str(error))
-            if steps is None and _is_nearest(block, expected, row):
-                continue
-            ours, theirs = block.astype(F32), _rows(expected, row, height)
+def how_close(compared: Collection[Comparison]) -> str:
+    """For the summary of a comparison that found no fault."""
+    methods = dict.fromkeys(each.rule.name for each in compared if each.rule and each.rule is not NEAREST)
+    if methods:
+        return f"within what {' or '.join(methods)} explains"
+    return "within their rounding step" if any(each.changed for each in compared) else "exactly"
+
+
+def _compare(export: Export, name: str, stored: Tensor, expected: Tensor, is_folded: bool) -> Comparison:
+    if unknown := next((each.name for each in ancestry([stored]) if isinstance(each, Decoded)), None):
+        return Comparison(True, unknown_type=unknown)
+    try:
+        if rounding_step(stored) is None:
+            changed = is_folded or not _holds(stored.dtype, expected.dtype)
+            return Comparison(changed, _float_fault(name, stored, expected, is_folded))
+        coarsest = min((each.grid for each in quantized_under([stored])), key=lambda grid: grid.codes.bits)
+        rule = rule_for(export, name, coarsest)
+        found = _compare_quantized(name, stored, expected, rule, has_checksum=gptq_key(export, name) is not None)
+    except _UnreadableError as error:
+        return Comparison(True, str(error))
+    if found.fault and stated_method(export) is None:
+        return found._replace(fault=found.fault + _METHOD_HINT)
+    return found
+
+
+class _UnreadableError(Exception):
+    """The export cannot be read, which is its fault. The same in the source is bad input."""
+
+
+def _stored_blocks(stored: Tensor, expected: Tensor, dtype: DType) -> Iterator[tuple[int, Array]]:
+    size = min(max(stored.block_bytes, expected.block_bytes) // 2, _MOST_VALUES)
+    try:
+        yield from stored.blocks(dtype, size * dtype.itemsize)
+    except InputError as error:
+        raise _UnreadableError(str(error)) from None
+
+
+def _float_fault(name: str, stored: Tensor, expected: Tensor, is_folded: bool) -> str | None:
+    for top, block in _stored_blocks(stored, expected, stored.dtype):
+        if _is_nearest(block, expected, top):
+            continue
+        ours, theirs = block.astype(F32), read_rows(expected, range(top, top + len(block)))
         allowed = _allowance(theirs, stored.dtype, is_folded)
-        if steps:  # Cap the tolerance by the row's peak, so that an inflated scale cannot hide an error.
-            size = np.abs(theirs)
-            allowed += np.minimum(_rows(steps, row, height) / 2, size.max(axis=1, keepdims=True) * most_moved + floor)
-            allowed += size * _QUANTIZING_SLACK
         wrong = np.abs(ours - theirs) > allowed
         if wrong.any():
-            at = down, across = divmod(int(wrong.argmax()), stored.columns)
-            place = [row + down, across][: len(stored.shape)]
-            return Comparison(
-                changed,
-                f"{_label_at(stored, row + down, across)} is wrong: {name}{place} is {ours[at]:.7g}, but the source "
-                f"gives {theirs[at]:.7g}, and rounding explains a difference of {allowed[at]:.2g} at most.",
-            )
-    return Comparison(changed)
+            at = row, column = divmod(int(wrong.argmax()), stored.columns)
+            return _wrong_value(name, stored, (top + row, column), (ours[at], theirs[at], allowed[at]), NEAREST)
+    return None
+
+
+def _compare_quantized(name: str, stored: Tensor, expected: Tensor, rule: Rule, has_checksum: bool) -> Comparison:
+    judge, checksum = Judge(stored, expected, rule), 0
+    for top, ours in _stored_blocks(stored, expected, F32):
+        with scratch(ours.shape, F32) as theirs:
+            expected.read_into(theirs, top)
+            found = judge.fault_in(ours, theirs, top)
+            if isinstance(found, WrongRow):
+                row = top + found.row
+                return Comparison(True, _too_far(stored, row, f"row {row} of {name}", found.times_nearest, rule))
+            if found:
+                at = row, column = found.row, found.column
+                values = ours[at], theirs[at], found.allowed
+                return Comparison(True, _wrong_value(name, stored, (top + row, column), values, rule))
+        if has_checksum:
+            checksum += rows_checksum(ours)
+    if times_nearest := judge.too_far():
+        return Comparison(True, _too_far(stored, 0, name, times_nearest, rule))
+    return Comparison(True, rule=rule, checksum=checksum if has_checksum else None)
+
+
+def _wrong_value(name: str, stored: Tensor, at: tuple[int, int], values: tuple[float, float, float], rule: Rule) -> str:
+    ours, theirs, allowed = values
+    return (
+        f"{_label_at(stored, *at)} is wrong: {name}{list(at[: len(stored.shape)])} is {ours:.7g}, but the source "
+        f"gives {theirs:.7g}, and {rule.name} explains a difference of {allowed:.2g} at most."
+    )
+
+
+def _too_far(stored: Tensor, row: int, what: str, times_nearest: float, rule: Rule) -> str:
+    return (
+        f"{_label_at(stored, row, 0)} is wrong: {what} lies {times_nearest:.2g} times as far from the source as "
+        f"nearest rounding would leave it, which is more than {rule.name} explains."
+    )
 
 
 def _holds(stored: DType, source: DType) -> bool:
     return stored == source or stored.itemsize > source.itemsize
-
-
-def _spans(stored: Tensor, expected: Tensor) -> Iterator[tuple[int, int]]:
-    size = min(max(stored.block_bytes, expected.block_bytes) // stored.dtype.itemsize, _MOST_VALUES)
-    step = max(1, size // stored.columns)
-    return ((row, min(step, stored.rows - row)) for row in range(0, stored.rows, step))
 
 
 def _is_nearest(block: Array, expected: Tensor, row: int) -> bool:
@@ -96,16 +154,10 @@ def _is_nearest(block: Array, expected: Tensor, row: int) -> bool:
         return np.array_equal(kernels.bits(block), kernels.bits(rounded))
 
 
-def _rows(tensor: Tensor, row: int, height: int) -> Array:
-    block = np.empty((height, tensor.columns), F32)
-    tensor.read_into(block, row)
-    return block
-
-
 def _allowance(values: Array, dtype: DType, is_folded: bool) -> Array:
     """Half a step of the dtype, or a whole one after a fold, which may round twice."""
     info, size = ml_dtypes.finfo(dtype), np.abs(values)
-    powers = (np.maximum(size, float(info.smallest_normal)).view(np.uint32) & np.uint32(0x7F800000)).view(F32)
+    powers = power_of_two_below(np.maximum(size, float(info.smallest_normal)))
     allowed: Array = powers * (float(info.eps) * (1.0 if is_folded else 0.5))
     if is_folded:
         allowed += size * _FOLDING_SLACK

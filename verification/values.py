@@ -7,14 +7,16 @@ from dataclasses import dataclass
 
 from ..canonical.model import DecoderModel
 from ..canonical.rewrite import untie
+from ..common.errors import listing
 from .config_differences import differences
 from .export import Export
 from .folds import apply_folds, folded_names
 from .kept_values import is_kept, kept_faults
+from .methods import checksum_faults
 from .report import Step, counted, judged
 from .rules import TargetRules
 from .shortfalls import apply_shortfalls
-from .tensor_values import compare_tensors
+from .tensor_values import compare_tensors, how_close
 
 
 @dataclass(frozen=True)
@@ -50,10 +52,16 @@ def check_values(export: Export, rules: TargetRules, expectation: Expectation, p
         if not faults:
             return Step("not checked", f"the config matches, but {export.why_values_differ}")
     else:
-        compared = compare_tensors(stored, expected, expectation.folded, pool)
-        faults += [each.fault for each in compared if each.fault]
+        compared = compare_tensors(export, stored, expected, expectation.folded, pool)
+        by_name = dict(zip(stored.tensors, compared, strict=True))
+        checksums = {name: each.checksum for name, each in by_name.items() if each.checksum is not None}
+        faults += [each.fault for each in compared if each.fault] or checksum_faults(export, checksums)
         faults += kept_faults(stored, expected, pool) if kept else []
-        how = "within their rounding step" if any(each.changed for each in compared) else "exactly"
+        if unknown := [each.unknown_type for each in compared if each.unknown_type]:
+            types = listing(sorted(set(unknown)))
+            not_checked.append(f"The values of {counted(len(unknown), 'tensor')} in {types}, whose grid is not known.")
+        values = sum(stored[name].size for name, each in by_name.items() if not each.unknown_type)
+        how = how_close(compared)
         how += ", and the kept codes and scales exactly" if kept else ""
-        summary = f"the config matches, and {counted(stored.parameters, 'value')} {how}"
+        summary = f"the config matches, and {counted(values, 'value')} {how}"
     return judged(summary, faults, limits=expectation.shortfalls, not_checked=tuple(not_checked))

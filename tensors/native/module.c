@@ -228,6 +228,7 @@ static PyMethodDef methods[] = {
 
 extern PyMethodDef wc_block_methods[]; /* blocks_module.c */
 int wc_add_product_methods(PyObject *module); /* products.c */
+extern PyMethodDef wc_row_error_methods[]; /* row_errors.c */
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernels", NULL, -1, methods, NULL, NULL, NULL, NULL};
 
@@ -239,6 +240,7 @@ PyMODINIT_FUNC PyInit__kernels(void) {
     if (module && PyModule_AddObjectRef(module, "PATHS", names) < 0) Py_CLEAR(module);
     if (module && PyModule_AddFunctions(module, wc_block_methods) < 0) Py_CLEAR(module);
     if (module && wc_add_product_methods(module) < 0) Py_CLEAR(module);
+    if (module && PyModule_AddFunctions(module, wc_row_error_methods) < 0) Py_CLEAR(module);
     Py_XDECREF(names);
     return module;
 }

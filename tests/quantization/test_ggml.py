@@ -11,11 +11,11 @@ from weightcast.common.errors import InputError
 from weightcast.quantization.algorithms.nearest import nearest
 from weightcast.quantization.packing.ggml import BLOCK_TYPES, BY_GRID, Blocks, from_blocks
 from weightcast.quantization.schemes import Q4_0, Q8_0
-from weightcast.quantization.steps import rounding_step
 from weightcast.quantization.views import as_quantized
 from weightcast.tensors import kernels
 from weightcast.tensors.compose import from_array
 from weightcast.tensors.dtypes import BF16, F16, F32, U8
+from weightcast.verification.rounding_rules import NEAREST, Judge
 
 WRITTEN = [BY_GRID[Q8_0], BY_GRID[Q4_0]]
 
@@ -71,4 +71,4 @@ def test_any_rectangle_can_be_read_and_lies_within_half_a_step(kind):
     values = awkward_values().astype(F32)
     decoded = from_blocks(Blocks(nearest(from_array(values), kind.grid)), kind.number)
     np.testing.assert_array_equal(decoded[3:50, 37:70].numpy(), decoded.numpy()[3:50, 37:70])
-    assert (np.abs(decoded.numpy() - values) <= rounding_step(decoded).numpy() / 2 + np.abs(values) * 2**-9).all()
+    assert Judge(decoded, from_array(values), NEAREST).fault_in(decoded.numpy(), values, 0) is None

@@ -11,7 +11,7 @@ from weightcast.quantization.conversion import convert
 from weightcast.quantization.grid import FP4, FP8, INT8, UINT4, Codes, Grid
 from weightcast.quantization.packing.bit_fields import pack_fields, unpack_fields
 from weightcast.quantization.schemes import FP8_ROWS, FP8_TENSOR, MXFP4, NVFP4, SCHEMES
-from weightcast.quantization.steps import rounding_step
+from weightcast.quantization.steps import least_told, rounding_step
 from weightcast.quantization.views import as_quantized
 from weightcast.tensors import kernels
 from weightcast.tensors.compose import concat, from_array, split, stack
@@ -52,7 +52,8 @@ def test_no_value_moves_by_more_than_half_a_step(name):
     rounded = on_grid(name, source)
     values, step = rounded.numpy(), rounding_step(rounded).numpy()
     error = np.abs(values - source.numpy())
-    assert (error <= 0.5001 * step).all()
+    lost = least_told(rounded.grid) * rounded.tensor_scale.numpy().item() if name == "nvfp4" else 0
+    assert (error <= 0.5001 * step + lost).all()
     assert (error > 0.49 * step).any()
     assert np.linalg.norm(error) < 0.25 * np.linalg.norm(source.numpy())
     np.testing.assert_array_equal(rounded[100:270, 37:1001].numpy(), values[100:270, 37:1001])

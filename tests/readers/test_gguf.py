@@ -71,10 +71,11 @@ def test_a_k_type_goes_to_other_targets(target, name, options, plain, tmp_path):
     assert report.verified and report.options["dtype"] == "fp16"
 
 
-def test_verify_says_that_it_has_no_bound_for_a_k_type(plain, tmp_path):
-    quantized = llama_cpp.quantize(plain, tmp_path / "quantized.gguf", "Q4_K_M")
+@pytest.mark.parametrize("mix", ["Q4_K_M", "Q2_K", "IQ4_XS", "Q5_1"])
+def test_verify_judges_each_tensor_of_a_mix_by_its_type(mix, plain, tmp_path):
+    quantized = llama_cpp.quantize(plain, tmp_path / "quantized.gguf", mix)
     result = run("verify", quantized, "--source", plain.with_name("source"))
-    assert result.code == 0 and "no bound is known for the rounding of Q4_K, Q6_K" in " ".join(result.out.split())
+    assert result.code == 0 and "within what a search for scales explains" in result.out
 
 
 def test_a_split_set_is_read_from_any_part_or_from_its_folder(plain, tmp_path):

@@ -53,7 +53,7 @@ def test_quantised_values_pass_and_their_cost_is_reported(target, options, least
     out = tmp_path / NAMES.get(target, "out")
     weightcast.export(source_of("tiled").path, out, target, **options)
     report = weightcast.verify(out)
-    assert "within their rounding step" in report.steps["values"].summary
+    assert "values within " in report.steps["values"].summary
     assert report.steps["logits"].status == "reported"
     assert len(report.steps["logits"].not_checked) == (options.get("quant") == "int8-wo")
     assert ("with activations" in report.steps["logits"].summary) == (options.get("quant") == "fp8")

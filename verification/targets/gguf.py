@@ -16,8 +16,6 @@ from ...canonical.parts.attention import Attention
 from ...canonical.parts.rope import DynamicScaling, Rope, YarnScaling
 from ...canonical.tokenizer import Tokenizer
 from ...canonical.tokenizer.chat import for_chats
-from ...common.errors import listing
-from ...quantization.packing.ggml import type_name
 from ...readers.gguf import model_file
 from ...readers.gguf.file import ModelFile
 from ...readers.gguf.model import as_computed
@@ -31,15 +29,10 @@ from ..rules import TargetRules
 from ..shortfalls import Nearest, context_cut_to_window, other_activation, window_not_stored
 from ..tokens import compare_tokenizers
 
-_ROUNDED_TO_NEAREST = {"Q8_0", "Q4_0"}
-"""The other types are fitted by a search, which promises no bound."""
-
 
 def _open(location: Location, source: Model | None) -> Export:
     file = ModelFile(model_file(location))
-    searched = sorted(set(filter(None, map(type_name, file.tensors.values()))) - _ROUNDED_TO_NEAREST)
-    why = f"no bound is known for the rounding of {listing(searched)}" if searched else None
-    return Export(location, as_computed(file), why_values_differ=why)
+    return Export(location, as_computed(file), has_refitted_scales="quantize.imatrix.file" in file.all_keys)
 
 
 def _nearest_rope(source: DecoderModel, stored: Config) -> Nearest | None:

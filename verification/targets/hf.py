@@ -141,7 +141,7 @@ def _beyond_the_language_model(export: Export, source: Model | None) -> Iterator
     beyond = set(theirs.reading.left_out)
     left_out = [name for name in theirs.tensors if name in beyond]
     with ThreadPoolExecutor(2) as pool:
-        yield from (each.fault for each in compare_stored(ours, theirs, left_out, pool) if each.fault)
+        yield from (each.fault for each in compare_stored(export, ours, theirs, left_out, pool) if each.fault)
     if is_from_before_forms(export) and not theirs.is_wrapper:
         return
     unread = [key for key in theirs.reading.unread_keys if theirs.is_wrapper or manifest or key == "auto_map"]
