@@ -10,7 +10,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from . import olmo3
+from . import nemotron_h, olmo3
 from .rules.rope import NEOX_KEYS
 from .rules.rope_scaling import ORIGINAL, PLAIN
 from .rules.window import FULL, SLIDING
@@ -64,11 +64,46 @@ def _portable(config: Mapping[str, Any], outer_type: str) -> dict[str, Any]:
         _spell_two_ropes(values, model_type)
     else:
         _spell_one_rope(values, model_type)
+    if model_type in _SPELLINGS:
+        _SPELLINGS[model_type](values)
     if model_type in _LAYER_TYPES:
         key, names = _LAYER_TYPES[model_type]
         if isinstance(values.get(key), list):
             values[key] = [names.get(str(name), name) for name in values[key]]
     return values
+
+
+def _spell_exaone_windows(values: dict[str, Any]) -> None:
+    """TensorRT-LLM goes by the pattern alone, which transformers leaves at its default beside `layer_types`."""
+    kinds, stated = values.get("layer_types"), values.get("sliding_window_pattern", 4)
+    if not (isinstance(kinds, list) and values.get("sliding_window")):
+        return
+    letters = "".join("L" if kind == SLIDING else "G" for kind in kinds)
+    period = (letters + "G").index("G") + 1
+    usual = "L" * (period - 1) + "G"
+    if not (usual * len(letters)).startswith(letters):
+        values["sliding_window_pattern"] = letters
+    elif stated != period and (stated != usual or letters.endswith("L")):  # With letters, its last layer is global.
+        values["sliding_window_pattern"] = period
+
+
+def _spell_nemotron_layers(values: dict[str, Any]) -> None:
+    """transformers 5 saves a word for each layer, and neither their letters nor their count."""
+    if isinstance(words := values.get("layers_block_type"), list):
+        values["hybrid_override_pattern"] = "".join(nemotron_h.WORDS.get(str(word), str(word)) for word in words)
+        values["num_hidden_layers"] = len(words)
+
+
+def _spell_yarn_betas(values: dict[str, Any]) -> None:
+    """TensorRT-LLM's gpt-oss has no defaults for them."""
+    scaling = _section(values, "rope_scaling")
+    if _kind(scaling) == "yarn":
+        for key, usual in (("beta_fast", 32.0), ("beta_slow", 1.0)):
+            scaling[key] = scaling.get(key) or usual
+        values["rope_scaling"] = scaling
+
+
+_SPELLINGS = {"exaone4": _spell_exaone_windows, "nemotron_h": _spell_nemotron_layers, "gpt_oss": _spell_yarn_betas}
 
 
 def _untagged(value: Any) -> Any:

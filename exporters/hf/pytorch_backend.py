@@ -12,6 +12,7 @@ from ...common.errors import InputError
 from ...common.fields import Fields, boolean, count, list_of, text
 from ..server_options import SERVER_FILE, cache_options, local_folder, options_files, repeating_windows, windows
 from ..serving.table import ENGINES
+from .pytorch_assumptions import broken_assumption
 
 _CAUSAL = """DeciLM DeepseekV3 DeepseekV32 Exaone4 ExaoneMoE Gemma3 Glm4Moe GptOss HCXVision Llama MiniMaxM2 Mistral
     Mixtral Nemotron NemotronH NemotronNAS Phi3 Phi4MM Qwen2 Qwen3 Qwen3Moe Qwen3Next"""
@@ -48,14 +49,15 @@ def language_model_keys(config: Mapping[str, Any]) -> Fields:
 
 
 def class_refusal(config: Mapping[str, Any]) -> str | None:
-    """Why the backend does not load a folder with this config, whatever its weights are. None if it does."""
+    """Why the backend would not compute a folder with this config, whatever its weights are. None if it would."""
     backend = f"The PyTorch backend of TensorRT-LLM {ENGINES['trtllm'].release}"
     if (name := class_of(config)) not in (*LISTED, *_UNLISTED):
         return f"{backend} does not list {name or 'its class'}."
     with suppress(InputError):  # A config that is only copied may be of any form.
         if "full_attention" in language_model_keys(config).section("rope_parameters"):
             return f"{backend} does not read rope_parameters by layer type."
-    return None
+    broken = broken_assumption(str(name), config)
+    return broken and f"{backend} {broken}"
 
 
 def served_windows(model: Model, config: Mapping[str, Any]) -> list[int]:

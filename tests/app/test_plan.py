@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 import weightcast
 from support.cli import run
 from support.models import CORPUS, tiny
+from support.pytorch_backend import servable
 from weightcast.engines.native import NativeSession
 
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "head_dim": 64, "num_hidden_layers": 7}
@@ -73,10 +74,10 @@ def test_windows_latents_and_states_are_counted_as_they_are(case, per_token, per
 @pytest.mark.parametrize("case", ["llama", "deepseek-v3", "nemotron-h", "qwen3-next"])
 def test_cache_sizes_agree_with_what_the_engine_allocates(case, tmp_path):
     """The engine keeps keys and values in 32 bits where a GPU has 16. States are in 32 bits on both."""
-    weightcast.export(tiny(case).path, tmp_path / "model.yalm", "yalm")
+    weightcast.export(servable(case).path, tmp_path / "model.yalm", "yalm")
     session = NativeSession(tmp_path / "model.yalm", threads=1)
     session.feed([5] * 128)
-    planned = only(weightcast.plan(tiny(case).path, "H100", context=128))
+    planned = only(weightcast.plan(servable(case).path, "H100", context=128))
     assert session.cache_bytes == planned.cache_bytes_per_sequence + 128 * planned.cache_bytes_per_token
 
 

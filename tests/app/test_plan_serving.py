@@ -18,6 +18,7 @@ from support.any_class import tiny_of
 from support.cli import run
 from support.exports import edit_json, edit_safetensors
 from support.models import CORPUS, tiny
+from support.pytorch_backend import servable
 from support.quantized import BLOCKS, options_for
 from support.trtllm import tiled
 from weightcast.exporters.hf.pytorch_backend import LISTED
@@ -96,7 +97,7 @@ SETTINGS = {
 
 @pytest.mark.parametrize("case", SETTINGS)
 def test_the_server_is_told_what_it_reads_from_no_config(case):
-    deployment = rows(tiny(case).path, "H100")["16 bits", 1]
+    deployment = rows(servable(case).path, "H100")["16 bits", 1]
     carry_out(deployment)
     assert cache_options(deployment) == SETTINGS[case]
 
@@ -104,7 +105,7 @@ def test_the_server_is_told_what_it_reads_from_no_config(case):
 @trtllm_source.needs_source()
 @pytest.mark.parametrize("case", SETTINGS)
 def test_the_real_server_takes_the_line(case):
-    deployment = rows(tiny(case).path, "H100")["16 bits", 1]
+    deployment = rows(servable(case).path, "H100")["16 bits", 1]
     carry_out(deployment)
     settings = trtllm_source.serve(deployment.commands[-1].replace(" model", f" {Path.cwd()}/model"))
     assert settings["windows"] == (SETTINGS[case] or {}).get("max_attention_window", [])
@@ -156,7 +157,7 @@ def test_fp8_under_another_declaration_is_kept_in_the_backends(declaration):
 
 @pytest.mark.parametrize(("gpus", "scheme"), [("H100", "mxfp4"), ("B200", "mxfp4"), ("A100", "16 bits")])
 def test_gpt_oss_stays_in_mxfp4_where_that_runs(gpus, scheme):
-    source = Path(shutil.copytree(tiny("gpt-oss", intermediate_size=96).path, "source"))
+    source = Path(shutil.copytree(servable("gpt-oss", intermediate_size=96).path, "source"))
     with edit_safetensors(source / "model.safetensors") as (tensors, _):
         for name in [name for name in tensors if name.endswith("_proj")]:
             experts, inputs, outputs = tensors.pop(name).shape

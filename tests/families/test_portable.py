@@ -157,3 +157,24 @@ def test_kimi_k2_is_deepseek_v3_and_keeps_its_name(tmp_path):
     assert_computes(tmp_path / "model.yalm", tiny("deepseek-v3").logits())
     weightcast.export(source, tmp_path / "out", "hf", verify=True)
     assert config_of(tmp_path / "out").items() >= {"model_type": "kimi_k2", "auto_map": code}.items()
+
+
+@pytest.mark.parametrize(
+    ("windows", "stated", "written"),
+    [("LLLGLLLG", "LLLG", "LLLG"), ("LLLGL", "LLLG", 4), ("LGL", 4, 2), ("LLL", 2, 4), ("LGG", 4, "LGG")],
+)
+def test_the_pattern_of_exaone_says_what_its_layer_types_do(windows, stated, written):
+    kinds = [{"L": "sliding_attention", "G": "full_attention"}[letter] for letter in windows]
+    saved = {"model_type": "exaone4", "sliding_window": 11, "layer_types": kinds, "sliding_window_pattern": stated}
+    assert portable_config(saved)["sliding_window_pattern"] == written
+
+
+def test_nemotron_s_layers_get_their_letters_and_their_count():
+    written = portable_config({"model_type": "nemotron_h", "layers_block_type": ["mamba", "moe", "full_attention"]})
+    assert (written["hybrid_override_pattern"], written["num_hidden_layers"]) == ("ME*", 3)
+
+
+def test_the_yarn_of_gpt_oss_states_its_betas():
+    scaling = {"rope_type": "yarn", "factor": 32.0, "beta_slow": 2.0}
+    written = portable_config({"model_type": "gpt_oss", "rope_parameters": scaling})["rope_scaling"]
+    assert (written["beta_fast"], written["beta_slow"]) == (32.0, 2.0)

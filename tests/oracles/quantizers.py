@@ -76,19 +76,21 @@ def rewrite(source, out, quantize, declaration):
     return expected
 
 
-def _random_grid(weight, bits, groups, least_zero):
+def _random_grid(weight, bits, groups, least_zero, sym=False):
     """Random scales and zero points, and a module whose weights lie on that grid. A solver would add nothing."""
     generator = torch.Generator().manual_seed(weight.numel())
     shape = (len(weight), int(groups.max()) + 1)
     scales = ((torch.rand(shape, generator=generator) + 0.5) * 0.2 / 2**bits).half().float()
     zeros = torch.randint(least_zero, 2**bits, shape, generator=generator).float()
+    if sym:
+        zeros.fill_(2 ** (bits - 1))
     codes = (weight / scales[:, groups] + zeros[:, groups]).round().clamp(0, 2**bits - 1)
     linear = torch.nn.Linear(*weight.T.shape, bias=False)
     linear.weight.data = (codes - zeros[:, groups]) * scales[:, groups]
     return linear, scales, zeros
 
 
-def gptq(source, out, *, bits=4, group_size=64, desc_act=False, writer="auto-gptq"):
+def gptq(source, out, *, bits=4, group_size=64, desc_act=False, writer="auto-gptq", sym=False):
     """`writer` is auto-gptq, or GPTQModel in either format. Only GPTQModel can store a zero point of 0."""
     module_class = _import_alone("auto_gptq.nn_modules.qlinear.qlinear_cuda").QuantLinear
     convert = _gptqmodel_converters()
@@ -98,7 +100,7 @@ def gptq(source, out, *, bits=4, group_size=64, desc_act=False, writer="auto-gpt
         module = module_class(bits, group_size, inputs, len(weight), bias=False)
         order = torch.randperm(inputs, generator=torch.Generator().manual_seed(0))
         groups = module.g_idx[order] if desc_act else module.g_idx
-        linear, scales, zeros = _random_grid(weight, bits, groups.long(), least_zero=int(writer == "auto-gptq"))
+        linear, scales, zeros = _random_grid(weight, bits, groups.long(), int(writer == "auto-gptq"), sym)
         module.pack(linear, scales.clone(), zeros.clone(), groups)
         if writer == "auto-gptq":
             restored = module(torch.eye(inputs)).T
@@ -111,7 +113,7 @@ def gptq(source, out, *, bits=4, group_size=64, desc_act=False, writer="auto-gpt
                 )
         return module.state_dict() | {"scales": module.scales.half()}, restored
 
-    declaration = {"quant_method": "gptq", "bits": bits, "group_size": group_size, "desc_act": desc_act, "sym": False}
+    declaration = {"quant_method": "gptq", "bits": bits, "group_size": group_size, "desc_act": desc_act, "sym": sym}
     if writer != "auto-gptq":
         layout = "gptq_v2" if writer == "gptqmodel-v2" else "gptq"
         declaration |= {"checkpoint_format": layout, "meta": {"quantizer": ["gptqmodel:7.7.0"]}}

@@ -1,11 +1,13 @@
-"""Every scheme that is calibrated or kept, through TensorRT-LLM's own loaders."""
+"""Every scheme that is calibrated or kept, through TensorRT-LLM's own loaders and graphs."""
 
 import pytest
 
 import weightcast
 from oracles import quantizers, trtllm_source
-from support.models import tiny
+from support.models import IDS, tiny
+from support.pytorch_backend import Expected
 from support.quantized import BLOCKS, options_for
+from support.trtllm import builder_line, windows_of
 
 pytestmark = trtllm_source.needs_source()
 SIZES = BLOCKS | {"head_dim": 64, "num_key_value_heads": 2, "moe_intermediate_size": 256}
@@ -29,13 +31,12 @@ def source_of(case):
     ],
     ids=str,
 )
-def test_the_builder_takes_every_tensor(case, scheme, options, tmp_path):
-    report = weightcast.export(source_of(case), tmp_path / "out", "trtllm", **options_for(scheme), **options)
-    if scheme == "nvfp4":  # The weights load, but the graph then needs a plugin that has no stand-in.
-        with pytest.raises(trtllm_source.RejectedError, match="KeyError: 'QuantizeToFP4'"):
-            trtllm_source.build(report.usage[0], sm=100)
-    else:
-        assert trtllm_source.build(report.usage[0]).is_dir()
+def test_the_engine_computes_the_stored_weights(case, scheme, options, tmp_path):
+    out = tmp_path / "out"
+    report = weightcast.export(source_of(case), out, "trtllm", **options_for(scheme), **options)
+    engine = trtllm_source.build(builder_line(report), sm=100 if scheme == "nvfp4" else 90)
+    logits = trtllm_source.logits(engine, IDS, windows_of(out))
+    Expected(out, tmp_path / "floats").assert_met(logits, scheme, "kv_cache" in options)
 
 
 @pytest.mark.parametrize("maker", [quantizers.gptq, quantizers.awq])

@@ -8,10 +8,10 @@ from .quantized import BLOCKS, options_for
 
 SIZES = BLOCKS | {"head_dim": 128, "num_attention_heads": 2, "num_key_value_heads": 2, "moe_intermediate_size": 128}
 _LATENT = {"kv_lora_rank": 512, "q_lora_rank": 128, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
-_DELTA = {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "linear_num_value_heads": 4}
+_DELTA = {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "linear_num_value_heads": 4, "mlp_only_layers": []}
 _YARN = {"rope_type": "yarn", "factor": 4.0, "beta_fast": 32.0, "beta_slow": 1.0}
 _MORE = {
-    "gpt-oss": {"rope_scaling": _YARN | {"original_max_position_embeddings": 16}},
+    "gpt-oss": {"rope_scaling": _YARN | {"original_max_position_embeddings": 16}, "swiglu_limit": 7.0},
     "deepseek-v3": _LATENT | {"head_dim": 64, "moe_layer_freq": 1, "topk_method": "noaux_tc", "n_shared_experts": 1},
     "qwen3-next": _DELTA | {"layer_types": ["linear_attention", "full_attention"], "full_attention_interval": 2},
 }

@@ -14,7 +14,9 @@ from .models import CASES, IDS, MORE_CASES, tiny
 def windows_of(folder):
     """Those that the server is told to use."""
     file = folder / "serve.yaml"
-    return yaml.safe_load(file.read_text())["kv_cache_config"]["max_attention_window"] if file.exists() else []
+    if not file.exists():
+        return []
+    return yaml.safe_load(file.read_text())["kv_cache_config"].get("max_attention_window", [])
 
 
 def executed_logits(source, out, ids=IDS, **options):

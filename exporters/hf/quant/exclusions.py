@@ -27,7 +27,7 @@ def exclusions(floats: Mapping[str, Tensor], quantised: Iterable[str], config: M
     """`floats` are the tensors that are not quantised, and `quantised` the names of the others."""
     modules, groups = {"lm_head"}, set()
     for name, tensor in floats.items():
-        if len(tensor.shape) < 2:
+        if len(tensor.shape) < 2 or name.endswith("_bias"):  # A stack of experts has a matrix of biases.
             continue
         if experts := experts_module(name):
             groups.add(experts)

@@ -49,6 +49,16 @@ def load_in_pytorch_backend(folder, tp=1):
     return call("pytorch_backend", "load", str(folder), tp)
 
 
+def pytorch_logits(folder, ids, tp=1, windows=()):
+    """What the PyTorch backend's model class computes from a Hugging Face folder."""
+    return call("pytorch_backend", "logits", str(folder), list(ids), tp, list(windows))
+
+
+def ranges_used():
+    """For each calibrated scale that the last logits met: what it scales, and the share of its range that was used."""
+    return call("ranges", "used")
+
+
 def call(module, function, *arguments):
     """Call a function of a module of this package in the worker."""
     return ask(_worker(), module, function, arguments)

@@ -4,6 +4,8 @@ import math
 
 import torch
 
+from . import ranges
+
 _GPTJ, _NEOX, _LONG_ROPE, _ALIBI, _SCALED_ALIBI = 1, 2, 3, 4, 5
 _DYNAMIC = 2
 _KV_CACHE_MODES = 1 << 6 | 1 << 7
@@ -19,13 +21,16 @@ def gpt_attention(fields, qkv, *inputs):
         return [constants.pop(0) for _ in range(count if present else 0)]
 
     kind = fields.position_embedding_type
-    assert all(scale > 0 for scale in take(2, fields.kv_cache_quant_mode & _KV_CACHE_MODES))
+    cache_scales = take(2, fields.kv_cache_quant_mode & _KV_CACHE_MODES)
     take(1, fields.use_fp8_context_fmha)
     heads = qkv.unflatten(-1, (-1, fields.head_size)).transpose(0, 1)
     q, k, v = heads.split([fields.num_heads, fields.num_kv_heads, fields.num_kv_heads])
     if kind in (_GPTJ, _NEOX, _LONG_ROPE):
         table = _rotary_table(fields, len(qkv), take(2), take(2, kind == _LONG_ROPE))
-        q, k = (_rotate(x, table, neighbours=kind == _GPTJ) for x in (q, k))
+        q, k = (rotate(x, table, neighbours=kind == _GPTJ) for x in (q, k))
+    if cache_scales:
+        into_cache, out_of_cache = cache_scales
+        k, v = ranges.scaled(torch.stack([k, v]), 1 / into_cache, what="kv cache") * out_of_cache
     k, v = (x.repeat_interleave(len(q) // len(x), 0) for x in (k, v))
     scores = q @ k.mT / (fields.q_scaling * math.sqrt(q.shape[-1]))
     if cap := fields.attn_logit_softcapping_scale:
@@ -51,7 +56,7 @@ def _rotary_table(fields, length, short, long):
     return table.reshape(rows, dims // 2, 2)[:length]
 
 
-def _rotate(x, table, neighbours):
+def rotate(x, table, neighbours):
     (cos, sin), half = table.unbind(-1), table.shape[1]
     first, second = (
         (slice(0, 2 * half, 2), slice(1, 2 * half, 2)) if neighbours else (slice(half), slice(half, 2 * half))

@@ -3,10 +3,9 @@
 import sys
 from unittest import mock
 
-from tensorrt_llm._utils import get_sm_version
 from tensorrt_llm.commands import build as command
 
-from .machine import GPU, LOG
+from .machine import LOG, use_gpu
 from .network import ENGINES
 
 _FAULTS = ("Provided but not required", "Parameter was initialized as")
@@ -16,8 +15,7 @@ _FAULTS = ("Provided but not required", "Parameter was initialized as")
 def build(words, sm, tolerated):
     assert words[0] == "trtllm-build"
     ENGINES.clear()
-    GPU.major, GPU.minor = divmod(sm, 10)
-    get_sm_version.cache_clear()
+    use_gpu(sm)
     with mock.patch.object(sys, "argv", words):
         command.main()
     faults = [line for line in LOG if line.startswith(_FAULTS) and not any(each in line for each in tolerated)]

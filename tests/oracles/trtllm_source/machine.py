@@ -38,6 +38,15 @@ def start(source):
     gc.freeze()  # It collects garbage after every rank.
 
 
+def use_gpu(sm):
+    """Pretend to have GPUs of that generation, such as 90 for Hopper."""
+    from tensorrt_llm._utils import get_sm_version, is_sm_100f
+
+    GPU.major, GPU.minor = divmod(sm, 10)
+    get_sm_version.cache_clear()
+    is_sm_100f.cache_clear()
+
+
 def _pretend_gpu():
     torch.cuda.device_count = lambda: 8
     torch.cuda.current_device = lambda: 0
@@ -65,8 +74,4 @@ def _replace_compiled_parts(package):
     # This pass only moves the bias of qkv into the attention plugin.
     sys.modules["tensorrt_llm.builder"].optimize = lambda network: None
     interleave = modeling_utils.preprocess_weights_for_mixed_gemm
-
-    def checked_but_plain(weight, *arguments):
-        return weight.contiguous().reshape(interleave(weight.clone(), *arguments).shape)
-
-    modeling_utils.preprocess_weights_for_mixed_gemm = checked_but_plain
+    modeling_utils.preprocess_weights_for_mixed_gemm = plugins.in_plain_order(interleave)

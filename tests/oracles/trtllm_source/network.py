@@ -15,7 +15,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from . import absent, plugins
+from . import absent, plugins, ranges
 from .plugins import wide
 
 DataType = enum.IntEnum("DataType", "FLOAT HALF INT8 INT32 BOOL UINT8 FP8 BF16 INT64 INT4 FP4", start=0)
@@ -143,6 +143,8 @@ class Network:
     def add_constant(self, shape, weights):
         """The builder fills some weights only later, so they are read through their address."""
         dtype = TORCH_TYPES[weights.dtype]
+        if weights.dtype == DataType.FP4:  # Two codes stay in each byte.
+            shape = (*shape[:-1], shape[-1] // 2)
         memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(weights.address)
         self.layers.append(layer := Layer([], [weights.dtype], lambda layer: layer.value))
         layer.weights, layer.value = weights, torch.frombuffer(memory, dtype=dtype).reshape(shape)
@@ -230,7 +232,8 @@ class Network:
         return self._add([x], compute)
 
     def add_quantize(self, x, scale, dtype):
-        return self._add([x, scale], lambda layer, x, scale: plugins.rounded(x / scale, TORCH_TYPES[dtype]), dtype)
+        assert dtype == DataType.FP8
+        return self._add([x, scale], lambda layer, x, scale: ranges.scaled(x, scale), dtype)
 
     def add_dequantize(self, x, scale, dtype):
         def compute(layer, x, scale):

@@ -8,9 +8,10 @@ import ctypes
 import torch
 from torch.nn import functional
 
+from . import ranges
 from .attention import gpt_attention
 
-_FLOAT, _INT32 = 0, 3
+_FLOAT, _INT32, _FP8, _FP4 = 0, 3, 6, 10
 _BIAS, _ZERO, _PRE_QUANT_SCALE = 1, 2, 4
 _INT4_WEIGHTS, _INT8_WEIGHTS, _PER_GROUP, _FP8_QDQ = 1, 2, 1 << 5, 1 << 8
 PLUGINS = {}
@@ -23,12 +24,6 @@ EXPERT_ACTIVATIONS = {}
 
 def wide(x):
     return x.float() if x.is_floating_point() else x
-
-
-def rounded(x, dtype):
-    if dtype == torch.int8:
-        return x.round().clamp(-128, 127)
-    return x.clamp(-448, 448).to(dtype).float()
 
 
 def plugin(*names, types=lambda fields, first: [first]):
@@ -106,7 +101,7 @@ def _by_columns(weight, scales):
     return values * wide(scales).unsqueeze(-2)
 
 
-def _by_groups(weight, scales, zeros, group):
+def by_groups(weight, scales, zeros, group):
     values = _nibbles(weight) * wide(scales).repeat_interleave(group, -2)
     return values if zeros is None else values + wide(zeros).repeat_interleave(group, -2)
 
@@ -123,7 +118,7 @@ def _groupwise(fields, x, *inputs):
         x = x * wide(inputs.pop(0))
     bias = wide(inputs.pop()) if fields.quant_algo & _BIAS else 0
     zeros = inputs.pop() if fields.quant_algo & _ZERO else None
-    return x @ _by_groups(*inputs, zeros, fields.group_size) * fields.alpha + bias
+    return x @ by_groups(*inputs, zeros, fields.group_size) * fields.alpha + bias
 
 
 def _activate(name, x):
@@ -139,7 +134,7 @@ def _expert_matrices(fields, weights, scales):
     if mode & _PER_GROUP:
         factors = scales[2:4] if fields.groupwise_quant_algo & _PRE_QUANT_SCALE else [torch.ones(1, 1)] * 2
         zeros = scales[-2:] if fields.groupwise_quant_algo & _ZERO else [None] * 2
-        return [_by_groups(weights[i], scales[i], zeros[i], fields.group_size) * wide(factors[i]).mT for i in (0, 1)]
+        return [by_groups(weights[i], scales[i], zeros[i], fields.group_size) * wide(factors[i]).mT for i in (0, 1)]
     if mode & (_INT4_WEIGHTS | _INT8_WEIGHTS):
         return [_by_columns(*pair) for pair in zip(weights, scales, strict=True)]
     factors = [scales[0][..., None], (scales[1] * scales[2])[..., None]] if mode & _FP8_QDQ else [1, 1]
@@ -185,6 +180,41 @@ def _lora(fields, x, request_types, *inputs):
             x @ matrix(a, rank, x.shape[-1]).mT @ matrix(b, size, rank).mT if applies else x.new_zeros(len(x), size)
         )
     return outputs
+
+
+def fp4_values(codes):
+    """[row, column] from words that hold two E2M1 codes in each byte, the first in the low half."""
+    packed = codes.contiguous().view(torch.uint8)
+    levels = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    return torch.cat([levels, -levels])[torch.stack([packed & 15, packed >> 4], -1).flatten(-2).long()]
+
+
+def nvfp4_values(codes, block_scales):
+    """A matrix without its global scale. The scales are as `padded_block_scales` leaves them."""
+    values = fp4_values(codes)
+    rows, blocks = len(values), values.shape[1] // 16
+    scales = block_scales.contiguous().view(torch.float8_e4m3fn).float().reshape(-1, blocks + -blocks % 4)
+    return values * scales[:rows, :blocks].repeat_interleave(16, 1)
+
+
+@plugin("QuantizeToFP4", types=lambda fields, first: [_FP4, _FP8])
+def _to_fp4(fields, x, global_scale):
+    """Its scale multiplies. The values stand for both the codes and their block scales."""
+    return ranges.scaled(x, 1 / global_scale, ranges.NVFP4), torch.ones(1)
+
+
+@plugin("Fp4Gemm", types=lambda fields, first: [fields.output_type_id])
+def _fp4_gemm(fields, x, block_scales_of_x, weight, block_scales, alpha):
+    return x @ nvfp4_values(weight, block_scales).mT * alpha
+
+
+def in_plain_order(interleave):
+    """The function that orders packed integers for the GPU, with its checks and its shape but without that order."""
+
+    def checked(weight, *arguments):
+        return weight.contiguous().reshape(interleave(weight.clone(), *arguments).shape)
+
+    return checked
 
 
 def padded_block_scales(scales):

@@ -6,11 +6,13 @@ from pathlib import Path
 import torch
 from tensorrt_llm.builder import EngineConfig
 
+from . import ranges
 from .network import ENGINES
 
 
 def logits(engine, ids, windows=(), inputs_of=lambda config: {}):
     """Windows repeat over the layers, as the server's do. `inputs_of` gives further inputs of a rank, by name."""
+    ranges.USED.clear()
     text = (Path(engine) / "config.json").read_text()
     mapping = json.loads(text)["pretrained_config"]["mapping"]
     positions = torch.arange(len(ids), dtype=torch.int32)

@@ -1,0 +1,53 @@
+"""Keys of a config that a class of TensorRT-LLM's PyTorch backend does not obey, in release 1.3.0rc3.
+
+With another value than the one that it assumes, it computes another model or fails to load. A test shows that of each.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+_SILU = {"hidden_act": "silu"}
+_NORMALISED = {"norm_topk_prob": True}
+_ALL_SPARSE = {"mlp_only_layers": [], "decoder_sparse_step": 1}
+_UNSCALED = {"rope_scaling": None}
+"""The kernel that fuses the norms of q and k with rope is never given the scaling."""
+
+ASSUMED: dict[str, dict[str, Any]] = {
+    **{f"{name}ForCausalLM": _SILU for name in ("Llama", "Mistral", "Mixtral", "Phi3", "Qwen2")},
+    "DeepseekV3ForCausalLM": {**_NORMALISED, "attention_bias": False, "rope_interleave": True},
+    "Gemma3ForCausalLM": {"attention_bias": False, "final_logit_softcapping": None},
+    "Glm4MoeForCausalLM": {**_NORMALISED, **_UNSCALED},
+    "GptOssForCausalLM": {"swiglu_limit": 7.0},
+    "NemotronHForCausalLM": {
+        **_NORMALISED,
+        "mlp_bias": False,
+        "use_bias": False,
+        "use_conv_bias": True,
+        "time_step_limit": [0.0, math.inf],
+    },
+    "Qwen2MoeForCausalLM": {**_ALL_SPARSE, "norm_topk_prob": False},
+    "Qwen3ForCausalLM": {**_SILU, **_UNSCALED},
+    "Qwen3MoeForCausalLM": {**_NORMALISED, **_ALL_SPARSE, **_UNSCALED},
+    "Qwen3NextForCausalLM": {**_NORMALISED, **_ALL_SPARSE},
+}
+
+
+def broken_assumption(name: str, config: Mapping[str, Any]) -> str | None:
+    """What the class `name` would get wrong in this config, as the rest of a sentence about the backend."""
+    for key, assumed in ASSUMED.get(name, {}).items():
+        if config.get(key) not in (None, assumed):
+            return f"computes {name} as if {key} were {json.dumps(assumed)}, but it is {json.dumps(config[key])}."
+    kinds = config.get("layer_types")
+    if name == "GptOssForCausalLM" and isinstance(kinds, list):
+        has_window = [kind == "sliding_attention" for kind in kinds]
+        if has_window != [layer % 2 == 0 for layer in range(len(kinds))]:
+            return f"gives every other layer of {name} a window, whatever layer_types says."
+    if name == "Exaone4ForCausalLM" and isinstance(kinds, list) and kinds[-1:] == ["sliding_attention"]:
+        has_letters = isinstance(config.get("sliding_window_pattern"), str)
+        if has_letters:
+            return f"gives the last layer of {name} no window, unless layer_types repeats with one global layer."
+    return None

@@ -1,0 +1,104 @@
+"""Tiny models for TensorRT-LLM's PyTorch backend, and the judgement of what it computes from a quantised export."""
+
+import functools
+import shutil
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import weightcast
+from oracles import trtllm_source
+from weightcast.exporters.hf.pytorch_assumptions import ASSUMED
+from weightcast.quantization.schemes import SCHEMES
+
+from .folders import edit_tensors
+from .models import CASES, IDS, MORE_CASES, ORIGINAL, reference_logits, tiny
+from .tools import lasting_folder
+
+CLASSES = {case: MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind) for case, (kind, _) in (CASES | MORE_CASES).items()}
+_AS_PUBLISHED = {
+    # Its dense layers are whole blocks, and transformers gives its latents' norms this epsilon whatever the config's.
+    "deepseek_v3": {"intermediate_size": 256, "moe_intermediate_size": 128, "rms_norm_eps": 1e-6},
+    "qwen3_next": {"linear_num_value_heads": 4},  # The backend's first prompt fails at 3 for each key head.
+    "gpt_oss": {"rope_scaling": ORIGINAL | {"rope_type": "yarn", "factor": 8.0}},  # It always truncates YaRN's ramp.
+}
+_WHOLE_BLOCKS = {
+    "hidden_size": 256,
+    **dict.fromkeys(("intermediate_size", "moe_intermediate_size", "kv_lora_rank", "q_lora_rank"), 256),
+    **dict.fromkeys(("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"), 256),
+    **dict.fromkeys(("head_dim", "qk_nope_head_dim", "v_head_dim", "query_pre_attn_scalar"), 128),
+    **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim", "mamba_head_dim", "ssm_state_size"), 64),
+    **dict.fromkeys(("num_attention_heads", "num_key_value_heads"), 2),
+    "mamba_num_heads": 8,
+    "qk_rope_head_dim": 64,
+}
+_UNRELATED = 0.9
+_RANGE_USED = (1 / 8, 3)
+
+
+def servable(case, **changes):
+    """The tiny model of a case, with the values that the backend assumes for its class."""
+    model_type, config = (CASES | MORE_CASES)[case]
+    assumed = {key: value for key, value in ASSUMED.get(CLASSES[case], {}).items() if key in config}
+    return tiny(case, **assumed | _AS_PUBLISHED.get(model_type, {}) | changes)
+
+
+@functools.cache
+def in_blocks(case, dtype="bfloat16"):
+    """The folder of a servable model that suits every scheme at tp 2.
+
+    Its matrices' tiles differ in magnitude. Otherwise all scales would be alike, and a misplaced one would not show.
+    """
+    _, config = (CASES | MORE_CASES)[case]
+    sizes = {key: size for key, size in _WHOLE_BLOCKS.items() if config.get(key)}
+    if "head_dim" in config:
+        sizes["num_attention_heads"] = 4
+    if "kv_lora_rank" in config:
+        sizes |= {"num_attention_heads": 4, "num_key_value_heads": 4}
+    folder = shutil.copytree(servable(case, dtype=dtype, **sizes).path, lasting_folder() / case)
+    generator = torch.Generator().manual_seed(0)
+
+    def vary(tensors):
+        for name, tensor in tensors.items():
+            if tensor.ndim > 1 and ".layers." in name and tensor.shape[-1] % 128 == tensor.shape[-2] % 64 == 0:
+                tiles = tensor.view(-1, 64, tensor.shape[-1] // 128, 128)
+                tiles *= 0.3 + 0.7 * torch.rand(len(tiles), 1, tiles.shape[2], 1, generator=generator)
+
+    edit_tensors(folder / "model.safetensors", vary)
+    return folder
+
+
+def errors(logits, expected):
+    """The relative error at each position."""
+    return np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1)
+
+
+class Expected:
+    """What transformers computes from an export's weights as floats, and how far its own bf16 is from that."""
+
+    def __init__(self, export, scratch):
+        weightcast.export(export, scratch, "hf", quant="none", dtype="fp32")
+        self.logits, halved = (
+            reference_logits(AutoModelForCausalLM.from_pretrained(scratch, dtype=dtype), IDS)
+            for dtype in (torch.float32, torch.bfloat16)
+        )
+        self.noise = np.median(errors(halved, self.logits))
+
+    def assert_met(self, logits, scheme=None, kv_cache=False):
+        """The last logits are right to within bf16, and met just the calibrated scales that they should.
+
+        bf16 sends a few tokens of a mixture to other experts, so only the median position must be close.
+        """
+        found, used = errors(logits, self.logits), trtllm_source.ranges_used()
+        assert np.median(found) < 2.5 * self.noise, f"Off by {np.median(found)}, and bf16 by {self.noise}."
+        assert found.max() < _UNRELATED, f"A position is off by {found.max()}."
+        calibrated = set()
+        if scheme and SCHEMES[scheme].needs_data:
+            calibrated.add("activations")
+        if kv_cache:
+            calibrated.add("kv cache")
+        assert {kind for kind, _ in used} == calibrated, f"The scales of {calibrated} were to be used: {used}"
+        misfits = [(kind, share) for kind, share in used if not _RANGE_USED[0] < share < _RANGE_USED[1]]
+        assert not misfits, f"These shares of a scale's range were used: {misfits}"
