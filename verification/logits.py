@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,6 +16,7 @@ from ..canonical.parts.experts import Experts
 from ..common.errors import InputError
 from ..engines.forward import KEEP_BYTES, NumpySession
 from ..engines.forward.rounded import rounded_at_run_time, rounding_hooks
+from ..engines.forward.weights import Hooks
 from ..tensors.dtypes import F32, Array
 from .distance import distance, divergences, largest_error
 from .export import Export
@@ -23,6 +24,7 @@ from .gate import Gate
 from .report import Step, judged
 from .rules import Runtime
 from .sample import Prompt, prompt_for
+from .scale_ranges import ScaleRanges
 from .transformers_reference import Reference
 from .values import Expectation
 
@@ -46,7 +48,9 @@ def check_logits(
     if stored.config.vocab_size != source.config.vocab_size:
         return Step("not checked", "the vocabularies differ in size")
     rounded = rounded_at_run_time(stored)
-    trial = _Trial(prompt_for(source, expectation.reachable.config.context), pool, stored if rounded else None)
+    ranges = ScaleRanges(stored)
+    hooks = {stored: ranges.watching(rounding_hooks(stored))} if rounded else {}
+    trial = _Trial(prompt_for(source, expectation.reachable.config.context), pool, hooks)
     verdicts, not_checked = [], list(export.later_rounding)
     if expectation.folded:
         verdicts.append(_folding_fault(expectation, trial))
@@ -57,6 +61,8 @@ def check_logits(
         return Step("not checked", "the export cannot run the source's prompt, for the reason that step 3 gives")
     if not math.isfinite(_peak(logits)):
         return judged("", [f"{export.location} gives logits that are not finite."])
+    if rounded:
+        verdicts += ranges.faults(source)
     truth = trial.run(source)
     if reference:
         ours, theirs = trial.run(reference.model.as_decoder()), reference.logits(trial.prompt)
@@ -88,9 +94,8 @@ def _one_blas_thread() -> Iterator[None]:
 class _Trial:
     """Runs each model once on one prompt."""
 
-    def __init__(self, prompt: Prompt, pool: Executor, rounded: DecoderModel | None = None) -> None:
-        """`rounded` is run as its quantised kernels would run it."""
-        self.prompt, self.pool, self._rounded = prompt, pool, rounded
+    def __init__(self, prompt: Prompt, pool: Executor, hooks: Mapping[DecoderModel, Hooks]) -> None:
+        self.prompt, self.pool, self._hooks = prompt, pool, hooks
         self._logits: dict[DecoderModel, Array] = {}
 
     def keep_only(self, kept: DecoderModel | None) -> None:
@@ -99,8 +104,7 @@ class _Trial:
 
     def run(self, model: DecoderModel) -> Array:
         if model not in self._logits:
-            hooks = rounding_hooks(model) if model is self._rounded else None
-            session = NumpySession(model, 0, self.pool, hooks)
+            session = NumpySession(model, 0, self.pool, self._hooks.get(model))
             with _one_blas_thread():
                 self._logits[model] = session.feed(self.prompt.ids, all_logits=True, positions=self.prompt.positions)
         return self._logits[model]
@@ -125,7 +129,7 @@ def _runtime_fault(export: Export, runtime: Runtime, trial: _Trial) -> str | Non
     """The real consumer against our forward pass over the same stored weights, so that their rounding cancels."""
     runtime.dependency.require()
     ids = trial.prompt.ids
-    truth = _Trial(Prompt(ids, list(range(len(ids)))), trial.pool).run(export.decoder)
+    truth = _Trial(Prompt(ids, list(range(len(ids)))), trial.pool, {}).run(export.decoder)
     try:
         session = runtime.start(export)
         parts = (ids[:-1], ids[-1:])  # The second goes through its kv cache.

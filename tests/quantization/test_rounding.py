@@ -164,8 +164,8 @@ def test_verify_rounds_activations_with_the_stored_scales(tmp_path):
     weightcast.export(source, tmp_path, "hf", **options_for("fp8-static"))
     (tmp_path / "weightcast.json").unlink()
     honest = weightcast.verify(tmp_path, source=source).steps["logits"].figures["kl_divergence"]
-    edit_tensors(tmp_path / "model.safetensors", lambda ts: [t.div_(50) for n, t in ts.items() if "input_scale" in n])
-    assert weightcast.verify(tmp_path, source=source).steps["logits"].figures["kl_divergence"] > 10 * honest
+    edit_tensors(tmp_path / "model.safetensors", lambda ts: [t.div_(3) for n, t in ts.items() if "input_scale" in n])
+    assert weightcast.verify(tmp_path, source=source).steps["logits"].figures["kl_divergence"] > 2 * honest
 
 
 @pytest.mark.parametrize(
