@@ -71,3 +71,8 @@ def split_columns(array: Array, cuts: Sequence[int]) -> list[Array]:
 def repeat(array: Array, times: int, axis: int) -> Array:
     """Each entry along `axis` so many times in a row."""
     return array[(slice(None),) * axis + (beside(array, np.arange(array.shape[axis]).repeat(times)),)]
+
+
+def take_columns(matrix: Array, columns: Array) -> Array:
+    """`matrix[:, columns]`, which numpy would leave in column-major order."""
+    return np.take(matrix, columns, axis=1) if isinstance(matrix, np.ndarray) else matrix[:, beside(matrix, columns)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -16,7 +17,6 @@ from ...tensors.tensor import Tensor
 from ..grid import Codes, Grid
 from ..quantized_tensor import QuantizedTensor, from_fields, read_rows
 from .groups import Found, GroupSearch, Offset
-from .importance import tempered
 from .number_sets import FINE, of_codes, of_dtype
 from .strips import Strips
 from .trials import by_range
@@ -38,6 +38,7 @@ class Encoder:
         self.size = grid.columns or matrix.columns
         self.count = ceil_div(matrix.columns, self.size)
         """A row has `count` groups of `size` columns. The last may be shorter."""
+        self.run_rows = _WEIGHTS_AT_ONCE // matrix.columns or 1
 
     @property
     def fields(self) -> list[tuple[str, DType, int]]:
@@ -103,24 +104,26 @@ class Encoder:
             fields[name] = _cast(codes, kind)
         return fields
 
-    def searched(self, search: GroupSearch, importance: Tensor | None = None) -> QuantizedTensor:
-        """The matrix, lazily, with no feedback. `importance` has a row for each matrix of a stack, or one for all."""
-        return self.tensor(Strips(self.matrix, functools.partial(self._strip, search, importance)).field)
+    def rounded(self, search: GroupSearch, weights: Array, rows: range, importance: Array | None = None) -> Fields:
+        """Some rows, with no feedback. `importance` is one row."""
+        groups = self.grouped(weights)
+        units = self.units(groups, rows)
+        worth = np.ones_like(groups[:1]) if importance is None else self.grouped(importance)
+        found = search(groups, worth, units.reshape(2, -1))
+        return self.encode(Found(*(each.reshape(len(rows), -1) for each in found)), units)
 
-    def _strip(self, search: GroupSearch, importance: Tensor | None, weights: Array, top: int, wanted: str) -> Fields:
-        width = self.matrix.columns
-        height = self.matrix.rows // (importance.rows if importance else 1)
-        pieces = []
-        while len(weights):
-            part, done = divmod(top, height)
-            rows = range(top, top + min(_WEIGHTS_AT_ONCE // width or 1, height - done, len(weights)))
-            worth = read_rows(importance, range(part, part + 1)) if importance else np.ones((1, width), F32)
-            groups = self.grouped(weights[: len(rows)])
-            units = self.units(groups, rows)
-            found = search(groups, self.grouped(tempered(worth)), units.reshape(2, -1))
-            pieces.append(self.encode(Found(*(each.reshape(len(rows), -1) for each in found)), units))
-            weights = weights[len(rows) :]
-            top = rows.stop
+    def lazily(self, round: Callable[[Array, range], Fields]) -> QuantizedTensor:
+        """The quantised matrix. Its rows go to `round` when they are read, in runs that fit the processor's cache."""
+        return self.tensor(Strips(self.matrix, functools.partial(self._in_runs, round)).field)
+
+    def _in_runs(self, round: Callable[[Array, range], Fields], weights: Array, top: int, wanted: str) -> Fields:
+        """A run ends at a multiple of `run_rows`, or with a matrix of a stack."""
+        bottom = top + len(weights)
+        ends = {
+            end for step in (self.run_rows, self.matrix.shape[-2]) for end in range(top + -top % step, bottom, step)
+        }
+        runs = itertools.pairwise(sorted({top, *ends, bottom}))
+        pieces = [round(weights[start - top : stop - top], range(start, stop)) for start, stop in runs]
         return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
 
     def _require_below(self, scales: Array, limit: float) -> None:

@@ -17,12 +17,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...tensors.arrays import beside, namespace, to_numpy
+from ...tensors.arrays import beside, namespace, take_columns, to_numpy
 from ...tensors.dtypes import F32, Array
 from ..grid import Grid
 from ..quantized_tensor import read_rows
 from .encoder import Encoder, Fields
-from .groups import Found
+from .groups import Found, GroupSearch
 from .importance import typical
 from .trials import searching, with_given_scales
 
@@ -45,8 +45,6 @@ class _Group(NamedTuple):
 class _Panel(NamedTuple):
     columns: slice
     groups: list[_Group]
-    shares: Array
-    """[columns up to its end, its own]: how far an error in a column of an earlier group moves each target."""
 
 
 class Factored(NamedTuple):
@@ -54,6 +52,8 @@ class Factored(NamedTuple):
 
     importance: Array
     order: Array
+    shares: Array
+    """[k, j]: how far an error in column j, of an earlier group, moves column k."""
     panels: list[_Panel]
 
 
@@ -63,26 +63,25 @@ def group_of(grid: Grid) -> int:
 
 
 def factor(hessian: Array, tokens: int, grid: Grid) -> Factored:
-    """Factor an fp32 Hessian of so many tokens, in half as much memory again. It is left as it was."""
-    xp = namespace(hessian)
+    """Factor an fp32 Hessian of so many tokens, in its own memory.
+
+    What it says of pairs of inputs is trusted as far as the tokens outnumber the inputs. Without that trust it is
+    diagonal, and GPTQ is a search.
+    """
     diagonal = to_numpy(hessian.diagonal())
     unit = typical(diagonal)
     damped = diagonal / F32.type(unit) + F32.type(P["b"] + P["bt"] / (tokens + 1))
     trust = (1 - P["a0"]) * tokens / (tokens + P["a"] * len(diagonal))
     groups = _in_order(damped, group_of(grid))
     order = np.concatenate([columns for _, columns in groups])
-    panels: list[_Panel] = []
-    for columns, members in reversed(list(_panels(groups))):
-        own, so_far = beside(hessian, order[columns]), beside(hessian, order[: columns.stop])
-        panel = hessian[own][:, so_far].T * (trust / unit)
-        places = beside(hessian, np.arange(len(own)))
-        panel[columns.start + places, places] = beside(hessian, damped[order[columns]])
-        for later in panels:
-            panel -= later.shares[: columns.stop] @ later.shares[columns].T
-        root = _upper_root(panel[columns])
-        above = panel[: columns.start] @ _inverse(root).T
-        panels.append(_Panel(columns, members, xp.concatenate([above, root])))
-    return Factored(damped, order, [_by_group(panel) for panel in reversed(panels)])
+    _reorder(hessian, order)
+    hessian *= trust / unit
+    places = beside(hessian, np.arange(len(order)))
+    hessian[places, places] = beside(hessian, damped[order])
+    panels = list(_panels(groups))
+    for columns, _ in reversed(panels):
+        _eliminate(hessian, columns)
+    return Factored(damped, order, hessian, [_panel_of(hessian, columns, members) for columns, members in panels])
 
 
 def _in_order(importance: Array, size: int) -> list[tuple[int, Array]]:
@@ -95,11 +94,27 @@ def _in_order(importance: Array, size: int) -> list[tuple[int, Array]]:
     return sorted(enumerate(by_group), key=lambda group: -importance[group[1]].mean())
 
 
-def _panels(groups: Sequence[tuple[int, Array]]) -> Iterator[tuple[slice, list[_Group]]]:
+def _reorder(square: Array, order: Array) -> None:
+    """`square[order][:, order]`, in place."""
+    sources = order  # Where the row that belongs at each place lies by now.
+    for start in range(0, len(order), _PANEL):
+        places = np.arange(start, min(start + _PANEL, len(order)))
+        wanted = sources[places]
+        displaced, vacated = np.setdiff1d(places, wanted), np.setdiff1d(wanted, places)
+        rows = square[beside(square, wanted)]
+        square[beside(square, vacated)] = square[beside(square, displaced)]
+        square[start : start + _PANEL] = take_columns(rows, order)
+        moves = np.arange(len(order))
+        moves[displaced] = vacated
+        sources = moves[sources]
+
+
+def _panels(groups: Sequence[tuple[int, Array]]) -> Iterator[tuple[slice, list[tuple[int, slice]]]]:
+    """The columns of each, and the index and the columns of each of its groups."""
     start = stop = 0
     members = []
     for count, (index, columns) in enumerate(groups, 1):
-        members.append(_Group(index, slice(stop, stop + len(columns)), None, None))
+        members.append((index, slice(stop, stop + len(columns))))
         stop += len(columns)
         if stop - start >= _PANEL or count == len(groups):
             yield slice(start, stop), members
@@ -107,59 +122,62 @@ def _panels(groups: Sequence[tuple[int, Array]]) -> Iterator[tuple[slice, list[_
             members = []
 
 
-def _upper_root(square: Array) -> Array:
-    """The upper triangular R with R R^T = `square`: Cholesky's factor, from the last row up."""
-    xp = namespace(square)
-    return xp.flip(xp.linalg.cholesky(xp.flip(square, (0, 1))), (0, 1))
+def _eliminate(hessian: Array, columns: slice) -> None:
+    """Turn these rows into those of the lower triangular R with H = R^T R, given that the rows below them are."""
+    xp = namespace(hessian)
+    rows, below = hessian[columns, : columns.stop], hessian[columns.stop :]
+    rows -= below[:, columns].T @ below[:, : columns.stop]
+    root = xp.flip(xp.linalg.cholesky(xp.flip(rows[:, columns], (0, 1))), (0, 1))
+    rows[:, : columns.start] = xp.linalg.inv(root) @ rows[:, : columns.start]
+    rows[:, columns] = root.T
 
 
-def _inverse(square: Array) -> Array:
-    return namespace(square).linalg.inv(square)
-
-
-def _by_group(panel: _Panel) -> _Panel:
-    """Split the root into what passes between groups, which replaces it, and what passes within each."""
+def _panel_of(root: Array, columns: slice, members: Sequence[tuple[int, slice]]) -> _Panel:
+    """Split its rows of R into what passes between groups, which replaces them, and what passes within each."""
+    xp = namespace(root)
     groups = []
-    for group in panel.groups:
-        root = panel.shares[:, _within(group, panel)]
-        own = root[group.columns]
-        pivots = own.diagonal()
-        groups.append(group._replace(importance=(pivots * pivots)[None], feedback=(own / pivots).T))
-        root[: group.columns.start] = root[: group.columns.start] @ _inverse(own)
-    return panel._replace(groups=groups)
-
-
-def _within(group: _Group, panel: _Panel) -> slice:
-    return slice(group.columns.start - panel.columns.start, group.columns.stop - panel.columns.start)
+    for index, own in members:
+        pivots = root[own, own].diagonal()
+        groups.append(_Group(index, own, (pivots * pivots)[None], root[own, own] / pivots[:, None]))
+        root[own, : own.start] = xp.linalg.inv(root[own, own]) @ root[own, : own.start]
+    return _Panel(columns, groups)
 
 
 def round_rows(encoder: Encoder, rows: range, factored: Factored) -> Fields:
     """Read some rows of the encoder's matrix, and round them."""
+    grid = encoder.grid
     weights = read_rows(encoder.matrix, rows)
     groups = encoder.grouped(weights)
     units = encoder.units(groups, rows)
-    search = searching(encoder.grid)
-    if encoder.grid.is_per_row:
+    search = searching(grid)
+    if grid.is_per_row:
         units[0, :, 0] = search(groups, factored.importance[None], units[:, :, 0]).scale_codes
-    if encoder.grid.rows != 1 or encoder.grid.is_per_row:
+    if grid.is_per_row or grid.rows != 1:
         search = with_given_scales(search)
-    like = factored.panels[0].shares
-    errors = beside(like, np.take(weights, factored.order, axis=1))
-    levels = namespace(like).empty_like(errors)
-    all_units = beside(like, units)
-    codes = namespace(like).empty_like(all_units)
-    for panel in factored.panels:
-        start = panel.columns.start
-        targets = errors[:, panel.columns] + errors[:, :start] @ panel.shares[:start]
-        for group in panel.groups:
-            own, earlier = _within(group, panel), slice(start, group.columns.start)
-            target = targets[:, own] + errors[:, earlier] @ panel.shares[earlier, own]
-            found = search(target, group.importance, all_units[:, :, group.index], group.feedback)
-            errors[:, group.columns] -= search.values(found, all_units[:, :, group.index])
-            levels[:, group.columns] = found.levels
-            codes[0, :, group.index] = found.scale_codes
-            codes[1, :, group.index] = found.offset_codes
-    if encoder.grid.is_per_row:
-        codes[0] = all_units[0]
-    in_place = np.take(to_numpy(levels), np.argsort(factored.order), axis=1)
-    return encoder.encode(Found(in_place, *to_numpy(codes)), units)
+    del groups
+    in_order = beside(factored.shares, take_columns(weights, factored.order))
+    levels, scale_codes, offset_codes = _sweep(search, in_order, beside(in_order, units), factored)
+    if grid.is_per_row:
+        scale_codes = units[0]
+    return encoder.encode(Found(take_columns(levels, np.argsort(factored.order)), scale_codes, offset_codes), units)
+
+
+def _sweep(search: GroupSearch, weights: Array, units: Array, factored: Factored) -> Found:
+    """Round group after group. `weights` are in the order of rounding, and each turns into its error."""
+    xp = namespace(weights)
+    levels = xp.empty_like(weights)
+    codes = xp.empty_like(units)
+    for columns, groups in factored.panels:
+        start = columns.start
+        targets = weights[:, columns] + weights[:, :start] @ factored.shares[columns, :start].T
+        for index, own, importance, feedback in groups:
+            earlier = slice(start, own.start)
+            target = (
+                targets[:, own.start - start : own.stop - start] + weights[:, earlier] @ factored.shares[own, earlier].T
+            )
+            found = search(target, importance, units[:, :, index], feedback)
+            weights[:, own] -= search.values(found, units[:, :, index])
+            levels[:, own] = found.levels
+            codes[0, :, index] = found.scale_codes
+            codes[1, :, index] = found.offset_codes
+    return Found(to_numpy(levels), *to_numpy(codes))

@@ -8,7 +8,7 @@ trial, which starts from the best so far.
 With *feedback*, each column makes up for the errors of those before it in the group, as in GPTQ. So every trial is
 judged by the error that it would really leave in the layer's output.
 
-tensors/native/search_lanes.h does the same sums in the same order, and gives the same bits some thirty times sooner.
+tensors/native/search_lanes.h does the same sums in the same order, and gives the same bits far sooner.
 """
 
 from __future__ import annotations
@@ -26,6 +26,8 @@ from ...tensors.dtypes import F32, Array
 from .number_sets import HUGE, ONE, Numbers
 
 _search_in_c = getattr(kernels.native, "search", None)
+_MOST_GROWTH = 0.25
+"""The share by which a refit may move a scale, so that one very important column cannot wreck its group."""
 
 
 class Offset(enum.IntEnum):
@@ -56,8 +58,6 @@ class GroupSearch:
     """Whether the weight of the largest size goes to the bottom, whatever its sign."""
     refits: bool = False
     polishes: int = 0
-    emphasis: float = 0
-    """How much more the error of a group's largest weight counts than that of a weight of 0."""
 
     def __call__(
         self, weights: Array, importance: Array, units: Array, feedback: Array = None, lanes: int = 16
@@ -76,7 +76,7 @@ class GroupSearch:
             feedback = levels[:0]
         tables = np.array(self.trials, F32), np.array(self.table, F32).reshape(-1, 16)
         arrays = map(np.ascontiguousarray, (weights, importance, feedback, *tables, units))
-        settings = self.offset, self.is_signed, self.refits, self.polishes, self.emphasis
+        settings = self.offset, self.is_signed, self.refits, self.polishes
         _search_in_c(lanes, *arrays, levels, found, self.codes, self.scales, self.offsets, *settings)
         return Found(levels, found[0], found[1])
 
@@ -120,9 +120,7 @@ class _InArrays:
         self.low = xp.amin(weights, 1).clip(max=0)
         self.high = xp.amax(weights, 1).clip(min=0)
         columns = xp.stack(list(weights.T))
-        emphasis = self._inverse(xp.maximum(self.high, -self.low)) * job.emphasis
-        worth = xp.tile(importance.T, (1, len(weights) // len(importance)))
-        self.importance = worth * (abs(columns) * emphasis + 1)
+        self.importance = xp.tile(importance.T, (1, len(weights) // len(importance)))
         self.targets = self._with_carries(columns)
         self.ones = self._with_carries(xp.ones_like(columns[:, :1]))
         self.ones_ones = sum(worth * one * one for worth, one in zip(self.importance, self.ones, strict=True))
@@ -188,6 +186,7 @@ class _InArrays:
         mean_level = sums.levels_ones * per_one
         spread = sums.levels_levels - mean_level * sums.levels_ones
         wanted = (sums.rest_levels - mean_level * sums.rest_ones) * self._inverse(spread)
+        wanted = wanted.clip(-_MOST_GROWTH * abs(start.scale), _MOST_GROWTH * abs(start.scale))
         choice = self._with_scale(start.scale + xp.where(spread > sums.levels_levels * 1e-5, wanted, 0))
         growth = choice.scale - start.scale
         if self.job.offset:

@@ -39,7 +39,8 @@ def nearest(
         round = round_in_quarter_steps if grid == YALM_INT4 else _as_ggml
         return from_fields(grid, matrix.columns, Strips(matrix, partial(round, matrix, grid)).field)
     if grid.minimums is not None or (grid.signed_scales and grid in BY_GRID):
-        return Encoder(matrix, grid).searched(by_range(grid))
+        encoder = Encoder(matrix, grid)
+        return encoder.lazily(partial(encoder.rounded, by_range(grid)))
     if grid.has_tensor_scale and grid.zeros is None:
         peak = (statistics and statistics.shared_peak) or peak_of([matrix])
         return with_tensor_scale(matrix, grid, tensor_scale(peak, grid))

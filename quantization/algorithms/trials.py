@@ -47,7 +47,7 @@ def searching(grid: Grid) -> GroupSearch:
         trials = [(low * reach, high * reach) for reach in _reaches(grid)]
     if plain.table:  # Its two sides differ, so the scale's other sign gives other levels.
         trials += [(top, bottom) for bottom, top in trials]
-    return replace(plain, trials=tuple(trials), refits=True, polishes=1, emphasis=0)
+    return replace(plain, trials=tuple(trials), refits=True, polishes=1)
 
 
 def with_given_scales(search: GroupSearch) -> GroupSearch:

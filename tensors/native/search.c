@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 enum { NO_OFFSET, MINIMUM, ZERO_POINT };
+#define MOST_GROWTH 0.25f
 enum { TABLE = 16, MOST_LANES = 16 };
 
 struct numbers {
@@ -15,7 +16,6 @@ struct job {
     struct matrix weights, importance, feedback, trials, table, units, levels, found;
     struct numbers codes, scales, offsets;
     int offset_kind, is_signed, refits, polishes;
-    float emphasis;
 };
 
 static inline float *row_of(const struct matrix *matrix, size_t row) {
@@ -72,11 +72,11 @@ static int is_valid(const struct job *job) {
 PyObject *wc_search(PyObject *self, PyObject *args) {
     struct job job;
     int lanes;
-    if (!PyArg_ParseTuple(args, "iO&O&O&O&O&O&O&O&(ffff)(ffff)(ffff)ippif", &lanes, readable, &job.weights, readable,
+    if (!PyArg_ParseTuple(args, "iO&O&O&O&O&O&O&O&(ffff)(ffff)(ffff)ippi", &lanes, readable, &job.weights, readable,
                           &job.importance, readable, &job.feedback, readable, &job.trials, readable, &job.table,
                           readable, &job.units, writable, &job.levels, writable, &job.found, FIELDS(job.codes),
                           FIELDS(job.scales), FIELDS(job.offsets), &job.offset_kind, &job.is_signed, &job.refits,
-                          &job.polishes, &job.emphasis))
+                          &job.polishes))
         return NULL;
     int valid = is_valid(&job);
     size_t vector_bytes = MOST_LANES * sizeof(float);

@@ -108,10 +108,8 @@ INLINE void load(const struct job *job, size_t first, struct groups *g) {
         g->low = least(g->low, g->levels[at]);
         g->high = most(g->high, g->levels[at]);
     }
-    vector emphasis = inverse(most(g->high, -g->low)) * job->emphasis;
     for (size_t at = 0; at < size; at++) {
-        vector worth = is_shared ? all(row_of(&job->importance, 0)[at]) : g->importance[at];
-        g->importance[at] = worth * (magnitude(g->levels[at]) * emphasis + 1);
+        if (is_shared) g->importance[at] = all(row_of(&job->importance, 0)[at]);
         g->targets[at] = job->feedback.rows ? g->levels[at] + carried(job, g->levels, at) : g->levels[at];
         g->ones_ones += g->importance[at] * g->ones[at] * g->ones[at];
     }
@@ -180,6 +178,7 @@ INLINE struct choice refit(const struct job *job, const struct groups *g, struct
     vector per_one = inverse(g->ones_ones), mean_level = s->levels_ones * per_one;
     vector spread = s->levels_levels - mean_level * s->levels_ones;
     vector wanted = (s->rest_levels - mean_level * s->rest_ones) * inverse(spread);
+    wanted = least(most(wanted, -MOST_GROWTH * magnitude(start.scale)), MOST_GROWTH * magnitude(start.scale));
     struct choice c = with_scale(job, g, start.scale + where(spread > s->levels_levels * 1e-5f, wanted, all(0)));
     vector growth = c.scale - start.scale;
     if (job->offset_kind) c = with_offset(job, g, c, start.offset + (growth * mean_level - s->rest_ones * per_one));
