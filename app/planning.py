@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ..canonical.features import FEATURES, droppable, without
 from ..canonical.model import DecoderModel, Model
-from ..common.coded import Coded
+from ..common.coded import Coded, code_of
 from ..common.errors import InputError, UnsupportedError, listing, suggestion
 from ..exporters.base import AnyExporter, Options, flag_of
 from ..exporters.travel import refuse_linked_text, with_source_files
@@ -108,6 +108,7 @@ def plan_export(model: Model, exporter: AnyExporter, options: Options, name: str
         plan = replace(plan, files=[_without_local_paths(file) for file in plan.files])
         warnings += text_warnings(model, plan)
     refuse_linked_text(model, None if exporter.suffix else options.include)
+    warnings = [each for each in warnings if code_of(each) not in plan.settled]
     return Planned(model, plan, [*warnings, *plan.warnings])
 
 

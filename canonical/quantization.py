@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from ..quantization.budget import Choice
 from ..quantization.schemes import Scheme
 from ..quantization.statistics import Measurements
 from ..tensors.tensor import Tensor
@@ -21,3 +22,5 @@ class Quantization:
     """The quantised checkpoint that was dequantised so that an adapter could be merged."""
     measurements: Measurements = field(default_factory=Measurements)
     """Set by --calibrate."""
+    choice: Choice = field(default_factory=dict)
+    """Set by --quant auto. A unit that it does not name gets its smallest scheme."""

@@ -8,6 +8,7 @@ from dataclasses import replace
 from ..common.arithmetic import ceil_div
 from ..tensors.compose import Joined, concat
 from ..tensors.reading import Readable, ancestry
+from ..tensors.shortening import shortened
 from ..tensors.tensor import Reshaped, Slice, Taken, Tensor, Transposed
 from .grid import Grid
 from .packing.ggml import Decoded
@@ -23,6 +24,9 @@ def as_quantized(tensor: Tensor) -> QuantizedTensor | None:
         return tensor
     if isinstance(tensor, Slice):
         return _sliced(tensor)
+    if isinstance(tensor, Transposed):
+        inner = shortened(tensor)
+        return None if isinstance(inner, Transposed) else as_quantized(inner)
     if isinstance(tensor, Taken):
         parent = as_quantized(tensor.parent)
         return parent and _with_rows(parent, lambda part: part.take(tensor.order))

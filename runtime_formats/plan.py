@@ -10,6 +10,7 @@ from functools import cached_property
 
 from zlib_ng import zlib_ng
 
+from ..quantization.budget import Unit
 from ..tensors.tensor import Tensor
 
 
@@ -102,6 +103,10 @@ class Plan:
     """The sampling defaults that it has a place for, if it writes no generation_config.json."""
     tokenizer_settings: Sequence[str] = ()
     """Likewise, those of `Tokenizer.only_in_files` that it holds."""
+    settled: Sequence[str] = ()
+    """The codes of those warnings about the model that do not hold for this output."""
+    units: Sequence[Unit] = ()
+    """For `--quant auto`: the matrices whose scheme is to be chosen."""
 
     @property
     def size(self) -> int:

@@ -48,7 +48,8 @@ def _faults(name: str, stored: Tensor, expected: Tensor, has_own_input: bool) ->
     if not (is_view_of_quantized(stored) and is_view_of_quantized(expected)):
         return
     ours, theirs = as_quantized(stored), as_quantized(expected)
-    for row, _, _ in differing_blocks(stored, expected):
+    blocks = differing_blocks(stored, expected)
+    for row in (row for row, first, second in blocks if (first != second).any()):  # ggml's FP4 has no negative zero.
         yield f"{stored.label} was to be kept, but {name} differs from the source's codes and scales, after row {row}."
     if ours and theirs and ours.scheme.activations == theirs.scheme.activations and has_own_input:
         scales = [{scale.numpy(F32).item() for scale in each.input_scales} for each in (ours, theirs)]

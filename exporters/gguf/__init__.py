@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import os
 import re
 import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ...canonical.model import DecoderModel
-from ...common.errors import UnsupportedError, listing
+from ...common.errors import UnsupportedError
 from ...common.fields import byte_count
-from ...quantization.schemes import offered_by
 from ...runtime_formats.gguf.layout import PART_NAME
 from ...runtime_formats.gguf.writer import Value, gguf_files
 from ...runtime_formats.plan import Plan
@@ -24,23 +22,25 @@ from .about import about_keys
 from .architecture import JUDGED_BY_RULES
 from .catalogue import ARCHITECTURES
 from .fit import fit
+from .matrices import stored_matrices
+from .mixes import MIXES, OTHER_NAMES, file_type
 from .ollama import fit_for_ollama, tokenizer_for_ollama, with_modelfile
-from .tensors import stored_tensors
+from .tensors import named_tensors
 from .text import SAMPLING, text_statement
 
-_QUANT = offered_by("gguf")
-_FILE_TYPES = {"fp32": 0, "fp16": 1, "q4_0": 2, "q8_0": 7, "bf16": 32}
+_QUANT = (*MIXES, "keep", "none")
 _REWRITTEN = ("norm-offset", "gelu-erf")
 
 
 def _block_type(value: object) -> str:
     name = str(value).lower().replace("-", "_")
+    name = OTHER_NAMES.get(name, name)
     if name in _QUANT:
         return name
-    if re.fullmatch(r"[it]?q\d_\w+", name, re.ASCII):
+    if re.fullmatch(r"[it]q[123]_\w+|q2_k_s", name, re.ASCII):
         raise UnsupportedError(
-            f"weightcast writes q8_0 and q4_0, and llama.cpp makes {name.upper()} from a 16-bit file. Export without "
-            f"--quant, and then run: llama-quantize model.gguf model-{name.upper()}.gguf {name.upper()}"
+            f"weightcast does not write {name.upper()}, which llama.cpp makes from a 16-bit file. Export without "
+            f"--quant, and then run: llama-quantize --imatrix imatrix.gguf model.gguf smaller.gguf {name.upper()}"
         )
     raise ValueError(f"one of {', '.join(_QUANT)}")
 
@@ -49,7 +49,10 @@ def _block_type(value: object) -> str:
 class GgufOptions(RoundingOptions):
     engine: str | None = engine_option(("llama.cpp", "ollama"))
     quant: str | None = option(
-        None, "Blocks of 8 or 4 bits. llama-quantize makes the other types.", kind=_block_type, choices=_QUANT
+        None,
+        "One of llama.cpp's mixes, such as q4_k_m; a quantised source's own codes; or floats.",
+        kind=_block_type,
+        choices=_QUANT,
     )
     max_shard_size: int | None = option(
         None, "The most weights in one file, such as 40GB. Default: one file.", kind=byte_count
@@ -73,41 +76,37 @@ def _plan(model: DecoderModel, options: GgufOptions, name: str) -> Plan:
         found = fit_for_ollama(found, splitting, notes, is_asked_for=options.engine == "ollama")
     architecture, model, statement = found
     stem = part["stem"] if (part := PART_NAME.fullmatch(name)) else name.removesuffix(".gguf")
-    stored = stored_tensors(model, architecture.names, dtype, options)
+    tensors, matrices = named_tensors(model, architecture.names)
+    stored = stored_matrices(matrices, found, options)
     keys: dict[str, Value] = {
         "general.architecture": architecture.name,
         "general.type": "model",
-        "general.file_type": _FILE_TYPES[options.quant or dtypes.name_of(dtype)],
+        "general.file_type": file_type(options.quant, stored.sizes_in_layers()),
         "general.quantization_version": 2,
         **{f"{architecture.name}.{key}": value for key, value in statement.keys.items()},
         **text.keys,
         **about_keys(card_of(model, text.caveats), stem, text.keys.get("general.name")),
     }
     tables = {table: from_array(values) for table, values in statement.tables.items()}
-    if stored.unquantized:
-        notes.append(
-            f"These stay {dtypes.name_of(dtype)}, as their rows are not whole blocks: {listing(stored.unquantized, 3)}."
-        )
+    chosen = {"dtype": dtypes.name_of(dtype)}
+    if stored.kept and not options.quant:
+        chosen["quant"] = "keep"
+    if options.quant == "keep" and stored.is_dequantised:
+        chosen["rounding"] = options.method()
     plan = Plan(
-        gguf_files(name, keys, tables | stored.tensors, options.max_shard_size),
-        lambda path: _usage(path, options),
-        warnings=text.caveats,
-        notes=notes,
-        chosen={"dtype": dtypes.name_of(dtype)},
+        gguf_files(name, keys, tables | tensors | stored.tensors, options.max_shard_size),
+        lambda path: [shlex.join(["llama-cli", "-m", path])],
+        warnings=[*text.caveats, *stored.warnings],
+        notes=[*notes, *stored.notes],
+        chosen=chosen,
         sampling=(*SAMPLING, "top_k", "do_sample"),
         tokenizer_settings=["add_eos_token", *(f"chat template {name}" for name in tokenizer.named_templates)],
+        settled=() if stored.is_dequantised else ("dequantised",),
+        units=stored.units,
     )
     if options.engine == "ollama":
         return with_modelfile(plan, model, tokenizer, architecture.name, splitting, stem)
     return plan
-
-
-def _usage(path: str, options: GgufOptions) -> list[str]:
-    commands = [shlex.join(["llama-cli", "-m", path])]
-    if not options.quant:
-        smaller = os.path.splitext(path)[0] + "-Q4_K_M.gguf"
-        commands.append(shlex.join(["llama-quantize", path, smaller, "Q4_K_M"]) + "  # or first this, for a K type")
-    return commands
 
 
 EXPORTER = Exporter(
@@ -121,6 +120,7 @@ EXPORTER = Exporter(
     examples=(
         "weightcast export gguf HuggingFaceTB/SmolLM2-135M-Instruct smol.gguf",
         "weightcast export gguf my-model my.gguf --for ollama",
+        "weightcast export gguf my-model small.gguf --quant q4_k_m",
         "weightcast export gguf base/ merged.gguf --lora adapter/ --quant q8_0",
         "weightcast export gguf Llama3.1-70B/ llama.gguf --max-shard-size 40GB",
     ),

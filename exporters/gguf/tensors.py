@@ -13,44 +13,39 @@ from ...canonical.parts.latent_attention import LatentAttention
 from ...canonical.parts.mamba2 import Mamba2
 from ...canonical.parts.tensor_spec import TensorSpec
 from ...families.naming import Naming, Slot
-from ...quantization.packing.ggml import BY_GRID, Blocks
-from ...quantization.policy import Linear, excluded_units
-from ...quantization.schemes import SCHEMES, Scheme
-from ...quantization.stage import quantize
-from ...quantization.statistics import HEAD
+from ...quantization.policy import Linear
 from ...tensors.compose import from_array, split, stack
-from ...tensors.dtypes import F32, DType
+from ...tensors.dtypes import F32
 from ...tensors.tensor import Tensor
-from ..schemes import RoundingOptions, input_names
+from ..schemes import input_names
 
 
-class Stored(NamedTuple):
-    tensors: dict[str, Tensor]
-    unquantized: list[str]
-    """The matrices whose rows are not whole blocks."""
+class Matrix(NamedTuple):
+    """A large one, which may be quantised."""
+
+    linear: Linear
+    holds: tuple[str, ...]
+    """The names of the canonical matrices that it is made of. A tied embedding is the head too."""
 
 
-def stored_tensors(model: DecoderModel, names: Naming, dtype: DType, options: RoundingOptions) -> Stored:
-    """Vectors, routers and position tables are fp32, which is all that llama.cpp takes for most of them."""
-    tensors, linears = dict[str, Tensor](), list[Linear]()
-    slots, scheme = names.slots(model.config), options.rounds_to
+def named_tensors(model: DecoderModel, names: Naming) -> tuple[dict[str, Tensor], list[Matrix]]:
+    """All tensors in fp32, which is all that llama.cpp takes for most small ones; and those that may have any type."""
+    tensors: dict[str, Tensor] = {}
+    matrices = []
+    slots = names.slots(model.config)
     for slot_name, slot, whole in slots.write(model.tensors):
-        spec = slot.specs[0]
-        is_large = spec.is_layer_matrix or (spec.kind == "weight" and spec.role in ("embedding", "lm_head", "linear"))
-        for name, tensor in _shaped(slot_name, whole, spec, model.config):
-            tensors[name] = tensor.astype(dtype if is_large else F32)
-            if is_large and scheme:
-                linears.append(_linear(name, tensor, slots[slot_name], model.config))
-    excluded = set(excluded_units(linears, options.quant_exclude))
-    linears = [each for each in linears if each.unit not in excluded]
+        for name, tensor in _shaped(slot_name, whole, slot.specs[0], model.config):
+            tensors[name] = tensor.astype(F32)
+            if _is_large(slot.specs[0]) and tensor.rows > 1:
+                numbered = slots[slot_name]
+                linear = _linear(name, tensor, numbered, model.config)
+                holds = dict.fromkeys([*(spec.name for spec in numbered.specs), *linear.inputs])
+                matrices.append(Matrix(linear, tuple(holds)))
+    return tensors, matrices
 
-    def policy(linear: Linear) -> Scheme | None:
-        wanted = SCHEMES["q8_0"] if HEAD in linear.inputs else scheme  # The head suffers most from 4 bits.
-        return wanted if wanted and linear.weight.columns % BY_GRID[wanted.weights].values == 0 else None
 
-    quantized = quantize(linears, policy, model.quantization.measurements, options.method)
-    tensors |= {name: Blocks(weight) for name, weight in quantized.items()}
-    return Stored(tensors, [each.name for each in linears if each.name not in quantized])
+def _is_large(spec: TensorSpec) -> bool:
+    return spec.is_layer_matrix or (spec.kind == "weight" and spec.role in ("embedding", "lm_head", "linear"))
 
 
 def _linear(name: str, weight: Tensor, slot: Slot, config: Config) -> Linear:

@@ -28,6 +28,7 @@ from .ollama import OTHER_MODALITIES
 from .original import as_made
 from .positions import rope_pattern
 from .rules import sizes
+from .scales import with_matrix_scales
 from .text import with_text
 from .unread import judge_unread_keys, refuse_other_tasks
 
@@ -86,7 +87,7 @@ def _refuse_rotated_weights(file: ModelFile) -> None:
 
 def _in_slot_shapes(file: ModelFile, config: Config, slots: Mapping[str, Slot]) -> dict[str, Tensor]:
     """Some vectors are stored as a row for each head or group, and llama-quantize drops leading axes of length 1."""
-    tensors = with_whole_expansions(file.tensors, config)
+    tensors = with_whole_expansions(with_matrix_scales(file.tensors, slots), config)
     for name, slot in slots.items():
         tensor, shape = tensors.get(name), slot.shape
         lengths = [length for length in shape if length > 1]

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
 
 from ...quantization.packing.ggml import Blocks
-from ...tensors.dtypes import Array
+from ...tensors.dtypes import U8, Array
+from ...tensors.reading import Request
 from ...tensors.tensor import Tensor
 from ..plan import OutputFile, Segment, shards_of
 from .layout import ALIGNMENT, ARRAY, MAGIC, NUMBERS, PART_NAME, PLAIN_TENSORS, STRING, VERSION, part_name
@@ -21,6 +22,20 @@ _NUMBER_TYPES = {dtype: number for number, dtype in NUMBERS.items()}
 _TENSOR_TYPES = {dtype: number for number, dtype in PLAIN_TENSORS.items()}
 _USUAL = {bool: np.bool_, int: np.uint32, float: np.float32}
 _LENGTH = struct.Struct("<Q").pack
+
+
+class RawBlocks(Tensor):
+    """Rows of blocks that already exist, of the type `name`, which hold the values of `weight`."""
+
+    def __init__(self, blocks: Tensor, name: str, weight: Tensor) -> None:
+        from gguf import GGMLQuantizationType
+
+        super().__init__((blocks.rows, blocks.columns), U8, [blocks, weight])
+        self.stored, self.name, self.weight = blocks, name, weight
+        self.number = GGMLQuantizationType[name].value
+
+    def route(self, row: int, column: int, out: Array) -> Iterable[Request]:
+        return [Request(self.stored, row, column, out)]
 
 
 def gguf_files(
@@ -59,6 +74,8 @@ def _file(name: str, keys: Mapping[str, Value], tensors: Mapping[str, Tensor]) -
 def _record(tensor: Tensor, offset: int) -> bytes:
     if isinstance(tensor, Blocks):
         shape, kind = tensor.quantized.shape, tensor.kind.number
+    elif isinstance(tensor, RawBlocks):
+        shape, kind = tensor.weight.shape, tensor.number
     else:
         shape, kind = tensor.shape, _TENSOR_TYPES[tensor.dtype]
     return struct.pack(f"<I{len(shape)}QIQ", len(shape), *reversed(shape), kind, offset)

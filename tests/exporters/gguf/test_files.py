@@ -1,7 +1,5 @@
 """Types, split files and the rest of what an export has, against llama.cpp's own programs."""
 
-import shlex
-
 import gguf
 import numpy as np
 import pytest
@@ -30,8 +28,7 @@ def test_blocks_equal_those_of_llama_quantize(case, quant, tmp_path):
     source = tiny(case, dtype="bfloat16", **WHOLE_BLOCKS).path
     weightcast.export(source, tmp_path / "plain.gguf", "gguf")
     weightcast.export(source, tmp_path / "ours.gguf", "gguf", quant=quant, rounding="nearest", verify=True)
-    head = "--token-embedding-type" if case == "llama-tied" else "--output-tensor-type"
-    theirs = llama_cpp.quantize(tmp_path / "plain.gguf", tmp_path / "theirs.gguf", quant, "--pure", head, "q8_0")
+    theirs = llama_cpp.quantize(tmp_path / "plain.gguf", tmp_path / "theirs.gguf", quant)
     assert tensors_of(tmp_path / "ours.gguf") == tensors_of(theirs)
     assert tensors_of(theirs)["blk.0.attn_q.weight"][0] == quant.upper()
     np.testing.assert_array_equal(llama_cpp.logits(tmp_path / "ours.gguf", IDS), llama_cpp.logits(theirs, IDS))
@@ -65,15 +62,6 @@ def test_a_split_export_is_what_llama_cpp_loads_and_merges(tmp_path):
     assert weightcast.verify(report.output).ok
     again = weightcast.export(source.path, tmp_path / "split.gguf", "gguf", max_shard_size="1MB", skip_unchanged=True)
     assert again.status == "skipped"
-
-
-def test_the_printed_line_makes_a_k_type(tmp_path):
-    source = plain_llama(tmp_path / "source", hidden=256)
-    report = weightcast.export(source, tmp_path / "it's here.gguf", "gguf")
-    llama_cpp.run(*shlex.split(report.usage[1], comments=True))
-    assert tensors_of(tmp_path / "it's here-Q4_K_M.gguf")["blk.0.attn_q.weight"][0] == "Q4_K"
-    refusal = run("export", "gguf", source, tmp_path / "other.gguf", "--quant", "q4_k_m")
-    assert refusal.code == 2 and "llama-quantize model.gguf model-Q4_K_M.gguf Q4_K_M" in refusal.err
 
 
 def test_an_adapter_is_merged(tmp_path):
