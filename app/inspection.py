@@ -12,6 +12,7 @@ from ..canonical.config import Config
 from ..canonical.features import features_of
 from ..canonical.model import DecoderModel, Model
 from ..canonical.parts.attention import Attention
+from ..canonical.parts.compressed_attention import CompressedAttention
 from ..canonical.parts.experts import Experts
 from ..canonical.parts.latent_attention import LatentAttention
 from ..canonical.parts.mlp import Mlp
@@ -145,7 +146,7 @@ def _split(model: Model) -> dict[str, int]:
 
 
 def _sizes(config: Config) -> dict[str, int]:
-    attention, latent = config.find(Attention), config.find(LatentAttention)
+    attention, latent = config.find(Attention), config.find(LatentAttention) or config.find(CompressedAttention)
     mlp, either = config.find(Mlp), attention or latent
     return {
         "layers": len(config.layers),

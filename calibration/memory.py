@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 from ..canonical.config import Config
 from ..canonical.parts.attention import Attention
+from ..canonical.parts.indexers import Indexer
+from ..canonical.parts.latent_attention import LatentAttention
 from ..engines.forward.attention import SCORES_AT_ONCE
 from ..tensors.dtypes import F32
 from .deferred import Deferred
@@ -78,12 +80,15 @@ def _strip_size(matrix: Deferred, device: str | None) -> int:
 
 
 def _widest(config: Config) -> int:
-    return max(max(spec.shape) for layer, specs in config.tensor_groups if layer is not None for spec in specs)
+    in_layers = (spec for layer, specs in config.tensor_groups if layer is not None for spec in specs)
+    return max(max(spec.shape) for spec in in_layers if spec.role != "choices")
 
 
 def _carried(config: Config) -> int:
     """The values that each token takes from layer to layer."""
-    width = config.hidden_size
+    width = config.hidden_size * (config.head.streams.count if config.head.streams else 1)
+    if any(latent.reuses_picks for latent in config.find_all(LatentAttention)):
+        width += config.first(Indexer).picks
     if config.embedding.layer_inputs:
         width += len(config.layers) * config.embedding.layer_inputs.width
     shared = {each.kv_layer: each for each in config.find_all(Attention) if each.kv_layer is not None}

@@ -12,7 +12,9 @@ from ..common.errors import InputError, UnsupportedError
 from .parts.attention import Attention
 from .parts.base import Feature, Part, distinct, not_positive
 from .parts.embedding import Embedding, LmHead
-from .parts.layer import Layer
+from .parts.experts import Router
+from .parts.latent_attention import LatentAttention
+from .parts.layer import Layer, Sublayer
 from .parts.layer_inputs import LayerInputGate
 from .parts.norm import Norm
 from .parts.tensor_spec import Shape, TensorSpec, layer_prefix
@@ -69,6 +71,13 @@ class Config(Part):
         inputs = self.embedding.layer_inputs
         if any(not inputs or gate.width != inputs.width for gate in self.find_all(LayerInputGate)):
             yield "a layer takes in a per-layer embedding that the model does not have"
+        if any(sublayer.streams != self.head.streams for sublayer in self.find_all(Sublayer)):
+            yield "its sublayers and its lm_head differ in their residual streams"
+        if any(router.table_rows not in (None, self.vocab_size) for router in self.find_all(Router)):
+            yield "a table of experts does not have a row for each token"
+        sparse = next((each for each in self.find_all(LatentAttention) if each.indexer or each.reuses_picks), None)
+        if sparse and sparse.reuses_picks:
+            yield "a layer reuses the keys that an indexer picked, but no earlier layer has one"
         caches: dict[int, tuple[int, int]] = {}
         for index, layer in enumerate(self.layers):
             for attention in (op for op in layer.ops if isinstance(op, Attention)):

@@ -32,9 +32,14 @@ class Linear(NamedTuple):
 
     @property
     def distinct_inputs(self) -> Sequence[str]:
-        """One name for each equal run of rows that has an input of its own, as each expert of a stack has."""
-        matrices = self.weight.shape[0] if len(self.weight.shape) == 3 else 1
-        return self.inputs[:: max(1, len(self.inputs) // matrices)]
+        """One name for each equal run of rows that has an input of its own, as each expert of a stack has.
+
+        The names of such matrices differ in a number, and those of fused ones do not.
+        """
+        first_by_numbers: dict[tuple[str, ...], str] = {}
+        for name in self.inputs:
+            first_by_numbers.setdefault(tuple(filter(str.isdigit, name.split("."))), name)
+        return list(first_by_numbers.values())
 
     @property
     def module(self) -> str:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ...canonical.model import DecoderModel, Model
 from ...canonical.parts.attention import Attention
 from ...canonical.parts.base import Op
+from ...canonical.parts.compressed_attention import CompressedAttention
 from ...canonical.parts.delta_net import DeltaNet
 from ...canonical.parts.latent_attention import LatentAttention
 from ...canonical.parts.layer import Layer
@@ -62,14 +63,23 @@ def _of_layer(layer: Layer, hidden_size: int, tp: int) -> LayerCache:
 def _of_op(op: Op, hidden_size: int, tp: int) -> LayerCache:
     match op:
         case Attention(kv_layer=None):
-            return _keys_and_values(op.kv_heads, op.head_dim, tp)
+            values = ceil_div(op.kv_heads, tp) * (op.head_dim + op.value_head_dim)
+            return LayerCache((values + _indexer_key(op)) * _CACHE_BYTES)
         case Attention():
             return LayerCache()
         case LatentAttention():  # Every GPU keeps the whole latent.
-            return LayerCache((op.kv_rank + op.rope.dims) * _CACHE_BYTES)
+            return LayerCache((op.kv_rank + op.rope.dims + _indexer_key(op)) * _CACHE_BYTES)
+        case CompressedAttention():
+            summary = (op.head_dim + _indexer_key(op)) * _CACHE_BYTES
+            per_token = ceil_div(summary, op.compressor.ratio) if op.compressor else 0
+            return LayerCache(per_token, fixed=op.window * op.head_dim * _CACHE_BYTES)
         case Mamba2() | DeltaNet() | ShortConv():
             return LayerCache(fixed=ceil_div(op.state_values(hidden_size), tp) * _STATE_BYTES)
     raise UnsupportedError(f"weightcast cannot count the cache of {type(op).__name__} layers.")
+
+
+def _indexer_key(op: Attention | LatentAttention | CompressedAttention) -> int:
+    return op.indexer.head_dim if op.indexer else 0
 
 
 def _keys_and_values(kv_heads: int, head_dim: int, tp: int) -> LayerCache:

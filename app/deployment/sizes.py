@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ...canonical.config import Config
 from ...canonical.model import DecoderModel, Model
 from ...canonical.parts.attention import Attention
+from ...canonical.parts.compressed_attention import CompressedAttention
 from ...canonical.parts.experts import Experts
 from ...canonical.parts.latent_attention import LatentAttention
 from ...canonical.parts.mlp import Mlp
@@ -56,6 +57,8 @@ class Sizes:
             heads, kv_heads, head_dim = attention.heads, attention.kv_heads, attention.head_dim
         elif latent:
             heads, kv_heads, head_dim = latent.heads, latent.heads, latent.value_dim
+        elif compressed := config.find(CompressedAttention):  # It is split by its groups of heads.
+            heads, kv_heads, head_dim = compressed.heads, compressed.out_groups, compressed.head_dim
         matrices = {
             layer: sum(
                 spec.shape[0] * spec.shape[1]

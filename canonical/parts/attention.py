@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from .base import Feature, Op, not_positive
+from .indexers import BlockIndexer
 from .norm import Norm
 from .positions import Alibi, QueryTemperature
 from .rope import Rope
@@ -48,6 +49,14 @@ class Attention(Op):
     """Whether k's projection gives v too, before any norm or rope."""
     kv_layer: int | None = None
     """An earlier layer whose finished keys and values it reads. It then has no tensors for k or v."""
+    value_dim: int | None = None
+    """The size of v's heads, where it is not `head_dim`."""
+    value_scale: float = 1.0
+    """Multiplies v."""
+    head_gate: bool = False
+    """Whether sigmoid(head_gate(x)), one number for each head, multiplies its result."""
+    indexer: BlockIndexer | None = None
+    """With it, a query sees only the blocks of keys that it picks."""
 
     NAME = "attn"
     GROUP = "attention"
@@ -73,11 +82,19 @@ class Attention(Op):
         Feature("v-norm", "a norm on v", "v_norm"),
         Feature("v-from-k", "one projection for k and v", "v_from_k"),
         Feature("shared-kv", "layers that read the keys and values of another", "kv_layer"),
+        Feature("value-head-size", "values of another size than keys", "value_dim"),
+        Feature("value-scale", "a scale on v", "value_scale"),
+        Feature("attention-head-gate", "a gate on each attention head", "head_gate"),
+        Feature("block-sparse-attention", "an indexer that picks the blocks of keys to attend to", "indexer"),
     )
 
     @property
     def score_scale(self) -> float:
         return self.head_dim**-0.5 if self.scale is None else self.scale
+
+    @property
+    def value_head_dim(self) -> int:
+        return self.value_dim or self.head_dim
 
     @property
     def has_own_scale(self) -> bool:
@@ -97,13 +114,16 @@ class Attention(Op):
         rotary = RotaryRows(self.head_dim, self.rope.dims) if self.rope else None
         bias = self.qkv_bias
         yield from weight_and_bias(f"{name}.q", (queries, hidden_size), bias, "query", heads=self.heads, rotary=rotary)
-        has_keys, kv_shape = self.kv_layer is None, (keys, hidden_size)
+        has_keys = self.kv_layer is None
+        k_shape, v_shape = (keys, hidden_size), (self.kv_heads * self.value_head_dim, hidden_size)
         if has_keys:
-            yield from weight_and_bias(f"{name}.k", kv_shape, bias, "key", heads=self.kv_heads, rotary=rotary)
+            yield from weight_and_bias(f"{name}.k", k_shape, bias, "key", heads=self.kv_heads, rotary=rotary)
         if has_keys and not self.v_from_k:
-            yield from weight_and_bias(f"{name}.v", kv_shape, bias, "value", heads=self.kv_heads)
+            yield from weight_and_bias(f"{name}.v", v_shape, bias, "value", heads=self.kv_heads)
         if self.gated:
             yield from weight_and_bias(f"{name}.gate", (queries, hidden_size), bias, "linear", heads=self.heads)
+        if self.head_gate:
+            yield tensor(f"{name}.head_gate", "weight", (self.heads, hidden_size), "linear")
         yield from self._qk_norm_tensors(f"{name}.q_norm", self.heads, rotary)
         if has_keys:
             yield from self._qk_norm_tensors(f"{name}.k_norm", self.kv_heads, rotary)
@@ -111,9 +131,10 @@ class Attention(Op):
             yield from self.v_norm.tensors(f"{name}.v_norm", self.head_dim)
         if self.sinks:
             yield tensor(f"{name}.sinks", "weight", (self.heads,), "other")
-        yield from weight_and_bias(
-            f"{name}.o", (hidden_size, queries), self.out_bias, "attention_output", is_output=True
-        )
+        if self.indexer and self.rope:
+            yield from self.indexer.tensors(f"{name}.indexer", hidden_size, self.kv_heads, self.rope.dims)
+        shape = (hidden_size, self.heads * self.value_head_dim)
+        yield from weight_and_bias(f"{name}.o", shape, self.out_bias, "attention_output", is_output=True)
 
     def _qk_norm_tensors(self, name: str, heads: int, rotary: RotaryRows | None) -> Iterator[TensorSpec]:
         if self.qk_norm and self.qk_norm_span == "head":
@@ -130,8 +151,14 @@ class Attention(Op):
             sliding_window=self.window,
             attention_soft_cap=self.soft_cap,
             attention_chunk=self.chunk,
+            value_head_size=self.value_dim,
+            value_scale=self.value_scale,
         )
         if self.heads % self.kv_heads:
             yield f"{self.heads} heads cannot share {self.kv_heads} kv heads evenly"
         if self.rope and (self.rope.dims % 2 or not 0 < self.rope.dims <= self.head_dim):
             yield f"rope cannot rotate {self.rope.dims} channels of a head of {self.head_dim}"
+        if self.value_dim and (self.gated or self.v_norm or self.v_from_k):
+            yield "values of their own size have a gate or a norm, or come from k"
+        if self.indexer and not (self.rope and self.rope.dims <= self.indexer.head_dim):
+            yield "an indexer's heads have no rope, or no room for it"

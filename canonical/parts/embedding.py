@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from .base import Feature, Part, not_positive
 from .layer_inputs import LayerInputs
 from .norm import Norm
+from .streams import Streams
 from .tensor_spec import Shape, TensorSpec, tensor
 
 
@@ -60,6 +61,8 @@ class LmHead(Part):
     bias: bool = False
     soft_cap: float | None = None
     scale: float = 1.0
+    streams: Streams | None = None
+    """Those of the layers. They are merged before the final norm."""
 
     GROUP = "head"
     NEEDS_FEATURE = False
@@ -68,9 +71,12 @@ class LmHead(Part):
         Feature("head-bias", "a bias on the output head", "bias", droppable=True),
         Feature("logit-soft-cap", "a soft cap on logits", "soft_cap", droppable=True),
         Feature("logit-scale", "a scale on logits", "scale"),
+        Feature("merged-streams", "an lm_head that merges several residual streams", "streams"),
     )
 
     def tensors(self, hidden_size: int, embedding: Embedding) -> Iterator[TensorSpec]:
+        if self.streams:
+            yield from self.streams.tensors("final_streams", hidden_size, only_reads=True)
         if embedding.projected_from:
             yield tensor("project_out", "weight", (embedding.projected_from, hidden_size), "linear")
         if not self.tied:

@@ -16,7 +16,7 @@ from .tensor_spec import TensorSpec, tensor, weight_and_bias
 class Router(Part):
     """Scores every expert. The best are picked, and their scores weigh their results."""
 
-    score: Literal["softmax", "sigmoid", "sparse-mixer"] = "softmax"
+    score: Literal["softmax", "sigmoid", "sqrt-softplus", "sparse-mixer"] = "softmax"
     """Picking the best logits and then taking their softmax is "softmax" with `renormalize`.
 
     The sparse mixer picks one expert after the other. With m the best logit that is left, its weight is its share in a
@@ -42,6 +42,8 @@ class Router(Part):
     """Whether each expert has a learned factor on its weight, after renormalising."""
     weighs_inputs: bool = False
     """Whether a weight multiplies what goes into an expert, instead of what comes out."""
+    table_rows: int | None = None
+    """With it, the scores only weigh: a table with so many rows, one for each token id, names the token's experts."""
 
     NEEDS_FEATURE = False
     FREE_FIELDS = ("active_groups", "mixer_epsilon")
@@ -57,9 +59,11 @@ class Router(Part):
         Feature("router-norm", "a norm before the router", "norm"),
         Feature("expert-scales", "a learned scale for each expert", "expert_scales"),
         Feature("weighted-expert-inputs", "weights on the experts' inputs", "weighs_inputs"),
+        Feature("sqrt-softplus-routing", "the root of softplus as the experts' scores", "score", "sqrt-softplus"),
+        Feature("routing-by-token", "experts that are picked by the token's id", "table_rows"),
     )
 
-    def tensors(self, name: str, hidden_size: int, experts: int) -> Iterator[TensorSpec]:
+    def tensors(self, name: str, hidden_size: int, experts: int, active: int) -> Iterator[TensorSpec]:
         if self.norm:
             yield from self.norm.tensors(f"{name}.router_norm", hidden_size)
         # A selection bias tips choices by less than a step of bf16, so such routers run in fp32.
@@ -69,6 +73,8 @@ class Router(Part):
             yield tensor(f"{name}.selection", "bias", (experts,), "router", keeps_precision=True)
         if self.expert_scales:
             yield tensor(f"{name}.expert_scales", "weight", (experts,), "router")
+        if self.table_rows:
+            yield tensor(f"{name}.choices", "weight", (self.table_rows, active), "choices", keeps_precision=True)
 
     def faults(self) -> Iterator[str]:
         yield from not_positive(routing_scale=self.scale)
@@ -92,6 +98,9 @@ class Experts(Op):
     """Whether sigmoid(shared_gate(x)), one number for each token, multiplies that result."""
     branch_norm: Norm | None = None
     """Four norms: before and after the shared expert, and before and after the routed ones. The router reads x."""
+    latent: int | None = None
+    """The routed experts work on vectors of this length: one projection leads to it, and one back from their sum."""
+    latent_bias: bool = False
 
     NAME = "mlp"
     GROUP = "experts"
@@ -102,6 +111,8 @@ class Experts(Op):
         Feature("shared-experts", "shared experts", "shared"),
         Feature("shared-expert-gate", "a gate on the shared expert", "shared_gate"),
         Feature("expert-branch-norms", "norms around the shared and the routed experts", "branch_norm"),
+        Feature("latent-experts", "experts that work on a narrower vector", "latent"),
+        Feature("latent-experts-bias", "biases on the way to and from narrower experts", "latent_bias"),
     )
 
     @property
@@ -109,9 +120,15 @@ class Experts(Op):
         return self.branch_norm is None
 
     def tensors(self, name: str, hidden_size: int) -> Iterator[TensorSpec]:
-        yield from self.router.tensors(name, hidden_size, self.count)
+        yield from self.router.tensors(name, hidden_size, self.count, self.active)
+        if self.latent:
+            yield from weight_and_bias(f"{name}.to_latent", (self.latent, hidden_size), self.latent_bias, "linear")
+            shape = (hidden_size, self.latent)
+            yield from weight_and_bias(f"{name}.from_latent", shape, self.latent_bias, "linear", is_output=True)
         stem = f"{name}.experts"
-        of_each = list(self.expert.tensors(stem, hidden_size))
+        of_each = list(self.expert.tensors(stem, self.latent or hidden_size))
+        if self.latent:
+            of_each = [spec._replace(is_output=False) for spec in of_each]
         for index in range(self.count):
             for spec in of_each:
                 yield spec._replace(name=f"{stem}.{index}{spec.name.removeprefix(stem)}", expert=index)
@@ -124,6 +141,7 @@ class Experts(Op):
                 yield from self.branch_norm.tensors(f"{name}.{module}", hidden_size)
 
     def faults(self) -> Iterator[str]:
+        yield from not_positive(latent_size_of_the_experts=self.latent)
         groups = self.router.groups
         if not 0 < self.active <= self.count:
             yield f"{self.active} of {self.count} experts are active"

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from .base import Feature, Op, not_positive
+from .indexers import Indexer
 from .norm import Norm
 from .rope import Rope
 from .tensor_spec import RotaryRows, TensorSpec, tensor, weight_and_bias
@@ -32,6 +33,10 @@ class LatentAttention(Op):
     """On the projections into the latents, and on the output."""
     scale: float | None = None
     """Multiplies the scores. None is head_dim ** -0.5."""
+    indexer: Indexer | None = None
+    """With it, a query sees only the keys that it picks."""
+    reuses_picks: bool = False
+    """Whether a query sees the keys that the nearest earlier indexer picked for it."""
 
     NAME = "attn"
     GROUP = "latent"
@@ -40,6 +45,8 @@ class LatentAttention(Op):
     FEATURES = (
         Feature("latent-attention", "latent attention"),
         Feature("latent-attention-bias", "biases in latent attention", "bias"),
+        Feature("sparse-attention", "an indexer that picks the keys to attend to", "indexer"),
+        Feature("reused-picks", "layers that attend to the keys that another picked", "reuses_picks"),
     )
 
     @property
@@ -66,6 +73,8 @@ class LatentAttention(Op):
         yield from self.norm.tensors(f"{name}.kv_latent_norm", self.kv_rank)
         expanded = self.heads * (self.plain_dim + self.value_dim)  # Each head's key rows, then its value rows.
         yield tensor(f"{name}.kv_up", "weight", (expanded, self.kv_rank), "linear", heads=self.heads)
+        if self.indexer and self.q_rank:
+            yield from self.indexer.tensors(f"{name}.indexer", hidden_size, self.q_rank, self.rope.dims)
 
         values = self.heads * self.value_dim
         yield from weight_and_bias(f"{name}.o", (hidden_size, values), self.bias, "attention_output", is_output=True)
@@ -81,3 +90,5 @@ class LatentAttention(Op):
         )
         if self.rope.dims % 2 or self.rope.dims < 1:
             yield f"rope cannot rotate {self.rope.dims} channels"
+        if self.indexer and (self.reuses_picks or not self.q_rank or self.indexer.head_dim < self.rope.dims):
+            yield "an indexer lacks a latent for its queries or room for rope, or is in a layer that reuses picks"

@@ -11,6 +11,7 @@ from .base import Feature, Op, Part, not_positive
 from .experts import Experts
 from .mlp import Mlp
 from .norm import Norm
+from .streams import Streams
 from .tensor_spec import TensorSpec, tensor
 
 
@@ -23,6 +24,8 @@ class Sublayer(Part):
     after: Norm | None = None
     on_sum: Norm | None = None
     scale: float = 1.0
+    streams: Streams | None = None
+    """With them, the op reads a mix of several residual streams, and its result joins each."""
 
     NEEDS_FEATURE = False
     FREE_FIELDS = ("before",)
@@ -30,6 +33,7 @@ class Sublayer(Part):
         Feature("post-norm", "post-norm blocks", "on_sum"),
         Feature("output-norms", "norms on the attention and MLP outputs", "after"),
         Feature("residual-scale", "a scale on what joins the residual", "scale"),
+        Feature("hyper-connections", "several residual streams", "streams"),
     )
 
     @property
@@ -42,7 +46,13 @@ class Sublayer(Part):
         """That of `after`."""
         return f"{self.op.NAME}_out_norm"
 
+    @property
+    def streams_name(self) -> str:
+        return f"{self.op.NAME}_streams"
+
     def tensors(self, hidden_size: int) -> Iterator[TensorSpec]:
+        if self.streams:
+            yield from self.streams.tensors(self.streams_name, hidden_size)
         if norm := self.before or self.on_sum:
             yield from norm.tensors(self.norm_name, hidden_size)
         yield from self.op.tensors(self.op.NAME, hidden_size)
@@ -120,3 +130,5 @@ class Layer(Part):
             yield f"a layer has the sublayers [{', '.join(names)}]"
         if self.parallel and any(each.on_sum for each in self.sublayers):
             yield "a parallel layer has a norm on the sum"
+        if any(each.streams and (self.parallel or each.on_sum) for each in self.sublayers):
+            yield "a layer with several residual streams is parallel, or has a norm on the sum"

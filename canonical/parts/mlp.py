@@ -28,6 +28,8 @@ class Mlp(Op):
     """Before anything else, gate(x) is clamped to at most this, and up(x) to plus or minus this."""
     up_offset: float = 0.0
     """Added to up(x), after that clamp."""
+    limits_activation: bool = False
+    """Whether `limit` clamps act(gate(x)) instead of gate(x)."""
 
     NAME = "mlp"
     GROUP = "mlp"
@@ -43,6 +45,7 @@ class Mlp(Op):
         _activation("relu2"),
         Feature("mlp-limit", "a clamp within the MLP", "limit"),
         Feature("mlp-up-offset", "an offset on the MLP's up projection", "up_offset"),
+        Feature("mlp-activation-limit", "a clamp after the MLP's activation", "limits_activation"),
     )
 
     def tensors(self, name: str, hidden_size: int) -> Iterator[TensorSpec]:

@@ -23,6 +23,8 @@ Role = Literal[
     "attention_output",
     "mlp",
     "linear",  # any other linear layer
+    "steering",  # a linear layer that steers sparse attention, which consumers take only in floats
+    "choices",  # a table of experts' numbers, held as floats
     "other",  # no linear layer: a convolution, or a recurrence's parameters
 ]
 _LINEAR_ROLES = frozenset({"query", "key", "value", "attention_output", "mlp", "linear"})

@@ -11,6 +11,7 @@ from typing import Literal, get_args
 from .base import Op, Part
 from .layer import Layer, Sublayer
 from .norm import Norm
+from .streams import Streams
 
 Placement = Literal["pre", "post", "parallel", "parallel-own-norms", "none"]
 
@@ -34,6 +35,7 @@ class Wiring(Part):
     """Multiplies what joins the residual."""
     layer_gain: bool = False
     """Whether one learned number multiplies the layer's output."""
+    streams: Streams | None = None
 
     GROUP = "wiring"
 
@@ -49,6 +51,7 @@ class Wiring(Part):
             after=self.norm if self.output_norms else None,
             on_sum=self.norm if self.placement == "post" else None,
             scale=self.scale,
+            streams=self.streams,
         )
 
     @classmethod
@@ -57,5 +60,6 @@ class Wiring(Part):
         first = layer.sublayers[0]
         norm = first.before or first.on_sum or first.after or Norm()
         output_norms = first.after is not None
-        candidates = (cls(norm, placement, output_norms, first.scale, layer.gain) for placement in get_args(Placement))
+        rest = (output_norms, first.scale, layer.gain, first.streams)
+        candidates = (cls(norm, placement, *rest) for placement in get_args(Placement))
         return next((wiring for wiring in candidates if wiring.layer(*layer.ops) == layer), None)

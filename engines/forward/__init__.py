@@ -67,6 +67,7 @@ class NumpySession:
 
     def _run(self, ids: list[int], positions: Array) -> Array:
         self._ids += ids
+        self._state.ids = ids
         self._state.positions = np.concatenate([self._state.positions, positions])
         x, inputs = run_embedding(self._config, ids, positions, self._weights)
         for index, layer in enumerate(self._config.layers):

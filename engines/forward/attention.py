@@ -7,9 +7,10 @@ import math
 import numpy as np
 
 from ...canonical.parts.attention import Attention
-from ...tensors.arrays import beside, join, namespace, zeros
+from ...tensors.arrays import beside, join, namespace, repeat, zeros
 from ...tensors.dtypes import F32, Array
 from .functions import rotate, sigmoid, soft_cap, softmax
+from .indexers import Sight, sight_of_blocks
 from .state import State
 from .weights import Weights
 
@@ -39,7 +40,8 @@ def run_attention(attention: Attention, name: str, x: Array, weights: Weights, s
         queries = queries * beside(x, attention.temperature.factors(positions).astype(F32)[:, None, None])
     if attention.kv_layer is None:
         keys = projected("k")
-        values = (keys if attention.v_from_k else projected("v")).reshape(by_head)
+        values = (keys if attention.v_from_k else projected("v")).reshape(len(x), attention.kv_heads, -1)
+        values = values * attention.value_scale
         if attention.v_norm:
             values = weights.norm(f"{name}.v_norm", attention.v_norm, values)
         keys, values = state.cached(f"{name}.k", normed_and_rotated("k", keys)), state.cached(f"{name}.v", values)
@@ -47,14 +49,25 @@ def run_attention(attention: Attention, name: str, x: Array, weights: Weights, s
         keys, values = (state.held(f"layers.{attention.kv_layer}.{attention.NAME}.{part}") for part in "kv")
 
     sinks = weights.whole(f"{name}.sinks.weight") if attention.sinks else None
-    result = attend(attention, queries, keys, values, state.positions, sinks)
+    sees = None
+    if attention.indexer and attention.rope:
+        sees = sight_of_blocks(attention.indexer, attention.rope, f"{name}.indexer", x, weights, state)
+    result = attend(attention, queries, keys, values, state.positions, sinks, sees)
+    if attention.head_gate:
+        result *= repeat(sigmoid(weights.linear(f"{name}.head_gate", x)), attention.value_head_dim, axis=1)
     if attention.gated:
         result *= sigmoid(weights.linear(f"{name}.gate", x))
     return weights.linear(f"{name}.o", result)
 
 
 def attend(
-    attention: Attention, queries: Array, keys: Array, values: Array, positions: Array, sinks: Array | None = None
+    attention: Attention,
+    queries: Array,
+    keys: Array,
+    values: Array,
+    positions: Array,
+    sinks: Array | None = None,
+    sees: Sight | None = None,
 ) -> Array:
     """Attention over [tokens, heads, channels]. The queries are those of the last of `positions`."""
     count, group = len(queries), attention.heads // attention.kv_heads
@@ -68,6 +81,8 @@ def attend(
         scores = asking.reshape(attention.kv_heads, -1, asking.shape[-1]) @ keys[..., seen]
         scores = soft_cap(scores.reshape(*asking.shape[:-1], -1), attention.soft_cap)
         scores += beside(scores, _by_position(attention, positions[-count:][rows, None], positions[seen]))
+        if sees:
+            scores += beside(scores, np.where(sees(rows)[..., seen], F32.type(0), F32.type(-np.inf)))
         mixed = _shares(scores, sinks).reshape(attention.kv_heads, -1, scores.shape[-1]) @ values[:, seen]
         result[rows] = namespace(queries).moveaxis(mixed.reshape(*asking.shape[:-1], -1), 2, 0)
     return result.reshape(count, -1)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from ...canonical.config import Config
 from ...common.errors import InputError
+from ...tensors.arrays import join
 from ...tensors.dtypes import Array
 from .functions import soft_cap
 from .layer_inputs import layer_inputs
+from .streams import merge_streams
 from .weights import Weights
 
 
@@ -32,11 +34,16 @@ def run_embedding(config: Config, ids: list[int], positions: Array, weights: Wei
         x = x + weights.rows("positions.weight", positions.tolist())
     if embedding.norm:
         x = weights.norm("embed_norm", embedding.norm, x)
-    return x, layer_inputs(embedding.layer_inputs, ids, x, weights) if embedding.layer_inputs else None
+    inputs = layer_inputs(embedding.layer_inputs, ids, x, weights) if embedding.layer_inputs else None
+    if config.head.streams:
+        x = join([x] * config.head.streams.count, axis=-1)
+    return x, inputs
 
 
 def head_input(config: Config, x: Array, weights: Weights) -> Array:
     """What the lm_head multiplies, given what leaves the last layer."""
+    if config.head.streams:
+        x = merge_streams(config.head.streams, "final_streams", x, weights)
     if config.final_norm:
         x = weights.norm("final_norm", config.final_norm, x)
     if config.embedding.projected_from:

@@ -8,6 +8,7 @@ from ...tensors.arrays import join, repeat, split_columns
 from ...tensors.dtypes import Array
 from .attention import attend
 from .functions import rotate
+from .indexers import pick_tokens, sight_of
 from .state import State
 from .weights import Weights
 
@@ -19,6 +20,8 @@ def run_latent_attention(latent: LatentAttention, name: str, x: Array, weights: 
     if latent.q_rank:
         q_latent = weights.norm(f"{name}.q_latent_norm", latent.norm, weights.linear(f"{name}.q_down", x))
         queries = weights.linear(f"{name}.q_up", q_latent)
+        if latent.indexer:
+            state.picks = pick_tokens(latent.indexer, latent.rope, f"{name}.indexer", x, q_latent, weights, state)
     else:
         queries = weights.linear(f"{name}.q", x)
     q_plain, q_rotary = split_columns(queries.reshape(len(x), latent.heads, -1), [latent.plain_dim])
@@ -32,4 +35,5 @@ def run_latent_attention(latent: LatentAttention, name: str, x: Array, weights: 
     keys = join([k_plain, repeat(k_rotary, latent.heads, axis=1)], axis=-1)
 
     as_plain = Attention(latent.heads, latent.heads, latent.head_dim, scale=latent.score_scale)
-    return weights.linear(f"{name}.o", attend(as_plain, queries, keys, values, state.positions))
+    sees = sight_of(state.picks, len(keys)) if latent.indexer or latent.reuses_picks else None
+    return weights.linear(f"{name}.o", attend(as_plain, queries, keys, values, state.positions, sees=sees))

@@ -11,6 +11,7 @@ from threadpoolctl import ThreadpoolController
 
 from ...canonical.model import DecoderModel
 from ...canonical.parts.attention import Attention
+from ...canonical.parts.latent_attention import LatentAttention
 from ...quantization.statistics import HEAD
 from ...storage.stopping import worker_pool
 from ...tensors.arrays import to_device, to_numpy
@@ -21,7 +22,7 @@ from .state import State
 from .weights import EXACT, Arithmetic, Hooks, Weights
 
 _BLAS = ThreadpoolController()
-_HIDDEN, _LAYER_INPUTS = "hidden", "layer_inputs"
+_HIDDEN, _LAYER_INPUTS, _PICKS = "hidden", "layer_inputs", "picks"
 
 
 class Layerwise:
@@ -54,16 +55,21 @@ class Layerwise:
         """With `keeps`, the layer's weights are read once and held. Otherwise each sequence streams them."""
         config = self._model.config
         is_shared = any(attention.kv_layer == index for attention in config.find_all(Attention))
+        keeps_picks = any(latent.reuses_picks for latent in config.find_all(LatentAttention))
 
         def run(rows: slice, ids: list[int], weights: Weights) -> None:
             state = State(self.hooks)
-            state.length = len(ids)
+            state.ids, state.length = ids, len(ids)
             state.positions = np.arange(state.length)
             state.cache = {name: self._load(name, rows) for name in list(self.arrays) if name.startswith("layers.")}
             if _LAYER_INPUTS in self.arrays:
                 state.layer_input = self._load(_LAYER_INPUTS, (rows, index))
+            if _PICKS in self.arrays:
+                state.picks = self.arrays[_PICKS][rows].astype(np.int64)
             hidden = run_layer(config.layers[index], f"layers.{index}", self._load(_HIDDEN, rows), weights, state)
             self._store(_HIDDEN, rows, hidden)
+            if keeps_picks and state.picks.size:
+                self._store(_PICKS, rows, state.picks)
             for name, values in state.cache.items():
                 if is_shared and name.startswith(f"layers.{index}."):
                     self._store(name, rows, values)

@@ -15,5 +15,8 @@ def run_mlp(mlp: Mlp, name: str, x: Array, weights: Weights, state: State) -> Ar
         return weights.linear(f"{name}.down", activation(up))
     gate = weights.linear(f"{name}.gate", x)
     if mlp.limit:
-        gate, up = gate.clip(max=mlp.limit), up.clip(-mlp.limit, mlp.limit)
-    return weights.linear(f"{name}.down", activation(gate) * (up + mlp.up_offset))
+        up = up.clip(-mlp.limit, mlp.limit)
+        gate = activation(gate).clip(max=mlp.limit) if mlp.limits_activation else activation(gate.clip(max=mlp.limit))
+    else:
+        gate = activation(gate)
+    return weights.linear(f"{name}.down", gate * (up + mlp.up_offset))

@@ -20,6 +20,10 @@ class State:
         """By name, what recurrent ops carry from token to token."""
         self.layer_input: Array = np.empty(0)
         """The per-layer embeddings of the tokens that are being run, for the layer that they have reached."""
+        self.ids: list[int] = []
+        """Of the tokens that are being run."""
+        self.picks: Array = np.empty(0, np.int64)
+        """For each of them, the keys that the latest indexer picked."""
         self.cache: dict[str, Array] = {}
 
     def cached(self, name: str, new: Array) -> Array:

@@ -141,7 +141,7 @@ def _may_be_replicated(spec: TensorSpec) -> bool:
     """Going by shapes alone would take slices for copies whenever a config states too small a size."""
     if spec.role in ("attention_output", "mlp"):
         return spec.kind == "bias"  # A row-parallel layer adds it once, after the ranks' results are summed.
-    return spec.role in (*_NEVER_SPLIT, "linear", "other")
+    return spec.role in (*_NEVER_SPLIT, "linear", "steering", "choices", "other")
 
 
 def _has_kv_heads(spec: TensorSpec) -> bool:

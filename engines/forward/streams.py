@@ -1,0 +1,49 @@
+"""The arithmetic of `Streams`. A token's streams lie end to end, as [tokens, count * hidden_size]."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ...canonical.parts.norm import Norm
+from ...canonical.parts.streams import Streams
+from ...tensors.dtypes import Array
+from .functions import sigmoid, softmax
+from .weights import Weights
+
+
+def around_op(streams: Streams, name: str, x: Array, weights: Weights) -> tuple[Array, Callable[[Array], Array]]:
+    """What an op reads, and the function from its result to the new streams."""
+    reading, writing, mixing = _logits(streams, name, x, weights)
+    mix = _doubly_stochastic(streams, mixing.reshape(len(x), streams.count, streams.count))
+
+    def merge(result: Array) -> Array:
+        kept = mix.swapaxes(1, 2) @ x.reshape(len(x), streams.count, -1)
+        merged: Array = kept + 2 * sigmoid(writing)[:, :, None] * result[:, None]
+        return merged.reshape(x.shape)
+
+    return _weighted_sum(streams, reading, x), merge
+
+
+def merge_streams(streams: Streams, name: str, x: Array, weights: Weights) -> Array:
+    """What the lm_head reads."""
+    return _weighted_sum(streams, _logits(streams, name, x, weights)[0], x)
+
+
+def _logits(streams: Streams, name: str, x: Array, weights: Weights) -> list[Array]:
+    normed = weights.norm(name, Norm(eps=streams.norm_eps, gain=False), x)
+    products = normed @ weights.whole(f"{name}.weight").T
+    scales, bias = weights.whole(f"{name}.scales.weight"), weights.whole(f"{name}.bias")
+    sets = [slice(0, streams.count), slice(streams.count, 2 * streams.count), slice(2 * streams.count, None)]
+    return [products[:, each] * scales[index] + bias[each] for index, each in enumerate(sets[: len(scales)])]
+
+
+def _weighted_sum(streams: Streams, logits: Array, x: Array) -> Array:
+    result: Array = (sigmoid(logits)[:, None] + streams.eps) @ x.reshape(len(x), streams.count, -1)
+    return result[:, 0]
+
+
+def _doubly_stochastic(streams: Streams, logits: Array) -> Array:
+    mix = softmax(logits) + streams.eps
+    for axis in [-2, *[-1, -2] * (streams.rounds - 1)]:
+        mix = mix / (mix.sum(axis=axis, keepdims=True) + streams.eps)
+    return mix
