@@ -1,4 +1,4 @@
-"""DeepSeek V2, V3 and R1, and Kimi K2: latent attention, and shared and routed experts after the first few layers."""
+"""DeepSeek V2, V3 and R1, and Kimi K2 to K2.7: latent attention, and experts after the first few layers."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from ..common.errors import UnsupportedError
 from ..common.fields import Fields, count, number, text
 from . import llama
 from .base.family import Family
+from .base.wrapper import BESIDE, WITHIN, Wrapper
 from .naming import Naming
 from .naming.steps import InterleaveRope
 from .rules import (
@@ -96,9 +97,10 @@ class GreedyRouting:
         return {"topk_method": method, "n_group": router.groups, "topk_group": router.active_groups}
 
 
-def without_drafting_layer(naming: Naming, config: Config) -> Naming:
-    """Multi-token prediction is stored as a layer after the last. Any further one means a wrong count of layers."""
-    return replace(naming, left_out=re.escape(naming.base + naming.layer.format(len(config.layers))))
+def without_drafting_layer(naming: Naming, config: Config, count: int = 1) -> Naming:
+    """Multi-token prediction is stored as `count` layers after the last. Any further one means a wrong layer count."""
+    drafting = (naming.base + naming.layer.format(len(config.layers) + index) for index in range(count))
+    return replace(naming, left_out="|".join(filter(None, (naming.left_out, *map(re.escape, drafting)))))
 
 
 DECODER: tuple[Rule, ...] = (
@@ -156,6 +158,10 @@ DEEPSEEK_V2 = Family(
     synonyms={"num_experts": "n_routed_experts"},
 )
 
+V3_NAMES = [replace(names, adapt=without_drafting_layer) for names in (*NAMES, replace(NAMES[0], layer="blocks.{}."))]
+"""transformers saves Kimi K2.5's layers under the last."""
+KIMI_TOWER = r"(model\.)?(vision_tower|mm_projector)\."
+KIMI_WITH_VISION = Wrapper("kimi_k25", "KimiK25ForConditionalGeneration", (BESIDE, WITHIN), KIMI_TOWER, tied=True)
 DEEPSEEK_V3 = Family(
     "deepseek_v3",
     "DeepseekV3ForCausalLM",
@@ -166,10 +172,11 @@ DEEPSEEK_V3 = Family(
     | {"n_group": 8, "topk_group": 4, "routed_scaling_factor": 2.5, "norm_topk_prob": True}
     | {"first_k_dense_replace": 3},
     (*DECODER, Requires("rope_interleave", True), grouped_sigmoid_routing(SharedExperts()), DenseLayersFirst()),
-    [replace(names, adapt=without_drafting_layer) for names in NAMES],
+    KIMI_WITH_VISION.with_wrapped(*V3_NAMES),
     FIXED,
     aliases=["kimi_k2"],
     ships_code=True,
     harmless=["num_mtp_layers"],
     synonyms={"num_local_experts": "n_routed_experts"},
+    wrapper=KIMI_WITH_VISION,
 )

@@ -195,8 +195,8 @@ NAMES = gemma.NAMES.having(
         "mlp.experts.down": "experts.down_proj",
     }
 )
-SEPARATE_EXPERTS = NAMES.having(llama.expert_modules("experts"))
-"""Quantised experts are a module for each matrix."""
+SEPARATE_EXPERTS = [NAMES.having(llama.expert_modules(stem)) for stem in ("experts", "moe.experts")]
+"""Quantised experts are a module for each matrix. Some tools have them where vLLM holds them."""
 TOWERS = r"(model\.)?(vision_tower|audio_tower|embed_vision|embed_audio)\."
 WITH_VISION = Wrapper("gemma4", "Gemma4ForConditionalGeneration", [WITHIN], TOWERS)
 
@@ -217,7 +217,9 @@ GEMMA4 = Family(
         SharedKeys(),
         Extras(),
     ),
-    WITH_VISION.with_wrapped(*(replace(names, adapt=with_unread_keys_left_out) for names in (NAMES, SEPARATE_EXPERTS))),
+    WITH_VISION.with_wrapped(
+        *(replace(names, adapt=with_unread_keys_left_out) for names in (NAMES, *SEPARATE_EXPERTS))
+    ),
     {"wiring.output_norms": True, "wiring.layer_gain": True}
     | {"attention.scale": 1.0, "attention.qk_norm": True, "attention.v_norm.gain": False}
     | {f"experts.{path}": True for path in ("shared", "branch_norm", "router.norm", "router.expert_scales")},

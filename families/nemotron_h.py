@@ -14,7 +14,7 @@ from ..canonical.parts.mamba2 import Mamba2
 from ..canonical.parts.mlp import Mlp
 from ..common import limits
 from ..common.errors import InputError
-from ..common.fields import Fields, list_of, text
+from ..common.fields import Fields, count, list_of, text
 from . import llama
 from .base.family import Family
 from .naming import Naming
@@ -55,6 +55,17 @@ class LayerPattern:
         return {"num_hidden_layers": len(pattern), "hybrid_override_pattern": pattern}
 
 
+class LatentExperts:
+    """It follows the key for the MLP's biases, which the two projections have too."""
+
+    def read(self, fields: Fields, draft: Draft) -> None:
+        draft["experts.latent"] = size = fields.get("moe_latent_size", count, None)
+        draft["experts.latent_bias"] = bool(size and draft["mlp.bias"])
+
+    def write(self, config: Config) -> Mapping[str, Any]:
+        return {"moe_latent_size": config.first(Experts).latent}
+
+
 NAMES = Naming(
     {
         "embed": "embeddings",
@@ -66,6 +77,8 @@ NAMES = Naming(
         **{f"mlp.{name}": f"mixer.{name}_proj" for name in ("up", "down")},
         **{f"mlp.experts.{name}": f"mixer.experts.{{expert}}.{name}_proj" for name in ("up", "down")},
         **{f"mlp.shared.{name}": f"mixer.shared_experts.{name}_proj" for name in ("up", "down")},
+        "mlp.to_latent": "mixer.fc1_latent_proj",
+        "mlp.from_latent": "mixer.fc2_latent_proj",
         "final_norm": "norm_f",
         "head": "lm_head",
     },
@@ -104,8 +117,7 @@ NEMOTRON_H = Family(
         # transformers ignores these two, and NVIDIA's own code does not.
         Requires("attention_bias", False),
         Requires("sliding_window", None),
-        Requires("moe_latent_size", None),
-        grouped_sigmoid_routing(Key("moe_shared_expert_intermediate_size", "experts.shared.width")),
+        grouped_sigmoid_routing(Key("moe_shared_expert_intermediate_size", "experts.shared.width"), LatentExperts()),
     ),
     [NAMES, replace(NAMES, base="model."), replace(NAMES.having(STACKED_EXPERTS), base="model.")],
     {"mlp.gated": False, "experts.expert.bias": False},

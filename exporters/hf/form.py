@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from ...canonical.checkpoint import Checkpoint
 from ...canonical.model import ByNameModel, Model
+from ...canonical.tokenizer import kimi
 from ...common.errors import InputError, UnsupportedError, listing
 from ...runtime_formats import mlx
 from ...runtime_formats.quantized import without_losses
@@ -65,6 +66,8 @@ def _has_foreign_tokenizer(model: Model, checkpoint: Checkpoint) -> bool:
     tokenizer = model.tokenizer
     if tokenizer is None or tokenizer is not checkpoint.tokenizer:
         return False
+    if tokenizer.origin.endswith(kimi.FILE):
+        return True
     try:
         tokenizer.files()
     except InputError as error:

@@ -40,7 +40,7 @@ def respelled(model: DecoderModel, asked: DType | None, usual: DType) -> Content
         else:
             dtype = dtype_of_slot(model, slots[name], asked, usual)
         tensors[name] = tensor
-        if dtype != tensor.dtype:
+        if dtype != tensor.dtype and tensor.dtype.kind != "i":
             dtypes[name] = dtype
     config = _config(model, _with_unread_keys(keys, model, family), usual)
     files = {name: file for name, file in side_files(model, config).items() if not declares_quantization(name)}

@@ -66,6 +66,8 @@ class Family:
     """Other spellings of keys, with the usual one of each, as in transformers' `attribute_map`. As there, they win."""
     wrapper: Wrapper | None = None
     """The model with vision or audio whose language model it can be."""
+    written_as: Family | None = None
+    """A family that computes the same, for one that no class of transformers loads as a text generator."""
 
     def __post_init__(self) -> None:
         for path in self.fixed:
@@ -95,6 +97,8 @@ class Family:
 
     def write_config(self, config: Config) -> dict[str, Any]:
         """The keys that describe `config`. Raises UnsupportedError unless reading them gives `config` again."""
+        if self.written_as:
+            return self.written_as.write_config(config)
         values: dict[str, Any] = {"architectures": [self.architecture], "model_type": self.model_type}
         try:
             for rule in self.rules:

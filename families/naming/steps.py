@@ -10,8 +10,8 @@ import numpy as np
 
 from ...canonical.parts.tensor_spec import Shape, TensorSpec
 from ...tensors.compose import concat, stack, zeros
-from ...tensors.dtypes import Array
-from ...tensors.tensor import Tensor
+from ...tensors.dtypes import F32, I64, Array, DType
+from ...tensors.tensor import Recoded, Tensor
 
 Specs = Sequence[TensorSpec]
 """The canonical tensors that one stored tensor holds."""
@@ -60,8 +60,11 @@ def _rows_of_each(specs: Specs) -> list[Array]:
 class InterleaveRope(ReorderRows):
     """Rope turns neighbouring rows (2i, 2i + 1) together, as in Meta's code. It comes before `InterleaveHeads`."""
 
+    but: str | None = None
+    """The start of the names of the modules whose rope pairs halves all the same."""
+
     def applies(self, specs: Specs) -> bool:
-        return any(spec.rotary for spec in specs)
+        return any(spec.rotary for spec in specs) and not (self.but and specs[0].module.startswith(self.but))
 
     def order(self, specs: Specs) -> Array:
         fused = zip(specs, _rows_of_each(specs), strict=True)
@@ -231,3 +234,19 @@ class DepthwiseConv(Step):
 
     def read(self, tensor: Tensor, specs: Specs) -> Tensor:
         return tensor.reshape(*specs[0].shape)
+
+
+@dataclass(frozen=True)
+class WholeNumbers(Step):
+    """A table of experts' numbers is stored as integers. The canonical model has it in fp32, which holds them all."""
+
+    dtype: DType = I64
+
+    def applies(self, specs: Specs) -> bool:
+        return specs[0].role == "choices"
+
+    def write(self, tensor: Tensor, specs: Specs) -> Tensor:
+        return Recoded(tensor, self.dtype, np.asarray)
+
+    def read(self, tensor: Tensor, specs: Specs) -> Tensor:
+        return Recoded(tensor, F32, np.asarray)

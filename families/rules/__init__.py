@@ -1,7 +1,15 @@
 """The two-way rules from which a family's config is declared. Each ties keys of config.json to paths of a `Draft`."""
 
 from .draft import Draft
-from .experts import DenseLayersFirst, ExpertLayers, SharedExperts, SparseLayers, grouped_sigmoid_routing
+from .experts import (
+    DenseLayersFirst,
+    ExpertLayers,
+    MlpLayerTypes,
+    SharedExperts,
+    SparseLayers,
+    dense_first,
+    grouped_sigmoid_routing,
+)
 from .groups import OnlyWith, Section
 from .keys import (
     ACTIVATIONS,
@@ -37,6 +45,7 @@ __all__ = [
     "Draft",
     "ExpertLayers",
     "Key",
+    "MlpLayerTypes",
     "OnlyWith",
     "Requires",
     "Rotary",
@@ -50,6 +59,7 @@ __all__ = [
     "Written",
     "all_but_every",
     "changed",
+    "dense_first",
     "epsilon",
     "flag",
     "grouped_sigmoid_routing",

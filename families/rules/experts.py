@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,9 @@ from ...common.fields import Fields, boolean, count, integer, list_of, number
 from .draft import Draft
 from .groups import OnlyWith
 from .keys import Key, Requires, Rule, flag
+from .window import flag_for_each_layer, word_for_each_layer
+
+SIGMOID_SCORES: dict[str, Any] = {"experts.router.score": "sigmoid", "experts.router.selection_bias": True}
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,43 @@ class DenseLayersFirst:
         return {"first_k_dense_replace": sum(layer.experts is None for layer in config.layers)}
 
 
+@dataclass(frozen=True)
+class MlpLayerTypes:
+    """`mlp_layer_types`, which calls each layer dense or sparse. It follows the rule that counts the experts."""
+
+    otherwise: Callable[[Fields, int], list[bool]]
+    """Which of so many layers are sparse in a config without that key."""
+
+    def read(self, fields: Fields, draft: Draft) -> None:
+        types = word_for_each_layer(fields, "mlp_layer_types", draft["layers"], "dense", "sparse")
+        sparse = [kind == "sparse" for kind in types] if types else self.otherwise(fields, draft["layers"])
+        total = draft["experts.count"]
+        if any(sparse) and total < 1:
+            raise InputError(f"{fields.origin} has layers for experts, but {total} experts. Correct it with --set.")
+        draft["experts.count"] = lambda layer: total if sparse[layer] else None
+
+    def write(self, config: Config) -> Mapping[str, Any]:
+        """With the older key that servers read."""
+        sparse = [int(layer.experts is not None) for layer in config.layers]
+        older = DenseLayersFirst().write(config) if self.otherwise is dense_first else {"moe_layer_freq": sparse}
+        return {"mlp_layer_types": ["sparse" if each else "dense" for each in sparse], **older}
+
+
+def dense_first(fields: Fields, layers: int) -> list[bool]:
+    """For `MlpLayerTypes`: by `first_k_dense_replace`."""
+    dense = fields.get("first_k_dense_replace", integer)
+    return [layer >= dense for layer in range(layers)]
+
+
+def by_frequency(dense: int) -> Callable[[Fields, int], list[bool]]:
+    """For `MlpLayerTypes`: by the list `moe_layer_freq`, and without that all but the first `dense` layers."""
+
+    def sparse(fields: Fields, layers: int) -> list[bool]:
+        return flag_for_each_layer(fields, "moe_layer_freq", layers) or [layer >= dense for layer in range(layers)]
+
+    return sparse
+
+
 class SharedExperts:
     """Several shared experts are one MLP that is as many times as wide."""
 
@@ -79,8 +119,8 @@ class SharedExperts:
 
 class _SigmoidScores:
     def read(self, fields: Fields, draft: Draft) -> None:
-        draft["experts.router.score"] = "sigmoid"
-        draft["experts.router.selection_bias"] = True
+        for path, value in SIGMOID_SCORES.items():
+            draft[path] = value
 
     def write(self, config: Config) -> Mapping[str, Any]:
         return {}

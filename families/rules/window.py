@@ -17,16 +17,28 @@ _OLDER_WORDS = {"attention": FULL, "mamba": LINEAR}
 
 
 def layer_types(fields: Fields, layers: int, *known: str) -> list[str] | None:
-    stated = fields.get("layer_types", list_of(text), None)
+    return word_for_each_layer(fields, "layer_types", layers, *known)
+
+
+def word_for_each_layer(fields: Fields, key: str, layers: int, *known: str) -> list[str] | None:
+    stated = fields.get(key, list_of(text), None)
     if stated is None:
         return None
     types = [_OLDER_WORDS.get(word, word) for word in stated]
     if len(types) != layers or not set(types) <= set(known):
         raise InputError(
-            f"{fields.origin}: layer_types must say {' or '.join(known)} for each of the {layers} layers, but has "
+            f"{fields.origin}: {key} must say {' or '.join(known)} for each of the {layers} layers, but has "
             f"{len(types)} entries of {listing(sorted(set(stated)))}. Correct it, or override it with --set."
         )
     return types
+
+
+def flag_for_each_layer(fields: Fields, key: str, layers: int) -> list[bool] | None:
+    """A list of 0 and 1. It may go on through the layers that draft tokens."""
+    stated = fields.get(key, list_of(boolean), None)
+    if stated is not None and len(stated) < layers:
+        raise InputError(f"{fields.origin}: {fields.prefix}{key} ends before the last layer. Correct it with --set.")
+    return None if stated is None else list(stated[:layers])
 
 
 def all_but_every(period: int, key: str | None = None) -> Callable[[Fields, int], bool]:

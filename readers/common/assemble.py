@@ -53,10 +53,19 @@ def best_naming(namings: Iterable[Naming], config: Config, names: Collection[str
     namings, stored, tried = list(namings), names if isinstance(names, Mapping) else set(names), []
     likely = [naming for naming in namings if naming.name_of("embed") in stored]
     for candidate in _candidates(likely or namings, config.with_head(tied=False)):
-        if all(map(stored.__contains__, candidate.slots)):
+        if all(map(stored.__contains__, candidate.slots)) and _lies_as_declared(candidate.slots, stored):
             return candidate
         tried.append(candidate)
     return max(tried, key=lambda each: sum(map(stored.__contains__, each.slots)))
+
+
+def _lies_as_declared(slots: Slots, stored: Collection[str]) -> bool:
+    """Two namings may differ only in whether their matrices are transposed. The shapes tell, if there are any."""
+    if not isinstance(stored, Mapping):
+        return True
+    _, prefix, last_layer = slots.groups[-2]
+    transposed = ((stored[prefix + rest], slot) for rest, slot in last_layer.items() if slot.is_transposed)
+    return all(not isinstance(tensor, Tensor) or tensor.shape == slot.shape for tensor, slot in transposed)
 
 
 def _candidates(namings: Iterable[Naming], config: Config) -> Iterator[Expected]:

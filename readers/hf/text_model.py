@@ -31,6 +31,8 @@ def text_model_of(model: Model) -> Model:
     inner = fields.section(TEXT_CONFIG).values
     config = {key: checkpoint.config[key] for key in _INHERITED if checkpoint.config.get(key) is not None}
     config = {**inner, **{key: value for key, value in config.items() if inner.get(key) is None}}
+    if family.written_as:
+        return model.as_decoder()  # No class loads it alone under its own keys.
     if not inner or (is_quantized(checkpoint.tensors) and not config.get("quantization_config")):
         return model.as_decoder()  # A side file names its modules, so only its family can write it anew.
     place = max(wrapper.places, key=lambda each: sum(name.startswith(each.base) for name in checkpoint.tensors))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
-from ...canonical.tokenizer import Spec, Tokenizer
+from ...canonical.tokenizer import Spec, Tokenizer, kimi
 from ...canonical.tokenizer.respelling import with_stated_tokens
 from ...common.errors import InputError
 from ...runtime_formats.sentencepiece import is_sentencepiece, parse_sentencepiece
@@ -25,6 +25,8 @@ def find_tokenizer(location: Location) -> Tokenizer | None:
     names = location.names()
     candidates = ["tokenizer.json", "tekken.json", *filter(_USUAL_MODEL_FILE.fullmatch, names)]
     candidates += [vocab for vocab, merges in vocab_merges.PAIRS if merges in names]
+    if kimi.FILE in names and ranks.is_kimis(Sidecars(location)):
+        candidates.append(kimi.FILE)
     return next((_of_file(location / name) for name in candidates if name in names), None)
 
 
@@ -33,6 +35,8 @@ def _of_file(file: Location) -> Tokenizer | None:
     for vocab, merges in vocab_merges.PAIRS:
         if file.name in (vocab, merges):
             return vocab_merges.read(file.parent / vocab, file.parent / merges, sidecars)
+    if file.name == kimi.FILE and ranks.is_kimis(sidecars):
+        return _converted(kimi.FILE, file, lambda: ranks.of_kimi(file.read_bytes(), file), sidecars)
     if _MODEL_FILE.fullmatch(file.name):
         return _model_file(file, sidecars)
     if file.name.endswith(".json") and "tekken" in file.name:

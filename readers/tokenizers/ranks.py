@@ -1,4 +1,4 @@
-"""Tokenizers that list byte strings by rank: Llama 3's tiktoken file and Mistral's tekken.json."""
+"""Tokenizers that list byte strings by rank: the tiktoken files of Llama 3 and Kimi, and Mistral's tekken.json."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import base64
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ...canonical.tokenizer import Spec, build
+from ...canonical.tokenizer import Spec, build, kimi
 from ...canonical.tokenizer.spelling import spell_bytes
 from ...common import limits
 from ...common.errors import InputError, UnsupportedError
@@ -19,6 +19,7 @@ LLAMA3_PATTERN = (
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 LLAMA3_RANKS, LLAMA3_SPECIALS = 128_000, 256
+_KIMI_SPECIALS = 256
 _LLAMA3_NAMES = {0: "begin_of_text", 1: "end_of_text", 6: "start_header_id", 7: "end_header_id", 9: "eot_id"}
 _LLAMA31_NAMES = _LLAMA3_NAMES | {4: "finetune_right_pad_id", 8: "eom_id", 10: "python_tag"}
 _TEKKEN_NAMES = (
@@ -29,14 +30,8 @@ _TEKKEN_NAMES = (
 
 
 def llama3(data: bytes, file: Location) -> Spec:
-    """A tiktoken file holds neither its split pattern nor its special tokens, so only Llama 3's can be read."""
-    limits.within(f"The line count of {file}", data.count(b"\n"), limits.VOCABULARY)
-    try:
-        ranks = _ranks((line.split() for line in data.splitlines() if line.strip()), 0)
-    except ValueError:
-        raise InputError(
-            f"{file} is neither a sentencepiece model nor a tiktoken table of ranks from 0. Download it again."
-        ) from None
+    """A tiktoken file holds neither its split pattern nor its special tokens, so it must be known whose it is."""
+    ranks = _tiktoken_table(data, file)
     if len(ranks) > LLAMA3_RANKS or file.name.endswith(".tiktoken"):
         raise UnsupportedError(
             f"{file} is a tiktoken table, but not Llama 3's, so its split pattern and special tokens are unknown. "
@@ -47,6 +42,28 @@ def llama3(data: bytes, file: Location) -> Spec:
     reserved = (f"reserved_special_token_{n}" for n in range(LLAMA3_SPECIALS))
     special = {f"<|{names.get(n) or next(reserved)}|>": len(ranks) + n for n in range(LLAMA3_SPECIALS)}
     return _spec(ranks, special, LLAMA3_PATTERN, "<|begin_of_text|>")
+
+
+def is_kimis(sidecars: Sidecars) -> bool:
+    """Whether a tiktoken.model is for the class that Moonshot publishes with it."""
+    return str(sidecars.config.raw("tokenizer_class")) == "TikTokenTokenizer"
+
+
+def of_kimi(data: bytes, file: Location) -> Spec:
+    """tokenizer_config.json names some of its reserved tokens. It adds no BOS."""
+    ranks = _tiktoken_table(data, file)
+    reserved = {f"<|reserved_token_{id}|>": id for id in range(len(ranks), len(ranks) + _KIMI_SPECIALS)}
+    return _spec(ranks, reserved, kimi.PATTERN)
+
+
+def _tiktoken_table(data: bytes, file: Location) -> dict[str, int]:
+    limits.within(f"The line count of {file}", data.count(b"\n"), limits.VOCABULARY)
+    try:
+        return _ranks((line.split() for line in data.splitlines() if line.strip()), 0)
+    except ValueError:
+        raise InputError(
+            f"{file} is neither a sentencepiece model nor a tiktoken table of ranks from 0. Download it again."
+        ) from None
 
 
 def tekken(values: Any, origin: str) -> Spec:
@@ -70,7 +87,8 @@ def _ranks(entries: Iterable[Any], first_id: int) -> dict[str, int]:
     return ranks
 
 
-def _spec(ranks: Mapping[str, int], special: Mapping[str, int], pattern: str, bos: str) -> Spec:
+def _spec(ranks: Mapping[str, int], special: Mapping[str, int], pattern: str, bos: str | None = None) -> Spec:
     """`ignore_merges`: these tokenizers take a word that is in the table whole, whatever merging would give."""
     model = build.bpe({**ranks, **special}, build.merges_by_priority(ranks), ignore_merges=True)
-    return build.byte_level(model, special, pattern=pattern) | {"post_processor": build.prepending(bos, special[bos])}
+    spec = build.byte_level(model, special, pattern=pattern)
+    return spec | {"post_processor": build.prepending(bos, special[bos])} if bos else spec

@@ -280,7 +280,7 @@ def test_modalities(model_type, tmp_path):
 
 
 def test_modalities_that_cannot_be_had_are_refused(tmp_path):
-    assert "declared only for" in refusal(saved(tmp_path / "a", "qwen3_vl"), tmp_path, "--modalities", "text")
+    assert "declared only for" in refusal(saved(tmp_path / "a", "qwen2_5_vl"), tmp_path, "--modalities", "text")
     result = run("export", "trtllm", saved(tmp_path / "b", "gemma3"), tmp_path / "ranks", "--modalities", "all")
     assert "--modalities text" in result.err
 

@@ -24,7 +24,11 @@ PUBLISHED = {
     "Qwen3-VL-8B": (9, 9, True),
 }
 """Billions of parameters, in all and for each token, and whether TensorRT-LLM's PyTorch backend lists the class."""
-SLOW = ("DeepSeek-V3", "Qwen3-235B-A22B-NVFP4", "Qwen3.5-35B-A3B")
+CLASSES_OF_TRANSFORMERS = {
+    "KimiK25ForConditionalGeneration": "Kimi_K25ForConditionalGeneration",
+    "MiMoForCausalLM": "Qwen2ForCausalLM",
+}
+SLOW = ("DeepSeek-V3", "Qwen3-235B-A22B-NVFP4", "Qwen3.5-35B-A3B", "Kimi-K2.5")
 
 
 def weight_bytes(folder):
@@ -35,6 +39,7 @@ def weight_bytes(folder):
 
 def test_a_mixture_with_vision_that_is_known_by_name(tmp_path):
     module = tiny_of("qwen3_vl_moe", WRAPPERS["qwen3_vl_moe"])
+    module.config.text_config.clip_qkv = 8  # No family reads that here.
     module.bfloat16().save_pretrained(tmp_path)
     found = weightcast.inspect(tmp_path)
     experts = sum(each.numel() for name, each in module.named_parameters() if ".experts." in name)
@@ -84,11 +89,9 @@ def test_without_a_tokenizer_the_verdict_is_that_of_the_export(tmp_path):
 
 
 def shapes_of(config):
-    """As transformers' class has them. Without a class there are no real shapes, so a table stands for all."""
-    model_class = getattr(transformers, config["architectures"][0], None)
-    if model_class is None:
-        text = config.get("text_config", config)
-        return {"model.embed_tokens.weight": [text["vocab_size"], text["hidden_size"]]}
+    """As transformers' class has them."""
+    name = config["architectures"][0]
+    model_class = getattr(transformers, CLASSES_OF_TRANSFORMERS.get(name, name))
     with quiet(), torch.device("meta"):
         stated = {key: value for key, value in config.items() if key != "quantization_config"}
         module = model_class(model_class.config_class.from_dict(stated))

@@ -39,7 +39,24 @@ def in_batches_and_steps(session, ids):
     return np.concatenate([session.feed(ids[begin:end], True) for begin, end in itertools.pairwise(cuts)])
 
 
-@pytest.mark.parametrize("case", [case for case in MORE_CASES if case not in CASES])
+NOT_STORED = {
+    **dict.fromkeys(("deepseek-v3.2", "glm-5"), "sparse-attention"),
+    "deepseek-v4": "compressed-attention",
+    "minimax-m3": "block-sparse-attention",
+    "mimo-v2": "value-head-size",
+    "nemotron-3-latent": "latent-experts",
+}
+"""The cases with a part that the format lacks, and its feature."""
+
+
+@pytest.mark.parametrize("target", ["yalm", "onnx"])
+@pytest.mark.parametrize("case", NOT_STORED)
+def test_a_part_that_a_target_lacks_is_refused_by_name(tmp_path, case, target):
+    with pytest.raises(weightcast.UnsupportedError, match=rf"\({NOT_STORED[case]}\)"):
+        weightcast.export(tiny(case).path, tmp_path / "out", target)
+
+
+@pytest.mark.parametrize("case", [case for case in MORE_CASES if case not in {*CASES, *NOT_STORED}])
 def test_every_family_on_every_code_path_has_the_logits_of_transformers(tmp_path, case):
     source = tiny(case)
     path, expected = export(tmp_path, source.path, dtype="fp32", profile="extended"), source.logits()
@@ -57,7 +74,8 @@ def test_the_configs_have_every_feature_and_the_file_every_field():
     found = {name for config in (CONFIGS | LATER_CONFIGS).values() for name in features_of(config)}
     assert found == set(version2.FEATURES)
     for part, keys in version2.KEYS.items():
-        assert {field.name for field in dataclasses.fields(part)} <= set(keys.split()), part
+        refused = {each.field for each in part.FEATURES if each.name not in version2.FEATURES and not each.value}
+        assert {field.name for field in dataclasses.fields(part)} <= {*keys.split(), *refused}, part
 
 
 @pytest.mark.parametrize("name", LATER_CONFIGS)

@@ -6,7 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import weightcast
 from support.folders import assert_computes
-from support.models import IDS, LLAMA, reference_logits, tiny
+from support.models import IDS, LLAMA, families_of_transformers, reference_logits, tiny
 from weightcast.canonical.parts.rope import LongRopeScaling
 from weightcast.common.fields import Fields
 from weightcast.families import family_for
@@ -34,7 +34,7 @@ def least(family):
     return {"model_type": family.model_type, **NEEDED.get(family.model_type, {})}
 
 
-@pytest.mark.parametrize("family", built_in_families(), ids=lambda family: family.model_type)
+@pytest.mark.parametrize("family", families_of_transformers(), ids=lambda family: family.model_type)
 def test_defaults_are_those_of_transformers(family):
     stated = AutoConfig.for_model(**least(family)).to_dict()
     assert read(**least(family)) == read(**stated)

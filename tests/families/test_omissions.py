@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoConfig
 
 import weightcast
-from support.models import CASES, LONGROPE, MORE_CASES, tiny
+from support.models import CASES, LONGROPE, MORE_CASES, families_of_transformers, tiny
 from support.synthetic import PLAIN, random_model
 from weightcast.app import registry
 from weightcast.canonical.parts.attention import Attention
@@ -18,7 +18,6 @@ from weightcast.canonical.parts.tensor_spec import tensor
 from weightcast.common.fields import Fields
 from weightcast.families import llama
 from weightcast.families.base.family import HARMLESS, UNMODELLED
-from weightcast.families.base.lookup import built_in_families
 from weightcast.families.rules import Draft, Key
 
 
@@ -89,6 +88,7 @@ SWITCHED_ON = [{"use_sliding_window": True, "sliding_window": 64, "layer_types":
 
 def unaccounted_keys(family):
     defaults, known = AutoConfig.for_model(family.model_type), {*UNMODELLED, *HARMLESS, *family.harmless}
+    known |= {usual for key, usual in family.synonyms.items() if key in defaults.to_dict()}
     tiny_configs = [values for model_type, values in (CASES | MORE_CASES).values() if model_type == family.model_type]
     for values in [defaults.to_dict(), *tiny_configs, *(defaults.to_dict() | each for each in SWITCHED_ON)]:
         fields = Fields(values, "config.json")
@@ -98,7 +98,7 @@ def unaccounted_keys(family):
     return {field.name for field in dataclasses.fields(defaults)} - known
 
 
-@pytest.mark.parametrize("family", built_in_families(), ids=lambda family: family.model_type)
+@pytest.mark.parametrize("family", families_of_transformers(), ids=lambda family: family.model_type)
 def test_every_key_of_transformers_is_read_or_listed_as_harmless(family):
     assert not unaccounted_keys(family)
 

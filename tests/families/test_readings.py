@@ -9,9 +9,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import weightcast
 from support.folders import GONE, assert_computes, copied, edit_json, edit_tensors
-from support.models import CONTEXT, HEADS, IDS, ORIGINAL, reference_logits, tiny
+from support.models import CONTEXT, HEADS, IDS, ORIGINAL, families_of_transformers, reference_logits, tiny
 from weightcast.app.loading import load
-from weightcast.families.base.lookup import built_in_families
 
 YARN = ORIGINAL | {"rope_type": "yarn", "factor": 8.0}
 
@@ -68,7 +67,7 @@ def test_null_removes_a_key_that_nothing_reads(section, tmp_path):
     refusal(source, "no effect", **removal, never_there=None)
 
 
-@pytest.mark.parametrize("family", built_in_families(), ids=lambda family: family.model_type)
+@pytest.mark.parametrize("family", families_of_transformers(), ids=lambda family: family.model_type)
 def test_every_spelling_of_transformers_attribute_map_is_known(family):
     ours = {frozenset(pair) for pair in family.synonyms.items()}
     theirs = type(AutoConfig.for_model(family.model_type)).attribute_map.items()

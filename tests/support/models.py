@@ -85,6 +85,13 @@ class Tiny:
         return reference_logits(self.module, ids)
 
 
+def families_of_transformers():
+    """Without those that only their makers' code loads."""
+    from weightcast.families.base.lookup import built_in_families
+
+    return [family for family in built_in_families() if family.model_type not in ("mimo",)]
+
+
 def reference_logits(module, ids):
     import torch
 
@@ -99,12 +106,18 @@ def tiny(case="llama", *, dtype="float32", seed=0, **config):
 
 @functools.cache
 def _tiny(case, dtype, seed, changes):
-    import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
     model_type, values = (CASES | MORE_CASES)[case]
     config = AutoConfig.for_model(model_type, **json.loads(json.dumps(values)) | json.loads(changes))
-    module = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    module = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    return with_random_weights(module, case, dtype, seed)
+
+
+def with_random_weights(module, case, dtype="float32", seed=0):
+    import torch
+
+    config, model_type = module.eval().config, module.config.model_type
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in module.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
@@ -118,6 +131,8 @@ def _tiny(case, dtype, seed, changes):
     for name, buffer in module.named_buffers():
         if name in stored and buffer.ndim == 1 and buffer.is_floating_point():  # The others are causal masks.
             buffer += torch.randn(buffer.shape, generator=generator) * 0.2
+        elif name.endswith("tid2eid"):  # DeepSeek V4's experts for each token
+            buffer.copy_(torch.randint(config.n_routed_experts, buffer.shape, generator=generator))
     path = lasting_folder() / case
     module.save_pretrained(path)
     for parameter in module.parameters():  # module.float() would also touch the rope tables

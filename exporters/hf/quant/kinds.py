@@ -13,7 +13,11 @@ from ....runtime_formats.quantized.form import FLOATS
 from ...serving.table import QUANTISED
 from .linears import experts_module, is_in_a_stack
 
-_BY_MODEL_TYPE = {"gpt_oss": "gpt-oss", "llama4": "llama4", "granitemoe": "stacks", "gemma4": "stacks"}
+_BY_MODEL_TYPE = {
+    "gpt_oss": "gpt-oss",
+    "llama4": "llama4",
+    **dict.fromkeys(("granitemoe", "gemma4", "step3p"), "stacks"),
+}
 """The kind of a model with experts, by the start of its model_type."""
 
 

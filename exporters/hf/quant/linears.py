@@ -16,11 +16,12 @@ _FUSED = {
     **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj"),
     **dict.fromkeys(("gate_proj", "up_proj", "w1", "w3"), "gate_up_proj"),
     **dict.fromkeys(("q_a_proj", "kv_a_proj_with_mqa"), "fused_a_proj"),
+    **dict.fromkeys(("wq_a", "wkv"), "fused_wqa_wkv"),
     **dict.fromkeys(("in_proj_qkv", "in_proj_z"), "in_proj_qkvz"),
 }
 """TensorRT-LLM and vLLM join these by their names, and a joined matrix has one scheme and one scale."""
-_EXPERTS = re.compile(r"(.*)\.(experts\..+|(?<=_moe\.)(in|out)put_linear\.weight\w*)")
-"""Granite's stacks lie directly in the mixture's module."""
+_EXPERTS = re.compile(r"(.*)\.(experts\..+|(?<=_moe\.)(in|out)put_linear\.weight\w*|(?<=\.moe\.)\w+_proj\.weight\w*)")
+"""Granite's and Step's stacks lie directly in the mixture's module."""
 _ONE_EXPERT = re.compile(r"\.experts\.[^.]*\d+\.")
 _GATE_AND_UP = (".gate_up_proj", ".input_linear.weight")
 _IN_A_LAYER = re.compile(r"(^|\.)\d+\.")
@@ -109,4 +110,4 @@ def unstacked(linear: Linear, is_transposed: bool) -> list[Linear]:
 
 
 def _last_name(stack: str) -> str:
-    return "down_proj" if stack.endswith(".output_linear.weight") else stack.rpartition(".")[2]
+    return "down_proj" if stack.endswith(".output_linear.weight") else stack.removesuffix(".weight").rpartition(".")[2]

@@ -11,4 +11,8 @@ CASES = {
         "nemotron_h",
         HYBRID | EXPERTS | BIASES | {"hybrid_override_pattern": "ME*-", "time_step_limit": [0.3, 1.1]},
     ),
+    "nemotron-3-latent": (
+        "nemotron_h",
+        HYBRID | EXPERTS | {"hybrid_override_pattern": "ME*E", "moe_latent_size": 64, "ssm_state_size": 10},
+    ),
 }
