@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from ...canonical.config import Config
 from ...canonical.features import FEATURES, features_of
+from ...canonical.model import DecoderModel
 from ...canonical.parts.attention import Attention
 from ...canonical.parts.base import Op
 from ...canonical.parts.experts import Experts
@@ -15,6 +16,7 @@ from ...canonical.parts.mlp import Mlp
 from ...canonical.parts.norm import Norm
 from ...canonical.parts.wiring import Wiring
 from ...families.naming import Naming
+from ...runtime_formats.gguf.writer import Value
 from .names import HALVES
 from .positions import Positions
 from .rules import same_layers
@@ -42,6 +44,10 @@ class Architecture:
     rules: Sequence[Rule] = ()
     by_layer: Sequence[str] = ()
     """The fields of attention, besides its window and rope, that rules judge layer by layer; and the MLP's width."""
+    common: Callable[[Config], Config] = lambda config: config
+    """The model without any more that rules judge layer by layer. The rest must be the same in all layers."""
+    projector_keys: Callable[[DecoderModel], dict[str, Value]] = lambda model: {}
+    """What the file must say for a projector of the model's tower to fit it."""
     families: Sequence[str] = ()
     """The model types that it is tried first for, besides the one of its name."""
 
@@ -59,7 +65,7 @@ class Architecture:
         if differences := self.differences(config):
             raise Misfit("; ".join(differences))
         require(config.head.tied or self.head != "tied", "has its embedding as its head")
-        self._require_alike_layers(config)
+        self._require_alike_layers(self.common(config))
         statement = Statement()
         for rule in (state_sizes, self.layers, self.positions, *self.rules):
             rule(config, statement)

@@ -6,10 +6,21 @@ from dataclasses import replace
 
 from ...canonical.parts.attention import Attention
 from ...canonical.parts.mlp import Mlp
-from ...families.naming.steps import RowForEachHead
-from . import gemma4, rules
+from ...families.naming.steps import InterleaveRope, RowForEachHead
+from . import gemma4, listed_layers, rules, sparse
 from .architecture import Architecture
-from .names import FUSED_GATE, FUSED_QKV, GEMMA4, HALVES, MLP_NORM_AS_POST_ATTENTION, NEIGHBOURS, QWEN3_NEXT, QWEN35
+from .names import (
+    DEEPSEEK4,
+    FUSED_GATE,
+    FUSED_QKV,
+    GEMMA4,
+    HALVES,
+    MINIMAX_M3,
+    MLP_NORM_AS_POST_ATTENTION,
+    NEIGHBOURS,
+    QWEN3_NEXT,
+    QWEN35,
+)
 from .positions import Positions
 from .rope import Scalings
 from .rules import holds, key
@@ -27,6 +38,8 @@ BARE_LAYER_NORM = {"layer-norm", "no-norm-bias"}
 NORMS_AFTER = {"no-input-norm", "output-norms", "qk-norm"}
 SHARED_EXPERTS = {"experts", "shared-experts"}
 ROUTING = {"unnormalized-experts", "routing-scale", "grouped-routing"}
+SIGMOID = {"sigmoid-routing", "selection-bias"}
+CLAMPED_GATE = {"quick-gelu", "mlp-limit", "mlp-up-offset"}
 GRANITE_OPTIONS = LLAMA_OPTIONS | {"embedding-scale", "attention-scale", "residual-scale", "logit-scale", "no-rope"}
 
 
@@ -73,6 +86,14 @@ _QWEN35 = Architecture(
     families=["qwen3_5_text", "qwen3_5_moe_text"],
 )
 _QWEN35_MOE = replace(_QWEN35, name="qwen35moe", needs=_QWEN35.needs | SHARED_EXPERTS | {"shared-expert-gate"})
+_QWEN3_VL = Architecture(
+    "qwen3vl",
+    needs={"qk-norm"},
+    takes=ANY_HEADS,
+    rules=[rules.rope_sections],
+    projector_keys=rules.deepstack_layers,
+    families=["qwen3_vl_text"],
+)
 QWENS = (
     Architecture("qwen2", needs={"qkv-bias"}),
     Architecture("qwen3", needs={"qk-norm"}, takes=ANY_HEADS),
@@ -83,6 +104,8 @@ QWENS = (
         head="own",
     ),
     Architecture("qwen3moe", needs={"qk-norm", "experts"}, takes=ANY_HEADS),
+    _QWEN3_VL,
+    replace(_QWEN3_VL, name="qwen3vlmoe", needs={"qk-norm", "experts"}, families=["qwen3_vl_moe_text"]),
     replace(_QWEN35_MOE, name="qwen3next", names=QWEN3_NEXT, rules=(), families=()),
     _QWEN35,
     _QWEN35_MOE,
@@ -238,6 +261,7 @@ GRANITES = (
     ),
 )
 
+_LIMIT_OF_7 = holds(lambda c: (c.first(Mlp).limit, c.first(Mlp).up_offset) == (7, 1), "has a swiglu_limit of 7")
 WITH_EXPERTS = (
     Architecture(
         "olmoe",
@@ -250,25 +274,92 @@ WITH_EXPERTS = (
         "deepseek2",
         NEIGHBOURS,
         SHARED_EXPERTS | {"latent-attention"},
-        ROUTING | {"sigmoid-routing", "selection-bias"},
+        ROUTING | SIGMOID,
         layers=rules.dense_layers_first,
-        rules=[rules.latent_attention],
+        rules=[rules.lite_queries, rules.latent_attention],
     ),
     Architecture(
         "glm4moe",
         HALVES.having(MLP_NORM_AS_POST_ATTENTION),
-        SHARED_EXPERTS | {"sigmoid-routing", "selection-bias"},
+        SHARED_EXPERTS | SIGMOID,
         ANY_HEADS | ROUTING | {"partial-rotary", "qk-norm"},
         layers=rules.dense_layers_first,
     ),
     Architecture(
         "gpt-oss",
         HALVES.having(MLP_NORM_AS_POST_ATTENTION),
-        BIASES | {"experts", "router-bias", "attention-sinks", "quick-gelu", "mlp-limit", "mlp-up-offset"},
+        BIASES | CLAMPED_GATE | {"experts", "router-bias", "attention-sinks"},
         {"head-size"},
         head="own",
         positions=Positions(period=2, always_local=True),
-        rules=[holds(lambda c: (c.first(Mlp).limit, c.first(Mlp).up_offset) == (7, 1), "has a swiglu_limit of 7")],
+        rules=[_LIMIT_OF_7],
+    ),
+    Architecture(
+        "minimax-m2",
+        needs=SIGMOID | {"experts", "qk-norm", "qk-norm-across-heads"},
+        takes=ANY_HEADS | {"partial-rotary"},
+        head="own",
+    ),
+    Architecture(
+        "mimo2",
+        needs=SIGMOID | {"experts"},
+        takes={"head-size", "partial-rotary", "attention-sinks", "value-head-size", "value-scale", "grouped-routing"},
+        head="own",
+        positions=listed_layers.mimo_attention,
+        layers=listed_layers.any_layers,
+        by_layer=listed_layers.BY_LAYER,
+    ),
+    Architecture(
+        "step35",
+        needs=SHARED_EXPERTS | SIGMOID | {"qk-norm", "attention-head-gate"},
+        takes=ANY_HEADS | ROUTING | {"partial-rotary", "mlp-limit", "mlp-activation-limit"},
+        head="own",
+        positions=listed_layers.step_attention,
+        layers=listed_layers.any_layers,
+        rules=[listed_layers.step_limits],
+        by_layer=listed_layers.BY_LAYER,
+        common=listed_layers.without_limits,
+    ),
+)
+
+_DEEPSEEK32 = Architecture(
+    "deepseek32",
+    HALVES.having({}, InterleaveRope(but="attn.indexer.")),
+    SHARED_EXPERTS | SIGMOID | {"latent-attention", "sparse-attention"},
+    ROUTING,
+    layers=rules.dense_layers_first,
+    rules=[rules.latent_attention, sparse.indexer, sparse.sparse_in_every_layer],
+    common=sparse.without_indexers,
+)
+WITH_INDEXERS = (
+    replace(_DEEPSEEK32, rules=[*_DEEPSEEK32.rules, sparse.deepseek32_magnitude]),
+    replace(
+        _DEEPSEEK32,
+        name="glm-dsa",
+        names=NEIGHBOURS,
+        takes=ROUTING | {"reused-picks"},
+        rules=[*_DEEPSEEK32.rules, sparse.glm_layers],
+        families=["glm_moe_dsa"],
+    ),
+    Architecture(
+        "deepseek4",
+        DEEPSEEK4,
+        SHARED_EXPERTS | {"compressed-attention", "hyper-connections", "merged-streams", "sqrt-softplus-routing"},
+        {"routing-scale", "unnormalized-experts", "selection-bias", "routing-by-token", "mlp-limit"},
+        head="own",
+        positions=sparse.compressed_attention,
+        rules=[rules.dense_layers_first, sparse.indexer, sparse.v4_layers],
+        common=sparse.without_kinds_of_layer,
+    ),
+    Architecture(
+        "minimax-m3",
+        MINIMAX_M3,
+        SHARED_EXPERTS | SIGMOID | CLAMPED_GATE | {"qk-norm", "block-sparse-attention"},
+        ANY_HEADS | ROUTING | {"partial-rotary"},
+        head="own",
+        layers=rules.dense_layers_first,
+        rules=[_LIMIT_OF_7, sparse.block_indexer],
+        common=sparse.without_indexers,
     ),
 )
 
@@ -284,8 +375,8 @@ HYBRIDS = (
     replace(
         _NEMOTRON_H,
         name="nemotron_h_moe",
-        needs=_NEMOTRON_H.needs | SHARED_EXPERTS | {"sigmoid-routing", "selection-bias"},
-        takes=LLAMA_OPTIONS | ROUTING,
+        needs=_NEMOTRON_H.needs | SHARED_EXPERTS | SIGMOID,
+        takes=LLAMA_OPTIONS | ROUTING | {"latent-experts"},
     ),
     Architecture(
         "lfm2", HALVES.having({"final_norm": "token_embd_norm"}), {"short-conv", "qk-norm"}, layers=rules.mixers_differ
@@ -302,5 +393,6 @@ ARCHITECTURES: tuple[Architecture, ...] = (
     *WITH_FUSED_GATE,
     *GRANITES,
     *WITH_EXPERTS,
+    *WITH_INDEXERS,
     *HYBRIDS,
 )

@@ -9,13 +9,17 @@ from typing import NamedTuple
 from ...canonical import rewrite
 from ...canonical.config import Config
 from ...canonical.model import DecoderModel
+from ...canonical.parts.latent_attention import LatentAttention
 from ...canonical.parts.mlp import Mlp
+from ...canonical.parts.norm import Norm
 from ...canonical.parts.rope import DynamicScaling, Rope
 from ...common.coded import Coded
 from ...common.errors import UnsupportedError
 from .architecture import Architecture
 from .catalogue import ARCHITECTURES
 from .statement import Misfit, Statement
+
+_SMALL_EPSILON = 1e-5
 
 
 class Fit(NamedTuple):
@@ -37,6 +41,7 @@ def fit(model: DecoderModel) -> Fit:
             misfits.append((len(architecture.differences(form.config)), f"{architecture.name}, {misfit}"))
         else:
             statement.caveats += caveats
+            statement.keys |= architecture.projector_keys(model)
             return Fit(architecture, rewrite.untie(form) if architecture.head == "own" else form, statement)
     _, nearest = min(misfits, key=lambda misfit: misfit[0])
     raise UnsupportedError(f"llama.cpp has no architecture that computes this model. The nearest, {nearest}.")
@@ -59,12 +64,29 @@ def _trials(model: DecoderModel, candidates: list[Architecture]) -> Iterator[tup
 def _nearest(config: Config) -> Config:
     """With stand-ins for what no architecture has. `_caveats` gives the cost of each."""
     config = config.map(Mlp, lambda mlp: replace(mlp, activation="gelu-tanh") if mlp.activation == "gelu-erf" else mlp)
+    if _has_own_latent_epsilon(config):
+        eps = config.first(Norm).eps
+        config = config.map(LatentAttention, lambda latent: replace(latent, norm=replace(latent.norm, eps=eps)))
     return config.map(
         Rope, lambda rope: replace(rope, scaling=None) if isinstance(rope.scaling, DynamicScaling) else rope
     )
 
 
+def _has_own_latent_epsilon(config: Config) -> bool:
+    """As in GLM-5 and Kimi K2.5, where both are small."""
+    latent, usual = config.find(LatentAttention), config.find(Norm)
+    if not latent or not usual:
+        return False
+    return latent.norm.eps != usual.eps and max(latent.norm.eps, usual.eps) <= _SMALL_EPSILON
+
+
 def _caveats(config: Config) -> Iterator[str]:
+    if _has_own_latent_epsilon(config):
+        yield Coded(
+            "latent-epsilon",
+            f"llama.cpp normalises attention's latents with the model's epsilon of {config.first(Norm).eps:g}, as "
+            f"servers do. transformers takes {config.first(LatentAttention).norm.eps:g} there.",
+        )
     if any(mlp.activation == "gelu-erf" for mlp in config.find_all(Mlp)):
         yield Coded(
             "gelu-approximated",

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from ...families.naming import QKV, Naming
 from ...families.naming.recurrent import NegativeExponential, with_tiled_value_heads
-from ...families.naming.steps import InterleaveHeads, InterleaveRope
+from ...families.naming.steps import InterleaveHeads, InterleaveRope, WholeNumbers
+from ...tensors.dtypes import I32
 
 _MATRICES = ("gate", "up", "down")
 
@@ -27,6 +28,11 @@ HALVES = Naming(
         "attn.kv_down": "attn_kv_a_mqa",
         "attn.kv_latent_norm": "attn_kv_a_norm",
         "attn.kv_up": "attn_kv_b",
+        "attn.head_gate": "attn_gate",
+        "attn.indexer.q": "indexer.attn_q_b",
+        "attn.indexer.k": "indexer.attn_k",
+        "attn.indexer.k_norm": "indexer.k_norm",
+        "attn.indexer.head_weights": "indexer.proj",
         "mlp_norm": "ffn_norm",
         "mlp_out_norm": "post_ffw_norm",
         **{f"mlp.{name}": f"ffn_{name}" for name in _MATRICES},
@@ -35,6 +41,8 @@ HALVES = Naming(
         **{f"mlp.experts.{name}.{end}": f"ffn_{name}_exps.{end}" for name in _MATRICES for end in ("weight", "bias")},
         **{f"mlp.shared.{name}": f"ffn_{name}_shexp" for name in _MATRICES},
         "mlp.shared_gate": "ffn_gate_inp_shexp",
+        "mlp.to_latent": "ffn_latent_down",
+        "mlp.from_latent": "ffn_latent_up",
         **{f"mamba.{name}": f"ssm_{name}" for name in ("in", "out")},
         "mamba.conv": "ssm_conv1d",
         "mamba.step": "ssm_dt",
@@ -91,4 +99,25 @@ GEMMA4 = HALVES.having(
         "mlp.router_norm.weight": "ffn_gate_inp.scale",
         "mlp.expert_scales.weight": "ffn_down_exps.scale",
     }
+)
+
+MINIMAX_M3 = HALVES.having(
+    {"attn.indexer.q": "indexer.q_proj", "attn.indexer.k": "indexer.k_proj", "attn.indexer.q_norm": "indexer.q_norm"}
+)
+
+_STREAMS = {"attn_streams": "hc_attn", "mlp_streams": "hc_ffn", "final_streams": "output_hc"}
+_OF_STREAMS = {"weight": "fn", "bias": "base", "scales.weight": "scale"}
+_COMPRESSORS = {"attn.compressor": "attn_compressor", "attn.indexer.compressor": "indexer_compressor"}
+_OF_A_COMPRESSOR = {"kv": "kv", "gate": "gate", "offsets": "ape", "norm": "norm"}
+DEEPSEEK4 = HALVES.having(
+    {
+        **{f"{m}.{key}": f"{stem}_{end}.weight" for m, stem in _STREAMS.items() for key, end in _OF_STREAMS.items()},
+        **{f"{m}.{key}": f"{stem}_{end}" for m, stem in _COMPRESSORS.items() for key, end in _OF_A_COMPRESSOR.items()},
+        "attn.kv": "attn_kv",
+        "attn.kv_norm": "attn_kv_a_norm",
+        "attn.o_down": "attn_output_a",
+        "attn.o": "attn_output_b",
+        "mlp.choices": "ffn_gate_tid2eid",
+    },
+    WholeNumbers(I32),
 )

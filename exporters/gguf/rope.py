@@ -25,6 +25,8 @@ class Scalings:
     longrope: bool = False
     betas: bool = False
     """YaRN's beta_fast and beta_slow."""
+    betas_by_flag: bool = False
+    """Whether a model with others is still written, for llama.cpp to be told them by its flags."""
 
 
 def state_rope(rope: Rope, takes: Scalings, statement: Statement) -> None:
@@ -55,11 +57,19 @@ def _state_yarn(rope: Rope, scaling: YarnScaling, takes: Scalings, statement: St
     keys[ORIGINAL_CONTEXT] = scaling.original_context
     if not math.isclose(ratio := scaling.magnitude / yarn_magnitude(scaling.factor), 1):
         keys[MAGNITUDE] = ratio  # llama.cpp multiplies it by YaRN's usual magnitude.
-    if takes.betas:
+    is_usual = (scaling.beta_fast, scaling.beta_slow) == (32, 1)
+    require(is_usual or takes.betas or takes.betas_by_flag, "has YaRN's beta_fast at 32 and beta_slow at 1")
+    if takes.betas or not is_usual:
         keys["rope.scaling.yarn_beta_fast"] = float(scaling.beta_fast)
         keys["rope.scaling.yarn_beta_slow"] = float(scaling.beta_slow)
-    else:
-        require((scaling.beta_fast, scaling.beta_slow) == (32, 1), "has YaRN's beta_fast at 32 and beta_slow at 1")
+    if not (takes.betas or is_usual):
+        statement.caveats.append(
+            Coded(
+                "yarn-betas-by-flag",
+                "llama.cpp does not read YaRN's ramp from a file of this architecture. It is exact only if it is "
+                f"started with --yarn-beta-fast {scaling.beta_fast:g} --yarn-beta-slow {scaling.beta_slow:g}.",
+            )
+        )
     if not scaling.truncate:
         wanted, computed = rope.frequencies(), replace(rope, scaling=replace(scaling, truncate=True)).frequencies()
         statement.caveats.append(

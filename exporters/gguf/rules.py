@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from ...canonical.config import Config
+from ...canonical.model import DecoderModel
 from ...canonical.parts.attention import Attention
 from ...canonical.parts.delta_net import DeltaNet
 from ...canonical.parts.experts import Experts
@@ -17,6 +18,7 @@ from ...canonical.parts.mlp import Mlp
 from ...canonical.parts.norm import Norm
 from ...canonical.parts.positions import QueryTemperature
 from ...canonical.parts.rope import Rope, YarnScaling, yarn_magnitude
+from ...common.fields import Fields, integer, list_of
 from ...runtime_formats.gguf.writer import Value
 from .rope import MAGNITUDE, ORIGINAL_CONTEXT, Scalings, state_rope
 from .statement import Rule, Statement, only, require
@@ -96,11 +98,15 @@ def query_temperature(config: Config, statement: Statement) -> None:
         statement.keys["attention.temperature_scale"] = float(temperature.strength)
 
 
+def lite_queries(config: Config, statement: Statement) -> None:
+    is_lite = len(config.layers) in (26, 27) or (len(config.layers), config.vocab_size) == (48, 128256)
+    has_latent = config.first(LatentAttention).q_rank
+    require(not (is_lite and has_latent), f"has no latent for queries in a model of {len(config.layers)} layers")
+
+
 def latent_attention(config: Config, statement: Statement) -> None:
     """It runs as attention with one kv head, which is the latent."""
     latent, keys = config.first(LatentAttention), statement.keys
-    is_lite = len(config.layers) in (26, 27) or (len(config.layers), config.vocab_size) == (48, 128256)
-    require(not (is_lite and latent.q_rank), f"has no latent for queries in a model of {len(config.layers)} layers")
     keys |= {
         "attention.head_count": latent.heads,
         "attention.head_count_kv": 1,
@@ -113,7 +119,7 @@ def latent_attention(config: Config, statement: Statement) -> None:
     }
     scaling = latent.rope.scaling
     require(scaling is None or isinstance(scaling, YarnScaling), "has no rope scaling but YaRN")
-    state_rope(latent.rope, Scalings(), statement)
+    state_rope(latent.rope, Scalings(betas_by_flag=True), statement)
     # llama.cpp scales q and k each by magnitude * (1 + multiplier * ln(factor)).
     growth = math.sqrt(latent.score_scale * latent.head_dim**0.5) / latent.rope.magnitude
     if not math.isclose(growth, 1):
@@ -176,3 +182,9 @@ def rope_sections(config: Config, statement: Statement) -> None:
     """Rope's pairs take turns among an image's three axes. Text has one position on all of them."""
     pairs = config.first(Rope).dims // 2
     statement.keys["rope.dimension_sections"] = np.array([(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0], np.int32)
+
+
+def deepstack_layers(model: DecoderModel) -> dict[str, Value]:
+    """Qwen3-VL's tower gives an image more embeddings, one for each of the first few layers."""
+    tower = Fields(model.checkpoint.config if model.checkpoint else {}, "The config").section("vision_config")
+    return {"n_deepstack_layers": len(tower.get("deepstack_visual_indexes", list_of(integer), (8, 16, 24)))}

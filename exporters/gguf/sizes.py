@@ -18,7 +18,7 @@ from ...runtime_formats.gguf.writer import Value
 from .statement import Statement, require
 
 MOST_LAYERS = MOST_EXPERTS = 512
-_SCORES = {"softmax": 1, "sigmoid": 2}
+_SCORES = {"softmax": 1, "sigmoid": 2, "sqrt-softplus": 4}
 
 
 def state_sizes(config: Config, statement: Statement) -> None:
@@ -86,6 +86,8 @@ def _experts(experts: Experts) -> dict[str, Value]:
     }
     if experts.shared:
         keys["expert_shared_feed_forward_length"] = experts.shared.width
+    if experts.latent:
+        keys["moe_latent_size"] = experts.latent
     if router.groups > 1:
         require(router.active_groups < router.groups, "uses fewer groups of experts than it has")
     if experts.count > 1:

@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ...canonical.tokenizer import deepseek
+from ...canonical.tokenizer import deepseek, kimi
 from ...canonical.tokenizer.spec import steps
 from ...common.errors import UnsupportedError
 
@@ -36,8 +36,15 @@ class Splitter(NamedTuple):
     """Whether a word that is a token is taken whole."""
     is_exact: bool = True
     """llama.cpp's regular expressions know the case of ASCII letters only."""
-    joins_digits: bool = False
-    """Whether llama.cpp keeps runs of digits that the patterns cut, which shows only if a merge joins two."""
+    joins: tuple[str, str] | None = None
+    """Where llama.cpp does not split though the patterns do, which shows only if a merge joins across that place.
+
+    It is a pattern for such a merge, and the refusal's words for it.
+    """
+
+
+_DIGITS = ("[0-9] [0-9]", "splits digits singly under DeepSeek's pattern and yet merges some")
+_CASES = ("[a-z] [A-Z]", "splits before a capital under Kimi's pattern and yet merges some with the letter before")
 
 
 SPLITTERS = (
@@ -52,6 +59,7 @@ SPLITTERS = (
     ),
     Splitter("tekken", (_by_case(r"\p{N}"),), ignore_merges=True, is_exact=False),
     Splitter("gpt-4o", (_by_case(r"\p{N}{1,3}", f"{_ENDINGS}?"),), is_exact=False),
+    Splitter("kimi-k2", (kimi.PATTERN,), is_exact=False, joins=_CASES),
     Splitter("bloom", (r" ?[^(\s|[.,!?…。，、।۔،])]+",)),
     Splitter(
         "deepseek-v3",
@@ -63,7 +71,7 @@ SPLITTERS = (
         ),
     ),
     Splitter("deepseek-llm", (*deepseek.LLM_PATTERNS, r"\p{N}+")),
-    Splitter("deepseek-llm", (*deepseek.LLM_PATTERNS, r"\p{N}"), joins_digits=True),
+    Splitter("deepseek-llm", (*deepseek.LLM_PATTERNS, r"\p{N}"), joins=_DIGITS),
     Splitter("deepseek-coder", (*deepseek.CODER_PATTERNS, r"\p{N}")),
 )
 

@@ -35,7 +35,7 @@ def named_tensors(model: DecoderModel, names: Naming) -> tuple[dict[str, Tensor]
     slots = names.slots(model.config)
     for slot_name, slot, whole in slots.write(model.tensors):
         for name, tensor in _shaped(slot_name, whole, slot.specs[0], model.config):
-            tensors[name] = tensor.astype(F32)
+            tensors[name] = tensor if slot.specs[0].role == "choices" else tensor.astype(F32)
             if _is_large(slot.specs[0]) and tensor.rows > 1:
                 numbered = slots[slot_name]
                 linear = _linear(name, tensor, numbered, model.config)

@@ -52,10 +52,8 @@ def _state_byte_level(tokenizer: Tokenizer, statement: Statement) -> None:
     pipeline, keys = tokenizer.pipeline, statement.keys
     splitter = splitter_of(pipeline, tokenizer.origin)
     merges = tokenizer.merge_lines()
-    if splitter.joins_digits and re.search("[0-9] [0-9]", merges):
-        raise unknown_to_llama_cpp(
-            tokenizer.origin, "splits digits singly under DeepSeek's pattern and yet merges some"
-        )
+    if splitter.joins and re.search(splitter.joins[0], merges):
+        raise unknown_to_llama_cpp(tokenizer.origin, splitter.joins[1])
     keys["tokenizer.ggml.model"], keys["tokenizer.ggml.pre"] = "gpt2", splitter.name
     keys["tokenizer.ggml.merges"] = merges.split("\n") if merges else []
     keys["tokenizer.ggml.clean_spaces"] = keys["tokenizer.ggml.normalizer.nfc"] = False

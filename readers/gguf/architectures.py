@@ -13,11 +13,11 @@ from ...canonical.parts.short_conv import ShortConv
 from ...families.naming import Naming
 from ...families.naming.recurrent import with_tiled_value_heads
 from ...families.naming.steps import InterleaveHeads, InterleaveRope
-from . import gemma4, mixers, positions, rules
+from . import gemma4, listed_layers, mixers, positions, rules, sparse
 from .file import Rule
 from .names import NAMES
 from .positions import LocalLayers, rope
-from .routing import dense_layers_first, experts, narrow_experts, routing, shared_expert
+from .routing import dense_layers_first, experts, latent_experts, narrow_experts, routing, scores, shared_expert
 from .rules import optional, present
 
 
@@ -56,6 +56,8 @@ GPT = PLAIN_GPT | BIASES
 PARALLEL = {"wiring.placement": "parallel"}
 UNNORMALIZED = {"experts.router.renormalize": False}
 SIGMOID = {"experts.router.score": "sigmoid"}
+CLAMPED_GATE = {"mlp.activation": "quick-gelu", "mlp.limit": 7.0, "mlp.up_offset": 1.0}
+DEEPSEEK = (mixers.latent_attention, narrow_experts, routing, dense_layers_first(LatentAttention))
 
 _GPT2 = Architecture("gpt2", (), GPT | {"embedding.learned_positions": True})
 _GATED_QUERIES = POST_ATTENTION.having({}, InterleaveHeads("attn.q"))
@@ -90,6 +92,8 @@ ARCHITECTURES = {
         "qwen2_moe", (rope, narrow_experts, shared_expert), UNNORMALIZED | {"experts.shared_gate": True}
     ),
     "qwen3moe": Architecture("qwen3_moe", (rope, narrow_experts), QK_NORM),
+    "qwen3vl": Architecture("qwen3_vl_text", fixed=QK_NORM),
+    "qwen3vlmoe": Architecture("qwen3_vl_moe_text", (rope, narrow_experts), QK_NORM),
     "qwen35": _QWEN35,
     "qwen35moe": _QWEN35_MOE,
     "qwen3next": replace(
@@ -158,17 +162,52 @@ ARCHITECTURES = {
         SIGMOID,
         POST_ATTENTION,
     ),
-    "deepseek2": Architecture(
-        "deepseek_v3",
-        (mixers.latent_attention, narrow_experts, routing, dense_layers_first(LatentAttention)),
-        names=ADJACENT,
+    "deepseek2": Architecture("deepseek_v3", DEEPSEEK, names=ADJACENT),
+    "deepseek32": Architecture(
+        "deepseek_v32",
+        (*DEEPSEEK, sparse.indexer),
+        {"latent.indexer": True},
+        NAMES.having({}, InterleaveRope(but="attn.indexer.")),
+    ),
+    "glm-dsa": Architecture(
+        "glm_moe_dsa",
+        (*DEEPSEEK, sparse.indexer, sparse.glm_layers),
+        SIGMOID,
+        replace(ADJACENT, adapt=sparse.without_unused_indexers),
+    ),
+    "deepseek4": Architecture(
+        "deepseek_v4",
+        (sparse.compressed_attention, sparse.indexer, narrow_experts, routing, sparse.v4_layers),
+        {"wiring.streams": True, "head.streams": True},
+        NAMES.having({"attn.o": "attn_output_b"}),
+    ),
+    "minimax-m2": Architecture("minimax_m2", (rope, experts, scores), ACROSS_HEADS),
+    "minimax-m3": Architecture(
+        "minimax_m3_vl_text",
+        (rope, narrow_experts, routing, dense_layers_first(Attention), sparse.block_indexer),
+        QK_NORM | CLAMPED_GATE,
+        NAMES.having({"attn.indexer.q": "indexer.q_proj", "attn.indexer.k": "indexer.k_proj"}),
+    ),
+    "mimo2": Architecture(
+        "mimo_v2_flash",
+        (
+            *(listed_layers.mimo_attention, narrow_experts, listed_layers.experts_by_tensors),
+            present("experts.router.selection_bias", "exp_probs_b.bias"),
+        ),
+        SIGMOID,
+    ),
+    "step35": Architecture(
+        "step3p5",
+        (
+            *(listed_layers.step_attention, narrow_experts, shared_expert, routing),
+            *(listed_layers.experts_by_tensors, listed_layers.step_limits),
+        ),
+        SIGMOID,
     ),
     "gpt-oss": Architecture(
         "gpt_oss",
         (LocalLayers(2), narrow_experts),
-        BIASES
-        | {"attention.sinks": True, "experts.router.bias": True}
-        | {"mlp.activation": "quick-gelu", "mlp.limit": 7.0, "mlp.up_offset": 1.0},
+        BIASES | CLAMPED_GATE | {"attention.sinks": True, "experts.router.bias": True},
         POST_ATTENTION,
     ),
     "granite": Architecture("granite", GRANITE, names=ADJACENT),
@@ -178,7 +217,7 @@ ARCHITECTURES = {
     ),
     "nemotron_h": _NEMOTRON_H,
     "nemotron_h_moe": replace(
-        _NEMOTRON_H, rules=(narrow_experts, shared_expert, routing, *NEMOTRON_H), fixed=RELU2 | SIGMOID
+        _NEMOTRON_H, rules=(narrow_experts, shared_expert, routing, latent_experts, *NEMOTRON_H), fixed=RELU2 | SIGMOID
     ),
     "lfm2": Architecture(
         "lfm2",

@@ -73,6 +73,13 @@ class ModelFile:
             raise damaged(self.origin, f"{self.keys.prefix}{key} has {len(values)} entries for {self.blocks} layers")
         return lambda layer: values[layer % len(values)]
 
+    def clamps(self, key: str) -> Callable[[int], float | None]:
+        """A key with a number for each layer, or one for all, for which 0 means none."""
+        values = self.keys.get(key, list_of(number), (0,))
+        if len(values) != 1 and len(values) < self.layers:
+            raise damaged(self.origin, f"{self.keys.prefix}{key} has {len(values)} entries for {self.blocks} layers")
+        return lambda layer: values[layer % len(values)] or None
+
     def largest(self, key: str, default: int | None = None) -> int:
         return max(map(self.by_layer(key, default), range(self.layers)))
 

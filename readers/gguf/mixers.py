@@ -33,7 +33,8 @@ def latent_attention(file: ModelFile, draft: Draft) -> None:
     multiplier = keys.get("rope.scaling.yarn_log_multiplier", number, 0)
     if isinstance(scaling := found.scaling, YarnScaling) and scaling.factor >= 1:
         if multiplier:
-            scaling = replace(scaling, magnitude=scaling.magnitude / yarn_magnitude(scaling.factor))
+            weight = 10 * multiplier if file.architecture == "deepseek32" else 1
+            scaling = replace(scaling, magnitude=scaling.magnitude / yarn_magnitude(scaling.factor, weight))
         on_both = scaling.magnitude * (1 + multiplier * math.log(scaling.factor))
         if not math.isclose(on_both, 1, rel_tol=1e-6):
             draft["latent.scale"] = on_both * on_both / math.sqrt(head_dim)

@@ -8,7 +8,7 @@ from ...canonical.config import Config
 from ...common.fields import boolean, integer, list_of
 from ...families.naming import QKV, Naming
 from ...families.naming.recurrent import NegativeExponential
-from ...families.naming.steps import InterleaveRope
+from ...families.naming.steps import InterleaveRope, WholeNumbers
 from ...tensors.compose import concat
 from ...tensors.tensor import Tensor
 from .file import ModelFile
@@ -33,8 +33,35 @@ _BY_STORED_NAME = {
     "attn_q_a_norm": "attn.q_latent_norm",
     "attn_q_b": "attn.q_up",
     "attn_kv_a_mqa": "attn.kv_down",
-    "attn_kv_a_norm": "attn.kv_latent_norm",
+    "attn_kv_a_norm": "attn.kv_latent_norm attn.kv_norm",
     "attn_kv_b": "attn.kv_up",
+    "attn_kv": "attn.kv",
+    "attn_output_a": "attn.o_down",
+    "attn_compressor_kv": "attn.compressor.kv",
+    "attn_compressor_gate": "attn.compressor.gate",
+    "attn_compressor_ape": "attn.compressor.offsets",
+    "attn_compressor_norm": "attn.compressor.norm",
+    "indexer.attn_q_b": "attn.indexer.q",
+    "indexer.attn_k": "attn.indexer.k",
+    "indexer.q_norm": "attn.indexer.q_norm",
+    "indexer.k_norm": "attn.indexer.k_norm",
+    "indexer.proj": "attn.indexer.head_weights",
+    "indexer_compressor_kv": "attn.indexer.compressor.kv",
+    "indexer_compressor_gate": "attn.indexer.compressor.gate",
+    "indexer_compressor_ape": "attn.indexer.compressor.offsets",
+    "indexer_compressor_norm": "attn.indexer.compressor.norm",
+    "hc_attn_fn": "attn_streams",
+    "hc_attn_base.weight": "attn_streams.bias",
+    "hc_attn_scale": "attn_streams.scales",
+    "hc_ffn_fn": "mlp_streams",
+    "hc_ffn_base.weight": "mlp_streams.bias",
+    "hc_ffn_scale": "mlp_streams.scales",
+    "output_hc_fn": "final_streams",
+    "output_hc_base.weight": "final_streams.bias",
+    "output_hc_scale": "final_streams.scales",
+    "ffn_gate_tid2eid": "mlp.choices",
+    "ffn_latent_down": "mlp.to_latent",
+    "ffn_latent_up": "mlp.from_latent",
     "ffn_norm": "mlp_norm mlp.shared_norm",
     "ffn_gate": "mlp.gate",
     "ffn_up": "mlp.up",
@@ -59,7 +86,7 @@ _BY_STORED_NAME = {
     "ssm_d": "mamba.skip.weight",
     "ssm_norm": "mamba.gated_norm delta.gated_norm",
     "ssm_out": "mamba.out delta.out",
-    "attn_gate": "delta.gate",
+    "attn_gate": "delta.gate attn.head_gate",
     "ssm_beta": "delta.beta",
     "ssm_alpha": "delta.step",
     "per_layer_token_embd": "layer_inputs.table",
@@ -83,7 +110,7 @@ NAMES = Naming(
     {module: stored for stored, modules in _BY_STORED_NAME.items() for module in modules.split()},
     base="",
     layer="blk.{}.",
-    steps=[DECAYS],
+    steps=[DECAYS, WholeNumbers()],
     buffers=r"(?!)",
 )
 

@@ -24,7 +24,7 @@ from .file import ModelFile
 
 _WINDOW = "attention.sliding_window"
 _YARN_TRUNCATE = "rope.scaling.yarn_truncate"
-_GAINS_LESS_ONE = ("gemma", "gemma2", "gemma3", "nemotron", "qwen3next", "qwen35", "qwen35moe")
+_GAINS_LESS_ONE = ("gemma", "gemma2", "gemma3", "nemotron", "qwen3next", "qwen35", "qwen35moe", "minimax-m3", "step35")
 _MAY_HAVE_LOST_A_WINDOW = ("llama", "starcoder2")
 
 
@@ -46,7 +46,7 @@ def _smooth_yarn(config: Config) -> Config:
 
 _AS_PUBLISHED: dict[str, Callable[[Config], Config]] = {
     **dict.fromkeys(("falcon", "gptneox", "mpt"), _exact_gelu),
-    "deepseek2": _deepseek,
+    **dict.fromkeys(("deepseek2", "deepseek32", "glm-dsa"), _deepseek),
     "gpt-oss": _smooth_yarn,
 }
 """Where llama.cpp only comes near what an architecture's models compute."""

@@ -27,12 +27,14 @@ _FP32_SUMS = 5e-6
 """llama.cpp's converter computes Llama 3's table in fp32."""
 
 
-def read_rope(file: ModelFile, head_dim: int, has_betas: bool = False) -> Rope:
+def read_rope(file: ModelFile, head_dim: int, has_betas: bool = False, share: float = 1) -> Rope:
+    """With a `share`, only that much of the stated channels turn, and a table may go on past them."""
     keys = file.keys
-    rope = Rope(keys.get("rope.freq_base", number, 1e4), keys.get("rope.dimension_count", count, head_dim))
+    dims = int(share * keys.get("rope.dimension_count", count, head_dim))
+    rope = Rope(keys.get("rope.freq_base", number, 1e4), dims)
     for fault in rope.faults():
         raise damaged(file.origin, fault)
-    by_keys, by_tables = _scaling_of_keys(file, has_betas), _scaling_of_tables(file, rope)
+    by_keys, by_tables = _scaling_of_keys(file, has_betas), _scaling_of_tables(file, rope, share < 1)
     if by_keys and by_tables:
         raise UnsupportedError(f"{file.origin} scales rope both by its keys and by a table, which no family does.")
     rope = replace(rope, scaling=by_keys or by_tables)
@@ -66,8 +68,10 @@ def _scaling_of_keys(file: ModelFile, has_betas: bool) -> RopeScaling | None:
     return LinearScaling(factor) if kind != "none" and factor != 1 else None
 
 
-def _scaling_of_tables(file: ModelFile, rope: Rope) -> RopeScaling | None:
+def _scaling_of_tables(file: ModelFile, rope: Rope, may_be_longer: bool) -> RopeScaling | None:
     tables = [file.take_table(f"{name}.weight") for name in ("rope_freqs", "rope_factors_short", "rope_factors_long")]
+    if may_be_longer:
+        tables = [None if table is None else table[: rope.dims // 2] for table in tables]
     if any(table is not None and 2 * len(table) != rope.dims for table in tables):
         raise damaged(file.origin, f"its table of rope frequencies does not have {rope.dims // 2} entries")
     divisors, short, long = tables

@@ -32,14 +32,22 @@ def shared_expert(file: ModelFile, draft: Draft) -> None:
         draft["experts.shared.width"] = file.keys.get("expert_shared_feed_forward_length", count, usual)
 
 
-def routing(file: ModelFile, draft: Draft) -> None:
-    scores = {0: draft.get("experts.router.score"), 1: "softmax", 2: "sigmoid"}
-    if (function := file.keys.get("expert_gating_func", integer, 0)) not in scores:
+def scores(file: ModelFile, draft: Draft) -> None:
+    by_number = {0: draft.get("experts.router.score"), 1: "softmax", 2: "sigmoid", 4: "sqrt-softplus"}
+    if (function := file.keys.get("expert_gating_func", integer, 0)) not in by_number:
         raise UnsupportedError(f"{file.origin} has the unknown expert_gating_func {function}.")
-    draft["experts.router.score"] = scores[function]
+    draft["experts.router.score"] = by_number[function]
+    draft["experts.router.selection_bias"] = file.has("exp_probs_b.bias")
+
+
+def routing(file: ModelFile, draft: Draft) -> None:
+    scores(file, draft)
     draft["experts.router.renormalize"] = file.keys.get("expert_weights_norm", boolean, False)
     draft["experts.router.scale"] = file.switch("expert_weights_scale")
-    draft["experts.router.selection_bias"] = file.has("exp_probs_b.bias")
+
+
+def latent_experts(file: ModelFile, draft: Draft) -> None:
+    draft["experts.latent"] = file.keys.get("moe_latent_size", integer, 0) or None
 
 
 def dense_layers_first(mixer: type[Op]) -> Rule:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ...canonical.tokenizer import build, deepseek
+from ...canonical.tokenizer import build, deepseek, kimi
 from ...canonical.tokenizer.build import Step
 from ..tokenizers.ranks import LLAMA3_PATTERN
 
@@ -60,6 +60,7 @@ _BY_NAMES = {
     "qwen35": Splitter(_split(_QWEN35), is_nfc=True),
     "tekken pixtral": Splitter(_split(_TEKKEN), True, True),
     "gpt-4o llama4 kanana2 talkie minimax-m2": Splitter(_split(_O200K)),
+    "kimi-k2": Splitter(_split(kimi.PATTERN), whole_words=True),
     "inkling2": Splitter(_split(_O200K), whole_words=True),
     "bloom poro-chat gpt3-finnish": Splitter(_split(r" ?[^(\s|[.,!?…。，、।۔،])]+")),
     "deepseek-v3 hunyuan-dense joyai-llm hy_v4": Splitter(_split(*_DEEPSEEK_V3)),

@@ -6,7 +6,7 @@ import re
 
 import numpy as np
 
-from ...tensors.dtypes import BF16, F16, F32, F64, DType
+from ...tensors.dtypes import BF16, F16, F32, F64, I32, DType
 
 MAGIC = b"GGUF"
 VERSION = 3
@@ -18,7 +18,7 @@ NUMBERS: dict[int, DType] = {
     if code
 }
 """The other types that a key's value can have."""
-PLAIN_TENSORS: dict[int, DType] = {0: F32, 1: F16, 28: F64, 30: BF16}
+PLAIN_TENSORS: dict[int, DType] = {0: F32, 1: F16, 26: I32, 28: F64, 30: BF16}
 """The types of tensors that are not in blocks."""
 
 PART_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf", re.DOTALL | re.ASCII)

@@ -1,5 +1,6 @@
-/* llama.cpp's own answers, for many files in one process. Each request is a line, "COMMAND CONTEXT PATH", and then a
- * count and that many bytes. Each reply is a count and that many bytes; a count of -1 means that loading failed.
+/* llama.cpp's own answers, for many files in one process. Each request is a line,
+ * "COMMAND CONTEXT FLASH_ATTENTION YARN_BETA_FAST PATH", and then a count and that many bytes.
+ * Each reply is a count and that many bytes; a count of -1 means that loading failed.
  * L: ids in, logits out. T: text in, ids out. E: the ids at which generation ends. G: ids in, 32 greedy ids out. */
 #include <llama.h>
 #include <stdio.h>
@@ -15,12 +16,13 @@ static void reply(const void *data, int64_t size) {
     fflush(stdout);
 }
 
-static struct llama_context *start(struct llama_model *model, int length) {
+static struct llama_context *start(struct llama_model *model, int length, int flash, float beta_fast) {
     struct llama_context_params settings = llama_context_default_params();
     settings.n_ctx = settings.n_batch = settings.n_ubatch = length;
     settings.n_threads = settings.n_threads_batch = 1;
     settings.type_k = settings.type_v = GGML_TYPE_F32;
-    settings.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
+    settings.flash_attn_type = flash ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;
+    settings.yarn_beta_fast = beta_fast;
     return llama_init_from_model(model, settings);
 }
 
@@ -49,17 +51,19 @@ int main(void) {
     static llama_token ids[1 << 20];
     static ggml_backend_dev_t no_devices[] = {NULL};
     char command;
-    int length;
+    int length, flash;
+    float beta_fast;
     int64_t size;
     llama_log_set(log_errors, NULL);
-    while (scanf("%c %d %4095[^\n]", &command, &length, path) == 3 && getchar() && fread(&size, 8, 1, stdin)) {
+    while (scanf("%c %d %d %f %4095[^\n]", &command, &length, &flash, &beta_fast, path) == 5 && getchar() &&
+           fread(&size, 8, 1, stdin)) {
         int runs = command == 'L' || command == 'G';
         if (fread(runs ? (void *)ids : input, 1, size, stdin) != (size_t)size) return 1;
         struct llama_model_params settings = llama_model_default_params();
         settings.devices = no_devices;
         settings.vocab_only = !runs;
         struct llama_model *model = llama_model_load_from_file(path, settings);
-        struct llama_context *context = model && runs ? start(model, length) : NULL;
+        struct llama_context *context = model && runs ? start(model, length, flash, beta_fast) : NULL;
         const struct llama_vocab *vocab = model ? llama_model_get_vocab(model) : NULL;
         if (!model || (runs && !context)) {
             reply(NULL, -1);

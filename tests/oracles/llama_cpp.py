@@ -9,7 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-PREFIX = Path(__file__).parents[2] / ".tools" / "llama.cpp"
+IS_ANOTHER_BUILD = bool(os.environ.get("LLAMA_CPP"))
+"""That variable may name another installation, with bin/, lib/ and include/."""
+PREFIX = Path(os.environ.get("LLAMA_CPP") or Path(__file__).parents[2] / ".tools" / "llama.cpp")
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 
 
@@ -34,9 +36,10 @@ def quantize(source, out, kind, *flags):
     return out
 
 
-def logits(file, ids, context=256):
+def logits(file, ids, context=256, flash_attention=False, beta_fast=-1):
     """With an fp32 cache. llama.cpp rounds the context up to a multiple of 256."""
-    return np.frombuffer(_ask("L", file, np.array(ids, "i4").tobytes(), context), "f4").reshape(len(ids), -1)
+    data = _ask("L", file, np.array(ids, "i4").tobytes(), context, flash_attention, beta_fast)
+    return np.frombuffer(data, "f4").reshape(len(ids), -1)
 
 
 def greedy(file, ids):
@@ -52,11 +55,12 @@ def stop_ids(file):
     return np.frombuffer(_ask("E", file, b""), "i4").tolist()
 
 
-def _ask(command, file, data, context=0):
+def _ask(command, file, data, context=0, flash_attention=False, beta_fast=-1):
     process, log = _server()
     log.seek(0, os.SEEK_END)
     start = log.tell()
-    process.stdin.write(f"{command} {context} {file}\n".encode() + len(data).to_bytes(8, "little") + data)
+    line = f"{command} {context} {flash_attention:d} {beta_fast} {file}\n"
+    process.stdin.write(line.encode() + len(data).to_bytes(8, "little") + data)
     process.stdin.flush()
     count = process.stdout.read(8)
     if not count:

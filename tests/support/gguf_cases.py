@@ -16,6 +16,10 @@ CHANGES = {
     "deepseek-v2-lite": ONE_EPSILON,
     "deepseek-v3": ONE_EPSILON,
     "deepseek-v3-plain-queries": ONE_EPSILON | {"attention_bias": False},
+    "deepseek-v3.2": ONE_EPSILON,
+    "glm-5": ONE_EPSILON,
+    "deepseek-v4": {"compress_rate_hca": 128, "max_position_embeddings": 512},
+    "minimax-m3": {"swiglu_limit": 7.0},
     "nemotron-h": {"ssm_state_size": 10},
     "nemotron-h-experts": PLAIN_MAMBA | {"ssm_state_size": 10, "hybrid_override_pattern": "ME*E"},
     "nemotron": {"head_dim": 16},
@@ -46,7 +50,9 @@ REFUSED = {
     "phimoe-longrope": "sparse-mixer",
 }
 """With what the refusal names."""
-ALL = CASES | MORE_CASES
+LATER = ("deepseek-v3.2", "glm-5", "deepseek-v4", "minimax-m3")
+"""Only a later llama.cpp than the pinned one computes these."""
+ALL = {name: case for name, case in (CASES | MORE_CASES).items() if name not in LATER}
 
 
 def for_llama_cpp(case, **changes):

@@ -13,6 +13,8 @@ from ...canonical import rewrite
 from ...canonical.config import Config
 from ...canonical.model import DecoderModel, Model
 from ...canonical.parts.attention import Attention
+from ...canonical.parts.latent_attention import LatentAttention
+from ...canonical.parts.norm import Norm
 from ...canonical.parts.rope import DynamicScaling, Rope, YarnScaling
 from ...canonical.tokenizer import Tokenizer
 from ...canonical.tokenizer.chat import for_chats
@@ -46,6 +48,23 @@ def _nearest_rope(source: DecoderModel, stored: Config) -> Nearest | None:
     if config == source.config:
         return None
     return Nearest(replace(source, config=config), "llama.cpp rounds the ends of YaRN's ramp to whole channels.")
+
+
+def _usual_betas(source: DecoderModel, stored: Config) -> Nearest | None:
+    config = source.config.map(YarnScaling, lambda scaling: replace(scaling, beta_fast=32.0, beta_slow=1.0))
+    if config == source.config or not stored.find(LatentAttention):
+        return None
+    return Nearest(replace(source, config=config), "llama.cpp takes YaRN's beta_fast and beta_slow only as flags.")
+
+
+def _one_epsilon(source: DecoderModel, stored: Config) -> Nearest | None:
+    def with_usual_epsilon(latent: LatentAttention) -> LatentAttention:
+        return replace(latent, norm=replace(latent.norm, eps=source.config.first(Norm).eps))
+
+    config = source.config.map(LatentAttention, with_usual_epsilon)
+    if config == source.config:
+        return None
+    return Nearest(replace(source, config=config), "llama.cpp has the model's one epsilon for attention's latents too.")
 
 
 def _decays_as_stored(model: DecoderModel, stored: Config) -> DecoderModel:
@@ -101,6 +120,8 @@ RULES = TargetRules(
         window_not_stored,  # Other converters' files, and those of earlier releases, state the whole context.
         other_activation("llama.cpp", "gelu-erf", "gelu-tanh"),
         _nearest_rope,
+        _usual_betas,
+        _one_epsilon,
     ),
     folds=(*USUAL_FOLDS, _decays_as_stored, _fold_yarn_magnitude),
     check_tokens=_check_tokens,

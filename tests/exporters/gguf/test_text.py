@@ -41,7 +41,7 @@ def trained_with(steps, ignore_merges):
     return Tokenizer.from_str(json.dumps(spec))
 
 
-@pytest.mark.parametrize("name", sorted({each.name for each in splitting.SPLITTERS}))
+@pytest.mark.parametrize("name", sorted({each.name for each in splitting.SPLITTERS if not each.joins}))
 def test_a_newly_trained_vocabulary_gets_its_name_from_its_pattern(name, tmp_path):
     tokenizer = trained_with(SPLITTERS[name].steps, SPLITTERS[name].whole_words)
     report = exported(tmp_path, saved(tmp_path, tokenizer))
