@@ -10,6 +10,7 @@ from ...quantization.schemes import FP8_TENSOR, MXFP4, NVFP4, SCHEMES
 from ...tensors.compose import stack
 from ...tensors.dtypes import E4M3, E8M0, FLOATS, I8, U8
 from ...tensors.tensor import Tensor
+from .layouts import ModelOpt
 from .module import Module, Stored, input_scales, misfit, module_of, reciprocal, take
 
 
@@ -19,7 +20,32 @@ def take_nvfp4(raw: Stored, run_time_scales: Mapping[str, Tensor]) -> dict[str, 
     for name in [name for name in raw if name.endswith((".weight_scale_2", ".weight_global_scale"))]:
         module = name.rpartition(".")[0]
         modules[f"{module}.weight"] = _nvfp4(raw, name, input_scales(run_time_scales, module))
+    for name in [name.removesuffix("_weight_scale_2") for name in raw if name.endswith("_proj_weight_scale_2")]:
+        modules[name] = _nvfp4_stack(raw, name, input_scales(run_time_scales, name))
     return modules
+
+
+def _nvfp4_stack(raw: Stored, name: str, inputs: tuple[Tensor, ...]) -> Module:
+    """ModelOpt's form of Llama 4's experts: each one's codes and scales are transposed, as its floats are."""
+    shared = take(raw, f"{name}_weight_scale_2", FLOATS, ())
+    packed, scales = raw.pop(name, None), raw.pop(f"{name}_weight_scale", None)
+    if not (packed and scales and len(packed.shape) == len(scales.shape) == 3 and packed.shape[0] == scales.shape[0]):
+        raise misfit(packed or shared, "part of a stack of codes that has a stack of scales")
+
+    def expert(index: int) -> Module:
+        own = {
+            "expert.weight": packed[index].T,
+            "expert.weight_scale": scales[index].T,
+            "expert.weight_scale_2": shared,
+        }
+        return _nvfp4(own, "expert.weight_scale_2", inputs)
+
+    def pack(*matrices: QuantizedTensor) -> Stored:
+        return ModelOpt().pack_stack(name, matrices)
+
+    experts = [expert(index) for index in range(packed.shape[0])]
+    weight = stack([each.weight.T for each in experts])
+    return Module(weight, experts[0].form, pack, matrices=lambda new: [new[e].T for e in range(len(experts))])
 
 
 def _nvfp4(raw: Stored, global_name: str, inputs: tuple[Tensor, ...]) -> Module:

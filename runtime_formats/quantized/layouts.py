@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from ...quantization.grid import FP4, FP8, Grid
 from ...quantization.packing.bit_fields import pack_fields, pack_int4, reinterpreted, shifted
 from ...quantization.quantized_tensor import QuantizedTensor
 from ...quantization.schemes import FP8_TENSOR, MXFP4, Scheme
-from ...tensors.compose import from_array, full
+from ...tensors.compose import from_array, full, stack
 from ...tensors.dtypes import F32, I32, U8, Array
 from ...tensors.tensor import Recoded, Tensor
 from .form import BLOCKS, BOTH, COMPRESSED, GPT_OSS, MODELOPT
@@ -39,8 +39,9 @@ class Exclusions(NamedTuple):
 
 
 class Layout(ABC):
-    is_of_stacks = False
-    """Whether it holds experts alone, a layer's in one tensor. Otherwise each matrix is a module, an expert's too."""
+    keeps_transposed_stacks = False
+    """Whether experts that are stored as [experts, in, out] stay in one tensor. All others become modules."""
+    holds_only_experts = False
     declares_kv_cache = False
 
     @abstractmethod
@@ -54,6 +55,11 @@ class Layout(ABC):
     @abstractmethod
     def declare(self, example: QuantizedTensor, excluded: Exclusions, kv_cache: bool) -> dict[str, Any]:
         """The quantization_config which says that all linear modules but the `excluded` are stored as `example` is."""
+
+    def pack_stack(self, name: str, experts: Sequence[QuantizedTensor]) -> Stored:
+        """The tensors that stand for the stack `name`, from each expert's matrix as [out, in]."""
+        packed = [self.pack(name, expert) for expert in experts]
+        return {key: stack([each[key] for each in packed]) for key in packed[0]}
 
     def side_file(self, example: QuantizedTensor, excluded: Exclusions, kv_cache: bool) -> dict[str, Any] | None:
         """hf_quant_config.json, if it has one. TensorRT-LLM takes most schemes only from there."""
@@ -93,7 +99,8 @@ class BlockFp8(Layout):
 class GptOssMxfp4(Layout):
     """gpt-oss's own. An expert's codes are [out, groups, 16], though its floats are [in, out]."""
 
-    is_of_stacks = True
+    keeps_transposed_stacks = True
+    holds_only_experts = True
 
     def holds(self, scheme: Scheme) -> bool:
         return scheme.weights == MXFP4
@@ -109,6 +116,7 @@ class GptOssMxfp4(Layout):
 
 
 class ModelOpt(Layout):
+    keeps_transposed_stacks = True
     declares_kv_cache = True
 
     def holds(self, scheme: Scheme) -> bool:
@@ -132,6 +140,17 @@ class ModelOpt(Layout):
             }
         shape = () if weight.grid.is_per_tensor else (weight.rows,)
         return {name: weight.codes, f"{name}_scale": scales.astype(F32).reshape(*shape), **inputs}
+
+    def pack_stack(self, name: str, experts: Sequence[QuantizedTensor]) -> Stored:
+        """Llama 4's. Codes and the scales of groups are transposed too, and all experts share the other scales."""
+        packed = [self.pack("weight", expert) for expert in experts]
+        stored = {}
+        for key, first in packed[0].items():
+            part = key.removeprefix("weight.")
+            stored[name if part == "weight" else f"{name}_{part}"] = (
+                stack([each[key].T for each in packed]) if first.shape else first
+            )
+        return stored
 
     def declare(self, example: QuantizedTensor, excluded: Exclusions, kv_cache: bool) -> dict[str, Any]:
         group: dict[str, Any] = {}

@@ -63,7 +63,7 @@ def take(raw: Stored, name: str, dtypes: Collection[DType] = FLOATS, shape: Sequ
 
 def input_scales(run_time_scales: Mapping[str, Tensor], module: str) -> tuple[Tensor, ...]:
     """The calibrated scale of a module's input, if it has one. compressed-tensors stores NVFP4's as its reciprocal."""
-    for suffix in (".input_scale", ".activation_scale", ".input_global_scale"):
+    for suffix in (".input_scale", "_input_scale", ".activation_scale", ".input_global_scale"):
         if (scale := run_time_scales.get(module + suffix)) and scale.size == 1:
             return (reciprocal(scale) if "global" in suffix else scale,)
     return ()

@@ -4,13 +4,14 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import weightcast
 from support.cli import run
 from support.folders import edit_json, edit_tensors
 from support.kinds import CASES, model_of
 from support.models import tiny
-from support.quantized import config_of, options_for, tensors_in
+from support.quantized import assert_same_bits, config_of, options_for, tensors_in
 from weightcast.quantization.schemes import offered_by
 
 ENGINES = ("trtllm", "vllm", "sglang", "transformers")
@@ -99,6 +100,20 @@ def test_stacks_become_modules_for_the_engines_that_load_those(case, tmp_path):
     assert any(name.endswith(".experts.1.up_proj.weight_scale") for name in tensors_in(tmp_path / "out"))
     weightcast.export(tmp_path / "out", tmp_path / "floats", "hf", quant="none", verify=True)
     assert tensors_in(tmp_path / "floats").keys() == tensors_in(source).keys()
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_by_name_stacks_become_the_modules_that_the_same_model_has_when_modelled(is_transposed, tmp_path):
+    model = model_of("qwen3-moe", moe_intermediate_size=64)
+    source = shutil.copytree(model.path, tmp_path / "source")
+    tensors = {name: tensor.bfloat16() for name, tensor in model.module.state_dict().items()}
+    if is_transposed:
+        tensors |= {name: tensor.mT.contiguous() for name, tensor in tensors.items() if tensor.ndim == 3}
+    save_file(tensors, source / "model.safetensors")
+    edit_json(source / "config.json", model_type="new_model")
+    for each, out in ((source, "by name"), (model.path, "modelled")):
+        weightcast.export(each, tmp_path / out, "hf", quant="int4-group", engine="vllm", verify=True)
+    assert_same_bits(tensors_in(tmp_path / "by name"), tensors_in(tmp_path / "modelled"))
 
 
 def test_gpt_oss_gets_its_own_blocks_for_every_engine(tmp_path):

@@ -11,7 +11,7 @@ from ....common.fields import Fields
 from ....families import family_for
 from ....runtime_formats.quantized.form import FLOATS
 from ...serving.table import QUANTISED
-from .linears import experts_module, is_in_a_stack
+from .linears import USUAL_STACKS, experts_module, is_in_a_stack
 
 _BY_MODEL_TYPE = {
     "gpt_oss": "gpt-oss",
@@ -32,9 +32,18 @@ def kinds_of(config: Mapping[str, Any], names: Collection[str]) -> tuple[str, ..
     if any(name.endswith(".A_log") for name in names):
         kinds.append("recurrent")
     if expert := next(filter(experts_module, names), None):
-        usual = "other-stacks" if is_in_a_stack(expert) and not _has_names_for_experts(config) else "experts"
-        kinds.append(next((kind for start, kind in _BY_MODEL_TYPE.items() if model_type.startswith(start)), usual))
+        known = (kind for start, kind in _BY_MODEL_TYPE.items() if model_type.startswith(start))
+        kinds.append(next(known, None) or _kind_of_experts(expert, names, config))
     return tuple(kinds) or ("dense",)
+
+
+def _kind_of_experts(example: str, names: Collection[str], config: Mapping[str, Any]) -> str:
+    """`example` names one tensor of a layer's experts."""
+    if not is_in_a_stack(example) or _has_names_for_experts(config):
+        return "experts"
+    module = f"{experts_module(example)}."
+    stacks = {name.removeprefix(module) for name in names if name.startswith(module)}
+    return "stacks" if stacks == set(USUAL_STACKS) else "other-stacks"
 
 
 def experts_stored(quantised: Iterable[str], floats: Iterable[str] = ()) -> list[str]:

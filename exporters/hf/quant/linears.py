@@ -23,6 +23,8 @@ _FUSED = {
 _EXPERTS = re.compile(r"(.*)\.(experts\..+|(?<=_moe\.)(in|out)put_linear\.weight\w*|(?<=\.moe\.)\w+_proj\.weight\w*)")
 """Granite's and Step's stacks lie directly in the mixture's module."""
 _ONE_EXPERT = re.compile(r"\.experts\.[^.]*\d+\.")
+USUAL_STACKS = ("gate_up_proj", "down_proj")
+"""As transformers 5 holds experts."""
 _GATE_AND_UP = (".gate_up_proj", ".input_linear.weight")
 _IN_A_LAYER = re.compile(r"(^|\.)\d+\.")
 _STAYS_IN_FLOATS = re.compile(
@@ -86,6 +88,18 @@ def _has_linear_name(name: str) -> bool:
     return _IN_A_LAYER.search(name) is not None and _STAYS_IN_FLOATS.search(name) is None
 
 
+def is_transposed_stack(name: str, tensors: Mapping[str, Tensor]) -> bool:
+    """By name: whether a stack is [experts, in, out], which the shapes of a layer's two stacks tell."""
+    gate_and_up, down = (tensors[f"{experts_module(name)}.{last}"].shape for last in USUAL_STACKS)
+    if len(down) == 3 and gate_and_up == (down[0], down[2], 2 * down[1]):
+        return True
+    if len(down) == 3 and gate_and_up == (down[0], 2 * down[2], down[1]):
+        return False
+    raise UnsupportedError(
+        f"The shapes of {name} and its fellow are not those of stacked experts. Add --quant-exclude '*.experts'."
+    )
+
+
 def experts_in(linear: Linear, is_transposed: bool) -> list[Linear]:
     """A stack's matrix for each expert, as [out, in]."""
     count, matrices = linear.weight.shape[0], []
@@ -93,14 +107,12 @@ def experts_in(linear: Linear, is_transposed: bool) -> list[Linear]:
     for expert in range(count):
         name, inputs = f"{linear.name}[{expert}]", linear.inputs[expert * each : (expert + 1) * each]
         weight = linear.weight[expert].T if is_transposed else linear.weight[expert]
-        matrices.append(linear._replace(name=name, weight=weight, inputs=inputs, fusion_key=name))
+        matrices.append(linear._replace(name=name, weight=weight, inputs=inputs, fusion_key=linear.name))
     return matrices
 
 
 def unstacked(linear: Linear, is_transposed: bool) -> list[Linear]:
     """A stack as one module for each matrix, under the names that engines know."""
-    if not is_in_a_stack(linear.name):
-        return [linear]
     names = ("gate_proj", "up_proj") if linear.name.endswith(_GATE_AND_UP) else (_last_name(linear.name),)
     return [
         linear_named(f"{linear.unit}.{expert}.{name}.weight", weight, matrix.inputs)

@@ -11,14 +11,14 @@ from ....common.errors import UnsupportedError, listing
 from ....quantization.policy import Linear, answers_to, excluded_units
 from ....quantization.schemes import Scheme
 from ....quantization.stage import quantize
-from ....runtime_formats.quantized.layouts import CompressedTensors
+from ....runtime_formats.quantized.layouts import CompressedTensors, Layout
 from ....tensors.dtypes import DType
 from ...schemes import kv_scales
 from ..contents import Contents
 from ..options import HfOptions
 from .arrangement import Arrangement, arrange
 from .kinds import experts_stored, kinds_of
-from .linears import experts_in, experts_module, find_linears, is_in_a_stack, unstacked
+from .linears import experts_in, experts_module, find_linears, is_in_a_stack, is_transposed_stack, unstacked
 from .storing import replace_weights, store
 
 
@@ -31,10 +31,9 @@ def round_linears(contents: Contents, model: Model, scheme: Scheme, options: HfO
     experts = experts_stored((each.name for each in linears), (each.name for each in left_out))
     arranged = arrange(scheme.name, options.engine, kinds, experts)
     layout = arranged.layout
-    if layout.is_of_stacks:
+    if layout.holds_only_experts:
         linears = _experts_alone(linears, left_out)
-    apart = experts_in if layout.is_of_stacks else unstacked
-    matrices = {each.name: apart(each, _is_transposed(each, contents)) for each in linears}
+    matrices = {each.name: _matrices(each, contents, layout) for each in linears}
     shapes = Counter((each.weight.rows, each.weight.columns) for each in chain(*matrices.values()))
     scheme = arranged.fitted(scheme, shapes, dtype)
     matrices = _loadable(matrices, arranged, scheme, contents)
@@ -67,8 +66,17 @@ def _experts_alone(linears: Sequence[Linear], left_out: Sequence[Linear]) -> lis
     return [each for each in linears if experts_module(each.name)]
 
 
-def _is_transposed(linear: Linear, contents: Contents) -> bool:
-    return contents.slots is not None and contents.slots[linear.name].is_transposed
+def _matrices(linear: Linear, contents: Contents, layout: Layout) -> list[Linear]:
+    """What is rounded for one stored weight: itself, or the matrices of a stack."""
+    if not is_in_a_stack(linear.name):
+        return [linear]
+    if contents.slots:
+        is_transposed = contents.slots[linear.name].is_transposed
+        if is_transposed and layout.keeps_transposed_stacks:
+            return experts_in(linear, is_transposed)
+    else:
+        is_transposed = is_transposed_stack(linear.name, contents.tensors)
+    return unstacked(linear, is_transposed)
 
 
 def _loadable(

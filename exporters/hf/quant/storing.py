@@ -10,10 +10,10 @@ from ....runtime_formats.quantized.form import MODELOPT_FILE
 from ....runtime_formats.quantized.layouts import Layout
 from ....runtime_formats.quantized.module import Stored
 from ....runtime_formats.text import json_bytes
-from ....tensors.compose import stack
 from ....tensors.tensor import Tensor
 from ..contents import Contents
 from .exclusions import exclusions
+from .linears import is_in_a_stack
 
 
 def store(
@@ -42,9 +42,8 @@ def store(
 
 def _packed(layout: Layout, name: str, matrices: Mapping[str, QuantizedTensor]) -> Stored:
     """The tensors that stand for the weight `name`, which was taken apart into `matrices`."""
-    if layout.is_of_stacks:
-        experts = [layout.pack(name, matrix) for matrix in matrices.values()]
-        return {key: stack([expert[key] for expert in experts]) for key in experts[0]}
+    if is_in_a_stack(next(iter(matrices))):
+        return layout.pack_stack(name, list(matrices.values()))
     return {key: tensor for module in matrices.items() for key, tensor in layout.pack(*module).items()}
 
 
