@@ -7,6 +7,7 @@ reading the engine's source, in the release that `ENGINES` names. `RUN` lists th
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from ...quantization.schemes import offered_by
@@ -38,6 +39,7 @@ KINDS = {
     "latent": "Latent attention, as in DeepSeek",
     "recurrent": "Mamba or DeltaNet layers, as in Nemotron-H and Qwen3-Next",
     "experts": "Experts that every engine knows as a module for each matrix, as in Mixtral and Qwen3-MoE",
+    "ungated": "The same, but without a gate, as in Nemotron 3",
     "stacks": "Experts that transformers knows only as stacks, as in Granite, Gemma 4 and Qwen3-VL",
     "llama4": "Llama 4, whose stacks are transposed",
     "gpt-oss": "gpt-oss, whose stacks are transposed and have biases",
@@ -159,60 +161,49 @@ ROWS = (
     Row("trtllm-build", ["nvfp4"], ["ranks"], _BLACKWELL),
     Row("trtllm-build", ["int4-group", "int8-wo", "int4-wo", "gptq", "awq"], ["ranks"], _BEFORE_BLACKWELL),
     Row("llama.cpp", [FLOATS, *offered_by("gguf")], ["gguf"]),
-    Row("ollama", [FLOATS, *offered_by("gguf")], ["gguf"]),
+    Row(
+        "ollama",
+        [FLOATS, *offered_by("gguf")],
+        ["gguf"],
+        remark="Ollama before 0.30 does not compute DeepSeek V3 with its own tokenizer, so that is refused.",
+    ),
 )
 
 _HF_ENGINES = ("trtllm", *_SERVERS, "transformers")
-_LATENT = (".kv_b_proj", ".kv_a_proj_with_mqa")
 _FOUR_BITS = ("int4-group", "nvfp4", "nvfp4-wo", "mxfp4")
+_AS_MODULES = ("experts", "ungated")
 _STACKS_ONLY = "knows these experts only as stacks"
+_of_experts = partial(Limit, experts=QUANTISED)
 
 LIMITS = (
-    Limit(_HF_ENGINES, ["mxfp4"], ["gpt-oss"], layouts=[GPT_OSS], experts=QUANTISED),
-    Limit(_HF_ENGINES, _but("mxfp4"), ["gpt-oss"], "needs gpt-oss's experts in mxfp4", experts=QUANTISED),
-    Limit(_HF_ENGINES, _ROUNDED, ["other-stacks"], _STACKS_ONLY, experts=QUANTISED),
-    Limit(_HF_ENGINES, ["fp8-block"], ["llama4"], _STACKS_ONLY, experts=QUANTISED),
+    _of_experts(_HF_ENGINES, ["mxfp4"], ["gpt-oss"], layouts=[GPT_OSS]),
+    _of_experts(_HF_ENGINES, _but("mxfp4"), ["gpt-oss"], "needs gpt-oss's experts in mxfp4"),
+    _of_experts(_HF_ENGINES, _ROUNDED, ["other-stacks"], _STACKS_ONLY),
+    _of_experts(_HF_ENGINES, ["fp8-block"], ["llama4"], _STACKS_ONLY),
     # TensorRT-LLM
     Limit(["trtllm"], ["fp8-block"], ["fused"], "reads Phi-3's fused matrices without their scales", misreads=True),
     Limit(["trtllm"], ["fp8", "int4-group"], ["fused"], "cuts the scales of Phi-3's fused matrices wrongly"),
-    Limit(["trtllm"], ["fp8", "fp8-static", "int4-group"], ["latent"], floats=_LATENT),
-    Limit(["trtllm"], ["nvfp4"], ["latent"], floats=[".kv_b_proj"]),
+    Limit(["trtllm"], _but("fp8-block"), ["latent"], floats=[".kv_b_proj", ".kv_a_proj_with_mqa"]),
     Limit(["trtllm"], ["fp8", "int4-group"], ["recurrent"], floats=[".in_proj", ".in_proj_qkvz"]),
-    Limit(
-        ["trtllm"],
-        ["fp8"],
-        ["experts", "llama4"],
-        "has no layer for experts with a scale for each row",
-        experts=QUANTISED,
-    ),
-    Limit(
-        ["trtllm"],
-        ["int4-group"],
-        ["experts", "llama4"],
-        "runs experts in int4 only with FP8 activations",
-        experts=QUANTISED,
-    ),
-    Limit(["trtllm"], _ROUNDED, ["stacks"], _STACKS_ONLY, experts=QUANTISED),
+    _of_experts(["trtllm"], ["fp8"], [*_AS_MODULES, "llama4"], "has no layer for experts with a scale for each row"),
+    _of_experts(["trtllm"], ["int4-group"], [*_AS_MODULES, "llama4"], "runs experts in int4 only with FP8 activations"),
+    _of_experts(["trtllm"], ["fp8-block"], ["ungated"], "does not load experts without a gate in blocks"),
+    _of_experts(["trtllm"], _ROUNDED, ["stacks"], _STACKS_ONLY),
     Limit(["trtllm"], ["fp8-static"], ["llama4"], layouts=[MODELOPT]),
     Limit(["trtllm"], ["nvfp4"], ["gpt-oss"], "takes gpt-oss in NVFP4 only with its attention in floats"),
     # vLLM and SGLang
-    Limit(_SERVERS, ["fp8", "nvfp4", "nvfp4-wo"], ["llama4"], layouts=[COMPRESSED], experts=QUANTISED),
-    Limit(_SERVERS, ["fp8-static"], ["llama4"], layouts=[COMPRESSED, BOTH], experts=QUANTISED),
+    _of_experts(_SERVERS, ["fp8", "nvfp4", "nvfp4-wo"], ["llama4"], layouts=[COMPRESSED]),
+    _of_experts(_SERVERS, ["fp8-static"], ["llama4"], layouts=[COMPRESSED, BOTH]),
     Limit(["sglang"], _FOUR_BITS, ["latent"], floats=[".kv_b_proj"]),
     # transformers
-    Limit(["transformers"], _FOUR_BITS, ["experts"], "does not load experts in floats beside 4 bits", experts=FLOATS),
-    Limit(["transformers"], _ROUNDED, ["stacks"], _STACKS_ONLY, experts=QUANTISED, misreads=True),
-    Limit(
-        ["transformers"],
-        ["nvfp4", "nvfp4-wo"],
-        ["experts"],
-        "leaves out the global scale of experts in NVFP4",
-        experts=QUANTISED,
-        misreads=True,
-    ),
+    Limit(["transformers"], _FOUR_BITS, _AS_MODULES, "does not load experts in floats beside 4 bits", experts=FLOATS),
+    _of_experts(["transformers"], _ROUNDED, ["stacks"], _STACKS_ONLY, misreads=True),
+    _of_experts(["transformers"], ["nvfp4", "nvfp4-wo"], _AS_MODULES, "drops experts' global scales", misreads=True),
+    # Ollama
+    Limit(["ollama"], [FLOATS, *offered_by("gguf")], ["llama4"], "takes Llama 4's RMS norms for layer norms"),
 )
 
-_MODULES = ("dense", "fused", "latent", "recurrent", "experts")
+_MODULES = ("dense", "fused", "latent", "recurrent", *_AS_MODULES)
 
 RUN: dict[str, dict[str, Sequence[str]]] = {
     "trtllm": {},
@@ -228,7 +219,7 @@ RUN: dict[str, dict[str, Sequence[str]]] = {
         "int4-group": (*_MODULES, "llama4"),
     },
     "trtllm-build": {},
-    "llama.cpp": {},
-    "ollama": {},
+    "llama.cpp": {FLOATS: [kind for kind in KINDS if kind != "ungated"]},
+    "ollama": {FLOATS: [kind for kind in KINDS if kind not in ("ungated", "llama4")]},
 }
 """By engine and scheme, the kinds of model whose exports the engine has computed, in a test or a sweep."""

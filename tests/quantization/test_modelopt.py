@@ -1,7 +1,5 @@
 """Folders against those that NVIDIA's ModelOpt writes for the same model and the same text."""
 
-import shutil
-
 import numpy as np
 import pytest
 import torch
@@ -10,9 +8,9 @@ from safetensors.torch import load_file
 import weightcast
 from oracles import trtllm
 from oracles.modelopt_hf import modelopt_folder, modelopt_llama4, modelopt_source
-from support.folders import edit_json
 from support.models import IDS
 from support.quantized import assert_same_bits, config_of, options_for, tensors_in
+from weightcast.exporters.hf import engines
 
 
 def settings(folder):
@@ -81,9 +79,9 @@ def test_rows_for_tensorrt_llm_are_modelopts(tmp_path):
 
 
 @pytest.mark.parametrize("scheme", ["fp8-static", "nvfp4"])
-def test_llama_4s_stacks_for_tensorrt_llm_are_modelopts(scheme, tmp_path):
-    source = shutil.copytree(modelopt_llama4().path, tmp_path / "source")
-    edit_json(source / "config.json", architectures=["Llama4ForConditionalGeneration"])  # It has no other class.
+def test_llama_4s_stacks_for_tensorrt_llm_are_modelopts(scheme, tmp_path, monkeypatch):
+    monkeypatch.setattr(engines, "class_refusal", lambda config: None)  # It has a class only for the model with vision.
+    source = modelopt_llama4().path
     weightcast.export(source, tmp_path / "out", "hf", engine="trtllm", rounding="nearest", **options_for(scheme))
     folders = tmp_path / "out", modelopt_folder(f"llama4-{scheme}")
     written, expected = ({n: t for n, t in tensors_in(folder).items() if ".experts." in n} for folder in folders)

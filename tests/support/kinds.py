@@ -12,6 +12,7 @@ _DELTA = {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "linear_num_va
 _YARN = {"rope_type": "yarn", "factor": 4.0, "beta_fast": 32.0, "beta_slow": 1.0}
 _MORE = {
     "gpt-oss": {"rope_scaling": _YARN | {"original_max_position_embeddings": 16}, "swiglu_limit": 7.0},
+    "nemotron-h-experts": {"num_hidden_layers": 4, "moe_shared_expert_intermediate_size": 128, "mlp_bias": False},
     "deepseek-v3": _LATENT | {"head_dim": 64, "moe_layer_freq": 1, "topk_method": "noaux_tc", "n_shared_experts": 1},
     "qwen3-next": _DELTA | {"layer_types": ["linear_attention", "full_attention"], "full_attention_interval": 2},
 }
@@ -21,6 +22,7 @@ CASES = {
     "latent": "deepseek-v3",
     "recurrent": "qwen3-next",
     "experts": "mixtral",
+    "ungated": "nemotron-h-experts",
     "stacks": "granitemoe",
     "llama4": "llama4",
     "gpt-oss": "gpt-oss",

@@ -39,11 +39,12 @@ def kinds_of(config: Mapping[str, Any], names: Collection[str]) -> tuple[str, ..
 
 def _kind_of_experts(example: str, names: Collection[str], config: Mapping[str, Any]) -> str:
     """`example` names one tensor of a layer's experts."""
-    if not is_in_a_stack(example) or _has_names_for_experts(config):
-        return "experts"
     module = f"{experts_module(example)}."
-    stacks = {name.removeprefix(module) for name in names if name.startswith(module)}
-    return "stacks" if stacks == set(USUAL_STACKS) else "other-stacks"
+    within = {name.removeprefix(module) for name in names if name.startswith(module)}
+    if not is_in_a_stack(example) or _has_names_for_experts(config):
+        has_gate = any("gate" in name or ".w3." in name for name in within)
+        return "experts" if has_gate else "ungated"
+    return "stacks" if within == set(USUAL_STACKS) else "other-stacks"
 
 
 def experts_stored(quantised: Iterable[str], floats: Iterable[str] = ()) -> list[str]:
