@@ -9,13 +9,12 @@ import shlex
 from collections.abc import Iterator
 
 from ...canonical.model import Model
+from ...common.texts import BUILTIN
 from ...exporters.hf.pytorch_backend import serve_commands
 from ...exporters.server_options import BATCH_TOKENS
 from ...exporters.travel import has_tokenizer
 from ...exporters.trtllm.serving import serve_command
 from .routes import TARGETS, Route
-
-CALIBRATION_FILE = "calibration.txt"
 
 
 def commands_for(route: Route, model: Model, context: int, batch: int) -> Iterator[str]:
@@ -48,5 +47,5 @@ def _export_words(route: Route, model: Model, folder: str) -> Iterator[str]:
         yield from ("--set", f"{key}={json.dumps(value)}")
     for key, value in route.flags.items():
         yield from () if key in ("tp", "pp") and value == 1 else (f"--{key}", str(value))
-    if route.needs_data:
-        yield from ("--calibrate", CALIBRATION_FILE)
+    if route.is_calibrated:
+        yield from ("--calibrate", BUILTIN)

@@ -50,6 +50,8 @@ class Route:
     """Those that the server is given."""
     config: dict[str, Any] = dataclasses.field(default_factory=dict)
     """That of a Hugging Face folder."""
+    is_calibrated: bool = False
+    """Whether the export is to be given --calibrate."""
 
     @property
     def needs_data(self) -> bool:
@@ -94,7 +96,7 @@ class Routes:
                     if (schemes, tp) not in found:  # What can be kept is not rounded anew.
                         route = make(exporter, flags, schemes, gpus, tp, count // tp)
                         found.add((route.schemes, tp))
-                        yield route
+                        yield replace(route, is_calibrated=self._can_calibrate and _gains_by_data(flags))
                 except InputError as error:
                     reasons.append(str(error))
                     self.refusals.setdefault(name, str(error))
@@ -170,6 +172,12 @@ class Routes:
         model, warnings = self._judged(exporter, options)
         folder = folder_of(model, exporter, options)
         return folder._replace(warnings=[*warnings, *folder.warnings])
+
+
+def _gains_by_data(flags: dict[str, Any]) -> bool:
+    """Data gives the ranges of activations, and better codes in fewer than 8 bits."""
+    scheme = SCHEMES.get(flags.get("quant", ""))
+    return scheme is not None and not scheme.by_builder and (scheme.needs_data or scheme.weights.codes.bits < 8)
 
 
 def _refuse_without_kernels(engine: str, schemes: Iterable[str], gpus: Gpus) -> None:

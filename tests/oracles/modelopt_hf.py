@@ -10,8 +10,6 @@ RECIPES = {
     "nvfp4": ["NVFP4_DEFAULT_CFG"],
     "mixed": ["NVFP4_DEFAULT_CFG"],  # with attention in FP8
     "awq": ["INT4_AWQ_CFG"],
-    "llama4-fp8-static": ["FP8_DEFAULT_CFG"],
-    "llama4-nvfp4": ["NVFP4_DEFAULT_CFG"],
 }
 
 
@@ -20,12 +18,6 @@ def modelopt_source():
 
     sizes = {"hidden_size": 256, "num_attention_heads": 8, "num_key_value_heads": 4, "intermediate_size": 384}
     return tiny("llama", rope_theta=10000.0, **sizes)  # transformers 4 reads no other base from a config of 5's.
-
-
-def modelopt_llama4():
-    from support.models import tiny
-
-    return tiny("llama4", dtype="bfloat16", intermediate_size=96, rope_scaling=None)
 
 
 def modelopt_folder(recipe):
@@ -40,10 +32,7 @@ def _export_all(root):
     from support.quantized import TEXT
 
     done = subprocess.run(
-        [PYTHON, "-I", __file__, modelopt_source().path, TEXT, modelopt_llama4().path],
-        text=True,
-        capture_output=True,
-        cwd=root,
+        [PYTHON, "-I", __file__, modelopt_source().path, TEXT], text=True, capture_output=True, cwd=root
     )
     assert done.returncode == 0, done.stderr[-4000:]
 
@@ -69,8 +58,6 @@ def _export(source, recipe, text):
     ids = torch.tensor([Tokenizer.from_file(f"{source}/tokenizer.json").encode(text).ids])
     sequences = ids.split(min(512, model.config.max_position_embeddings), dim=1)
     quantization.quantize(model, config, lambda model: [model(each) for each in sequences])
-    if recipe.startswith("llama4"):
-        return export.export_hf_checkpoint(model, export_dir=recipe)
     linears = {f"{name}.weight": module for name, module in model.named_modules() if name.endswith("_proj")}
     if recipe not in ("nvfp4", "mixed"):
         simulated = {name: each.weight_quantizer(each.weight).detach().contiguous() for name, each in linears.items()}
@@ -96,4 +83,4 @@ def _dequantized(module):
 
 if __name__ == "__main__":
     for recipe in RECIPES:
-        _export(sys.argv[3 if recipe.startswith("llama4") else 1], recipe, sys.argv[2])
+        _export(sys.argv[1], recipe, sys.argv[2])

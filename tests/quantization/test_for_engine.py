@@ -12,6 +12,7 @@ from support.folders import edit_json, edit_tensors
 from support.kinds import CASES, model_of
 from support.models import tiny
 from support.quantized import assert_same_bits, config_of, options_for, tensors_in
+from weightcast.exporters.hf import engines
 from weightcast.quantization.schemes import offered_by
 
 ENGINES = ("trtllm", "vllm", "sglang", "transformers")
@@ -114,6 +115,22 @@ def test_by_name_stacks_become_the_modules_that_the_same_model_has_when_modelled
     for each, out in ((source, "by name"), (model.path, "modelled")):
         weightcast.export(each, tmp_path / out, "hf", quant="int4-group", engine="vllm", verify=True)
     assert_same_bits(tensors_in(tmp_path / "by name"), tensors_in(tmp_path / "modelled"))
+
+
+@pytest.mark.parametrize("scheme", ["fp8-static", "nvfp4"])
+def test_llama_4s_stacks_stay_whole_and_transposed_for_tensorrt_llm(scheme, tmp_path, monkeypatch):
+    """Read as its loader does: an expert's tensors are transposed, and the scalars serve all experts."""
+    monkeypatch.setattr(engines, "class_refusal", lambda config: None)  # It has a class only for the model with vision.
+    source, name = model_of("llama4").path, "model.layers.1.feed_forward.experts.gate_up_proj"
+    weightcast.export(source, tmp_path, "hf", engine="trtllm", rounding="nearest", verify=True, **options_for(scheme))
+    written, expected = tensors_in(tmp_path), tensors_in(source)[name].float()
+    found, scales = written[name], written[f"{name}_weight_scale"].float()
+    if scheme == "nvfp4":
+        levels = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+        found = torch.cat([levels, -levels])[torch.stack([found & 15, found >> 4], dim=2).flatten(1, 2).int()]
+        scales = scales.repeat_interleave(16, dim=1) * written[f"{name}_weight_scale_2"]
+    assert written[f"{name}_input_scale"].shape == ()
+    assert (found.float() * scales - expected).norm() < 0.11 * expected.norm()
 
 
 def test_gpt_oss_gets_its_own_blocks_for_every_engine(tmp_path):

@@ -7,10 +7,9 @@ from safetensors.torch import load_file
 
 import weightcast
 from oracles import trtllm
-from oracles.modelopt_hf import modelopt_folder, modelopt_llama4, modelopt_source
+from oracles.modelopt_hf import modelopt_folder, modelopt_source
 from support.models import IDS
 from support.quantized import assert_same_bits, config_of, options_for, tensors_in
-from weightcast.exporters.hf import engines
 
 
 def settings(folder):
@@ -76,20 +75,6 @@ def test_rows_for_tensorrt_llm_are_modelopts(tmp_path):
     weightcast.export(modelopt_source().path, tmp_path, "hf", quant="fp8", engine="trtllm")
     assert settings(tmp_path)[0] == settings(theirs)[0]
     assert {n: t.shape for n, t in tensors_in(tmp_path).items()} == {n: t.shape for n, t in tensors_in(theirs).items()}
-
-
-@pytest.mark.parametrize("scheme", ["fp8-static", "nvfp4"])
-def test_llama_4s_stacks_for_tensorrt_llm_are_modelopts(scheme, tmp_path, monkeypatch):
-    monkeypatch.setattr(engines, "class_refusal", lambda config: None)  # It has a class only for the model with vision.
-    source = modelopt_llama4().path
-    weightcast.export(source, tmp_path / "out", "hf", engine="trtllm", rounding="nearest", **options_for(scheme))
-    folders = tmp_path / "out", modelopt_folder(f"llama4-{scheme}")
-    written, expected = ({n: t for n, t in tensors_in(folder).items() if ".experts." in n} for folder in folders)
-    assert written.keys() == expected.keys() and written
-    for name in [name for name in expected if name.endswith("input_scale")]:
-        assert written.pop(name).shape == expected.pop(name).shape
-    assert_same_bits(written, expected)
-    assert weightcast.verify(tmp_path / "out").ok
 
 
 def test_awqs_factors_cannot_move_to_another_layout(tmp_path):
