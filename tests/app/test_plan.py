@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 import weightcast
 from support.cli import run
-from support.models import CORPUS, tiny
+from support.models import tiny
 from support.pytorch_backend import servable
 from weightcast.engines.native import NativeSession
 
@@ -24,13 +24,12 @@ def weight_bytes(folder):
 @pytest.mark.parametrize(("case", "gpus"), [("llama", "2xH100"), ("mixtral", "2xB200")])
 def test_the_printed_exports_have_the_promised_sizes(case, gpus, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "calibration.txt").write_text(CORPUS)
     deployments = weightcast.plan(tiny(case, dtype="bfloat16", **WIDE).path, gpus, **TOKENS).deployments
     assert {(each.route, each.tp) for each in deployments} == {(r, tp) for r in ("engine", "pytorch") for tp in (1, 2)}
     assert len({each.scheme for each in deployments}) >= 4
     for each in {each.commands[0]: each for each in deployments}.values():
         words = shlex.split(each.commands[0])[1:]
-        result = run(*words, "--force")
+        result = run(*words, "--force", "--calibrate-tokens", 64)
         assert result.code == 0, result.err
         assert each.file_bytes == (max if each.route == "engine" else sum)(weight_bytes(tmp_path / words[3]))
         if each.route == "engine":

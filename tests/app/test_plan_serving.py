@@ -17,7 +17,7 @@ from support.adapters import adapted
 from support.any_class import tiny_of
 from support.cli import run
 from support.exports import edit_json, edit_safetensors
-from support.models import CORPUS, tiny
+from support.models import tiny
 from support.pytorch_backend import servable
 from support.quantized import BLOCKS, options_for
 from support.trtllm import tiled
@@ -29,7 +29,6 @@ TOKENS = {"context": 100, "batch": 3}
 @pytest.fixture(autouse=True)
 def in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("calibration.txt").write_text(CORPUS)
 
 
 def rows(source, gpus, route="pytorch", **arguments):
@@ -40,7 +39,7 @@ def rows(source, gpus, route="pytorch", **arguments):
 def carry_out(deployment):
     """Runs the commands before the server's, but for the builder. Gives the export's result."""
     export, *builds = (shlex.split(line)[1:] for line in deployment.commands[:-1])
-    result = run(*export, "--force", "--json")
+    result = run(*export, "--force", "--json", "--calibrate-tokens", 64)
     assert result.code == 0, (export, result.out, result.err)
     for build in builds:
         assert run(*build, "--dry-run", "--json").json["usage"] == [deployment.commands[-1]]
