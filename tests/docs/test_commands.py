@@ -33,9 +33,10 @@ def starting_folder(tmp_path_factory):
     from peft import LoraConfig, get_peft_model
 
     folder = tmp_path_factory.mktemp("manual")
-    shutil.copytree(tiny(dtype="bfloat16").path, folder / "my-model")
+    sizes = {"intermediate_size": 256, "num_key_value_heads": 4}  # Whole tiles of TensorRT-LLM's int4.
+    shutil.copytree(tiny(dtype="bfloat16", **sizes).path, folder / "my-model")
     lora = LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
-    get_peft_model(copy.deepcopy(tiny().module), lora).save_pretrained(folder / "my-adapter")
+    get_peft_model(copy.deepcopy(tiny(**sizes).module), lora).save_pretrained(folder / "my-adapter")
     return folder
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -36,38 +37,36 @@ class Arrangement:
         """The sizes of a group that all the engines have kernels for, the largest first, if there is a choice."""
         return [size for size in self.cells[0].row.groups if all(size in each.row.groups for each in self.cells)]
 
+    def block(self, grid: Grid) -> Shape:
+        """A matrix must be whole blocks of this shape. Engines refuse or misread any other."""
+        return math.lcm(grid.rows or 1, *(each.row.tile for each in self.cells)), grid.columns or 1
+
     def fits(self, shape: Shape, grid: Grid) -> bool:
-        """Whether a matrix is whole blocks. Engines refuse or misread any other."""
-        rows, columns = shape
-        tiles = (grid.rows or 1, *(each.row.tile for each in self.cells))
-        return columns % (grid.columns or 1) == 0 and all(rows % tile == 0 for tile in tiles)
+        rows, columns = self.block(grid)
+        return shape[0] % rows == 0 and shape[1] % columns == 0
 
     def fitted(self, scheme: Scheme, matrices: Mapping[Shape, int], dtype: DType) -> Scheme:
         """The scheme with the group that makes the smallest folder. `matrices` counts those of each shape.
 
         Engines hold the scales of such groups in the model's `dtype`, so codes are chosen for scales of that type.
         """
+        weights = Counter({shape: math.prod(shape) * count for shape, count in matrices.items()})
 
-        def weights_beyond(grid: Grid) -> int:
-            return sum(shape[0] * shape[1] * count for shape, count in matrices.items() if not self.fits(shape, grid))
-
-        total = sum(rows * columns * count for (rows, columns), count in matrices.items())
+        def left_in_floats(grid: Grid) -> Counter[Shape]:
+            return Counter({shape: size for shape, size in weights.items() if not self.fits(shape, grid)})
 
         def bits(grid: Grid) -> float:
-            floats = weights_beyond(grid)
-            return 16 * floats + (total - floats) * (grid.codes.bits + 16 / (grid.columns or 1))
+            floats = left_in_floats(grid).total()
+            return 16 * floats + (weights.total() - floats) * (grid.codes.bits + 16 / (grid.columns or 1))
 
-        grids = [replace(scheme.weights, columns=size, scales=dtype) for size in self.groups]
-        grid = min(grids, key=bits, default=scheme.weights)
-        if 2 * weights_beyond(grid) > total:
-            example = max((shape for shape in matrices if not self.fits(shape, grid)), key=matrices.__getitem__)
-            block = [
-                max(grid.rows or 1, *(each.row.tile for each in self.cells)),
-                min(self.groups or [grid.columns or 1]),
-            ]
+        grids = [replace(scheme.weights, columns=size, scales=dtype) for size in self.groups] or [scheme.weights]
+        grid = min(grids, key=bits)
+        left = left_in_floats(grid)
+        if 2 * left.total() > weights.total():
+            ((example, _),) = left.most_common(1)
             raise UnsupportedError(
-                f"--quant {scheme} needs matrices in whole blocks of {block}, and most of this model's weights are in "
-                f"others, such as {list(example)}. {self.for_odd_shapes}"
+                f"--quant {scheme} needs matrices in whole blocks of {list(self.block(grids[-1]))}, and most of this "
+                f"model's weights are in others, such as {list(example)}. {self.for_odd_shapes}"
             )
         return replace(scheme, weights=grid)
 
