@@ -20,7 +20,6 @@ from ..common.errors import StorageError
 from ..engines.forward.layerwise import Layerwise
 from ..engines.forward.weights import Arithmetic, Hooks
 from ..jobs.workers import Workers
-from ..quantization.algorithms.search import encoder_for
 from ..quantization.grid import Grid
 from ..quantization.policy import Linear
 from ..quantization.quantized_tensor import QuantizedTensor
@@ -79,7 +78,7 @@ class Calibration:
             return None
         key = _digest([self._export, linear.name, repr(grid)])
         if key not in self._deferred:
-            self._deferred[key] = Deferred(key, linear, encoder_for(weight, grid, statistics))
+            self._deferred[key] = Deferred(key, linear, grid, statistics)
         return self._deferred[key].tensor()
 
     def needs(self, matrices: Sequence[Deferred]) -> Needs:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import shutil
 import tempfile
 import time
 import weakref
@@ -12,6 +11,7 @@ import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from shutil import disk_usage, rmtree
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,7 +34,7 @@ def cache_root() -> Path:
 
 def require_room(size: int) -> None:
     root = cache_root()
-    if size > (free := shutil.disk_usage(_existing(root)).free):
+    if size > (free := disk_usage(_existing(root)).free):
         raise DiskFullError(
             f"GPTQ keeps {size / 1e9:,.1f} GB of codes in {root} until they are exported, and {free / 1e9:,.1f} GB "
             f"are free. {ELSEWHERE} with room, or use --rounding search."
@@ -74,7 +74,7 @@ class Folder:
                 _remove_stale(root)
             if not (key and is_own and self._lock(root / key)):
                 self.path = Path(tempfile.mkdtemp(prefix="weightcast-", dir=root))
-                weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
+                weakref.finalize(self, rmtree, self.path, ignore_errors=True)
 
     def _lock(self, path: Path) -> bool:
         self.path = path
@@ -119,6 +119,6 @@ def _remove_stale(root: Path) -> None:
             if time.time() - entry.stat().st_mtime < _STALE_SECONDS:
                 continue
             if entry.is_dir():
-                shutil.rmtree(entry)
+                rmtree(entry)
             else:
                 entry.unlink()

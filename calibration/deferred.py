@@ -5,16 +5,19 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..common.errors import WeightcastError
-from ..quantization.algorithms.encoder import Encoder
+from ..quantization.algorithms.search import encoder_for, search
 from ..quantization.checksum import rows_checksum
+from ..quantization.grid import Grid
 from ..quantization.policy import Linear
-from ..quantization.quantized_tensor import QuantizedTensor
+from ..quantization.quantized_tensor import QuantizedTensor, read_rows
+from ..quantization.statistics import Statistics
 from ..storage import disk
 from ..storage.local import LocalFile
 from ..tensors.dtypes import U8, Array, DType
@@ -29,17 +32,18 @@ _CHECKSUM_BYTES = 4
 class Deferred:
     """The file has each field in turn. The checksum of the values comes last, and shows that the file is whole."""
 
-    def __init__(self, key: str, linear: Linear, encoder: Encoder) -> None:
+    def __init__(self, key: str, linear: Linear, grid: Grid, statistics: Statistics) -> None:
         self.key = key
         self.linear = linear
-        self.encoder = encoder
+        self._statistics = Statistics(statistics.shared_peak)
+        self.encoder = encoder_for(linear.weight, grid, self._statistics)
         self.path = Path()
         self.checksum: int | None = None
         """None until the file is known to be whole."""
         self._file: LocalFile | None = None
         self._offsets: dict[str, int] = {}
         self.size = 0
-        for name, dtype, columns in encoder.fields:
+        for name, dtype, columns in self.encoder.fields:
             self._offsets[name] = self.size
             self.size += linear.weight.rows * columns * dtype.itemsize
 
@@ -49,6 +53,11 @@ class Deferred:
     def stored(self, field: DeferredField) -> Stored:
         assert self._file
         return Stored(self._file, self._offsets[field.name], field.shape, field.dtype, self.linear.name)
+
+    def searched(self, rows: range) -> dict[str, Array]:
+        """The fields that some rows get without data."""
+        found = search(self.linear.weight, self.encoder.grid, self._statistics)
+        return {name: read_rows(attrgetter(name)(found), rows, dtype) for name, dtype, _ in self.encoder.fields}
 
     def write(self, top: int, fields: Mapping[str, Array]) -> None:
         """The fields of the rows from `top` on."""

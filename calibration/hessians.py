@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
+from ..quantization.statistics import doubt
 from ..storage import disk
 from ..storage.stopping import check_stop
 from ..tensors import bf16_products, kernels
@@ -79,15 +80,21 @@ def hessian_of(
             add = functools.partial(_add_in_fp32, hessian, widened(to_device(x, device)))
         list(pool.map(add, strips))
     list(pool.map(functools.partial(_mirror, hessian), strips))
+    return _doubted(hessian, doubt(sum(chunk.tokens for chunk in chunks)))
+
+
+def _doubted(hessian: Array, share: float) -> Array:
+    """In place."""
+    even = float(hessian.diagonal().mean())
+    hessian *= 1 - share
+    hessian.reshape(-1)[:: len(hessian) + 1] += share * even
     return hessian
 
 
 def _batches(file: ByteSource, chunks: Sequence[Chunk], columns: int) -> Iterator[Array]:
     """Each is valid until the next."""
-    if chunks:
-        inputs = concat([Stored(file, chunk.offset, (chunk.tokens, columns), BF16, "inputs") for chunk in chunks])
-        for _, batch in inputs.blocks(BF16, TOKENS_AT_ONCE * columns * BF16.itemsize):
-            yield batch
+    inputs = concat([Stored(file, chunk.offset, (chunk.tokens, columns), BF16, "inputs") for chunk in chunks])
+    return (batch for _, batch in inputs.blocks(BF16, TOKENS_AT_ONCE * columns * BF16.itemsize))
 
 
 def _add_in_bf16(hessian: Array, by_column: Array, packed: Array, rows: slice) -> None:

@@ -10,7 +10,6 @@ from ..canonical.config import Config
 from ..canonical.parts.attention import Attention
 from ..canonical.parts.indexers import Indexer
 from ..canonical.parts.latent_attention import LatentAttention
-from ..engines.forward.attention import SCORES_AT_ONCE
 from ..tensors.dtypes import F32
 from .deferred import Deferred
 from .hessians import TOKENS_AT_ONCE
@@ -21,6 +20,8 @@ _SIDE_BY_SIDE_BYTES = 1 << 30
 """More is taken only by a Hessian that needs it alone."""
 _LIBRARY_BYTES = 48 << 20
 """BLAS's buffers, and what is imported later."""
+_SCRATCH_BYTES = 24 << 20
+"""A thread's blocks of weights, and its attention scores."""
 _ACTIVATIONS = 6
 """An op holds at most so many arrays as wide as its widest matrix."""
 _BYTES_PER_WEIGHT = 28
@@ -56,8 +57,8 @@ class Needs:
         widths = {matrix.linear.weight.columns for matrix in matrices}
         self._hessian = max(map(hessian_bytes, widths), default=0)
         rounding = max((_strip_size(each, device) for each in matrices), default=0)
-        running = max(map(len, sequences)) * _widest(config) * _ACTIVATIONS + 3 * SCORES_AT_ONCE
-        self._per_thread = max(running * F32.itemsize, rounding * _BYTES_PER_WEIGHT) + (16 << 20)
+        running = max(map(len, sequences)) * _widest(config) * _ACTIVATIONS
+        self._per_thread = max(running * F32.itemsize, rounding * _BYTES_PER_WEIGHT) + _SCRATCH_BYTES
         self._fixed = sum(map(len, sequences)) * _carried(config) * F32.itemsize + _LIBRARY_BYTES
         if device:  # Which has the Hessians and the activations.
             self._hessian = max(widths, default=0) * 4 * TOKENS_AT_ONCE

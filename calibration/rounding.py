@@ -11,11 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from ..common.arithmetic import ceil_div
 from ..common.errors import StorageError
+from ..jobs.container import usable_cores
 from ..quantization.algorithms import gptq
+from ..quantization.statistics import LEAST_TOKENS
 from ..storage.local import LocalFile
 from ..storage.stopping import worker_pool
 from ..tensors.dtypes import Array
@@ -23,6 +25,10 @@ from .cache import ELSEWHERE
 from .deferred import Deferred
 from .hessians import Chunk, hessian_of
 from .memory import Budget, hessian_bytes, strip_rows
+
+_BLAS = ThreadpoolController()
+_WORTH_THREADS = 2048
+"""The columns from which BLAS's own threads speed up factoring."""
 
 
 class _Input(NamedTuple):
@@ -33,6 +39,10 @@ class _Input(NamedTuple):
     chunks: tuple[Chunk, ...]
     column_order: tuple[int, ...]
     """Empty for the canonical one."""
+
+    @property
+    def tokens(self) -> int:
+        return sum(chunk.tokens for chunk in self.chunks)
 
 
 class _Rows(NamedTuple):
@@ -54,6 +64,8 @@ class LayerRounding:
             raise StorageError(f"A worker cannot see {self.inputs.parent}. {ELSEWHERE} that all machines share.")
         threads, by_input = min(threads, self.budget.threads), self._by_input()
         with worker_pool(threads) as pool, worker_pool(threads) as factoring:
+            scarce = [each for each in by_input if each.tokens < LEAST_TOKENS]
+            self._write([(rows, None) for each in scarce for rows in by_input.pop(each)], pool)
             for batch in self._batches(sorted(by_input), threads):
                 self._round({each: by_input[each] for each in batch}, threads, pool, factoring)
             list(pool.map(Deferred.seal, self.matrices))
@@ -78,21 +90,25 @@ class LayerRounding:
                 yield batch
 
     def _round(self, batch: Mapping[_Input, list[_Rows]], threads: int, pool: Executor, factoring: Executor) -> None:
-        with threadpool_limits(1, "blas"):
+        with _BLAS.limit(limits=1, user_api="blas"):
             hessians = [self._hessian(each, pool) for each in batch]
-        tokens = [sum(chunk.tokens for chunk in each.chunks) for each in batch]
+        tokens = [each.tokens for each in batch]
         grids = [users[0].matrix.encoder.grid for users in batch.values()]
-        with threadpool_limits(threads // len(batch), "blas"):
+        blas_threads = min(threads, usable_cores()) // len(batch) if len(hessians[0]) >= _WORTH_THREADS else 1
+        with _BLAS.limit(limits=blas_threads or 1, user_api="blas"):
             factors = list(factoring.map(gptq.factor, hessians, tokens, grids))
         del hessians
+        self._write([(rows, each) for users, each in zip(batch.values(), factors, strict=True) for rows in users], pool)
+
+    def _write(self, work: Sequence[tuple[_Rows, gptq.Factored | None]], pool: Executor) -> None:
+        """Rows without a Hessian are searched."""
         strips = [
-            functools.partial(_round_rows, matrix, strip, factored)
-            for users, factored in zip(batch.values(), factors, strict=True)
-            for matrix, rows in users
+            functools.partial(_write_rows, matrix, strip, factored)
+            for (matrix, rows), factored in work
             for strip in _strips(rows, strip_rows(matrix.linear.weight.columns, self.budget.device))
         ]
-        with threadpool_limits(1, "blas"):
-            list(pool.map(lambda round_strip: round_strip(), strips))
+        with _BLAS.limit(limits=1, user_api="blas"):
+            list(pool.map(lambda write_strip: write_strip(), strips))
 
     def _hessian(self, of: _Input, pool: Executor) -> Array:
         file = LocalFile(self.inputs)
@@ -105,5 +121,6 @@ def _strips(rows: range, most: int) -> list[range]:
     return [rows[start : start + step] for start in range(0, len(rows), step)]
 
 
-def _round_rows(matrix: Deferred, rows: range, factored: gptq.Factored) -> None:
-    matrix.write(rows.start, gptq.round_rows(matrix.encoder, rows, factored))
+def _write_rows(matrix: Deferred, rows: range, factored: gptq.Factored | None) -> None:
+    fields = gptq.round_rows(matrix.encoder, rows, factored) if factored else matrix.searched(rows)
+    matrix.write(rows.start, fields)

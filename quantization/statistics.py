@@ -18,8 +18,14 @@ from .quantized_tensor import QuantizedTensor
 
 HEAD = "head.weight"
 """The name of the lm_head's input, also where the head is tied to the embedding."""
-_PRIOR_TOKENS = 16
-"""Importance is drawn towards being even, as if by so many more tokens. A few tokens then cannot mislead a search."""
+LEAST_TOKENS = 32
+"""A matrix that fewer reach, such as a rare expert's, is searched as it would be without data."""
+_HALF_TRUSTED_TOKENS = 64
+
+
+def doubt(tokens: int) -> float:
+    """How far statistics of so many tokens are drawn towards those of even noise, lest a few tokens mislead."""
+    return 1 / (1 + (tokens / _HALF_TRUSTED_TOKENS) ** 2)
 
 
 @dataclass(frozen=True)
@@ -71,11 +77,13 @@ class _LazyImportance(Tensor):
     def produce(self, row: int, column: int, out: Array) -> None:
         for name, line in zip(self._names[row:], out, strict=False):
             found = self._lookup(name)
-            line[...] = self._smoothed(found)[column : column + len(line)] if found else 0
+            line[...] = 0
+            if found and found.tokens >= LEAST_TOKENS:
+                line[...] = self._smoothed(found)[column : column + len(line)]
 
     def _smoothed(self, found: Importance) -> Array:
         squares = found.mean_squares if self._order is None else found.mean_squares[self._order]
-        share = _PRIOR_TOKENS / (_PRIOR_TOKENS + found.tokens)
+        share = doubt(found.tokens)
         return np.asarray((1 - share) * squares + share * squares.mean())
 
     def __reduce__(self) -> tuple[Any, ...]:

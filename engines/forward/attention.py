@@ -14,7 +14,7 @@ from .indexers import Sight, sight_of_blocks
 from .state import State
 from .weights import Weights
 
-SCORES_AT_ONCE = 4 << 20
+_SCORES = 4 << 20
 """How many attention scores are held at once."""
 _QUERIES_AT_ONCE = 64
 """Few, as each run of queries skips the keys after its own."""
@@ -74,7 +74,7 @@ def attend(
     result = zeros((count, attention.kv_heads, group, values.shape[-1]), like=queries)
     grouped = (queries * attention.score_scale).reshape(count, attention.kv_heads, group, -1)
     keys, values = keys.swapaxes(0, 1).swapaxes(1, 2), values.swapaxes(0, 1)
-    step = min(_QUERIES_AT_ONCE, SCORES_AT_ONCE // (attention.heads * len(positions))) or 1
+    step = min(_QUERIES_AT_ONCE, _SCORES // (attention.heads * len(positions))) or 1
     for start in range(0, count, step):
         rows, seen = slice(start, start + step), slice(len(positions) - count + start + step)
         asking = namespace(queries).moveaxis(grouped[rows], 0, 2)

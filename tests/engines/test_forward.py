@@ -41,7 +41,7 @@ def test_dynamic_rope_grows_past_the_declared_context():
 def test_long_prompts_and_large_matrices_run_in_parts(monkeypatch):
     monkeypatch.setattr(forward, "_TOKENS_AT_ONCE", 17)
     monkeypatch.setattr(weights, "_BLOCK_BYTES", 50_000)
-    monkeypatch.setattr(attention, "SCORES_AT_ONCE", 2000)
+    monkeypatch.setattr(attention, "_SCORES", 2000)
     reference = tiny("mistral-window")
     with ThreadPoolExecutor(2) as pool:
         session = NumpySession(weightcast.load(reference.path), keep_bytes=0, pool=pool)

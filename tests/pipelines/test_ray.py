@@ -9,6 +9,8 @@ import ray
 import weightcast
 from support.cli import run
 from support.cluster import RAY_SETTINGS, ray_cluster
+from support.models import tiny
+from support.quantized import BLOCKS, calibration_file
 from support.sources import files_of, payload, plain_adapter, plain_llama
 from support.store import aws_settings
 from support.tools import LOOPBACK, free_ports
@@ -102,3 +104,11 @@ def test_a_trainers_run(connected, store, proxy, large, key, tmp_path):
     weightcast.export(large, tmp_path / "local", "trtllm", tp=2)
     weightcast.export(run, tmp_path / "ray", "trtllm", config=large, tp=2, ray=connected)
     assert payload(files_of(tmp_path / "ray")) == payload(files_of(tmp_path / "local"))
+
+
+def test_gptq_shares_its_layers_out(connected, tmp_path, monkeypatch):
+    source, options = tiny(**BLOCKS).path, {"quant": "q4_0", "calibrate": calibration_file()}
+    weightcast.export(source, tmp_path / "local/model.gguf", "gguf", **options)
+    monkeypatch.delattr("weightcast.quantization.algorithms.gptq.factor")  # Only the workers still have it.
+    weightcast.export(source, tmp_path / "ray/model.gguf", "gguf", ray=connected, **options)
+    assert files_of(tmp_path / "ray") == files_of(tmp_path / "local")
