@@ -12,6 +12,7 @@ import numpy as np
 
 from ..canonical.parts.tensor_spec import TensorSpec
 from ..common.errors import InputError
+from ..quantization.algorithms.gptq import without_giants
 from ..quantization.statistics import Importance
 from ..tensors.arrays import namespace, to_numpy
 from ..tensors.dtypes import F32, F64, Array
@@ -55,7 +56,7 @@ class Recorder:
             self._tokens[name] += len(x)
             self._squares[name] += seen.squares
         if name in self._for_hessians:
-            seen.chunk = seen.chunk or self._file.append(to_numpy(x))
+            seen.chunk = seen.chunk or self._file.append(without_giants(to_numpy(x)))
             with self._lock:
                 self.chunks[name].append(seen.chunk)
         return x

@@ -22,14 +22,12 @@ from ..quantization.statistics import HEAD
 from ..tensors.tensor import Tensor
 from .base import Options, option
 
-_SEARCHED = (
-    "searches for better codes, with data and on a GPU, which NVIDIA's ModelOpt and llm-compressor do. "
-    "--quant keep carries their result over"
-)
-_REFUSED = (
-    *("awq", "int4-awq", "w4a16-awq", "w4a8-awq", "smoothquant", "sq", "int8-sq", "w8a8", "w8a8-sq"),
-    *("gptq", "int4-gptq", "int8-gptq", "w4a16-gptq", "w8a16-gptq"),
-)
+_FOR_4_BITS = f"For 4 bits by GPTQ, use --quant int4-group --calibrate {BUILTIN}"
+_FOR_8_BITS = "For 8 bits, use --quant fp8"
+_OF_OTHER_TOOLS = {
+    **dict.fromkeys(("awq", "int4-awq", "w4a16-awq", "w4a8-awq", "gptq", "int4-gptq", "w4a16-gptq"), _FOR_4_BITS),
+    **dict.fromkeys(("smoothquant", "sq", "int8-sq", "w8a8", "w8a8-sq", "int8-gptq", "w8a16-gptq"), _FOR_8_BITS),
+}
 _OTHER_NAMES = {"fp4": "nvfp4", "nvfp4a16": "nvfp4-wo", "w4a16": "int4-group", "fp8-per-tensor": "fp8-static"}
 UNCALIBRATED_CACHE = Coded(
     "kv-cache-not-calibrated",
@@ -41,8 +39,11 @@ UNCALIBRATED_CACHE = Coded(
 def parse_scheme(value: object, offered: Iterable[str]) -> str:
     """The value of --quant, if it is among those that a target offers."""
     names, spelled = list(offered), str(value).lower().replace("_", "-")
-    if spelled in _REFUSED:
-        raise UnsupportedError(f"--quant {value} {_SEARCHED}. weightcast writes {', '.join(names)}.")
+    if advice := _OF_OTHER_TOOLS.get(spelled):
+        raise UnsupportedError(
+            f"--quant {value} is a method of other tools, whose result --quant keep carries over. {advice}. "
+            f"weightcast writes {', '.join(names)}."
+        )
     if (name := _OTHER_NAMES.get(spelled, spelled)) not in names:
         raise ValueError(f"one of {', '.join(names)}")
     return name

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,10 @@ class Codes:
     dtype: DType
     bits: int = 8
     levels: Tensor | None = None
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """Levels are equal only if they are the same tensor, so the tables of this module travel by name."""
+        return {FP4: "FP4", IQ4: "IQ4"}.get(self) or (Codes, (self.dtype, self.bits, self.levels))
 
     @property
     def is_integer(self) -> bool:

@@ -23,14 +23,23 @@ from ..grid import Grid
 from ..quantized_tensor import read_rows
 from .encoder import Encoder, Fields
 from .groups import Found, GroupSearch
-from .importance import typical
+from .importance import guessed_importance, typical
 from .trials import searching, with_given_scales
 
 _PANEL = 256
 """About so many columns are factored at once, and then get the errors of all earlier ones by one product."""
 _RUN = 32
 """So many are rounded at once where a whole row has one scale."""
-P = {"a": 0.5, "a0": 0.01, "b": 0.1, "bt": 8}
+_GIANT = 1000
+"""The most that one token counts, in typical tokens."""
+_DAMPING = 0.08
+_MEAN_DAMPING = 0.01
+"""Added to the diagonal, as shares of its median and of its mean. The second guards against any giant that is left."""
+_MOST_TRUST = 0.99
+"""Below 1, so that no Hessian is too near to singular for fp32."""
+_PRIOR_TOKENS = 16
+"""What is assumed without data counts as so many tokens."""
+_PLENTY_OF_TOKENS = 512
 
 
 class _Group(NamedTuple):
@@ -50,6 +59,7 @@ class _Panel(NamedTuple):
 class Factored(NamedTuple):
     """A Hessian, ready for any rows that meet its input."""
 
+    tokens: int
     importance: Array
     order: Array
     shares: Array
@@ -62,26 +72,46 @@ def group_of(grid: Grid) -> int:
     return grid.columns or 0
 
 
-def factor(hessian: Array, tokens: int, grid: Grid) -> Factored:
-    """Factor an fp32 Hessian of so many tokens, in its own memory.
+def without_giants(inputs: Array) -> Array:
+    """Some tokens' inputs, as a Hessian should count them: those far larger than the median are scaled down.
+
+    In some layers, a sequence's first token is millions of times the others. Its output is as much larger and is
+    normalised later, yet GPTQ would spoil the matrix for all other tokens to serve that one.
+    """
+    energies = np.einsum("ij,ij->i", inputs, inputs)
+    most = _GIANT * typical(energies)
+    if not len(inputs) or energies.max() <= most:
+        return inputs
+    return np.asarray(inputs * np.sqrt(most / energies.clip(min=most))[:, None])
+
+
+def damped(diagonal: Array, tokens: int) -> tuple[Array, float]:
+    """The diagonal to use for a Hessian of so many tokens, and the factor for its other entries.
 
     What it says of pairs of inputs is trusted as far as the tokens outnumber the inputs. Without that trust it is
-    diagonal, and GPTQ is a search.
+    diagonal, and GPTQ is a search. With very few tokens, the diagonal too is drawn towards being even.
     """
-    diagonal = to_numpy(hessian.diagonal())
     unit = typical(diagonal)
-    damped = diagonal / F32.type(unit) + F32.type(P["b"] + P["bt"] / (tokens + 1))
-    trust = (1 - P["a0"]) * tokens / (tokens + P["a"] * len(diagonal))
-    groups = _in_order(damped, group_of(grid))
+    trust = _MOST_TRUST * tokens / (tokens + len(diagonal) / 2)
+    damping = _DAMPING + _MEAN_DAMPING * diagonal.mean() / unit + _PRIOR_TOKENS / (tokens + 1)
+    return diagonal / F32.type(unit) + F32.type(damping), trust / unit
+
+
+def factor(hessian: Array, tokens: int, grid: Grid) -> Factored:
+    """Factor an fp32 Hessian of so many tokens, in its own memory."""
+    diagonal, trust = damped(to_numpy(hessian.diagonal()), tokens)
+    groups = _in_order(diagonal, group_of(grid))
     order = np.concatenate([columns for _, columns in groups])
     _reorder(hessian, order)
-    hessian *= trust / unit
+    hessian *= trust
     places = beside(hessian, np.arange(len(order)))
-    hessian[places, places] = beside(hessian, damped[order])
+    hessian[places, places] = beside(hessian, diagonal[order])
     panels = list(_panels(groups))
     for columns, _ in reversed(panels):
         _eliminate(hessian, columns)
-    return Factored(damped, order, hessian, [_panel_of(hessian, columns, members) for columns, members in panels])
+    return Factored(
+        tokens, diagonal, order, hessian, [_panel_of(hessian, columns, members) for columns, members in panels]
+    )
 
 
 def _in_order(importance: Array, size: int) -> list[tuple[int, Array]]:
@@ -155,15 +185,24 @@ def round_rows(encoder: Encoder, rows: range, factored: Factored) -> Fields:
     if grid.is_per_row or grid.rows != 1:
         search = with_given_scales(search)
     del groups
+    prior = np.ones((1, weights.shape[1]), F32)
+    if factored.tokens < _PLENTY_OF_TOKENS:
+        share = _PRIOR_TOKENS / (_PRIOR_TOKENS + factored.tokens)
+        prior += share * (guessed_importance(encoder.matrix, rows)[:, factored.order] - 1)
     in_order = beside(factored.shares, take_columns(weights, factored.order))
-    levels, scale_codes, offset_codes = _sweep(search, in_order, beside(in_order, units), factored)
+    levels, scale_codes, offset_codes = _sweep(
+        search, in_order, beside(in_order, units), beside(in_order, prior), factored
+    )
     if grid.is_per_row:
         scale_codes = units[0]
     return encoder.encode(Found(take_columns(levels, np.argsort(factored.order)), scale_codes, offset_codes), units)
 
 
-def _sweep(search: GroupSearch, weights: Array, units: Array, factored: Factored) -> Found:
-    """Round group after group. `weights` are in the order of rounding, and each turns into its error."""
+def _sweep(search: GroupSearch, weights: Array, units: Array, prior: Array, factored: Factored) -> Found:
+    """Round group after group. `weights` are in the order of rounding, and each turns into its error.
+
+    `prior` multiplies the importance of each column.
+    """
     xp = namespace(weights)
     levels = xp.empty_like(weights)
     codes = xp.empty_like(units)
@@ -175,7 +214,7 @@ def _sweep(search: GroupSearch, weights: Array, units: Array, factored: Factored
             target = (
                 targets[:, own.start - start : own.stop - start] + weights[:, earlier] @ factored.shares[own, earlier].T
             )
-            found = search(target, importance, units[:, :, index], feedback)
+            found = search(target, importance * prior[:, own], units[:, :, index], feedback)
             weights[:, own] -= search.values(found, units[:, :, index])
             levels[:, own] = found.levels
             codes[0, :, index] = found.scale_codes

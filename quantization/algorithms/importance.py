@@ -33,10 +33,10 @@ def importance_for(matrix: Tensor, rows: range, measured: Tensor | None) -> Arra
         found = read_rows(measured, range(part, part + 1))
         if found.any():
             return found / F32.type(typical(found)) + F32.type(_LEAST)
-    return _guessed(matrix, rows)
+    return guessed_importance(matrix, rows)
 
 
-def _guessed(matrix: Tensor, rows: range) -> Array:
+def guessed_importance(matrix: Tensor, rows: range) -> Array:
     """From the size of each column's weights, in a sample of the rows.
 
     Training leaves unusually small weights on the few inputs that are very large, and unusually large ones on inputs

@@ -98,8 +98,8 @@ def test_a_precision_alone_is_not_ignored_in_silence():
     [
         ("trtllm --model_dir SRC --smoothquant 0.5 --per_token", "does not take --smoothquant, --per_token."),
         ("trtllm --model_dir SRC -sq 0.5 --cp_size=2", "does not take -sq, --cp_size."),
-        ("trtllm --model_dir SRC --use_weight_only --weight_only_precision int4_gptq", "searches for better codes"),
-        ("trtllm --model_dir SRC --use_weight_only --weight_only_precision int4_awq", "searches for better codes"),
+        ("trtllm --model_dir SRC --use_weight_only --weight_only_precision int4_gptq", "int4-group --calibrate"),
+        ("trtllm --model_dir SRC --use_weight_only --weight_only_precision int4_awq", "int4-group --calibrate"),
         ("trtllm --output_dir o", "--model_dir"),
         ("opennmt --model_dir SRC --output m.pt --token secret", "--token"),
         ("opennmt --model_dir SRC --output m.pt --nshards 2", "--format safetensors"),
