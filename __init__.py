@@ -12,6 +12,7 @@ from .common.errors import InputError, StorageError, UnsupportedError, Verificat
 from .version import __version__
 
 if TYPE_CHECKING:
+    from .app.comparing import compare
     from .app.deployment.planner import plan
     from .app.deployment.report import DeploymentPlan
     from .app.exporting import ExportReport, export
@@ -20,9 +21,11 @@ if TYPE_CHECKING:
     from .app.recipes import apply
     from .app.verifying import verify
     from .canonical.model import Model
+    from .verification.comparison import Comparison
     from .verification.report import VerificationReport
 
 __all__ = [
+    "Comparison",
     "DeploymentPlan",
     "ExportReport",
     "InputError",
@@ -35,6 +38,7 @@ __all__ = [
     "WeightcastError",
     "__version__",
     "apply",
+    "compare",
     "export",
     "inspect",
     "load",
@@ -44,12 +48,14 @@ __all__ = [
 
 # Imported on first use, so that `weightcast --help` does not wait for numpy.
 _MODULES = {
+    "Comparison": "verification.comparison",
     "DeploymentPlan": "app.deployment.report",
     "ExportReport": "app.exporting",
     "Inspection": "app.inspection",
     "Model": "canonical.model",
     "VerificationReport": "verification.report",
     "apply": "app.recipes",
+    "compare": "app.comparing",
     "export": "app.exporting",
     "inspect": "app.inspection",
     "load": "app.loading",

@@ -76,6 +76,15 @@ class ExportJob:
         self.manifest = self.manifest.warned(warnings)
         self.request.strictness.refuse(self.manifest.warnings)
 
+    def least_memory(self, plan: Plan) -> int:
+        """What the steps before and after writing need, beyond what the process holds."""
+        least = self.measuring.least_memory(plan)
+        if (gate := self.request.gate) is None:
+            return least
+        from ..verification.memory import needs_to_verify
+
+        return max(least, needs_to_verify(self.model, gate.text is not None).least)
+
     @property
     def verifier(self) -> Callable[[Location], Verified] | None:
         if (gate := self.request.gate) is None:
@@ -83,7 +92,7 @@ class ExportJob:
         from .verifying import verify_staged
 
         def approve(staged: Location) -> Verified:
-            found = verify_staged(staged, self.model, self.request.exporter.name, gate)
+            found = verify_staged(staged, self.model, self.request.exporter.name, gate, self.request.resources)
             return gate.record(self.request.strictness.judged(found, caveats=False))
 
         return approve
@@ -106,7 +115,7 @@ def plan_job(source: Model, request: Request) -> ExportJob:
     job.warn([*warnings, *measuring.warnings, *suffix_warnings(destination.name, exporter)])
     if kernels.PATHS == ("numpy",):
         job.notes.append(NO_KERNELS)
-    job.notes += [*measuring.notes, *request.resources.notes(verifies=gate is not None)]
+    job.notes += measuring.notes
     if gate:
         job.notes += gate.check_source(model)
     return job
@@ -148,7 +157,7 @@ def write_job(job: ExportJob, force: bool, progress: Progress | None) -> Manifes
     sources = [address for files in origin.files.values() for address in files]
     destination.check(plan, force or (job.is_damaged and request.gate is not None), sources)
     network = "://" in f"{origin.source} {destination}"
-    request.resources.require_room(plan, destination, network, job.measuring.least_memory)
+    request.resources.require_room(plan, destination, network, job.least_memory)
     if request.dry_run:
         if shortage := destination.shortage(plan):
             job.warn([Coded("no-room", shortage)])

@@ -19,12 +19,12 @@ SWITCHES = "checksums-only dry-run force sha256 stream strict verify".split()
 REPEATABLE = "allow drop include label lora quant-exclude set".split()
 SINGLE = """
 batch calibrate calibrate-tokens config context device dtype for format gpus kv-cache max-kl max-memory max-shard-size
-modalities moe-ep moe-tp parallel-embedding pp profile quant ray reference shards source threads tokenizer tp
-verify-text
+modalities moe-ep moe-tp parallel-embedding pp profile quant ray reference rounding shards source text threads
+tokenizer tp verify-text
 """.split()
 WORDS = """
-all auto builtin cpu cuda extended hidden keep none numpy ollama pytorch safetensors sglang text transformers trtllm
-upstream vllm vocab
+all auto builtin cpu cuda extended gptq hidden keep nearest none numpy ollama pytorch safetensors search sglang text
+transformers trtllm upstream vllm vocab
 """.split()
 """The values that are plain words. Any other plain word after a flag belongs to the sentence."""
 

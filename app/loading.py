@@ -60,7 +60,7 @@ def load(
     if isinstance(tokenizer, str | os.PathLike):
         inputs["tokenizer"] = locate(tokenizer, stream)
     if tokenizer is not None:
-        model = _with_tokenizer(model, _tokenizer(inputs.get("tokenizer", tokenizer)))
+        model = _with_tokenizer(model, read_tokenizer(inputs.get("tokenizer", tokenizer)))
     elif isinstance(model, DecoderModel) and model.tokenizer and not model.generation.stop_ids:
         model = _with_tokenizer(model, model.tokenizer)
     addresses = {role: location.address for role, location in inputs.items() if " " not in role}
@@ -162,9 +162,11 @@ def _unrecognised(location: Location) -> InputError:
     )
 
 
-def _tokenizer(given: Any) -> Tokenizer:
+def read_tokenizer(given: Any) -> Tokenizer:
     from ..readers.tokenizers import find_tokenizer, from_object
 
+    if isinstance(given, str | os.PathLike):
+        given = locate(given)
     if not isinstance(given, Location):
         return from_object(given)
     if found := find_tokenizer(given):

@@ -5,16 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from ..common.errors import InputError, import_extra
 from ..common.fields import byte_count
 from ..jobs.container import memory_limit, usable_cores
 from ..jobs.destinations.base import Destination
-from ..jobs.memory import held, peak_resident, require_room
+from ..jobs.memory import held, peak_resident, refuse_beyond, require_room
 from ..jobs.pieces import Schedule, cut
 from ..jobs.threads import on_threads
 from ..jobs.workers import Workers, this_process
 from ..runtime_formats.plan import Plan
+
+if TYPE_CHECKING:
+    from ..verification.memory import Needs
 
 
 @dataclass(frozen=True)
@@ -39,12 +43,12 @@ class Resources:
         return self.threads or usable_cores()
 
     def require_room(
-        self, plan: Plan, destination: Destination, network: bool, calibration: Callable[[Plan], int]
+        self, plan: Plan, destination: Destination, network: bool, other_steps: Callable[[Plan], int]
     ) -> None:
-        """`calibration` gives what that needs beyond what the process holds."""
+        """`other_steps` gives what calibrating and verifying need beyond what the process holds."""
         if self.max_memory is not None:
-            pieces, peak = cut(plan.files, destination.least_span), peak_resident()
-            before_writing = max(peak if peak > self.earlier_peak else 0, held(network) + calibration(plan))
+            pieces = cut(plan.files, destination.least_span)
+            before_writing = max(self._own_peak(), held(network) + other_steps(plan))
             require_room(self.max_memory, pieces, network, before_writing)
 
     def spare_memory(self) -> int | None:
@@ -59,9 +63,15 @@ class Resources:
 
         return ray_workers(self.ray, needs_gpu=bool(device and device.startswith("cuda")))
 
-    def notes(self, *, verifies: bool) -> list[str]:
-        """It takes what its prompt and vocabulary need, whatever the bound."""
-        return ["--max-memory does not bound --verify."] if verifies and self.max_memory else []
+    def threads_for(self, needs: Needs, job: str) -> int:
+        """How many may verify or compare. It refuses a --max-memory that not even one fits into."""
+        if self.max_memory is not None:
+            refuse_beyond(self.max_memory, max(self._own_peak(), held(network=False) + needs.least), job)
+        return needs.threads_within(self.spare_memory(), self.cores)
+
+    def _own_peak(self) -> int:
+        peak = peak_resident()
+        return peak if peak > self.earlier_peak else 0
 
     def schedules(self, network: bool) -> tuple[Schedule, Schedule]:
         """The one that writes, and the one on this machine. Without Ray they are the same."""

@@ -25,6 +25,7 @@ COMMANDS = {
     "inspect": "Show what a checkpoint is, and which targets can take it.",
     "plan": "List the ways to serve a model with TensorRT-LLM on some GPUs, and recommend one.",
     "verify": "Prove an export against its source.",
+    "compare": "Measure how close two models' predictions are: KL, top-1 and perplexity.",
     "run": "Generate text from an export or a source.",
     "build": "Build a TensorRT-LLM engine from an export.",
     "apply": "Make the exports of a recipe file.",

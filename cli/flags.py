@@ -74,7 +74,7 @@ threads_flag = click.option(
 max_memory_flag = click.option(
     "--max-memory",
     metavar="SIZE",
-    help="Write within this much memory, such as 512MB. It does not bound verifying or calibrating.",
+    help="Stay within this much memory, such as 512MB, or refuse at once.",
 )
 label_flag = click.option(
     "--label", metavar="KEY=VALUE", multiple=True, callback=_pairs, help="Record a fact of your own in the manifest."

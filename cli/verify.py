@@ -9,7 +9,7 @@ import click
 from ..app.verifying import verify
 from ..verification.report import FailedVerificationError, VerificationReport
 from ..verification.rounding_rules import RULES
-from .flags import drop_flag, json_flag, max_kl_flag, source_flags, strict_flags, verify_text_flag
+from .flags import drop_flag, json_flag, max_kl_flag, max_memory_flag, source_flags, strict_flags, verify_text_flag
 from .printing import error_json, print_json, say, show, warn
 
 EXAMPLES = """\b
@@ -38,6 +38,7 @@ Examples:
 )
 @max_kl_flag
 @verify_text_flag
+@max_memory_flag
 @strict_flags
 @json_flag
 def command(out: str, as_json: bool, **arguments: Any) -> int:

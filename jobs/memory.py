@@ -35,10 +35,13 @@ def threads_within(limit: int, pieces: Collection[Piece], network: bool) -> int:
 
 
 def require_room(limit: int, pieces: Collection[Piece], network: bool, before_writing: int) -> None:
-    needed = max(before_writing, held(network) + thread_bytes(pieces, network))
+    refuse_beyond(limit, max(before_writing, held(network) + thread_bytes(pieces, network)), "This export")
+
+
+def refuse_beyond(limit: int, needed: int, job: str) -> None:
     if needed > limit:
         least = math.ceil(needed / 1e7) * 10 + 10  # Runs differ a little.
-        raise InputError(f"This export does not fit into --max-memory {limit / 1e6:,.0f}MB. Give it {least}MB or more.")
+        raise InputError(f"{job} does not fit into --max-memory {limit / 1e6:,.0f}MB. Give it {least}MB or more.")
 
 
 def peak_resident() -> int:

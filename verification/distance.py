@@ -31,8 +31,12 @@ def largest_error(logits: Array, truth: Array) -> float:
 
 def divergences(logits: Array, truth: Array) -> Array:
     """The KL divergence at each position."""
-    pairs = zip(map(log_softmax, logits), map(log_softmax, truth), strict=True)
-    return np.array([max(0.0, float(np.exp(theirs) @ (theirs - ours))) for ours, theirs in pairs])
+    return np.array(list(map(divergence, map(log_softmax, logits), map(log_softmax, truth))))
+
+
+def divergence(ours: Array, theirs: Array) -> float:
+    """Of one position's log-probabilities."""
+    return max(0.0, float(np.exp(theirs) @ (theirs - ours)))
 
 
 def log_softmax(row: Array) -> Array:

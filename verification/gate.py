@@ -8,10 +8,12 @@ from dataclasses import dataclass, replace
 from ..canonical.model import DecoderModel, Model
 from ..common.errors import InputError
 from ..common.texts import Texts, text_source
+from ..engines.forward.rounded import rounding_hooks
+from ..engines.forward.weights import Hooks
 from ..engines.user_text import UserText
 from ..runtime_formats.manifest import Verified
 from .report import Step, VerificationReport
-from .text_scoring import score_text, too_little_text
+from .text_scoring import Run, score_text, sequences_to_score
 
 
 @dataclass(frozen=True)
@@ -35,9 +37,7 @@ class Gate:
                 )
             return [f"{self.text} is not scored: {cause}."] if self.text else []
         if self.text:
-            sequences = self.text.sequences(source.require_tokenizer(self.text.flag), source.config.context)
-            if not any(len(ids) > 1 for ids in sequences):
-                raise too_little_text(self.text)
+            sequences_to_score(self.text, source.require_tokenizer(self.text.flag), source.config.context)
         return []
 
     def record(self, report: VerificationReport) -> Verified:
@@ -47,11 +47,13 @@ class Gate:
         text_sha256 = self.text.sha256() if self.text and "tokens" in figures else None
         return Verified(steps, figures, self.max_kl, text_sha256)
 
-    def scored(self, step: Step, source: DecoderModel, export: DecoderModel) -> Step:
+    def scored(self, step: Step, source: DecoderModel, export: DecoderModel, threads: int) -> Step:
         """The logits step, with the figures of the user's text in place of the prompt's."""
         if self.text is None or not step.figures:
             return step
-        score = score_text(self.text, source, export)
+        context = min(source.config.context, export.config.context)
+        sequences = sequences_to_score(self.text, source.require_tokenizer(self.text.flag), context)
+        score = score_text(sequences, Run(source, Hooks()), Run(export, rounding_hooks(export)), threads)
         before, after = score.perplexities
         scored = f"{score.tokens:,} tokens of {self.text.name}"
         summary = f"{score.distance}, perplexity {before:.5g} to {after:.5g} ({scored})"
@@ -86,7 +88,11 @@ def checked_gate(max_kl: float | None, given: Texts | None) -> Gate:
     """Refuses a bad bound or file at once, before an export is written for nothing."""
     if max_kl is not None and not 0 <= max_kl < math.inf:
         raise InputError(f"--max-kl must be a number of 0 or more, such as 0.01, not {max_kl}.")
-    text = None if given is None else UserText(text_source(given, "--verify-text"), "--verify-text")
-    if text and text.is_empty():
+    return Gate(max_kl, None if given is None else checked_text(given, "--verify-text"))
+
+
+def checked_text(given: Texts, flag: str) -> UserText:
+    text = UserText(text_source(given, flag), flag)
+    if text.is_empty():
         raise InputError(f"{text} is empty. Give it a few sentences or more.")
-    return Gate(max_kl, text)
+    return text

@@ -7,6 +7,7 @@ from concurrent.futures import Executor
 
 from ..canonical.model import DecoderModel
 from ..canonical.parts.tensor_spec import TensorSpec
+from ..quantization.packing.ggml import type_name
 from ..quantization.quantized_tensor import quantized_under
 from ..quantization.stage import shared_scales
 from ..quantization.views import as_quantized, is_view_of_quantized
@@ -17,10 +18,10 @@ from .export import Export
 
 
 def is_kept(export: Export) -> bool:
-    """Without a manifest, only a scheme that no export rounds to tells."""
+    """Without a manifest, only a scheme that no export rounds to tells. Any of ggml's types may be rounded to."""
     if export.manifest:
         return export.is_recorded_as_kept
-    found = quantized_under(export.model.tensors.values())
+    found = (each for each in quantized_under(export.model.tensors.values()) if not type_name(each))
     return any(not each.scheme.targets or (each.zeros and each.scheme.weights.zeros is None) for each in found)
 
 

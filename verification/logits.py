@@ -21,9 +21,10 @@ from ..tensors.dtypes import F32, Array
 from .distance import distance, divergences, largest_error
 from .export import Export
 from .gate import Gate
+from .memory import Room
 from .report import Step, judged
 from .rules import Runtime
-from .sample import Prompt, prompt_for
+from .sample import TOKENS, Prompt, prompt_for
 from .scale_ranges import ScaleRanges
 from .transformers_reference import Reference
 from .values import Expectation
@@ -34,6 +35,8 @@ _SAME_ARITHMETIC = 1e-3
 _OTHER_PROGRAM = 1e-2
 """transformers takes rope's angles in fp32, which at far positions costs more."""
 _HALF_PRECISION_KL = 0.02
+_RUNTIME_BYTES, _RUNTIME_COPIES = 100 << 20, 3
+"""onnxruntime holds its weights as they are stored, in fp32, and packed for its products."""
 
 
 def check_logits(
@@ -43,6 +46,7 @@ def check_logits(
     reference: Reference | None,
     gate: Gate,
     pool: Executor,
+    room: Room,
 ) -> Step:
     source, stored = expectation.source, export.decoder
     if stored.config.vocab_size != source.config.vocab_size:
@@ -71,17 +75,26 @@ def check_logits(
     cost = distance(logits, truth)
     del logits, truth
     trial.keep_only(None)
-    if runtime and stored.parameters * F32.itemsize > KEEP_BYTES:
-        not_checked.append(
-            f"The {runtime.runs} in {runtime.dependency.module}, which would hold the whole model in memory."
-        )
+    if runtime and (why_not := _why_not_run(stored, room)):
+        not_checked.append(f"The {runtime.runs} in {runtime.dependency.module}, which {why_not}.")
     elif runtime:
         verdicts.append(_runtime_fault(export, runtime, trial))
     summary = f"{cost} ({len(trial.prompt.ids)} tokens, up to position {trial.prompt.positions[-1]:,})"
     summary += f", with {' and '.join(rounded)} rounded as on a GPU" if rounded else ""
     step = judged(summary, filter(None, verdicts)) if verdicts else Step("reported", summary)
     step = replace(step, figures=cost._asdict(), not_checked=tuple(not_checked))
-    return gate.scored(step, source, stored)
+    return gate.scored(step, source, stored, room.threads)
+
+
+def _why_not_run(model: DecoderModel, room: Room) -> str | None:
+    """For a real consumer, which loads all of the model."""
+    weights, spare = model.parameters * F32.itemsize, room.spare()
+    if weights > KEEP_BYTES:
+        return "would hold the whole model in memory"
+    needed = _RUNTIME_BYTES + _RUNTIME_COPIES * (weights + TOKENS * model.config.vocab_size * F32.itemsize)
+    if spare is not None and needed > spare:
+        return f"would take about {(needed - spare) / 1e6:,.0f}MB more than the bound on memory allows"
+    return None
 
 
 @contextmanager

@@ -9,10 +9,8 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..canonical.model import DecoderModel, Model
+from ..canonical.model import ByNameModel, DecoderModel, Model
 from ..common.errors import InputError
-from ..jobs.container import usable_cores
-from ..jobs.threads import MOST_THREADS
 from ..runtime_formats.manifest import Manifest, read_manifest
 from ..runtime_formats.quantized import without_losses
 from ..storage.location import Location
@@ -22,6 +20,7 @@ from .checksums import check_checksums
 from .export import Export
 from .gate import Gate
 from .logits import check_logits
+from .memory import Room
 from .report import STEPS, FailedVerificationError, Step, VerificationReport, described, judged
 from .rules import TargetRules
 from .structure import check_structure
@@ -39,16 +38,19 @@ class Readers(NamedTuple):
     text_model_of: Callable[[Model], Model]
 
 
+def now_refused(cause: str) -> str:
+    """Why an export is not compared with the inputs that its manifest names."""
+    return f"what it was made from is now refused: {cause.rstrip('.')}"
+
+
 class Verification:
     """The steps of one verification, as far as they have come."""
 
-    def __init__(self, location: Location, readers: Readers, gate: Gate, target: str | None = None) -> None:
-        if not location.is_dir() and not location.is_file():
-            raise InputError(f"{location} does not exist. Give the folder or the file of an export.")
+    def __init__(self, location: Location, readers: Readers, gate: Gate, room: Room, target: str | None = None) -> None:
         self._location, self._target, self._started = location, target, time.perf_counter()
-        self._readers, self._gate = readers, gate
+        self._readers, self._gate, self._room = readers, gate, room
         self._resources = ExitStack()
-        self._pool: Executor = self._resources.enter_context(worker_pool(min(usable_cores(), MOST_THREADS)))
+        self._pool: Executor = self._resources.enter_context(worker_pool(room.threads))
         self._steps: dict[str, Step] = {}
         self._source: str | None = None
         self._compared_with: str | None = None
@@ -61,12 +63,12 @@ class Verification:
     def __exit__(self, *error: Any) -> None:
         self._resources.__exit__(*error)
 
-    def check_manifest(self, required: bool = False) -> Manifest | None:
+    def check_manifest(self, required: bool = False) -> None:
         try:
             manifest = read_manifest(self._location)
         except InputError as error:
             self._steps["checksums"] = judged("", [str(error)])
-            return None
+            return
         if manifest:
             self._manifest, self._target = manifest, manifest.job.target
             self._steps["checksums"] = check_checksums(self._location, manifest, self._pool)
@@ -74,7 +76,6 @@ class Verification:
             raise InputError(f"{self._location} has no manifest, so no checksums. Verify it with --source instead.")
         else:
             self._steps["checksums"] = Step("not checked", "there is no manifest")
-        return manifest
 
     def check(
         self,
@@ -97,7 +98,7 @@ class Verification:
             if source and served:
                 adapted = Export(self._location, served)
                 steps["logits"] = check_logits(
-                    adapted, None, expect(source.as_decoder(), adapted, rules), reference, self._gate, pool
+                    adapted, None, expect(source.as_decoder(), adapted, rules), reference, self._gate, pool, self._room
                 )
             return
         steps["structure"], export = check_structure(
@@ -111,8 +112,10 @@ class Verification:
         if export and isinstance(export.model, DecoderModel) and isinstance(source, DecoderModel):
             expectation = expect(source, export, rules)
             steps["values"] = check_values(export, rules, expectation, pool)
-            steps["logits"] = check_logits(export, rules.runtime, expectation, reference, self._gate, pool)
+            steps["logits"] = check_logits(export, rules.runtime, expectation, reference, self._gate, pool, self._room)
             steps["tokens"] = check_tokens(export, source, rules.check_tokens)
+        elif export and isinstance(source, ByNameModel) and self._was_modelled_then(export, source):
+            steps |= dict.fromkeys(("values", "logits", "tokens"), Step("not checked", now_refused(source.reason)))
         elif export and source:
             steps |= check_by_name(export, source, reference, pool)
 
@@ -126,6 +129,11 @@ class Verification:
         if not report.ok:
             raise FailedVerificationError(report)
         return report
+
+    def _was_modelled_then(self, export: Export, source: ByNameModel) -> bool:
+        """Whether the release that wrote the export read its recorded source as a family's model."""
+        is_recorded = self._manifest is not None and self._manifest.job.source.path == source.origin.source
+        return is_recorded and isinstance(export.model, DecoderModel)
 
     def _detect_target(self) -> str:
         """For an export without a manifest."""

@@ -13,6 +13,7 @@ from ..runtime_formats.local_paths import without_local_paths
 from ..runtime_formats.text import as_utf8
 from ..storage.location import Location
 from .export import Export
+from .loaded_files import loaded_files
 
 _RESPELLED = ("tokenizer_config.json", "tokenizer.json")
 _BLOCK = 4 << 20
@@ -34,7 +35,7 @@ def compare_files(export: Export, source: Model) -> FileComparison:
     if source.folder is None or ours is None:
         return FileComparison(0, [])
     same, faults = 0, []
-    for name in model_files(source, ours.config):
+    for name in dict.fromkeys([*model_files(source, ours.config), *loaded_files(folder, source.folder)]):
         is_read = source.tokenizer is not None and isinstance(source, DecoderModel) and is_tokenizer_file(name)
         if is_read or name == "generation_config.json":
             continue

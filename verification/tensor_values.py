@@ -84,8 +84,12 @@ class _UnreadableError(Exception):
     """The export cannot be read, which is its fault. The same in the source is bad input."""
 
 
+def values_in_a_block(tensor: Tensor) -> int:
+    return min(tensor.block_bytes // 2, _MOST_VALUES)
+
+
 def _stored_blocks(stored: Tensor, expected: Tensor, dtype: DType) -> Iterator[tuple[int, Array]]:
-    size = min(max(stored.block_bytes, expected.block_bytes) // 2, _MOST_VALUES)
+    size = max(map(values_in_a_block, (stored, expected)))
     try:
         yield from stored.blocks(dtype, size * dtype.itemsize)
     except InputError as error:

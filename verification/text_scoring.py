@@ -1,25 +1,31 @@
-"""`--verify-text`: a source and its export on the user's own text, of any length, in bounded memory."""
+"""Two models on a text of any length, in bounded memory, for `--verify-text` and `compare`."""
 
 from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from ..canonical.model import DecoderModel
+from ..canonical.tokenizer import Tokenizer
 from ..common.errors import InputError
+from ..engines.forward.embedding import check_tokens
 from ..engines.forward.layerwise import Layerwise
-from ..engines.forward.rounded import rounding_hooks
 from ..engines.forward.weights import Hooks
 from ..engines.user_text import UserText
-from ..jobs.container import usable_cores
-from ..jobs.threads import MOST_THREADS
 from ..tensors.dtypes import Array
-from .distance import Distance, distance, log_softmax
+from .distance import Distance, divergence, log_softmax
 
-_LOGITS_AT_ONCE = 8 << 20
+LOGITS_AT_ONCE = 8 << 20
+
+
+class Run(NamedTuple):
+    model: DecoderModel
+    hooks: Hooks
 
 
 @dataclass
@@ -30,17 +36,20 @@ class TextScore:
     source_loss: float = 0.0
     export_loss: float = 0.0
     divergence: float = 0.0
-    agreements: float = 0.0
+    agreements: int = 0
     max_error: float = 0.0
 
-    def add(self, logits: Array, truth: Array, next_ids: list[int]) -> None:
-        found = distance(logits, truth)
-        self.tokens += len(next_ids)
-        self.divergence += found.kl_divergence * len(next_ids)
-        self.agreements += found.top1_agreement * len(next_ids)
-        self.max_error = max(self.max_error, found.max_error)
-        self.source_loss += _loss(truth, next_ids)
-        self.export_loss += _loss(logits, next_ids)
+    def add(self, logits: Array, truth: Array, next_id: int) -> None:
+        """One token's logits. Where one vocabulary is longer, as padding makes it, the rest has no counterpart."""
+        logits = np.nan_to_num(logits, nan=-1e30)
+        ours, theirs = log_softmax(logits), log_softmax(truth)
+        shared = slice(min(len(ours), len(theirs)))
+        self.tokens += 1
+        self.divergence += divergence(ours[shared], theirs[shared])
+        self.agreements += int(ours.argmax() == theirs.argmax())
+        self.max_error = max(self.max_error, float(np.abs(logits[shared] - truth[shared]).max()))
+        self.source_loss -= float(theirs[next_id])
+        self.export_loss -= float(ours[next_id])
 
     @property
     def distance(self) -> Distance:
@@ -49,29 +58,34 @@ class TextScore:
     @property
     def perplexities(self) -> tuple[float, float]:
         """The source's, and the export's."""
-        return math.exp(self.source_loss / self.tokens), math.exp(min(self.export_loss / self.tokens, 700))
+        return _perplexity(self.source_loss / self.tokens), _perplexity(self.export_loss / self.tokens)
 
 
-def _loss(logits: Array, next_ids: list[int]) -> float:
-    return -sum(float(log_softmax(row)[id]) for row, id in zip(logits, next_ids, strict=True))
+def _perplexity(loss: float) -> float:
+    return math.exp(min(loss, 700))
 
 
-def score_text(text: UserText, source: DecoderModel, export: DecoderModel) -> TextScore:
-    """The export is run as its quantised kernels would run it."""
-    score, threads = TextScore(), min(usable_cores(), MOST_THREADS)
-    step, hooks = max(1, _LOGITS_AT_ONCE // source.config.vocab_size), rounding_hooks(export)
-    context = min(source.config.context, export.config.context)
-    sequences = (ids for ids in text.sequences(source.require_tokenizer(text.flag), context) if len(ids) > 1)
+def sequences_to_score(text: UserText, tokenizer: Tokenizer, context: int) -> Iterator[list[int]]:
+    """It reads the first at once, and so refuses a text that has none."""
+    sequences = (ids for ids in text.sequences(tokenizer, context) if len(ids) > 1)
+    if (first := next(sequences, None)) is None:
+        raise InputError(f"{text} holds too little text to score. Give it a few sentences or more.")
+    return itertools.chain([first], sequences)
+
+
+def score_text(sequences: Iterator[list[int]], source: Run, export: Run, threads: int) -> TextScore:
+    """Each model is run with its hooks, which may round as its quantised kernels would."""
+    score = TextScore()
+    step = max(1, LOGITS_AT_ONCE // source.model.config.vocab_size)
     while batch := list(itertools.islice(sequences, threads)):
-        fed, next_ids = [ids[:-1] for ids in batch], [token for ids in batch for token in ids[1:]]
-        truth, ours = Layerwise(source, fed, threads, Hooks()).run(), Layerwise(export, fed, threads, hooks).run()
+        next_ids = [token for ids in batch for token in ids[1:]]
+        for model, _ in (source, export):
+            check_tokens(model.config, next_ids, np.zeros(1))
+        fed = [ids[:-1] for ids in batch]
+        theirs, ours = (Layerwise(model, fed, threads, hooks).run() for model, hooks in (source, export))
         for start in range(0, len(next_ids), step):
             rows = slice(start, start + step)
-            score.add(np.nan_to_num(ours.logits(rows), nan=-1e30), truth.logits(rows), next_ids[rows])
-    if not score.tokens:
-        raise too_little_text(text)
+            for logits, truth, next_id in zip(ours.logits(rows), theirs.logits(rows), next_ids[rows], strict=True):
+                score.add(logits, truth, next_id)
+            del logits, truth  # Each holds all the rows.
     return score
-
-
-def too_little_text(text: UserText) -> InputError:
-    return InputError(f"{text} holds too little text to score. Give it a few sentences or more.")

@@ -176,8 +176,3 @@ def test_the_peak_of_planning_counts_but_an_earlier_one_does_not(monkeypatch):
         weightcast.export("source", "out", "hf", max_memory="200MB")
     monkeypatch.setattr(resources, "peak_resident", lambda: 900_000_000)
     assert weightcast.export("source", "out", "hf", max_memory="200MB").status == "written"
-
-
-def test_what_the_bound_leaves_out_is_said():
-    report = weightcast.export("source", "out", "hf", max_memory="100GB", verify=True)
-    assert any("does not bound verify=True" in note for note in report.notes)

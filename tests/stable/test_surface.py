@@ -77,6 +77,7 @@ def results(folder):
     yield "inspect", run("inspect", source, "--json").json
     yield "plan", run("plan", source, "--gpus", "H100", "--json").json
     yield "verify", run("verify", folder / "ranks", "--json").json
+    yield "compare", run("compare", source, folder / "ranks", "--json").json
     yield "run", run("run", folder / "model.yalm", "--prompt", "The", "--max-tokens", 2, "--json").json
     (folder / "text").write_text("The quick brown fox jumps over the lazy dog.")
     yield "run", run("run", folder / "model.yalm", "--perplexity", folder / "text", "--json").json

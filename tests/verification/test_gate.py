@@ -59,7 +59,7 @@ def perplexity_in_transformers(module):
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
 def test_the_perplexities_are_those_of_transformers(encoding, newline, tmp_path, monkeypatch):
-    monkeypatch.setattr(text_scoring, "_LOGITS_AT_ONCE", 331 * 50)
+    monkeypatch.setattr(text_scoring, "LOGITS_AT_ONCE", 331 * 50)
     (tmp_path / "text").write_text(TEXT, encoding=encoding, newline=newline)
     weightcast.export(tiny().path, tmp_path / "out", "hf", dtype="bf16")
     figures = weightcast.verify(tmp_path / "out", verify_text=tmp_path / "text").steps["logits"].figures

@@ -26,6 +26,7 @@ from ..requantised import comparable
 from ..rules import FileCheck, TargetRules
 from ..scale_names import lacking_scales
 from ..stored_files import compare_files, is_from_before_forms
+from ..stored_headers import header_faults
 from ..stored_values import compare_stored, key_faults
 from ..tokens import require_tokenizer
 
@@ -160,7 +161,7 @@ def _store_gains_less_one(model: DecoderModel, stored: Config) -> DecoderModel:
 
 _FILE_CHECKS: tuple[FileCheck, ...] = (
     *(_undeclared_fp8, _wrong_class, _wrong_tie, _rope_lost_in_transformers_4),
-    *(lacking_scales, _wrong_token_ids, _beyond_the_language_model),
+    *(lacking_scales, header_faults, _wrong_token_ids, _beyond_the_language_model),
 )
 RULES = TargetRules(
     file_checks=_FILE_CHECKS,
