@@ -41,13 +41,19 @@ def broken_assumption(name: str, config: Mapping[str, Any]) -> str | None:
     for key, assumed in ASSUMED.get(name, {}).items():
         if config.get(key) not in (None, assumed):
             return f"computes {name} as if {key} were {json.dumps(assumed)}, but it is {json.dumps(config[key])}."
+    text = config.get("text_config")
+    if name == "Mistral3ForConditionalGeneration" and isinstance(text, Mapping):
+        text_type = text.get("model_type", "mistral")
+        if text_type != "mistral":
+            return f"does not read a language model of the type {text_type} in {name}."
     kinds = config.get("layer_types")
-    if name == "GptOssForCausalLM" and isinstance(kinds, list):
-        has_window = [kind == "sliding_attention" for kind in kinds]
-        if has_window != [layer % 2 == 0 for layer in range(len(kinds))]:
-            return f"gives every other layer of {name} a window, whatever layer_types says."
-    if name == "Exaone4ForCausalLM" and isinstance(kinds, list) and kinds[-1:] == ["sliding_attention"]:
-        has_letters = isinstance(config.get("sliding_window_pattern"), str)
-        if has_letters:
-            return f"gives the last layer of {name} no window, unless layer_types repeats with one global layer."
+    return _misplaced_windows(name, config, kinds) if isinstance(kinds, list) and kinds else None
+
+
+def _misplaced_windows(name: str, config: Mapping[str, Any], kinds: list[Any]) -> str | None:
+    has_window = [kind == "sliding_attention" for kind in kinds]
+    if name == "GptOssForCausalLM" and has_window != [layer % 2 == 0 for layer in range(len(kinds))]:
+        return f"gives every other layer of {name} a window, whatever layer_types says."
+    if name == "Exaone4ForCausalLM" and has_window[-1] and isinstance(config.get("sliding_window_pattern"), str):
+        return f"gives the last layer of {name} no window, unless layer_types repeats with one global layer."
     return None

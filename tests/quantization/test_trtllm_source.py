@@ -1,4 +1,4 @@
-"""Every scheme that is calibrated or kept, through TensorRT-LLM's own loaders and graphs."""
+"""Every scheme that is calibrated or kept, through the loaders and graphs of trtllm-build."""
 
 import pytest
 
@@ -44,21 +44,3 @@ def test_the_builder_takes_kept_zero_points(maker, tmp_path):
     maker(tiny("llama-biases", dtype="float16", **SIZES).path, tmp_path / "source", group_size=64)
     report = weightcast.export(tmp_path / "source", tmp_path / "out", "trtllm", quant="keep", tp=2)
     assert trtllm_source.build(report.usage[0]).is_dir()
-
-
-@pytest.mark.parametrize("scheme", ["fp8-block", "fp8-static", "nvfp4"])
-@pytest.mark.parametrize(("case", "tp"), [("llama", 1), ("llama", 4), ("phi3", 1), ("mixtral", 2), ("qwen3-moe", 1)])
-def test_the_pytorch_backend_loads_every_folder(case, tp, scheme, tmp_path):
-    sizes = {"head_dim": 128} if case != "phi3" else {"num_attention_heads": 4, "head_dim": 128}
-    source = tiny(case, dtype="bfloat16", **(PHI3 if case == "phi3" else SIZES) | sizes).path
-    options = options_for(scheme) | ({"kv_cache": "fp8"} if scheme == "fp8-static" else {})
-    if (case, scheme) == ("phi3", "fp8-block"):
-        options["quant_exclude"] = ["*.qkv_proj", "*.gate_up_proj"]
-    report = weightcast.export(source, tmp_path, "hf", **options)
-    assert not report.warnings
-    if (scheme, tp) == ("fp8-block", 4):
-        assert any("above the 2 kv heads" in note for note in report.notes)
-        with pytest.raises(trtllm_source.RejectedError):
-            trtllm_source.load_in_pytorch_backend(tmp_path, tp)
-        return
-    assert trtllm_source.load_in_pytorch_backend(tmp_path, tp).endswith("ForCausalLM")

@@ -22,7 +22,8 @@ from weightcast.quantization.schemes import offered_by
 from weightcast.runtime_formats.quantized.form import FLOATS
 
 pytestmark = trtllm_source.needs_source()
-CASES = [case for case, name in CLASSES.items() if not class_refusal({"architectures": [name]})]
+KNOWN = [case for case, name in CLASSES.items() if not class_refusal({"architectures": [name]})]
+CASES = [case for case in KNOWN if case != "ministral3+vision"]
 QUANTISED = [case for case in CASES if case not in VARIANTS or case in ("llama-tied", "llama-biases")]
 ONLY_IN_BF16 = ("Exaone4ForCausalLM", "Starcoder2ForCausalLM")
 OTHER_VALUES = {
@@ -47,7 +48,7 @@ def kinds_in(folder):
 
 def test_no_case_whose_class_it_has_is_left_out():
     known = trtllm_source.call("pytorch_backend", "classes")
-    assert [case for case, name in CLASSES.items() if name in known] == CASES
+    assert [case for case, name in CLASSES.items() if name in known] == KNOWN
 
 
 def test_each_cell_that_is_marked_as_run_has_a_case():
@@ -94,6 +95,16 @@ def test_schemes(case, scheme, tmp_path):
     assert_served(source, tmp_path, scheme, **options)
 
 
+@pytest.mark.parametrize("scheme", [scheme for scheme in offered_by("hf") if not cell("trtllm", scheme).refusal])
+def test_more_ranks_than_kv_heads(scheme, tmp_path):
+    report = weightcast.export(in_blocks("qwen3"), tmp_path / "out", "hf", engine="trtllm", **options_for(scheme))
+    if any("above the 2 kv heads" in note for note in report.notes):
+        with pytest.raises(trtllm_source.RejectedError):
+            served_logits(tmp_path / "out", 4)
+    else:
+        Expected(tmp_path / "out", tmp_path / "floats").assert_met(served_logits(tmp_path / "out", 4), scheme)
+
+
 @pytest.mark.parametrize("case", ["llama-biases", "qwen3"])
 def test_codes_that_are_kept_from_symmetric_gptq(case, tmp_path):
     quantizers.gptq(in_blocks(case, "float16"), tmp_path / "source", group_size=128, sym=True)
@@ -130,3 +141,7 @@ def test_a_key_that_it_would_not_obey_is_refused(name, key, tmp_path):
 def test_windows_that_it_would_misplace_are_refused(case, windows, tmp_path):
     kinds = [{"L": "sliding_attention", "G": "full_attention"}[letter] for letter in windows]
     assert_refused_with_cause(servable(case, layer_types=kinds), "layer_types", tmp_path)
+
+
+def test_a_language_model_that_its_transformers_lacks_is_refused(tmp_path):
+    assert_refused_with_cause(servable("ministral3+vision"), "ministral3", tmp_path)

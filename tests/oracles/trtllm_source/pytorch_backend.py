@@ -35,6 +35,7 @@ class _OnTheCpu(TorchFunctionMode):
         if function is torch.Tensor.cuda:
             return args[0]
         keywords = {key: moved(value) for key, value in (kwargs or {}).items()}
+        keywords.pop("pin_memory", None)
         if isinstance(keywords.get("device"), int):
             keywords["device"] = "cpu"
         if function is torch.nn.functional.layer_norm:  # It keeps 16-bit gains for an input in fp32.
@@ -149,7 +150,7 @@ def _forward(model, ids, windows):
 def _record_kv_ranges(model):
     """This release loads an FP8 cache's scales, but gives its kernel a scale of 1. So they are judged as loaded."""
     for module in model.modules():
-        if isinstance(module, Attention) and module.attn.has_fp8_kv_cache and hasattr(module.qkv_proj, "kv_scales"):
+        if isinstance(module, Attention) and hasattr(module.qkv_proj, "kv_scales") and module.attn.has_fp8_kv_cache:
             for values, scale in zip(module.attn.cached, module.qkv_proj.kv_scales[1:], strict=True):
                 ranges.record("kv cache", values, scale)
 

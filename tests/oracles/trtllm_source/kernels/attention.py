@@ -81,6 +81,7 @@ def _fused_qk_norm_rope(qkv, q_heads, k_heads, v_heads, size, dims, eps, q_weigh
 
 OPERATORS = {"fused_qk_norm_rope": _fused_qk_norm_rope}
 REPLACED = {
+    "attention_backend.utils.IS_FLASHINFER_AVAILABLE": False,  # Gemma 3 with vision would ask for that backend.
     "attention_backend.trtllm.TrtllmAttention.forward": _attend,
     "modules.rotary_embedding.IS_FLASHINFER_AVAILABLE": False,  # It has rope in PyTorch too.
 }
