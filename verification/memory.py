@@ -10,7 +10,6 @@ from ..canonical.model import DecoderModel, Model
 from ..canonical.parts.delta_net import DeltaNet
 from ..canonical.parts.mamba2 import Mamba2
 from ..common.errors import InputError
-from ..engines.forward.attention import SCORES_AT_ONCE
 from ..engines.user_text import SEQUENCE_TOKENS
 from ..jobs.threads import MOST_THREADS
 from ..tensors.dtypes import F32
@@ -20,8 +19,8 @@ from .text_scoring import LOGITS_AT_ONCE
 
 _LIBRARY_BYTES = 40 << 20
 """BLAS's buffers, and what is imported later."""
-_THREAD_BYTES = 16 << 20
-"""The blocks that a thread reads for checksums and products."""
+_THREAD_BYTES = 24 << 20
+"""The blocks that a thread reads for checksums and products, and its attention scores."""
 _BYTES_PER_VALUE = 40
 """Of a block that is being compared."""
 _BYTES_PER_TENSOR = 3000
@@ -70,7 +69,7 @@ def needs_to_verify(source: Model | None, scores_text: bool = False, runs_transf
 def needs_to_score(config: Config) -> Needs:
     """Each thread runs a sequence."""
     logits = 2 * max(LOGITS_AT_ONCE, config.vocab_size)
-    running = SEQUENCE_TOKENS * _widest(config) * _ACTIVATIONS + 3 * SCORES_AT_ONCE
+    running = SEQUENCE_TOKENS * _widest(config) * _ACTIVATIONS
     return Needs(_LIBRARY_BYTES + logits * F32.itemsize, _THREAD_BYTES + running * F32.itemsize)
 
 

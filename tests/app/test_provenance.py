@@ -151,7 +151,8 @@ def test_recipes_take_every_option_of_export():
 
 @pytest.mark.parametrize("bound", ["flag", "container"])
 def test_threads_are_as_many_as_fit(bound, monkeypatch, tmp_path):
-    monkeypatch.setattr(memory, "held", lambda network: 100 << 20)
+    for module in (memory, resources):
+        monkeypatch.setattr(module, "held", lambda network: 100 << 20)
     monkeypatch.setattr(container, "CGROUP", tmp_path)
     if bound == "container":
         Path("memory.max").write_text(str(120 << 20))
@@ -170,7 +171,8 @@ def test_too_little_memory_is_refused_with_the_least_that_would_do():
 
 
 def test_the_peak_of_planning_counts_but_an_earlier_one_does_not(monkeypatch):
-    monkeypatch.setattr(memory, "held", lambda network: 100 << 20)
+    for module in (memory, resources):
+        monkeypatch.setattr(module, "held", lambda network: 100 << 20)
     monkeypatch.setattr(resources, "peak_resident", iter([150_000_000, 300_000_000]).__next__)
     with pytest.raises(weightcast.InputError, match="Give it 310MB"):
         weightcast.export("source", "out", "hf", max_memory="200MB")
