@@ -19,7 +19,18 @@ from .harness import Bench
 QUICK_AREAS = ("export", "tmpfs", "vocabulary", "mixtures", "threads")
 AREAS = (
     *QUICK_AREAS,
-    *("by_name", "layouts", "trainers", "trtllm", "gguf", "onnx", "lora", "quantize", "calibration"),
+    *(
+        "by_name",
+        "layouts",
+        "trainers",
+        "trtllm",
+        "gguf",
+        "onnx",
+        "lora",
+        "quantize",
+        "calibration",
+        "calibration_memory",
+    ),
     *("scale", "limits", "verify", "digests", "plan", "pipelines"),
     *("engine", "engine_experts", "engine_depth", "accuracy", "costs"),
 )

@@ -74,7 +74,7 @@ def llama_405b(folder: Path) -> Path:
 
 def qwen3_235b(folder: Path, name: str, **changes: Any) -> Path:
     config = QWEN3_235B | changes
-    return _sparse(folder / name, config, _qwen3_moe(config))
+    return _sparse(folder / name, config, qwen3_moe_tensors(config))
 
 
 def kimi_k2(folder: Path, name: str, **changes: Any) -> Path:
@@ -83,7 +83,7 @@ def kimi_k2(folder: Path, name: str, **changes: Any) -> Path:
     return _sparse(folder / name, config, _kimi(config))
 
 
-def _qwen3_moe(config: Mapping[str, Any]) -> Iterator[Entry]:
+def qwen3_moe_tensors(config: Mapping[str, Any]) -> Iterator[Entry]:
     hidden, head = config["hidden_size"], config["head_dim"]
     queries, keys = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
     attention = {"q_proj": (queries, hidden), "k_proj": (keys, hidden), "v_proj": (keys, hidden)}

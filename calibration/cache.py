@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..common.errors import DiskFullError, StorageError
+from ..common.folders import cache_folder
 from ..storage import disk
 from ..tensors.dtypes import Array
 
@@ -26,7 +27,7 @@ _STALE_SECONDS = 7 * 24 * 3600
 
 def cache_root() -> Path:
     """The system's temporary folder stands in for a cache that is missing or read-only."""
-    root = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "weightcast", "calibration")
+    root = cache_folder() / "calibration"
     if root.is_absolute() and os.access(_existing(root), os.W_OK) and _existing(root).is_dir():
         return root
     return Path(tempfile.gettempdir())

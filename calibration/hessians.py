@@ -16,7 +16,6 @@ from typing import NamedTuple
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from ..quantization.statistics import doubt
 from ..storage import disk
 from ..storage.stopping import check_stop
 from ..tensors import bf16_products, kernels
@@ -80,14 +79,6 @@ def hessian_of(
             add = functools.partial(_add_in_fp32, hessian, widened(to_device(x, device)))
         list(pool.map(add, strips))
     list(pool.map(functools.partial(_mirror, hessian), strips))
-    return _doubted(hessian, doubt(sum(chunk.tokens for chunk in chunks)))
-
-
-def _doubted(hessian: Array, share: float) -> Array:
-    """In place."""
-    even = float(hessian.diagonal().mean())
-    hessian *= 1 - share
-    hessian.reshape(-1)[:: len(hessian) + 1] += share * even
     return hessian
 
 

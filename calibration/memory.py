@@ -38,8 +38,8 @@ class Budget:
 
 
 def hessian_bytes(columns: int) -> int:
-    """The Hessian, its factor, and the strips and inputs that are at work on them."""
-    return columns * (6 * columns + 8 * TOKENS_AT_ONCE + 8192)
+    """The Hessian, which is factored in place, and the strips and inputs that are at work on it."""
+    return columns * (4 * columns + 8 * TOKENS_AT_ONCE + 8192)
 
 
 def strip_rows(columns: int, device: str | None) -> int:

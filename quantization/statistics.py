@@ -21,11 +21,7 @@ HEAD = "head.weight"
 LEAST_TOKENS = 32
 """A matrix that fewer reach, such as a rare expert's, is searched as it would be without data."""
 _HALF_TRUSTED_TOKENS = 64
-
-
-def doubt(tokens: int) -> float:
-    """How far statistics of so many tokens are drawn towards those of even noise, lest a few tokens mislead."""
-    return 1 / (1 + (tokens / _HALF_TRUSTED_TOKENS) ** 2)
+"""The importance of so many tokens is drawn halfway towards being even, lest they mislead a search."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +79,7 @@ class _LazyImportance(Tensor):
 
     def _smoothed(self, found: Importance) -> Array:
         squares = found.mean_squares if self._order is None else found.mean_squares[self._order]
-        share = doubt(found.tokens)
+        share = 1 / (1 + (found.tokens / _HALF_TRUSTED_TOKENS) ** 2)
         return np.asarray((1 - share) * squares + share * squares.mean())
 
     def __reduce__(self) -> tuple[Any, ...]:

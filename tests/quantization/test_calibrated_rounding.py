@@ -62,7 +62,7 @@ def hessians(monkeypatch):
     given, factor = [], gptq.factor
 
     def noting(hessian, tokens, grid):
-        given.append((np.array(hessian.tolist()), tokens))
+        given.append((hessian.copy(), tokens))
         return factor(hessian, tokens, grid)
 
     monkeypatch.setattr(gptq, "factor", noting)
@@ -90,7 +90,7 @@ def test_each_input_has_one_hessian_which_is_that_of_hooks(hessians):
     assert len(hessians) == len(inputs) == 9
     for x in inputs:
         errors = [np.abs(h - x.T @ x).max() for h, tokens in hessians if tokens == len(x) and len(h) == x.shape[1]]
-        assert min(errors) < 0.05 * (x.T @ x).max()
+        assert min(errors) < 5e-3 * (x.T @ x).max()
 
 
 def test_importance_is_that_of_hooks_and_a_tied_embedding_has_the_heads(monkeypatch):
