@@ -1,10 +1,15 @@
-"""Calibrating the 1.17B model to FP8, against NVIDIA's ModelOpt on the same tokens and cores."""
+"""Calibrating the 1.17B model, against transformers' forward pass and ModelOpt on the same tokens and cores."""
 
 from __future__ import annotations
 
 import json
 import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
 from pathlib import Path
+from statistics import median
 
 import weightcast
 from weightcast.calibration.sample import read_sample
@@ -29,10 +34,62 @@ with torch.no_grad():
     quantization.quantize(model, quantization.FP8_DEFAULT_CFG, run)
     export.export_hf_checkpoint(model, export_dir=out)
 """
+_TRANSFORMERS = """
+import json, sys, time, torch
+from transformers import AutoModel
+
+model = AutoModel.from_pretrained(sys.argv[1], dtype=torch.float32)
+with torch.inference_mode():
+    model(torch.tensor([[1, 2]]))
+    started = time.perf_counter()
+    for ids in json.loads(sys.argv[2]):
+        model(torch.tensor([ids]), use_cache=False)
+print(time.perf_counter() - started)
+"""
 
 
 def run(bench: Bench) -> None:
     source = llama(bench.folder)
+    for tokens in (512, 2048):  # The first is one sequence, which must still keep all cores busy.
+        speed(bench, source, tokens)
+    if not bench.quick:
+        against_modelopt(bench, source)
+
+
+def speed(bench: Bench, source: Path, tokens: int) -> None:
+    """Ours includes reading the weights and saving each layer's state. Theirs is the bare pass, with all in memory."""
+    sequences = read_sample(UserText(str(PROSE), "--calibrate"), weightcast.load(source), tokens).sequences
+    ours, theirs = [], []
+    for _ in range(bench.runs):
+        bench.clear()
+        warm(source)
+        os.environ["XDG_CACHE_HOME"] = str(bench.out / "cache")
+        clock, options = _Clock(), {"quant": "fp8-static", "calibrate": PROSE, "calibrate_tokens": tokens}
+        with suppress(_Calibrated):
+            weightcast.export(source, bench.out / "model", "hf", progress=clock, **options)
+        ours.append(tokens / clock.seconds)
+        command = [sys.executable, "-c", _TRANSFORMERS, source, json.dumps(sequences)]
+        theirs.append(tokens / float(subprocess.run(command, capture_output=True, check=True).stdout))
+    figures = {"tokens_a_second": median(ours), "transformers": median(theirs)}
+    bench.report(f"calibration, {tokens} tokens", "1.5x", times_transformers=median(ours) / median(theirs), **figures)
+
+
+class _Calibrated(Exception):
+    """Ends an export before it writes."""
+
+
+class _Clock:
+    """An export's `progress`, which times its calibration."""
+
+    def calibrating(self, done: int, total: int) -> None:
+        if not done:
+            self.started = time.perf_counter()
+        if done == total:
+            self.seconds = time.perf_counter() - self.started
+            raise _Calibrated
+
+
+def against_modelopt(bench: Bench, source: Path) -> None:
     sequences = read_sample(UserText(str(PROSE), "--calibrate"), weightcast.load(source), TOKENS).sequences
     commands = {
         "weightcast": bench.command("hf", source, "--quant", "fp8-static", *calibration_flags(TOKENS)),

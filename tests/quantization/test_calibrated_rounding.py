@@ -113,10 +113,8 @@ def test_importance_is_that_of_hooks_and_a_tied_embedding_has_the_heads(monkeypa
 
 def test_importance_follows_the_columns_and_counts_for_less_with_few_tokens():
     squares = np.array([9, 0, 0, 3], F32)
-    known = {"many": Importance(squares, 10**9), "few": Importance(squares, 32)}
-    stack = Linear(
-        "", from_array(np.zeros((3, 2, 4), F32)), ["many", "few", "none"], column_order=np.array([3, 2, 1, 0])
-    )
+    known = {"experts.0": Importance(squares, 10**9), "experts.1": Importance(squares, 32)}
+    stack = Linear("", from_array(np.zeros((3, 2, 4), F32)), [*known, "experts.2"], column_order=np.array([3, 2, 1, 0]))
     many, few, none = Measurements(importance=known.get).importance_of(stack).numpy()
     np.testing.assert_allclose(many, [3, 0, 0, 9], atol=1e-6)
     assert few.argmax() == 3 and few.max() < 2 * few.min() and not none.any()
