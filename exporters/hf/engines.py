@@ -19,7 +19,7 @@ from ..server_options import local_folder
 from ..serving.cells import Cell, cell, engines_for, gpu_notes, in_words
 from .pytorch_backend import class_refusal, serve_commands
 from .quant.exclusions import is_of_a_draft
-from .quant.kinds import experts_stored, kinds_of
+from .quant.kinds import experts_stored, kinds_of, with_one_expert
 from .quant.linears import is_in_a_stack
 from .usage import loading_code
 
@@ -42,6 +42,7 @@ class Folder:
         """The table knows experts as weightcast writes them, and not the stacks that another tool quantised."""
         if form.scheme == FLOATS:
             return cls(config, form, ("dense",))
+        tensors = with_one_expert(tensors)
         coded = [name for name, tensor in tensors.items() if tensor.dtype not in WIDE_FLOATS]
         known = (name for name in coded if form.layout == GPT_OSS or not is_in_a_stack(name))
         weights = (name for name, tensor in tensors.items() if name.endswith(".weight") and tensor.dtype in WIDE_FLOATS)

@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
+from itertools import filterfalse
 from typing import Any
 
 from ....common.errors import InputError
 from ....common.fields import Fields
 from ....families import family_for
 from ....runtime_formats.quantized.form import FLOATS
+from ....tensors.tensor import Tensor
 from ...serving.table import QUANTISED
 from .linears import USUAL_STACKS, experts_module, is_in_a_stack
 
+_LATER_EXPERT = re.compile(r"\.experts\.[1-9]")
 _BY_MODEL_TYPE = {
     "gpt_oss": "gpt-oss",
     "llama4": "llama4",
     **dict.fromkeys(("granitemoe", "gemma4", "step3p"), "stacks"),
 }
 """The kind of a model with experts, by the start of its model_type."""
+
+
+def with_one_expert(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Without a layer's later experts, which are nearly all of a mixture's tensors and tell nothing more."""
+    return {name: tensors[name] for name in filterfalse(_LATER_EXPERT.search, tensors)}
 
 
 def kinds_of(config: Mapping[str, Any], names: Collection[str]) -> tuple[str, ...]:

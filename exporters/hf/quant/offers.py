@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -17,7 +18,7 @@ from ..pytorch_backend import class_refusal
 from ..respelled import fit
 from .arrangement import Shape, arrange
 from .choice import quantized_checkpoint
-from .kinds import experts_stored, kinds_of
+from .kinds import experts_stored, kinds_of, with_one_expert
 from .linears import find_linears
 from .moving import source_folder
 
@@ -25,14 +26,15 @@ from .moving import source_folder
 def quants_by_engine(model: Model) -> dict[str, tuple[str, ...]]:
     """The values of --quant that each engine takes. "keep" is listed only if the source loads as it is."""
     config, names = _folder(model)
-    source = quantized_checkpoint(model)
+    checkpoint = quantized_checkpoint(model)
+    source = source_folder(model, checkpoint) if checkpoint else None
     shapes, kinds = _shapes(model), kinds_of(config, names)
     experts = experts_stored(names)
 
     def quants(engine: str) -> Iterator[str]:
         if engine == "trtllm" and class_refusal(config):
             return
-        if source and not source_folder(model, source).refusal(engine):
+        if source and not source.refusal(engine):
             yield "keep"
         yield "none"
         for scheme in map(SCHEMES.__getitem__, offered_by("hf") if shapes else ()):
@@ -49,18 +51,32 @@ def quants_by_engine(model: Model) -> dict[str, tuple[str, ...]]:
 def _folder(model: Model) -> tuple[Mapping[str, Any], list[str]]:
     """The config and the names of the tensors that an export would have."""
     if checkpoint := stored_form(model, HfOptions()):
-        return checkpoint.config, list(checkpoint.tensors)
+        return checkpoint.config, list(with_one_expert(checkpoint.tensors))
     form, family, keys = fit(model.as_decoder())
     return keys, list(family.namings[0].slots(form.config))
 
 
 def _shapes(model: Model) -> Counter[Shape]:
     """Of the matrices that would be rounded. It is empty if they are unknown, or none can be."""
+    shapes = Counter[Shape]()
     if not isinstance(model, DecoderModel):
-        stored = [each.weight for each in find_linears(model.tensors, None)]
-        return Counter((weight.shape[-2], weight.shape[-1]) for weight in stored)
+        counts = Counter(tensor.shape for tensor in model.tensors.values())
+        for shape in {each.weight.shape for each in find_linears(with_one_expert(model.tensors), None)}:
+            shapes[shape[-2], shape[-1]] += counts[shape] * math.prod(shape[:-2])
+    elif not _is_stored_in_by_out(model):
+        by_layer = [specs for layer, specs in model.config.tensor_groups if layer is not None]
+        groups = {id(specs): specs for specs in by_layer}  # Equal layers share their list.
+        for group, layers in Counter(map(id, by_layer)).items():
+            for spec in groups[group]:
+                if spec.in_layer(0).is_layer_matrix:
+                    shapes[spec.shape[0], spec.shape[1]] += layers
+    return shapes
+
+
+def _is_stored_in_by_out(model: DecoderModel) -> bool:
+    """As GPT-2 is, which --quant refuses."""
     reading = model.checkpoint.reading if model.checkpoint else None
-    slots = reading.slots.values() if reading else ()
-    if any(slot.is_transposed and slot.specs[0].expert is None for slot in slots):
-        return Counter()
-    return Counter((spec.shape[0], spec.shape[1]) for spec in model.config.tensors() if spec.is_layer_matrix)
+    if reading is None or model.checkpoint is None:
+        return False
+    slots = (reading.slots.get(name) for name in with_one_expert(model.checkpoint.tensors))
+    return any(slot and slot.is_transposed and slot.specs[0].expert is None for slot in slots)
