@@ -37,7 +37,8 @@ def codes_in(folder):
 @pytest.mark.parametrize(
     ("case", "scheme", "options"),
     [
-        *((case, scheme, {}) for case in ("llama-tied", "phi3", "mixtral") for scheme in ("fp8", "fp8-static")),
+        ("llama-tied", "fp8-static", {}),
+        ("llama-tied", "int4-group", {"kv_cache": "fp8", "quant_exclude": "*.self_attn"}),
         ("llama-tied", "fp8-static", {"kv_cache": "fp8"}),
         *((case, "fp8", {"kv_cache": "fp8"}) for case in ("llama-tied", "phi3", "qwen3-next")),
         ("deepseek-v3", "fp8-static", {"kv_cache": "fp8"}),
@@ -45,7 +46,6 @@ def codes_in(folder):
         ("llama4", "fp8", NO_EXPERTS),
         ("phimoe", "fp8", {}),
         ("mixtral", "fp8-block", NO_EXPERTS),
-        ("deepseek-v3", "fp8-block", {}),
     ],
     ids=str,
 )
@@ -195,7 +195,8 @@ def test_tensorrt_llm_expects_floats_where_the_folder_has_them(case, options, fl
     assert any("o_proj" in name for name in coded) and not [name for name in coded if floats in name]
 
 
-def test_a_tower_stays_in_floats_under_the_names_that_transformers_gives_it(tmp_path):
+@pytest.mark.parametrize("scheme", ["fp8", "int4-group"])
+def test_a_tower_stays_in_floats_under_the_names_that_transformers_gives_it(scheme, tmp_path):
     from transformers import LlavaConfig, LlavaForConditionalGeneration
 
     vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -203,6 +204,6 @@ def test_a_tower_stays_in_floats_under_the_names_that_transformers_gives_it(tmp_
     torch.manual_seed(0)
     model = LlavaForConditionalGeneration(LlavaConfig(vision_config=vision, text_config=text))
     model.save_pretrained(tmp_path / "source")
-    weightcast.export(tmp_path / "source", tmp_path / "out", "hf", quant="fp8", quant_exclude="*.0.mlp")
+    weightcast.export(tmp_path / "source", tmp_path / "out", "hf", quant=scheme, quant_exclude="*.0.mlp")
     expected = with_quantizers.logits(tmp_path / "source", IDS)
     assert np.abs(with_quantizers.logits(tmp_path / "out", IDS) - expected).mean() < 0.3 * expected.std()

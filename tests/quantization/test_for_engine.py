@@ -1,5 +1,7 @@
 """`export hf --for ENGINE`: what it writes, prints and refuses, and what an export does without it."""
 
+import fnmatch
+import re
 import shutil
 
 import pytest
@@ -145,6 +147,33 @@ def test_transformers_is_not_named_for_experts_in_floats_beside_4_bits(tmp_path)
     options = {"quant": "int4-group", "quant_exclude": "model.layers.0"}
     report = weightcast.export(model_of("mixtral").path, tmp_path, "hf", dry_run=True, **options)
     assert "This folder is for vLLM and SGLang." in report.notes and report.usage[0].startswith("vllm serve")
+
+
+@pytest.mark.parametrize("engine", ["trtllm", "vllm"])
+def test_a_draft_layer_and_a_tower_are_listed_whole(engine, tmp_path):
+    source = shutil.copytree(model_of("deepseek-v3").path, tmp_path / "source")
+
+    def add_draft_layer(tensors):
+        last = {name: tensor for name, tensor in tensors.items() if ".layers.1." in name}
+        tensors.update({name.replace(".layers.1.", ".layers.2."): tensor.clone() for name, tensor in last.items()})
+
+    edit_tensors(source / "model.safetensors", add_draft_layer)
+    options = {"quant": "int4-group", "engine": engine, "quant_exclude": "*.experts"}
+    weightcast.export(source, tmp_path / "drafting", "hf", **options)
+    assert is_ignored(tmp_path / "drafting", "model.layers.2.mtp_block.self_attn.fused_qkv_a_proj")
+    assert not is_ignored(tmp_path / "drafting", "model.layers.1.self_attn.o_proj")
+    tower = {"model.visual.blocks.0.attn.qkv.weight": torch.ones(64, 64)}
+    edit_tensors(source / "model.safetensors", lambda tensors: tensors.update(tower))
+    edit_json(source / "config.json", model_type="new_model")
+    weightcast.export(source, tmp_path / "seeing", "hf", **options)
+    assert is_ignored(tmp_path / "seeing", "visual.blocks.0.attn.qkv_proj")
+
+
+def is_ignored(folder, module):
+    entries = config_of(folder)["quantization_config"]["ignore"]
+    if (folder / "hf_quant_config.json").exists():
+        return any(fnmatch.fnmatchcase(module, entry) for entry in entries)
+    return module in entries or any(re.match(entry[3:], module) for entry in entries if entry.startswith("re:"))
 
 
 PARAMETERS = {
