@@ -10,7 +10,7 @@ from ...canonical.model import DecoderModel, Model
 from ...common.errors import InputError
 from ...families import portable_config
 from ...runtime_formats.plan import OutputFile, Plan
-from ...runtime_formats.quantized.form import MODELOPT_FILE, declared_form
+from ...runtime_formats.quantized.form import FLOATS, MODELOPT_FILE, Form, declared_form
 from ...runtime_formats.text import parse_json
 from ...tensors import dtypes
 from ...tensors.dtypes import BF16, DType
@@ -67,6 +67,8 @@ def plan(model: Model, options: HfOptions, name: str) -> Plan:
     asked, checkpoint, is_kept = _asked_dtype(model, options), stored_form(model, options), keeps(model, options)
     dtype = options.dtype_for(model) if asked is None else asked
     contents = as_stored(model, checkpoint, asked) if checkpoint else respelled(model.as_decoder(), asked, dtype)
+    if options.engine:  # No scheme helps an engine that lacks the model's class.
+        refuse_unloadable(Folder.of(portable_config(contents.config), Form(FLOATS, FLOATS), {}), options.engine)
     is_copied = is_kept and quantized_checkpoint(model) is not None
     if is_copied:
         keep(contents, model, is_as_stored=checkpoint is not None)
@@ -80,7 +82,7 @@ def plan(model: Model, options: HfOptions, name: str) -> Plan:
     folder = Folder.of(config, declared_form(config, _modelopt_file(contents)), contents.tensors)
     if options.engine:
         refuse_unloadable(folder, options.engine)
-    if not is_copied:
+    if options.rounds_to or (options.engine and not is_copied):
         contents.warnings += dtype_warnings(folder, options.engine, dtype)
     # Python reads Infinity, which some configs hold.
     files = {"config.json": (json.dumps(config, indent=2, default=str) + "\n").encode(), **contents.files}

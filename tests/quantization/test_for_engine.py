@@ -65,6 +65,8 @@ def test_a_class_that_tensorrt_llm_lacks_is_refused_and_never_given_its_command(
     command = ("export", "hf", model_of("olmo2").path, tmp_path / "out")
     refused = run(*command, "--for", "trtllm")
     assert refused.code == 2 and "does not list Olmo2ForCausalLM. Use --for vllm" in refused.err
+    granite = run("export", "hf", model_of("granitemoe").path, tmp_path / "out", "--quant", "fp8", "--for", "trtllm")
+    assert "does not list GraniteMoeForCausalLM" in granite.err
     report = weightcast.export(model_of("olmo2").path, tmp_path / "out", "hf", **options_for("nvfp4"))
     assert report.usage[0].startswith("vllm serve")
 
