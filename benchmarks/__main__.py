@@ -32,7 +32,7 @@ AREAS = (
         "calibration_memory",
     ),
     *("scale", "limits", "verify", "digests", "plan", "pipelines"),
-    *("engine", "engine_experts", "engine_depth", "accuracy", "costs"),
+    *("engine", "engine_experts", "engine_depth", "accuracy", "costs", "rounding"),
 )
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)

@@ -32,7 +32,7 @@ EXPORTS = (
     "trtllm --quant int4-group",
     "yalm",
     "yalm --quant int8",
-    "yalm --quant int4",
+    "yalm --quant int4 --rounding nearest",
     "yalm --dtype fp8",
 )
 

@@ -24,9 +24,9 @@ SEQUENCES, LENGTH = 4, 512
 EXPORTS = (
     ("hf", {"quant": "fp8-block"}),
     ("hf", {"quant": "fp8-static", **CALIBRATION}),
-    ("hf", {"quant": "nvfp4", **CALIBRATION}),
+    ("hf", {"quant": "nvfp4", "rounding": "nearest", **CALIBRATION}),
     ("hf", {"quant": "fp8"}),
-    ("trtllm", {"quant": "int4-group"}),
+    ("trtllm", {"quant": "int4-group", "rounding": "nearest"}),
     ("hf", {"quant": "fp8-static", "kv_cache": "fp8", **CALIBRATION}),
     ("yalm", {"quant": "int8"}),
     ("yalm", {"quant": "int4"}),
@@ -48,7 +48,7 @@ def costs(bench: Bench, name: str, pool: Executor) -> None:
     source = weightcast.load(name)
     tokens = source.require_tokenizer(name).encode(PROSE.read_text())
     ids = np.array(tokens[: SEQUENCES * LENGTH]).reshape(SEQUENCES, LENGTH)
-    truths = [_log_probabilities(NumpySession(source, 0, pool), row) for row in ids]
+    truths = [log_probabilities(NumpySession(source, 0, pool), row) for row in ids]
     for target, options in EXPORTS:
         bench.clear()
         out = bench.out / ("model" if target in ("hf", "trtllm") else f"model.{target}")
@@ -58,7 +58,7 @@ def costs(bench: Bench, name: str, pool: Executor) -> None:
         exported, divergence, agreement = weightcast.load(out), 0.0, 0.0
         session = NumpySession(exported, 0, pool, rounding_hooks(exported))
         for row, truth in zip(ids, truths, strict=True):
-            ours = _log_probabilities(session, row)
+            ours = log_probabilities(session, row)
             divergence += float(np.einsum("ij,ij->i", np.exp(truth), truth - ours).mean()) / SEQUENCES
             agreement += float(np.mean(ours.argmax(axis=1) == truth.argmax(axis=1))) / SEQUENCES
         flags = " ".join(f"--{key} {value}" for key, value in options.items() if key not in CALIBRATION)
@@ -67,7 +67,7 @@ def costs(bench: Bench, name: str, pool: Executor) -> None:
     bench.clear()
 
 
-def _log_probabilities(session: NumpySession, ids: np.ndarray) -> np.ndarray:
+def log_probabilities(session: NumpySession, ids: np.ndarray) -> np.ndarray:
     session.reset()
     logits = session.feed(ids.tolist(), all_logits=True)
     logits -= logits.max(axis=1, keepdims=True)

@@ -11,7 +11,7 @@ from .models import llama
 
 PROSE = Path("/usr/share/common-licenses/GPL-3")
 """English that Debian and Ubuntu always have."""
-BY_ROWS = ("trtllm --quant fp8", "trtllm --quant int4-group --tp 2", "hf --quant fp8")
+BY_ROWS = ("trtllm --quant fp8", "trtllm --quant int4-group --rounding nearest --tp 2", "hf --quant fp8")
 
 
 def calibration_flags(tokens: int) -> list[object]:
@@ -28,13 +28,13 @@ def run(bench: Bench) -> None:
 def shared_scales(bench: Bench) -> None:
     source, quantised = llama(bench.folder), bench.folder / f"nvfp4-{os.getpid()}"
     os.environ["XDG_CACHE_HOME"] = str(bench.folder / "cache")
-    nvfp4 = ["--quant", "nvfp4", *calibration_flags(16)]
+    nvfp4 = ["--quant", "nvfp4", "--rounding", "nearest", *calibration_flags(16)]
     try:
         # This also calibrates, so that the timed exports find the ranges in the cache and only round.
         timed([WEIGHTCAST, "export", "hf", source, quantised, *nvfp4])
         rounding = {
             "hf --quant fp8-block": bench.command("hf", source, "--quant", "fp8-block"),
-            "hf --quant nvfp4, calibrated before": bench.command("hf", source, *nvfp4),
+            "hf --quant nvfp4 --rounding nearest, calibrated before": bench.command("hf", source, *nvfp4),
         }
         bench.against_cp(source, rounding, target="1.5x, 256 MB")
         keeping = {

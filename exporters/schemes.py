@@ -113,9 +113,7 @@ class RoundingOptions(Options):
         if self.rounding == "gptq" and not self.calibrate:
             raise InputError("--rounding gptq needs data. Add --calibrate builtin or a file, or use --rounding search.")
         if self.calibrate and not self.uses_data:
-            way_out = "Add --rounding gptq" if self.rounds else "Add a --quant that it serves"
-            if self.rounding:
-                way_out = "Use --rounding gptq"
+            way_out = "Use --rounding gptq" if self.rounds else "Add a --quant of 4 bits"
             raise InputError(f"Nothing in this export uses what --calibrate measures. {way_out}, or leave it out.")
         if self.device and not self.calibrate:
             raise InputError("--device says where --calibrate runs. Add --calibrate builtin, or leave it out.")

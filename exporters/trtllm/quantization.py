@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...canonical.config import Config
-from ...common.coded import Coded
 from ...quantization.grid import FP4, FP8
 from ...quantization.schemes import Scheme
 from ..schemes import UNCALIBRATED_CACHE
@@ -83,12 +82,6 @@ class RankQuantization:
                 yield f"{asked} needs {what} ({size}) to be a multiple of {tile} x {ranks} ranks"
 
     def caveats(self, has_kv_scales: bool) -> Iterator[str]:
-        if self.is_int4_in_groups and not self.is_kept:
-            yield Coded(
-                "int4-not-calibrated",
-                "--quant int4-group is not calibrated: it has AWQ's layout but plain rounding, which loses more "
-                "accuracy than AWQ. `weightcast verify` reports the cost.",
-            )
         if self.kv_cache and not has_kv_scales:
             yield UNCALIBRATED_CACHE
 

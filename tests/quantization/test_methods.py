@@ -49,7 +49,7 @@ def test_the_default_is_the_best_that_the_data_allows(target, source, tmp_path):
         ("yalm --quant int4 --rounding gptq", "needs data", ["yalm --quant int4 --rounding search"]),
         ("yalm --quant int4 --quant-exclude *.mlp", "fixes the type", ["yalm --quant int8"]),
         ("gguf --calibrate TEXT", "Add a --quant", ["gguf --calibrate TEXT --quant q4_0"]),
-        ("hf --quant fp8 --calibrate TEXT", "Add --rounding gptq", ["hf --quant fp8 --calibrate TEXT --rounding gptq"]),
+        ("hf --quant fp8 --calibrate TEXT", "Use --rounding gptq", ["hf --quant fp8 --calibrate TEXT --rounding gptq"]),
         ("hf --quant gptq", "--quant int4-group --calibrate builtin", []),
     ],
 )
@@ -92,8 +92,9 @@ def test_each_method_beats_nearest_on_smollm2(tmp_path):
     with ThreadPoolExecutor(2) as pool:
         truth = NumpySession(model, 0, pool).feed(ids, all_logits=True)
         for options in ({"rounding": "nearest"}, {}, {"calibrate": "builtin", "calibrate_tokens": 1024}):
-            weightcast.export(model, tmp_path / "m", "hf", quant="int4-group", **options)
-            logits = NumpySession(weightcast.load(tmp_path / "m"), 0, pool).feed(ids, all_logits=True)
+            out = tmp_path / str(len(found))
+            weightcast.export(model, out, "hf", quant="int4-group", **options)
+            logits = NumpySession(weightcast.load(out), 0, pool).feed(ids, all_logits=True)
             found.append(distance(logits, truth).kl_divergence)
     plain, searched, calibrated = found
     print(found)

@@ -152,7 +152,7 @@ def test_rows_are_16_bit_by_default_and_say_where_they_do_not_run(tmp_path):
 @pytest.mark.parametrize("scheme", ["fp8", "fp8-block", "fp8-static", "nvfp4"])
 def test_verify_finds_a_code_that_is_two_steps_off(scheme, tmp_path):
     source, name = tiny(dtype="bfloat16", **BLOCKS).path, "model.layers.1.mlp.down_proj.weight"
-    weightcast.export(source, tmp_path, "hf", **options_for(scheme))
+    weightcast.export(source, tmp_path, "hf", rounding="nearest", **options_for(scheme))
     (tmp_path / "weightcast.json").unlink()
     edit_tensors(tmp_path / "model.safetensors", lambda tensors: tensors[name].view(torch.uint8)[7, 9].bitwise_xor_(2))
     with pytest.raises(weightcast.VerificationError, match=r"layers\.1\.mlp\.down_proj"):
@@ -171,8 +171,8 @@ def test_verify_rounds_activations_with_the_stored_scales(tmp_path):
 @pytest.mark.parametrize(
     ("case", "flags", "reason"),
     [
-        ("llama", "--quant nvfp4", "--calibrate FILE"),
-        ("llama", "--quant fp8-static", "--calibrate FILE"),
+        ("llama", "--quant nvfp4", "Add --calibrate"),
+        ("llama", "--quant fp8-static", "Add --calibrate"),
         ("llama", "--quant gptq", "--quant keep"),
         ("llama", "--quant int8", "fp8-block"),
         ("llama", "--quant fp8 --quant-exclude nothing", "matches none"),

@@ -39,7 +39,7 @@ BLOCK_SIZE = "--set quantization_config.weight_block_size="
     [
         (plain(), "hf --quant nvfp4", "Add --calibrate", "hf --quant nvfp4 --calibrate FILE"),
         (plain("qwen3"), "trtllm --quant nvfp4", "export hf --quant fp8", "hf --quant fp8"),
-        (plain(), "hf --calibrate FILE", "--quant fp8-static", "hf --calibrate FILE --quant fp8-static"),
+        (plain(), "hf --calibrate FILE", "a --quant of 4 bits", "hf --calibrate FILE --quant nvfp4"),
         (plain(), "hf --kv-cache fp8", "Use --quant fp8", "hf --kv-cache fp8 --quant fp8"),
         (plain("gpt2"), "hf --quant fp8", "Leave --quant out", "hf"),
         (plain("gpt-oss", intermediate_size=96), "hf --quant fp8", "--quant mxfp4", "hf --quant mxfp4"),

@@ -59,7 +59,7 @@ def test_fp8(tmp_path):
 
 
 def test_int4_group(tmp_path):
-    for ours, theirs in both("llama-int4-tp2", tmp_path, quant="int4-group"):
+    for ours, theirs in both("llama-int4-tp2", tmp_path, quant="int4-group", rounding="nearest"):
         # It declares the factors on the inputs, but omits them.
         factors = [ours.pop(key) for key in list(ours) if key.endswith("prequant_scaling_factor")]
         assert len(factors) == 5 and all((factor == 1).all() for factor in factors)

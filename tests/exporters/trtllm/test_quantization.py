@@ -52,16 +52,16 @@ def test_fp8_scales_follow_their_rows(tp, pp, tmp_path):
 def test_int4_scales_follow_their_rows_and_columns(case, tp, group, tmp_path):
     sizes = SIZES | {"head_dim": 32, "num_key_value_heads": 4} if case == "phi3" else SIZES
     model = tiny(case, dtype="float16", **sizes)
-    report = weightcast.export(model.path, tmp_path, "trtllm", tp=tp, quant="int4-group")
+    report = weightcast.export(model.path, tmp_path, "trtllm", tp=tp, quant="int4-group", rounding="nearest")
     expected = rounded_logits(model, lambda weight: to_int4(weight, group))
     np.testing.assert_allclose(trtllm.logits(tmp_path, IDS), expected, atol=2e-4)
-    assert "not calibrated" in report.warnings[0]
+    assert not report.warnings
 
 
 @pytest.mark.parametrize("options", [{"tp": 2}, {"tp": 2, "moe_ep": 2}], ids=str)
 def test_int4_for_experts(options, tmp_path):
     model = tiny("mixtral", dtype="float16", **SIZES)
-    weightcast.export(model.path, tmp_path, "trtllm", quant="int4-group", verify=True, **options)
+    weightcast.export(model.path, tmp_path, "trtllm", quant="int4-group", rounding="nearest", verify=True, **options)
     expected = rounded_logits(model, lambda weight: to_int4(weight, 128))
     np.testing.assert_allclose(trtllm.logits(tmp_path, IDS), expected, atol=2e-4)
 
@@ -102,7 +102,7 @@ def test_misaligned_splits_name_the_tp_values_that_work(tmp_path):
         ("llama", "--quant int4-group", "No --tp value works"),
         ("llama", "--quant fp8 --dtype fp32", "--dtype fp16 or bf16"),
         ("llama", "--quant int4_awq", "--quant keep"),
-        ("llama", "--quant nvfp4", "--calibrate FILE"),
+        ("llama", "--quant nvfp4", "Add --calibrate"),
         ("llama", "--kv-cache int8", "must be fp8"),
         ("llama", "--quant int3", "fp8, fp8-static, nvfp4, int4-group, int8-wo, int4-wo"),
         ("qwen3", "--quant fp8", "in Qwen3ForCausalLM"),

@@ -1,0 +1,63 @@
+"""What each method of rounding costs four real models in KL divergence, on held-out text with activations in floats."""
+
+from __future__ import annotations
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+import weightcast
+from weightcast.calibration.sample import HELD_OUT
+from weightcast.engines.forward import NumpySession
+
+from .costs import GRANITE, log_probabilities
+from .harness import Bench, size_of
+from .models import SMOLLM2, cached
+
+MODELS = (SMOLLM2, "HuggingFaceTB/SmolLM2-360M-Instruct", GRANITE, "EleutherAI/pythia-70m")
+METHODS = {
+    "nearest": {"rounding": "nearest"},
+    "search": {},
+    "gptq": {"calibrate": "builtin", "calibrate_tokens": 10240},
+}
+GOALS = {(GRANITE, "int4-group", "gptq"): "0.25x", (GRANITE, "nvfp4-wo", "gptq"): "0.38x"}
+SEQUENCES, LENGTH = 4, 384
+
+
+def run(bench: Bench) -> None:
+    os.environ["XDG_CACHE_HOME"] = str(bench.folder / "cache")
+    for model in MODELS:
+        for quant in ("int4-group", "nvfp4-wo"):
+            found = {method: exported(bench, model, "hf", quant, method)["kl_divergence"] for method in METHODS}
+            for method, divergence in found.items():
+                goal, ratio = GOALS.get((model, quant, method), ""), divergence / found["nearest"]
+                bench.report(f"{model}, {quant}, {method}", goal, kl_divergence=divergence, times_nearest=ratio)
+
+
+def exported(bench: Bench, model: str, target: str, quant: str, method: str) -> dict[str, float]:
+    bench.clear()
+    weightcast.export(model, bench.output(target), target, quant=quant, **METHODS[method])
+    return {"kl_divergence": divergence(bench, model, bench.output(target)), "megabytes": size_of(bench.out) / 1e6}
+
+
+def divergence(bench: Bench, model: str, export: Path) -> float:
+    """From the source, over stretches that are spread evenly through the held-out text."""
+    source = weightcast.load(model)
+    tokens = source.require_tokenizer(model).encode(HELD_OUT.read_text(encoding="utf-8"))
+    starts = np.linspace(0, len(tokens) - LENGTH, SEQUENCES).astype(int)
+    sequences = [np.array(tokens[start : start + LENGTH]) for start in starts]
+    with ThreadPoolExecutor(os.cpu_count()) as pool, threadpool_limits(1, "blas"):
+
+        def save_truths(folder: Path) -> None:
+            for index, ids in enumerate(sequences):
+                np.save(folder / f"{index}.npy", log_probabilities(NumpySession(source, 0, pool), ids))
+
+        truths = cached(bench.folder / f"held-out-{Path(model).name}", save_truths)
+        session, total = NumpySession(weightcast.load(export), 0, pool), 0.0
+        for index, ids in enumerate(sequences):
+            truth = np.load(truths / f"{index}.npy")
+            total += float(np.einsum("ij,ij->i", np.exp(truth), truth - log_probabilities(session, ids)).mean())
+    return total / SEQUENCES
