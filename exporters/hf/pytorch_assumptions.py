@@ -19,6 +19,7 @@ _UNSCALED = {"rope_scaling": None}
 ASSUMED: dict[str, dict[str, Any]] = {
     **{f"{name}ForCausalLM": _SILU for name in ("Llama", "Mistral", "Mixtral", "Phi3", "Qwen2")},
     "DeepseekV3ForCausalLM": {**_NORMALISED, "attention_bias": False, "rope_interleave": True},
+    "DeepseekV32ForCausalLM": {**_NORMALISED, "attention_bias": False},
     "Gemma3ForCausalLM": {"attention_bias": False, "final_logit_softcapping": None},
     "Glm4MoeForCausalLM": {**_NORMALISED, **_UNSCALED},
     "GptOssForCausalLM": {"swiglu_limit": 7.0},
@@ -41,6 +42,8 @@ def broken_assumption(name: str, config: Mapping[str, Any]) -> str | None:
     for key, assumed in ASSUMED.get(name, {}).items():
         if config.get(key) not in (None, assumed):
             return f"computes {name} as if {key} were {json.dumps(assumed)}, but it is {json.dumps(config[key])}."
+    if name == "MiniMaxM2ForCausalLM" and not config.get("auto_map"):
+        return f"reads the config of {name} only with MiniMax's own code, and this one has no auto_map."
     text = config.get("text_config")
     if name == "Mistral3ForConditionalGeneration" and isinstance(text, Mapping):
         text_type = text.get("model_type", "mistral")

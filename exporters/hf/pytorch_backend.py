@@ -25,7 +25,7 @@ LISTED = frozenset(
     }
 )
 """The classes that generate text, from the two tables of its supported-models.md."""
-_UNLISTED = (
+UNLISTED = (
     *(f"{name}ForCausalLM" for name in ("HunYuanDenseV1", "HunYuanMoEV1", "MistralLarge3", "Qwen2Moe", "SeedOss")),
     *("Starcoder2ForCausalLM", "BertForSequenceClassification", "Qwen2ForProcessRewardModel", "Qwen2ForRewardModel"),
 )
@@ -51,7 +51,7 @@ def language_model_keys(config: Mapping[str, Any]) -> Fields:
 def class_refusal(config: Mapping[str, Any]) -> str | None:
     """Why the backend would not compute a folder with this config, whatever its weights are. None if it would."""
     backend = f"The PyTorch backend of TensorRT-LLM {ENGINES['trtllm'].release}"
-    if (name := class_of(config)) not in (*LISTED, *_UNLISTED):
+    if (name := class_of(config)) not in (*LISTED, *UNLISTED):
         return f"{backend} does not list {name or 'its class'}."
     with suppress(InputError):  # A config that is only copied may be of any form.
         if "full_attention" in language_model_keys(config).section("rope_parameters"):

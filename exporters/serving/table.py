@@ -183,6 +183,7 @@ LIMITS = (
     # TensorRT-LLM
     Limit(["trtllm"], ["fp8-block"], ["fused"], "reads Phi-3's fused matrices without their scales", misreads=True),
     Limit(["trtllm"], ["fp8", "int4-group"], ["fused"], "cuts the scales of Phi-3's fused matrices wrongly"),
+    Limit(["trtllm"], _ROUNDED, ["latent"], floats=[".indexer.wk"]),  # It joins kv_a_proj_with_mqa there.
     Limit(["trtllm"], _but("fp8-block"), ["latent"], floats=[".kv_b_proj", ".kv_a_proj_with_mqa"]),
     Limit(["trtllm"], ["fp8", "int4-group"], ["recurrent"], floats=[".in_proj", ".in_proj_qkvz"]),
     _of_experts(["trtllm"], ["fp8"], [*_AS_MODULES, "llama4"], "has no layer for experts with a scale for each row"),
@@ -206,7 +207,15 @@ LIMITS = (
 _MODULES = ("dense", "fused", "latent", "recurrent", *_AS_MODULES)
 
 RUN: dict[str, dict[str, Sequence[str]]] = {
-    "trtllm": {},
+    "trtllm": {
+        FLOATS: (*_MODULES, "llama4", "gpt-oss"),
+        "fp8": ("dense", "latent", "recurrent"),
+        "fp8-block": ("dense", "latent", "recurrent", "experts"),
+        "fp8-static": (*_MODULES, "llama4"),
+        "nvfp4": (*_MODULES, "llama4"),
+        "mxfp4": ["gpt-oss"],
+        "int4-group": ("dense", "latent", "recurrent"),
+    },
     "vllm": {},
     "transformers": {
         FLOATS: list(KINDS),
@@ -218,7 +227,12 @@ RUN: dict[str, dict[str, Sequence[str]]] = {
         "mxfp4": (*_MODULES, "llama4", "gpt-oss"),
         "int4-group": (*_MODULES, "llama4"),
     },
-    "trtllm-build": {},
+    "trtllm-build": {
+        **dict.fromkeys((FLOATS, "int4-group", "int8-wo"), ("dense", "fused", "experts", "stacks", "other-stacks")),
+        **dict.fromkeys(("fp8", "nvfp4"), ("dense", "fused")),
+        "fp8-static": ("dense", "fused", "experts"),
+        "int4-wo": ("dense", "experts"),
+    },
     "llama.cpp": {FLOATS: [kind for kind in KINDS if kind != "ungated"]},
     "ollama": {FLOATS: [kind for kind in KINDS if kind not in ("ungated", "llama4")]},
 }

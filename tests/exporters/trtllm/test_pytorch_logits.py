@@ -10,22 +10,22 @@ import pytest
 
 import weightcast
 from oracles import quantizers, trtllm_source
-from support.models import IDS, ORIGINAL, VARIANTS
+from support.models import IDS, ORIGINAL, VARIANTS, tiny
 from support.pytorch_backend import CLASSES, Expected, errors, in_blocks, servable
 from support.quantized import config_of, options_for, tensors_in
 from support.trtllm import windows_of
 from weightcast.exporters.hf.pytorch_assumptions import ASSUMED
-from weightcast.exporters.hf.pytorch_backend import class_refusal
+from weightcast.exporters.hf.pytorch_backend import LISTED, UNLISTED
 from weightcast.exporters.hf.quant.kinds import kinds_of
 from weightcast.exporters.serving.cells import cell, column
 from weightcast.quantization.schemes import offered_by
 from weightcast.runtime_formats.quantized.form import FLOATS
 
 pytestmark = trtllm_source.needs_source()
-KNOWN = [case for case, name in CLASSES.items() if not class_refusal({"architectures": [name]})]
+KNOWN = [case for case, name in CLASSES.items() if name in (*LISTED, *UNLISTED)]
 CASES = [case for case in KNOWN if case != "ministral3+vision"]
 QUANTISED = [case for case in CASES if case not in VARIANTS or case in ("llama-tied", "llama-biases")]
-ONLY_IN_BF16 = ("Exaone4ForCausalLM", "Starcoder2ForCausalLM")
+ONLY_IN_BF16 = [f"{name}ForCausalLM" for name in ("DeepseekV32", "Exaone4", "MiniMaxM2", "Starcoder2")]
 OTHER_VALUES = {
     "hidden_act": "gelu",
     "rope_scaling": ORIGINAL | {"rope_type": "yarn", "factor": 8.0},
@@ -145,3 +145,7 @@ def test_windows_that_it_would_misplace_are_refused(case, windows, tmp_path):
 
 def test_a_language_model_that_its_transformers_lacks_is_refused(tmp_path):
     assert_refused_with_cause(servable("ministral3+vision"), "ministral3", tmp_path)
+
+
+def test_a_folder_without_the_config_class_that_its_transformers_lacks_is_refused(tmp_path):
+    assert_refused_with_cause(tiny("minimax-m2"), "auto_map", tmp_path)

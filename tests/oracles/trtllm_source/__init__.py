@@ -72,7 +72,8 @@ def _worker():
     worker = subprocess.Popen(
         [environment / "bin/python", "-X", bytecode, "-m", f"{__name__}.worker", source],
         env=os.environ
-        | {"PYTHONPATH": str(_TESTS), "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "TQDM_DISABLE": "1"},
+        | {"PYTHONPATH": str(_TESTS), "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "TQDM_DISABLE": "1"}
+        | {"HF_MODULES_CACHE": str(environment / "model-code")},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
     )

@@ -66,7 +66,7 @@ def _declared(folder):
 
 
 def _built(loader, folder, mapping):
-    config = loader.load_config(checkpoint_dir=folder, mapping=mapping, moe_backend=_EXPERTS)
+    config = loader.load_config(checkpoint_dir=folder, trust_remote_code=True, mapping=mapping, moe_backend=_EXPERTS)
     return config, AutoModelForCausalLM.from_config(config)
 
 
@@ -110,6 +110,7 @@ class _Prompt(SimpleNamespace):
     def __init__(self, length, windows):
         state, lengths = torch.zeros(1), torch.tensor([length], dtype=torch.int32)
         cache = SimpleNamespace(
+            quant_block_size=128,
             get_state_indices=lambda: torch.tensor([0]),
             get_conv_states=lambda layer: state,
             get_ssm_states=lambda layer: state,

@@ -9,9 +9,9 @@ from unittest import mock
 
 import torch
 
-from . import attention, collectives, experts, products, recurrences
+from . import attention, collectives, experts, indexer, products, recurrences
 
-_MODULES = (attention, collectives, experts, products, recurrences)
+_MODULES = (attention, collectives, experts, indexer, products, recurrences)
 
 
 @contextmanager

@@ -37,6 +37,15 @@ def _latent_heads(settings, q, k, v, latent_cache):
     return q, k, _heads(v, settings.v_head_dim)
 
 
+def _absorbed_heads(settings, q, q_rotary, latent_cache):
+    """The queries have been taken into the latent's space, and come without their rotary part."""
+    table, rank = _rotary_table(settings, len(q)), settings.kv_lora_rank
+    q, k = _heads(q, settings.head_size), _heads(latent_cache, settings.head_size)
+    q[..., rank:] = rotate(q_rotary.float().transpose(0, 1), table, neighbours=True)
+    k[..., rank:] = rotate(k[..., rank:], table, neighbours=True)
+    return q, k, k[..., :rank]
+
+
 def _visible(backend, metadata, length, window):
     """[query, key]. The cache manager holds no more of a layer than the server's window for it."""
     positions = torch.arange(length)
@@ -50,16 +59,20 @@ def _visible(backend, metadata, length, window):
 
 
 def _attend(backend, q, k, v, metadata, output=None, **options):
-    dtype, settings = q.dtype, backend.wrapper
-    if settings.is_mla_enable:
-        q, k, v = _latent_heads(settings, q, k, v, options["latent_cache"])
-    else:
+    dtype, length, settings = q.dtype, len(q), backend.wrapper
+    if not settings.is_mla_enable:
         q, k, v = _plain_heads(settings, q)
+    elif k is None:
+        q, k, v = _absorbed_heads(settings, q, options["q_pe"], options["latent_cache"])
+    else:
+        q, k, v = _latent_heads(settings, q, k, v, options["latent_cache"])
     backend.cached = k, v
     k, v = (x.repeat_interleave(len(q) // len(x), 0) for x in (k, v))
-    scores = q @ k.mT / (settings.q_scaling * math.sqrt(settings.head_size))
-    length = q.shape[1]
-    scores = scores.masked_fill(~_visible(backend, metadata, length, options.get("attention_window_size")), -math.inf)
+    size = settings.qk_nope_head_dim + settings.qk_rope_head_dim if settings.is_mla_enable else settings.head_size
+    visible = _visible(backend, metadata, length, options.get("attention_window_size"))
+    if (picked := options.get("topk_indices")) is not None:
+        visible &= torch.zeros_like(visible).scatter(1, picked, True)
+    scores = (q @ k.mT / (settings.q_scaling * math.sqrt(size))).masked_fill(~visible, -math.inf)
     if (sinks := options.get("attention_sinks")) is not None:
         scores = torch.cat([scores, sinks[:, None, None].expand(-1, length, 1)], -1)
     result = (scores.softmax(-1)[..., :length] @ v).transpose(0, 1).flatten(1).to(dtype)
@@ -79,9 +92,16 @@ def _fused_qk_norm_rope(qkv, q_heads, k_heads, v_heads, size, dims, eps, q_weigh
         heads.copy_(rotate(values, table, neighbours=not is_neox))
 
 
+def _rope_in_place(positions, q, k, head_size, cos_sin, is_neox):
+    table = cos_sin[positions].unflatten(-1, (2, -1)).mT
+    for x in (q, k):
+        heads = x.view(len(x), -1, head_size).transpose(0, 1)
+        heads.copy_(rotate(heads.float(), table, neighbours=not is_neox))
+
+
 OPERATORS = {"fused_qk_norm_rope": _fused_qk_norm_rope}
 REPLACED = {
     "attention_backend.utils.IS_FLASHINFER_AVAILABLE": False,  # Gemma 3 with vision would ask for that backend.
     "attention_backend.trtllm.TrtllmAttention.forward": _attend,
-    "modules.rotary_embedding.IS_FLASHINFER_AVAILABLE": False,  # It has rope in PyTorch too.
+    "custom_ops.flashinfer_apply_rope_with_cos_sin_cache_inplace": _rope_in_place,
 }
