@@ -16,7 +16,7 @@ from ...tensors.dtypes import F16, F32, U8, Array, DType
 from ...tensors.tensor import Tensor
 from ..grid import Codes, Grid
 from ..quantized_tensor import QuantizedTensor, from_fields, read_rows
-from .groups import Found, GroupSearch, Offset
+from .groups import Found, GroupSearch
 from .number_sets import FINE, of_codes, of_dtype
 from .strips import Strips
 from .trials import by_range
@@ -86,12 +86,12 @@ class Encoder:
 
     def encode(self, found: Found, units: Array) -> Fields:
         """`found` has a row for each row of weights."""
-        grid, search = self.grid, by_range(self.grid)
+        grid = self.grid
         fields = {"codes": _codes_of(found.levels[:, : self.matrix.columns], grid.codes)}
         parts = {"scales": (grid.scales, found.scale_codes, units[0])} if grid.rows == 1 else {}
-        if search.offset == Offset.MINIMUM:
+        if grid.minimums is not None:
             parts["minimums"] = grid.minimums, found.offset_codes, units[1]
-        if search.offset == Offset.ZERO_POINT:
+        if grid.zeros is not None:
             parts["zeros"] = grid.zeros, found.offset_codes, units[1]
         for name, (kind, codes, unit) in parts.items():
             if isinstance(kind, Grid):
@@ -100,7 +100,7 @@ class Encoder:
                     fields[f"{name}.scales"] = _cast(unit[:, :: kind.columns], kind.scales)
                 continue
             if name != "zeros":
-                self._require_below(codes, search.scales.high)
+                self._require_below(codes, by_range(grid).scales.high)
             fields[name] = _cast(codes, kind)
         return fields
 
@@ -119,10 +119,10 @@ class Encoder:
     def _in_runs(self, round: Callable[[Array, range], Fields], weights: Array, top: int, wanted: str) -> Fields:
         """A run ends at a multiple of `run_rows`, or with a matrix of a stack."""
         bottom = top + len(weights)
-        ends = {
-            end for step in (self.run_rows, self.matrix.shape[-2]) for end in range(top + -top % step, bottom, step)
-        }
-        runs = itertools.pairwise(sorted({top, *ends, bottom}))
+        ends = {top, bottom}
+        for step in (self.run_rows, self.matrix.shape[-2]):
+            ends.update(range(top + -top % step, bottom, step))
+        runs = itertools.pairwise(sorted(ends))
         pieces = [round(weights[start - top : stop - top], range(start, stop)) for start, stop in runs]
         return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
 

@@ -19,6 +19,7 @@ import numpy as np
 
 from ...tensors.arrays import beside, namespace, take_columns, to_numpy
 from ...tensors.dtypes import F32, Array
+from ...tensors.tensor import Tensor
 from ..grid import Grid
 from ..quantized_tensor import read_rows
 from .encoder import Encoder, Fields
@@ -43,8 +44,8 @@ _PLENTY_OF_TOKENS = 512
 
 
 class _Group(NamedTuple):
-    index: int
-    """Its place among a row's scales."""
+    place: int
+    """Among a row's scales."""
     columns: slice
     """In the order of rounding."""
     importance: Array
@@ -106,12 +107,11 @@ def factor(hessian: Array, tokens: int, grid: Grid) -> Factored:
     hessian *= trust
     places = beside(hessian, np.arange(len(order)))
     hessian[places, places] = beside(hessian, diagonal[order])
-    panels = list(_panels(groups))
-    for columns, _ in reversed(panels):
+    cuts = list(_panels(groups))
+    for columns, _ in reversed(cuts):
         _eliminate(hessian, columns)
-    return Factored(
-        tokens, diagonal, order, hessian, [_panel_of(hessian, columns, members) for columns, members in panels]
-    )
+    panels = [_panel_of(hessian, columns, members) for columns, members in cuts]
+    return Factored(tokens, diagonal, order, hessian, panels)
 
 
 def _in_order(importance: Array, size: int) -> list[tuple[int, Array]]:
@@ -185,24 +185,24 @@ def round_rows(encoder: Encoder, rows: range, factored: Factored) -> Fields:
     if grid.is_per_row or grid.rows != 1:
         search = with_given_scales(search)
     del groups
-    prior = np.ones((1, weights.shape[1]), F32)
-    if factored.tokens < _PLENTY_OF_TOKENS:
-        share = _PRIOR_TOKENS / (_PRIOR_TOKENS + factored.tokens)
-        prior += share * (guessed_importance(encoder.matrix, rows)[:, factored.order] - 1)
-    in_order = beside(factored.shares, take_columns(weights, factored.order))
-    levels, scale_codes, offset_codes = _sweep(
-        search, in_order, beside(in_order, units), beside(in_order, prior), factored
-    )
+    prior = _prior(encoder.matrix, rows, factored.tokens)
+    in_order = take_columns(weights, factored.order), take_columns(prior, factored.order)
+    arrays = (beside(factored.shares, each) for each in (*in_order, units))
+    levels, scale_codes, offset_codes = _sweep(search, factored, *arrays)
     if grid.is_per_row:
         scale_codes = units[0]
     return encoder.encode(Found(take_columns(levels, np.argsort(factored.order)), scale_codes, offset_codes), units)
 
 
-def _sweep(search: GroupSearch, weights: Array, units: Array, prior: Array, factored: Factored) -> Found:
-    """Round group after group. `weights` are in the order of rounding, and each turns into its error.
+def _prior(matrix: Tensor, rows: range, tokens: int) -> Array:
+    """A factor for each column's importance. With few tokens, it brings in what a search without data guesses."""
+    if tokens >= _PLENTY_OF_TOKENS:
+        return np.ones((1, matrix.columns), F32)
+    return 1 + (guessed_importance(matrix, rows) - 1) * (_PRIOR_TOKENS / (_PRIOR_TOKENS + tokens))
 
-    `prior` multiplies the importance of each column.
-    """
+
+def _sweep(search: GroupSearch, factored: Factored, weights: Array, prior: Array, units: Array) -> Found:
+    """Round group after group. `weights` are in the order of rounding, and each turns into its error."""
     xp = namespace(weights)
     levels = xp.empty_like(weights)
     codes = xp.empty_like(units)
@@ -211,9 +211,8 @@ def _sweep(search: GroupSearch, weights: Array, units: Array, prior: Array, fact
         targets = weights[:, columns] + weights[:, :start] @ factored.shares[columns, :start].T
         for index, own, importance, feedback in groups:
             earlier = slice(start, own.start)
-            target = (
-                targets[:, own.start - start : own.stop - start] + weights[:, earlier] @ factored.shares[own, earlier].T
-            )
+            target = weights[:, earlier] @ factored.shares[own, earlier].T
+            target += targets[:, own.start - start : own.stop - start]
             found = search(target, importance * prior[:, own], units[:, :, index], feedback)
             weights[:, own] -= search.values(found, units[:, :, index])
             levels[:, own] = found.levels

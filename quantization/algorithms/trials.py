@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from ...tensors.dtypes import BF16, E8M0, F32, FLOATS, DType
-from ..grid import FP4, Grid
+from ..grid import FP4, INT8, Grid
 from ..schemes import YALM_INT4
 from .groups import GroupSearch, Offset
 from .number_sets import ONE, Numbers, of_codes, of_dtype
@@ -25,6 +25,8 @@ _QUARTER_STEPS = Numbers(0, 0.25, 0, 15.25)
 def by_range(grid: Grid) -> GroupSearch:
     """One trial, whose scale just covers the group's range."""
     codes = of_codes(grid.codes)
+    if grid.codes == INT8:  # Some kernels negate such codes, which -128 does not survive.
+        codes = codes._replace(low=-127)
     plain = GroupSearch(codes, _scales(grid), ((codes.low, codes.high),), is_signed=grid.signed_scales)
     if grid.codes.levels and grid.codes != FP4:
         return replace(plain, table=tuple(grid.codes.levels.numpy(F32).tolist()))

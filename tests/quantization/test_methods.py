@@ -84,7 +84,7 @@ def test_an_export_from_before_the_flag_counts_as_nearest(source, tmp_path):
 
 
 def test_each_method_beats_nearest_on_smollm2(tmp_path):
-    """It measures 0.00, 0.00 and 0.00."""
+    """The KL divergences measure 0.36, 0.25 and 0.12."""
     calibration_file()
     model = weightcast.load("HuggingFaceTB/SmolLM2-135M-Instruct")
     ids = model.tokenizer.encode(HELD_OUT.read_text(encoding="utf-8"))[:256]
@@ -97,6 +97,5 @@ def test_each_method_beats_nearest_on_smollm2(tmp_path):
             logits = NumpySession(weightcast.load(out), 0, pool).feed(ids, all_logits=True)
             found.append(distance(logits, truth).kl_divergence)
     plain, searched, calibrated = found
-    print(found)
     assert searched < 0.85 * plain
     assert calibrated < 0.7 * searched

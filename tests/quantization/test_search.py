@@ -216,6 +216,11 @@ def test_without_data_a_column_of_small_weights_is_taken_for_a_large_input():
     assert guessed.sum() < 1.2 * plain.sum()
 
 
+def test_codes_of_8_bits_can_be_negated():
+    for found in search(from_array(weights()), GRIDS["Q8_0"]), by_gptq(weights(), GRIDS["int8"], inputs(1)):
+        assert found.codes.numpy().min() == -127
+
+
 def test_fp32_scales_of_4_bits_are_exact_in_16():
     scales = search(from_array(weights()), GRIDS["int4-group"]).scales.numpy()
     assert (scales < 0).any()
