@@ -18,8 +18,8 @@ class Export:
     """What the consumer will round, beyond the stored values. Each is reported as not checked."""
     why_values_differ: str | None = None
     """Set if the values differ from the source's by design, so that they cannot be compared."""
-    has_refitted_scales: bool = False
-    """Set if llama-quantize had an importance matrix. It then fits the scales of Q4_0 to Q5_1 to their codes."""
+    had_imatrix: bool = False
+    """Whether it says that llama-quantize had an importance matrix."""
     manifest: Manifest | None = None
     rounding: str | None = None
     """The method that the user says chose its codes."""

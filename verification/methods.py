@@ -11,7 +11,7 @@ from ..quantization.packing.ggml import BY_GRID
 from ..quantization.statistics import HEAD
 from ..runtime_formats.checks import AGAIN
 from .export import Export
-from .rounding_rules import GPTQ, NEAREST, REFITTED, RULES, SEARCH, Rule
+from .rounding_rules import GPTQ, NEAREST, REFITTED, RULES, SEARCH, WEIGHTED, Rule
 
 
 def stated_method(export: Export) -> str | None:
@@ -29,8 +29,10 @@ def rule_for(export: Export, name: str, grid: Grid) -> Rule:
         return GPTQ
     if method == "nearest" or (method is None and grid.codes.bits >= 8):
         return NEAREST
+    if not export.had_imatrix:
+        return SEARCH
     is_old_type = grid in BY_GRID and grid.codes.is_integer and not isinstance(grid.scales, Grid)
-    return REFITTED if export.has_refitted_scales and is_old_type else SEARCH
+    return REFITTED if is_old_type else WEIGHTED
 
 
 def gptq_checksums(export: Export) -> Mapping[str, str]:

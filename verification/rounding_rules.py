@@ -21,8 +21,8 @@ from ..tensors.measured import peak_of
 from ..tensors.tensor import Tensor
 
 TIMES_NEAREST = 2.5
-"""A sound row has up to 1.7 times the root mean square error of nearest rounding after a search, and a sound matrix
-2.0 times after GPTQ. A zero point that is off by one gives 3.6."""
+"""Of the root mean square error. A sound matrix has up to 1.1 times that of nearest rounding after a search, and 2.0
+times after GPTQ. A zero point that is off by one gives 3.6."""
 _QUANTIZING_SLACK = 2.0**-9
 """Other tools divide by the scale in 16 bits."""
 _FINEST = 2.0**-27
@@ -46,8 +46,10 @@ class Rule:
 NEAREST = Rule("rounding", steps=0.5)
 SEARCH = Rule("a search for scales", steps=0.6, clipped_share=0.8)
 """It chooses scales and offsets freely, and then the nearest codes. Some tools round the scale after that."""
-REFITTED = replace(SEARCH, steps=None)
-"""A search that fits the scale to the codes, and does not choose them again."""
+WEIGHTED = replace(SEARCH, clipped_share=1)
+"""llama-quantize's with an importance matrix, which may give up a whole group for one column."""
+REFITTED = replace(WEIGHTED, steps=None)
+"""The same for Q4_0 to Q5_1, where it fits the scale to the codes and does not choose them again."""
 GPTQ = Rule("GPTQ", steps=None, row_times_nearest=16)
 """Each weight makes up for others, so that a sound row has up to 8 times the error."""
 RULES = {"nearest": NEAREST, "search": SEARCH, "gptq": GPTQ}

@@ -37,21 +37,32 @@ def prompt_for(model: DecoderModel, context: int) -> Prompt:
     rows, length = model.config.vocab_size, min(TOKENS, context)
     ids: list[int] = []
     with suppress(InputError):  # Step 5 reports a tokenizer that does not work.
-        ids = [id for id in _prose(model.tokenizer) if id < rows] if model.tokenizer else []
+        ids = [id for id in _prose(model, model.tokenizer) if id < rows] if model.tokenizer else []
     ids = ids or np.random.default_rng(0).integers(rows, size=length).tolist()
     far = min(FAR_TOKENS, length)
     positions = [*range(length - far), *range(context - far, context)]
     return Prompt(list(itertools.islice(itertools.cycle(ids), length)), positions)
 
 
-def _prose(tokenizer: Tokenizer) -> list[int]:
-    return tokenizer.for_texts([PROSE]).encode(PROSE)
+def texts_for(tokenizer: Tokenizer, rows: int | None = None) -> list[str]:
+    special = [id for id in tokenizer.special_ids[:32] if rows is None or id < rows]
+    return [*TEXTS, "a".join(tokenizer.spellings[id] or "" for id in special)]
+
+
+def lean_tokenizer(source: Model, tokenizer: Tokenizer) -> Tokenizer:
+    """The source's, cut down to the texts of every step, so that it is cut down only once."""
+    rows = source.config.vocab_size if isinstance(source, DecoderModel) else None
+    return tokenizer.for_texts([*texts_for(tokenizer), *texts_for(tokenizer, rows)])
+
+
+def _prose(model: Model, tokenizer: Tokenizer) -> list[int]:
+    return lean_tokenizer(model, tokenizer).encode(PROSE)
 
 
 def plain_prompt(model: Model) -> Prompt:
     """For a model whose vocabulary and context are not known: a few low ids, from the first position on."""
     ids: list[int] = []
     with suppress(InputError):
-        ids = _prose(model.tokenizer)[:FAR_TOKENS] if model.tokenizer else []
+        ids = _prose(model, model.tokenizer)[:FAR_TOKENS] if model.tokenizer else []
     ids = ids or list(range(4, 4 + FAR_TOKENS))
     return Prompt(ids, list(range(len(ids))))

@@ -29,7 +29,7 @@ _FOLDING_SLACK = 2.0**-21
 """A few fp32 operations, in another order than ours."""
 _MOST_VALUES = 2 << 20
 """In a block. Each thread holds several in fp32."""
-_METHOD_HINT = " If a method that moves weights further made it, such as GPTQ or AutoRound, add --rounding gptq."
+_METHOD_HINT = " If GPTQ or AutoRound made it, add --rounding gptq; if a search at 8 bits did, --rounding search."
 
 
 class Comparison(NamedTuple):

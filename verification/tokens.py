@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from ..canonical.model import DecoderModel, Model
+from ..canonical.model import Model
 from ..canonical.tokenizer import Tokenizer
 from ..canonical.tokenizer.spec import steps
 from ..common.errors import InputError, UnsupportedError, listing
 from ..runtime_formats.checks import AGAIN
 from .export import Export
 from .report import Step, first_difference, judged
-from .sample import TEXTS
+from .sample import lean_tokenizer, texts_for
 
 _RESPELLED_STEPS = ("Prepend", "Replace")
 """transformers 5 saves these steps of a normalizer as a pre-tokenizer."""
@@ -23,17 +23,13 @@ def check_tokens(export: Export, source: Model, check: Callable[[Export, Model, 
     theirs = source.tokenizer
     if theirs is None:
         return Step("not checked", "the source has no tokenizer; give one with --tokenizer")
-    theirs = theirs.for_texts([*texts_for(theirs), *texts_for(theirs, _rows(source))])
+    theirs = lean_tokenizer(source, theirs)
     for text in texts_for(theirs):  # Outside the `try`: the source's own faults are not the export's.
         theirs.encode(text)
     try:
         return check(export, source, theirs)
     except InputError as error:
         return judged("", [str(error)])
-
-
-def _rows(model: Model) -> int | None:
-    return model.config.vocab_size if isinstance(model, DecoderModel) else None
 
 
 def compare_tokenizers(
@@ -54,15 +50,10 @@ def require_tokenizer(export: Export, source: Model, theirs: Tokenizer) -> Step:
     return compare_tokenizers(export, source, theirs)
 
 
-def texts_for(tokenizer: Tokenizer, rows: int | None = None) -> list[str]:
-    special = [id for id in tokenizer.special_ids[:32] if rows is None or id < rows]
-    return [*TEXTS, "a".join(tokenizer.spellings[id] or "" for id in special)]
-
-
 def _tokenizer_faults(ours: Tokenizer, theirs: Tokenizer, rows: int | None, has_merges: bool) -> Iterator[str]:
     if fault := first_difference(ours.spellings, theirs.spellings[:rows]):
         yield f"{ours.origin}: token {fault}"
-    if has_merges and not _are_one_file(ours, theirs):
+    if has_merges and not _are_one_file(ours, theirs) and not _have_equal_merge_lines(ours, theirs):
         with suppress(UnsupportedError):  # Not every kind of tokenizer has merges.
             if fault := first_difference(ours.each_merge(), theirs.each_merge()):
                 yield f"{ours.origin}: merge {fault}"
@@ -110,6 +101,13 @@ def _added_around_a_text(tokenizer: Tokenizer) -> set[str]:
 def _are_one_file(ours: Tokenizer, theirs: Tokenizer) -> bool:
     file = ours.originals().get("tokenizer.json")
     return file is not None and file == theirs.originals().get("tokenizer.json")
+
+
+def _have_equal_merge_lines(ours: Tokenizer, theirs: Tokenizer) -> bool:
+    """The quick way to find no difference, for the tokenizers whose merges can be written as lines."""
+    with suppress(InputError):
+        return ours.spelling == "byte-level" and ours.merge_lines() == theirs.merge_lines()
+    return False
 
 
 def _stop_faults(export: Export, tokenizer: Tokenizer, source: Model) -> Iterator[str]:

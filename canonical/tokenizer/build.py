@@ -30,7 +30,7 @@ def merges_by_priority(priority: Mapping[str, float]) -> Iterator[str | Sequence
     splits = [
         (rank, -cut, token)
         for token, rank in priority.items()
-        for cut in range(1, len(token))
+        for cut in range(len(token) - 1, 0, -1)
         if token[:cut] in priority and token[cut:] in priority
     ]
     splits.sort()

@@ -20,20 +20,22 @@ def narrowed(spec: Spec, origin: str, spell: Callable[[Spec], Iterable[str]]) ->
     """`spell` gives the spellings of the texts' tokens under a tokenizer. The result gives them the same ids."""
     model, vocab = spec["model"], spec["model"]["vocab"]
     added = {token["content"]: token["id"] for token in spec.get("added_tokens") or ()}
-    symbols = added | {token: id for token, id in vocab.items() if token in added or _is_symbol(token, model)}
+    named = (*added, model.get("unk_token"))
+    symbols = added | {token: vocab[token] for token in (*filter(_is_symbol, vocab), *named) if token in vocab}
     unmerged = "".join(spell(spec | {"model": model | {"vocab": symbols, "merges": []}}))
-    reachable = symbols | {token: id for token, id in vocab.items() if token in unmerged}
-
-    def matters(left: str, right: str) -> bool:
-        """A merge of unknown tokens stays too, so that the library refuses it as it would in the whole."""
-        return not (left in vocab and right in vocab and left + right in vocab) or left + right in reachable
-
-    merges = [pair for pair in merge_pairs(spec, origin) if matters(*pair)]
+    starts = {unmerged[at : at + length] for length in (1, 2, 3) for at in range(len(unmerged))}
+    reachable = symbols | {token: id for token, id in vocab.items() if token[:3] in starts and token in unmerged}
+    merges = [  # A merge of unknown tokens stays too, so that the library refuses it as it would in the whole.
+        (left, right)
+        for left, right in merge_pairs(spec, origin)
+        if (merged := left + right) in reachable or not (left in vocab and right in vocab and merged in vocab)
+    ]
     kept = reachable | {token: vocab[token] for pair in merges for token in pair if token in vocab}
-    if model.get("ignore_merges"):  # A word is then taken whole, even one with a letter that is no token alone.
-        kept |= {token: id for token, id in vocab.items() if not all(map(symbols.__contains__, token))}
+    strange = set("".join(vocab)).difference(symbols) if model.get("ignore_merges") else None
+    if strange:  # A word is then taken whole, even one with a letter that is no token alone.
+        kept |= {token: id for token, id in vocab.items() if not strange.isdisjoint(token)}
     return spec | {"model": model | {"vocab": kept, "merges": merges}}
 
 
-def _is_symbol(token: str, model: Spec) -> bool:
-    return len(token) == 1 or token == model.get("unk_token") or _BYTE_TOKEN.fullmatch(token) is not None
+def _is_symbol(token: str) -> bool:
+    return len(token) == 1 or (len(token) == 6 and _BYTE_TOKEN.fullmatch(token) is not None)

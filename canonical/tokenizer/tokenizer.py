@@ -40,6 +40,8 @@ class Tokenizer:
         self.origin = origin
         self._kind, self._load, self._load_settings, self.originals = kind, load, settings, originals
         self._extended = False
+        self._lean_codec: tuple[frozenset[str], Any] = frozenset(), None
+        """That of the latest `for_texts`, with its texts."""
 
     def __repr__(self) -> str:
         return f"<Tokenizer from {self.origin}>"
@@ -248,10 +250,12 @@ class Tokenizer:
             ids = (id for text in texts for id in codec.encode(text, add_special_tokens=False).ids)
             return (self.spellings[id] or "" for id in ids)
 
-        with self._damage():
-            spec = narrowed(self.lazy_spec(), self.origin, spell)
+        if not (self._lean_codec[1] and self._lean_codec[0].issuperset(texts)):
+            with self._damage():
+                spec = narrowed(self.lazy_spec(), self.origin, spell)
+            self._lean_codec = frozenset(texts), library.compiled(self._backend_of(self._dump(spec)))
         lean = copy.copy(self)
-        lean._codec = library.compiled(self._backend_of(self._dump(spec)))
+        lean._codec = self._lean_codec[1]
         return lean
 
     def _backend_of(self, data: bytes) -> Any:

@@ -17,7 +17,7 @@ from .encoder import Encoder, Fields
 from .found_scales import FoundScales
 from .groups import Found
 from .importance import importance_for
-from .nearest import nearest
+from .nearest import nearest, with_tensor_scale
 from .trials import searching, with_given_scales
 
 _latest = threading.local()
@@ -33,7 +33,11 @@ def search(matrix: Tensor, grid: Grid, statistics: Statistics | None = None) -> 
 
 
 def encoder_for(matrix: Tensor, grid: Grid, statistics: Statistics | None) -> Encoder:
-    return Encoder(matrix, grid, nearest(matrix, grid, statistics) if grid.shares_across_rows else None)
+    shared = nearest(matrix, grid, statistics) if grid.shares_across_rows else None
+    if shared and not grid.is_per_tensor and (scale := shared.tensor_scale):
+        # One layout stores this scale's reciprocal. After two of those, it comes back from there with the same bits.
+        shared = with_tensor_scale(matrix, grid, scale.map(np.reciprocal).map(np.reciprocal))
+    return Encoder(matrix, grid, shared)
 
 
 class _Search:

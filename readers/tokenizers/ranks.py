@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Iterable, Mapping
+import functools
+from array import array
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ...canonical.tokenizer import Spec, build, kimi
@@ -27,6 +29,27 @@ _TEKKEN_NAMES = (
     "[IMG] <pad> [IMG_BREAK] [IMG_END] [PREFIX] [MIDDLE] [SUFFIX] [SYSTEM_PROMPT] [/SYSTEM_PROMPT] [TOOL_CONTENT]"
 )
 """What a tekken.json without a list of its special tokens means."""
+
+
+class _Table:
+    """A tokenizer is read anew for each use, so its spellings and merges are kept as text, which is small."""
+
+    def __init__(self, ranks: Mapping[str, int]) -> None:
+        self._spellings = "\n".join(ranks)
+        self._ids = array("q", ranks.values())
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def ranks(self) -> dict[str, int]:
+        return dict(zip(self._spellings.split("\n"), self._ids, strict=True))
+
+    def merges(self) -> Iterator[str]:
+        yield from filter(None, self._merge_lines.split("\n"))
+
+    @functools.cached_property
+    def _merge_lines(self) -> str:
+        return "\n".join(map(str, build.merges_by_priority(self.ranks())))
 
 
 def llama3(data: bytes, file: Location) -> Spec:
@@ -56,14 +79,19 @@ def of_kimi(data: bytes, file: Location) -> Spec:
     return _spec(ranks, reserved, kimi.PATTERN)
 
 
-def _tiktoken_table(data: bytes, file: Location) -> dict[str, int]:
+def _tiktoken_table(data: bytes, file: Location) -> _Table:
     limits.within(f"The line count of {file}", data.count(b"\n"), limits.VOCABULARY)
     try:
-        return _ranks((line.split() for line in data.splitlines() if line.strip()), 0)
+        return _parsed_table(data)
     except ValueError:
         raise InputError(
             f"{file} is neither a sentencepiece model nor a tiktoken table of ranks from 0. Download it again."
         ) from None
+
+
+@functools.lru_cache(1)
+def _parsed_table(data: bytes) -> _Table:
+    return _ranks(filter(None, map(bytes.split, data.splitlines())), 0)
 
 
 def tekken(values: Any, origin: str) -> Spec:
@@ -80,15 +108,15 @@ def tekken(values: Any, origin: str) -> Spec:
     return _spec(ranks, special, config.get("pattern", text), "<s>")
 
 
-def _ranks(entries: Iterable[Any], first_id: int) -> dict[str, int]:
+def _ranks(entries: Iterable[Any], first_id: int) -> _Table:
     ranks = {spell_bytes(base64.b64decode(token, validate=True)): first_id + int(rank) for token, rank in entries}
     if not ranks or sorted(ranks.values()) != list(range(first_id, first_id + len(ranks))):
         raise ValueError("its ranks do not count up from 0")
-    return ranks
+    return _Table(ranks)
 
 
-def _spec(ranks: Mapping[str, int], special: Mapping[str, int], pattern: str, bos: str | None = None) -> Spec:
+def _spec(table: _Table, special: Mapping[str, int], pattern: str, bos: str | None = None) -> Spec:
     """`ignore_merges`: these tokenizers take a word that is in the table whole, whatever merging would give."""
-    model = build.bpe({**ranks, **special}, build.merges_by_priority(ranks), ignore_merges=True)
+    model = build.bpe(table.ranks() | dict(special), table.merges(), ignore_merges=True)
     spec = build.byte_level(model, special, pattern=pattern)
     return spec | {"post_processor": build.prepending(bos, special[bos])} if bos else spec

@@ -34,7 +34,7 @@ from ..tokens import compare_tokenizers
 
 def _open(location: Location, source: Model | None) -> Export:
     file = ModelFile(model_file(location))
-    return Export(location, as_computed(file), has_refitted_scales="quantize.imatrix.file" in file.all_keys)
+    return Export(location, as_computed(file), had_imatrix="quantize.imatrix.file" in file.all_keys)
 
 
 def _nearest_rope(source: DecoderModel, stored: Config) -> Nearest | None:

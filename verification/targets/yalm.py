@@ -10,8 +10,9 @@ from ...readers.yalm.tokenizer import GREEDY, entry_of, read_table
 from ..export import Export
 from ..report import Step, first_difference, judged
 from ..rules import TargetRules
+from ..sample import texts_for
 from ..shortfalls import context_cut_to_window
-from ..tokens import compare_tokenizers, texts_for
+from ..tokens import compare_tokenizers
 
 
 def _check_tokens(export: Export, source: Model, theirs: Tokenizer) -> Step:
