@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from ..calibration.deferred import Deferred
 
 FEW_TOKENS = 256
-UNCALIBRATED = f"It is rounded without data. --calibrate {BUILTIN} takes longer, and loses far less in the same size."
+UNCALIBRATED = f"No data guides the rounding. --calibrate {BUILTIN} takes longer, and loses less at the same size."
 
 
 class Measuring:

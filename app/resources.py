@@ -61,7 +61,7 @@ class Resources:
             return nullcontext(this_process(threads))
         from ..jobs.ray_schedule import ray_workers
 
-        return ray_workers(self.ray, needs_gpu=bool(device and device.startswith("cuda")))
+        return ray_workers(self.ray, needs_gpu=device == "cuda")
 
     def threads_for(self, needs: Needs, job: str) -> int:
         """How many may verify or compare. It refuses a --max-memory that not even one fits into."""
@@ -87,6 +87,9 @@ def torch_device(asked: str | None) -> str | None:
     """torch's name for --device, or None for the processor, on which numpy does the work."""
     if asked in (None, "cpu"):
         return None
-    if not import_extra("torch", "torch").cuda.is_available():
+    torch = import_extra("torch", "torch")
+    if not torch.cuda.is_available():
         raise InputError("--device cuda needs a GPU, and torch finds none. Leave it out, or install torch with CUDA.")
+    square = torch.eye(2, device=asked)
+    torch.linalg.cholesky(square @ square)  # CUDA's libraries load now, so that --max-memory counts them.
     return asked

@@ -156,6 +156,10 @@ class Calibration:
             yield
             if self._folder:
                 self._folder.remove("*.codes", "inputs-*", "hidden-*")
+        except RuntimeError as error:
+            if type(error).__name__ != "OutOfMemoryError":  # torch's, which need not be installed
+                raise
+            raise StorageError("The GPU has too little free memory for this model. Leave out --device.") from None
         finally:
             if self._folder:
                 self._folder.unlock()

@@ -10,6 +10,7 @@ from ..canonical.config import Config
 from ..canonical.parts.attention import Attention
 from ..canonical.parts.indexers import Indexer
 from ..canonical.parts.latent_attention import LatentAttention
+from ..common.errors import import_extra
 from ..tensors.dtypes import F32
 from .deferred import Deferred
 from .hessians import TOKENS_AT_ONCE
@@ -18,6 +19,8 @@ _KEEP_BYTES = 1 << 30
 """A layer's weights are read once if they take no more. Otherwise each sequence streams them."""
 _SIDE_BY_SIDE_BYTES = 1 << 30
 """More is taken only by a Hessian that needs it alone."""
+_THREADS_FOR_A_GPU = 4
+"""Enough to feed it. Each takes some of its memory."""
 _LIBRARY_BYTES = 48 << 20
 """BLAS's buffers, and what is imported later."""
 _SCRATCH_BYTES = 24 << 20
@@ -60,8 +63,10 @@ class Needs:
         running = max(map(len, sequences)) * _widest(config) * _ACTIVATIONS
         self._per_thread = max(running * F32.itemsize, rounding * _BYTES_PER_WEIGHT) + _SCRATCH_BYTES
         self._fixed = sum(map(len, sequences)) * _carried(config) * F32.itemsize + _LIBRARY_BYTES
-        if device:  # Which has the Hessians and the activations.
+        self._on_gpu = device == "cuda"
+        if self._on_gpu:  # It has the Hessians, and matrices pass through this process whole.
             self._hessian = max(widths, default=0) * 4 * TOKENS_AT_ONCE
+            self._per_thread += _widest(config) * config.hidden_size * F32.itemsize
 
     @property
     def least(self) -> int:
@@ -71,6 +76,9 @@ class Needs:
         """Threads come first. A layer's weights are let go before its Hessians are made, so they share the rest."""
         spare = math.inf if room is None else max(0, room - self.least)
         more_threads = int(min(threads - 1, spare / self._per_thread))
+        if self._on_gpu:
+            share = import_extra("torch", "torch").cuda.mem_get_info()[0] // 3
+            return Budget(min(1 + more_threads, _THREADS_FOR_A_GPU), self._device, share, share)
         rest = self._hessian + spare - more_threads * self._per_thread
         return Budget(1 + more_threads, self._device, int(min(rest, _KEEP_BYTES)), int(min(rest, _SIDE_BY_SIDE_BYTES)))
 
