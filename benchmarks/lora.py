@@ -13,7 +13,7 @@ RANK = 16
 
 def run(bench: Bench) -> None:
     source = llama(bench.folder)
-    adapter = cached(bench.folder / "lora-16", _write_adapter)
+    adapter = cached(bench.folder / "lora-16", write_adapter)
     commands = {
         f"hf, LoRA of rank {RANK}": bench.command("hf", source, "--lora", adapter),
         f"trtllm --tp 4, LoRA of rank {RANK}": bench.command("trtllm", source, "--lora", adapter, "--tp", 4),
@@ -21,7 +21,7 @@ def run(bench: Bench) -> None:
     bench.against_cp(source, commands, target="2.5x, 256 MB")
 
 
-def _write_adapter(path: Path) -> None:
+def write_adapter(path: Path) -> None:
     shapes = {}
     for name, shape in llama_shapes(LLAMA_1B).items():
         if name.endswith("_proj.weight"):
