@@ -97,7 +97,7 @@ class Encoder:
             if isinstance(kind, Grid):
                 fields[f"{name}.codes"] = _codes_of(codes, kind.codes)
                 if not self.shared:
-                    fields[f"{name}.scales"] = _cast(unit[:, :: kind.columns], kind.scales)
+                    fields[f"{name}.scales"] = _cast(unit[:, :: kind.columns], F16)
                 continue
             if name != "zeros":
                 self._require_below(codes, by_range(grid).scales.high)

@@ -198,7 +198,8 @@ def _prior(matrix: Tensor, rows: range, tokens: int) -> Array:
     """A factor for each column's importance. With few tokens, it brings in what a search without data guesses."""
     if tokens >= _PLENTY_OF_TOKENS:
         return np.ones((1, matrix.columns), F32)
-    return 1 + (guessed_importance(matrix, rows) - 1) * (_PRIOR_TOKENS / (_PRIOR_TOKENS + tokens))
+    share = _PRIOR_TOKENS / (_PRIOR_TOKENS + tokens)
+    return np.asarray(1 + share * (guessed_importance(matrix, rows) - 1))
 
 
 def _sweep(search: GroupSearch, factored: Factored, weights: Array, prior: Array, units: Array) -> Found:

@@ -16,7 +16,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -60,7 +60,7 @@ class GroupSearch:
     polishes: int = 0
 
     def __call__(
-        self, weights: Array, importance: Array, units: Array, feedback: Array = None, lanes: int = 16
+        self, weights: Array, importance: Array, units: Array, feedback: Array | None = None, lanes: int = 16
     ) -> Found:
         """Round fp32 `weights`, [groups, size]. The groups take the rows of `importance` in turn, over and over.
 
@@ -83,7 +83,7 @@ class GroupSearch:
     def values(self, found: Found, units: Array) -> Array:
         """The weights that `found` stands for."""
         scales = found.scale_codes * units[0]
-        values = found.levels * scales[:, None]
+        values: Array = found.levels * scales[:, None]
         if self.offset:
             values -= (found.offset_codes * (scales if self.offset == Offset.ZERO_POINT else units[1]))[:, None]
         return values
@@ -111,7 +111,9 @@ class _Sums(NamedTuple):
 class _InArrays:
     """All trials of all groups at once, a column at a time."""
 
-    def __init__(self, job: GroupSearch, weights: Array, importance: Array, units: Array, feedback: Array) -> None:
+    def __init__(
+        self, job: GroupSearch, weights: Array, importance: Array, units: Array, feedback: Array | None
+    ) -> None:
         self.xp = xp = namespace(weights)
         self.job = job
         self.units = units
@@ -123,7 +125,7 @@ class _InArrays:
         self.importance = xp.tile(importance.T, (1, len(weights) // len(importance)))
         self.targets = self._with_carries(columns)
         self.ones = self._with_carries(xp.ones_like(columns[:, :1]))
-        self.ones_ones = sum(worth * one * one for worth, one in zip(self.importance, self.ones, strict=True))
+        self.ones_ones: Any = sum(worth * one * one for worth, one in zip(self.importance, self.ones, strict=True))
 
     def search(self) -> Found:
         xp, job = self.xp, self.job
@@ -141,7 +143,8 @@ class _InArrays:
         """A stack of the error, the choice that leaves it, and the choice that gave the levels."""
         _, sums = self._round(start)
         error, choice = self._refit(start, sums) if self.job.refits else (sums.error, start)
-        return self.xp.stack([error, *choice, *start])
+        tried: Array = self.xp.stack([error, *choice, *start])
+        return tried
 
     def _best(self, tried: Array) -> Array:
         best = self.xp.nan_to_num(tried[0], nan=np.inf).argmin(0)
@@ -210,16 +213,18 @@ class _InArrays:
     def _level_of(self, steps: Array) -> Array:
         if not self.job.table:
             return self.job.codes.snap(steps)
-        return self.table[self.xp.searchsorted((self.table[:-1] + self.table[1:]) * 0.5, steps)]
+        places: Array = self.xp.searchsorted((self.table[:-1] + self.table[1:]) * 0.5, steps)
+        return self.table[places]
 
     def _with_carries(self, columns: Array) -> Sequence[Array]:
         return [own + self._carried(columns, column) for column, own in enumerate(columns)]
 
-    def _carried(self, values: Array, column: int) -> Array:
+    def _carried(self, values: Array, column: int) -> Array | int:
         """What the columns before `column` pass on to it. BLAS sums in an order of its own, unlike C."""
         if self.feedback is None or not column:
             return 0
         return (self.feedback[column, :column] @ values[:column].reshape(column, -1)).reshape(values.shape[1:])
 
     def _inverse(self, values: Array) -> Array:
-        return self.xp.where(abs(values) > 1 / HUGE, 1 / values, 0)
+        inverses: Array = self.xp.where(abs(values) > 1 / HUGE, 1 / values, 0)
+        return inverses

@@ -32,7 +32,7 @@ def importance_for(matrix: Tensor, rows: range, measured: Tensor | None) -> Arra
         part = rows.start * measured.rows // matrix.rows
         found = read_rows(measured, range(part, part + 1))
         if found.any():
-            return found / F32.type(typical(found)) + F32.type(_LEAST)
+            return np.asarray(found / F32.type(typical(found)) + F32.type(_LEAST))
     return guessed_importance(matrix, rows)
 
 
