@@ -108,8 +108,9 @@ class Judge:
         self._sums += np.sum(found, axis=1, dtype=float)
         if self.rule.steps and found.excess.any():
             row = int(np.flatnonzero(found.excess)[0])
-            one_row = (each[row : row + 1] for each in (stored, source, scales, clipped))
-            allowed = np.add(*allowances(*one_row, self._group, self._tolerance))[0]  # type: ignore[call-arg]
+            rows = slice(row, row + 1)
+            parts = allowances(stored[rows], source[rows], scales[rows], clipped[rows], self._group, self._tolerance)
+            allowed = np.add(*parts)[0]
             over = np.abs(stored[row] - source[row]) - allowed
             column = int((over > 0).argmax() if over.max() > 0 else over.argmax())
             return WrongValue(row, column, float(allowed[column]))
