@@ -85,7 +85,7 @@ class Calibration:
         return Needs(self._model.config, self.sample.sequences, matrices, self.device)
 
     def resume(self, matrices: Sequence[Deferred], identity: str | None, threads: int) -> int:
-        """Take up what earlier runs on the model of this `identity` left, and return how many layers that finishes."""
+        """Take up what earlier runs on the model of this `identity` left, and return the layer to go on from."""
         self._folder = folder = self._folder or Folder(identity and self._key(identity))
         for matrix in matrices:
             matrix.path = folder.path / f"{matrix.key}.codes"
@@ -94,7 +94,7 @@ class Calibration:
         waiting = {self._layer_of(matrix.linear.inputs[0]) for matrix in _unrounded(matrices)}
         for layer in range(self.layers):
             if layer in waiting or not (findings := self._load_findings(layer)):
-                return layer
+                return layer if folder.load(f"hidden-{layer}") else 0
             self._ranges |= findings.ranges
         return self.layers
 

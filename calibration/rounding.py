@@ -97,7 +97,6 @@ class LayerRounding:
         blas_threads = min(threads, usable_cores()) // len(batch) if len(hessians[0]) >= _WORTH_THREADS else 1
         with _BLAS.limit(limits=blas_threads or 1, user_api="blas"):
             factors = list(factoring.map(gptq.factor, hessians, tokens, grids))
-        del hessians
         self._write([(rows, each) for users, each in zip(batch.values(), factors, strict=True) for rows in users], pool)
 
     def _write(self, work: Sequence[tuple[_Rows, gptq.Factored | None]], pool: Executor) -> None:
