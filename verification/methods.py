@@ -11,7 +11,7 @@ from ..quantization.packing.ggml import BY_GRID
 from ..quantization.statistics import HEAD
 from ..runtime_formats.checks import AGAIN
 from .export import Export
-from .rounding_rules import GPTQ, NEAREST, REFITTED, RULES, SEARCH, WEIGHTED, Rule
+from .rounding_rules import CHECKSUMMED, GPTQ, NEAREST, REFITTED, RULES, SEARCH, WEIGHTED, Rule
 
 
 def stated_method(export: Export) -> str | None:
@@ -25,7 +25,9 @@ def stated_method(export: Export) -> str | None:
 def rule_for(export: Export, name: str, grid: Grid) -> Rule:
     """Where no method is stated, that which tools use without data: nearest for 8 bits, and else a search."""
     method = stated_method(export)
-    if method == "gptq" and (not gptq_checksums(export) or gptq_key(export, name)):
+    if method == "gptq" and gptq_key(export, name):
+        return CHECKSUMMED
+    if method == "gptq" and not gptq_checksums(export):
         return GPTQ
     if method == "nearest" or (method is None and grid.codes.bits >= 8):
         return NEAREST

@@ -21,7 +21,7 @@ from ..tensors.measured import peak_of
 from ..tensors.tensor import Tensor
 
 TIMES_NEAREST = 2.5
-"""Of the root mean square error. A sound matrix has up to 1.1 times that of nearest rounding after a search, and 2.0
+"""Of the root mean square error. A sound matrix has up to 1.1 times that of nearest rounding after a search, and 2.2
 times after GPTQ. A zero point that is off by one gives 3.6."""
 _QUANTIZING_SLACK = 2.0**-9
 """Other tools divide by the scale in 16 bits."""
@@ -41,17 +41,20 @@ class Rule:
     """How much of its group's peak a weight may lose by clipping."""
     row_times_nearest: float = TIMES_NEAREST
     """Bounds a row's error, clipping aside: one outlier in a column that matters little can outweigh a whole row."""
+    matrix_times_nearest: float = TIMES_NEAREST
 
 
 NEAREST = Rule("rounding", steps=0.5)
 SEARCH = Rule("a search for scales", steps=0.6, clipped_share=0.8)
 """It chooses scales and offsets freely, and then the nearest codes. Some tools round the scale after that."""
-WEIGHTED = replace(SEARCH, clipped_share=1)
-"""llama-quantize's with an importance matrix, which may give up a whole group for one column."""
+WEIGHTED = replace(SEARCH, clipped_share=2)
+"""llama-quantize's with an importance matrix, which may give a whole group the value of its most important column."""
 REFITTED = replace(WEIGHTED, steps=None)
 """The same for Q4_0 to Q5_1, where it fits the scale to the codes and does not choose them again."""
 GPTQ = Rule("GPTQ", steps=None, row_times_nearest=16)
-"""Each weight makes up for others, so that a sound row has up to 8 times the error."""
+"""Each weight makes up for others, so that a sound row has up to 11 times the error."""
+CHECKSUMMED = replace(GPTQ, row_times_nearest=math.inf, matrix_times_nearest=8)
+"""The checksum shows any changed value. The bounds need only show rows that were moved, and GPTQ gone astray."""
 RULES = {"nearest": NEAREST, "search": SEARCH, "gptq": GPTQ}
 
 
@@ -127,7 +130,7 @@ class Judge:
         """After the last rows: the whole matrix's error as a multiple of nearest rounding's, if that is too much."""
         sums = RowErrors(*self._sums)
         times = float(self._times_nearest(sums.squared_error, sums, self._source.size))
-        return times if self._judges_sums and times > TIMES_NEAREST else None
+        return times if self._judges_sums and times > self.rule.matrix_times_nearest else None
 
     def _times_nearest(self, squared_error: Array, found: RowErrors, count: int) -> Array:
         excused = np.sqrt(found.squared_norm) * self._tolerance.share + self._tolerance.lost * math.sqrt(count)
