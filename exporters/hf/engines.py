@@ -17,7 +17,7 @@ from ...tensors.dtypes import DType, name_of
 from ...tensors.tensor import Tensor
 from ..server_options import local_folder
 from ..serving.cells import Cell, cell, engines_for, gpu_notes, in_words
-from .pytorch_backend import class_refusal, serve_commands
+from .pytorch_backend import class_refusal, experts_refusal, serve_commands
 from .quant.exclusions import is_of_a_draft
 from .quant.kinds import experts_stored, kinds_of, with_one_expert
 from .quant.linears import is_in_a_stack
@@ -36,25 +36,28 @@ class Folder:
     kinds: tuple[str, ...]
     experts: Sequence[str] = ()
     """The ways in which its experts are stored."""
+    trtllm_objection: str | None = None
+    """A sentence that says why TensorRT-LLM's class for it does not find its experts."""
 
     @classmethod
     def of(cls, config: Mapping[str, Any], form: Form, tensors: Mapping[str, Tensor]) -> Folder:
         """The table knows experts as weightcast writes them, and not the stacks that another tool quantised."""
+        objection = experts_refusal(config, tensors)
         if form.scheme == FLOATS:
-            return cls(config, form, ("dense",))
+            return cls(config, form, ("dense",), trtllm_objection=objection)
         tensors = with_one_expert(tensors)
         coded = [name for name, tensor in tensors.items() if tensor.dtype not in WIDE_FLOATS]
         known = (name for name in coded if form.layout == GPT_OSS or not is_in_a_stack(name))
         weights = (name for name, tensor in tensors.items() if name.endswith(".weight") and tensor.dtype in WIDE_FLOATS)
         floats = (name for name in weights if not is_of_a_draft(name, config))
-        return cls(config, form, kinds_of(config, tensors), experts_stored(known, floats))
+        return cls(config, form, kinds_of(config, tensors), experts_stored(known, floats), objection)
 
     def cell(self, engine: str) -> Cell:
         return cell(engine, self.form.scheme, self.kinds, self.experts)
 
     def refusal(self, engine: str) -> str | None:
         """A sentence that says why the engine does not load it, or None if it does."""
-        if engine == "trtllm" and (reason := class_refusal(self.config)):
+        if engine == "trtllm" and (reason := class_refusal(self.config) or self.trtllm_objection):
             return reason
         return self.layout_refusal(engine)
 

@@ -7,9 +7,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from ...canonical.checkpoint import WIDE_FLOATS
 from ...canonical.model import DecoderModel, Model
 from ...common.errors import InputError
 from ...common.fields import Fields, boolean, count, list_of, text
+from ...tensors.tensor import Tensor
 from ..server_options import SERVER_FILE, cache_options, local_folder, options_files, repeating_windows, windows
 from ..serving.table import ENGINES
 from .pytorch_assumptions import broken_assumption
@@ -58,6 +60,18 @@ def class_refusal(config: Mapping[str, Any]) -> str | None:
             return f"{backend} does not read rope_parameters by layer type."
     broken = broken_assumption(str(name), config)
     return broken and f"{backend} {broken}"
+
+
+def experts_refusal(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> str | None:
+    """Why the backend does not load these tensors of Qwen3-VL's experts. None if it does, and for any other model."""
+    if class_of(config) != "Qwen3VLMoeForConditionalGeneration":
+        return None
+    hidden_size = language_model_keys(config).raw("hidden_size")
+    for name, tensor in tensors.items():
+        is_float_stack = name.endswith(".experts.gate_up_proj") and tensor.dtype in WIDE_FLOATS
+        if ".experts.0." in name or (is_float_stack and tensor.shape[1:2] != (hidden_size,)):
+            return "TensorRT-LLM loads Qwen3-VL's experts only as they are published, in stacks of [in, out]."
+    return None
 
 
 def served_windows(model: Model, config: Mapping[str, Any]) -> list[int]:

@@ -4,13 +4,15 @@ The cases are all the tiny models whose class it has, and the schemes are its co
 """
 
 import math
+import shutil
 
 import numpy as np
 import pytest
 
 import weightcast
 from oracles import quantizers, trtllm_source
-from support.models import IDS, ORIGINAL, VARIANTS, tiny
+from support.folders import edit_tensors
+from support.models import IDS, ORIGINAL, VARIANTS, Tiny, tiny
 from support.pytorch_backend import CLASSES, Expected, errors, in_blocks, servable
 from support.quantized import config_of, options_for, tensors_in
 from support.trtllm import windows_of
@@ -86,7 +88,7 @@ def test_schemes(case, scheme, tmp_path):
     options = options_for(scheme) | {"rounding": "nearest"}
     if scheme == "fp8-static" and {"fused", "latent"}.isdisjoint(kinds_in(source)):  # These load no such scales.
         options["kv_cache"] = "fp8"
-    if cell("trtllm", scheme, kinds_in(source)).refusal:
+    if cell("trtllm", scheme, kinds_in(source)).refusal or (case, scheme) == ("qwen3-moe+vision", "fp8-block"):
         with pytest.raises(weightcast.UnsupportedError, match="TensorRT-LLM"):
             weightcast.export(source, tmp_path / "out", "hf", engine="trtllm", dry_run=True, **options)
         if cell("trtllm", scheme, kinds_in(source), experts=[FLOATS]).refusal:
@@ -149,3 +151,10 @@ def test_a_language_model_that_its_transformers_lacks_is_refused(tmp_path):
 
 def test_a_folder_without_the_config_class_that_its_transformers_lacks_is_refused(tmp_path):
     assert_refused_with_cause(tiny("minimax-m2"), "auto_map", tmp_path)
+
+
+def test_the_stacks_of_transformers_5_are_refused_for_qwen3_vl(tmp_path):
+    model = servable("qwen3-moe+vision")
+    source = shutil.copytree(model.path, tmp_path / "source")
+    edit_tensors(source / "model.safetensors", lambda old: {n: t.mT if ".experts." in n else t for n, t in old.items()})
+    assert_refused_with_cause(Tiny(source, model.module), "as they are published", tmp_path / "out")
