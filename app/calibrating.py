@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
@@ -30,6 +31,8 @@ from .resources import Resources, torch_device
 if TYPE_CHECKING:
     from ..calibration import Calibration
     from ..calibration.deferred import Deferred
+    from ..calibration.sample import Sample
+    from .importance_files import SavedImatrix
 
 FEW_TOKENS = 256
 UNCALIBRATED = f"No data guides the rounding. --calibrate {BUILTIN} takes longer, and loses less at the same size."
@@ -44,11 +47,18 @@ class Measuring:
         """For the manifest."""
         self.warnings: list[str] = []
         self.notes: list[str] = []
+        self.sample: Sample | None = None
+        self.saved_imatrix: SavedImatrix | None = None
         self._calibration: Calibration | None = None
         if not isinstance(options, RoundingOptions):
             return
         if options.calibrate and isinstance(model, DecoderModel):
             self._read(model, options.calibrate, options)
+        elif options.imatrix:
+            from .importance_files import with_imatrix
+
+            self.model, sha256, self.warnings = with_imatrix(model, options.imatrix)
+            self.chosen["imatrix_sha256"] = sha256
         elif options.rounds and options.method() == "search" and isinstance(model, DecoderModel) and model.tokenizer:
             self.notes.append(UNCALIBRATED)
         if options.rounds:
@@ -63,12 +73,17 @@ class Measuring:
             text = builtin_text(model.require_tokenizer("--calibrate"))
         else:
             text = UserText(source, "--calibrate")
-        sample = read_sample(text, model, options.calibrate_tokens)
+        self.sample = sample = read_sample(text, model, options.calibrate_tokens)
         export = json.dumps([type(options).__qualname__, type(options).__module__, flags_of(options)], default=str)
         self._calibration = Calibration(model, sample, export, torch_device(options.device))
         measurements = self._calibration.measurements
         self.model = replace(model, quantization=replace(model.quantization, measurements=measurements))
         self.chosen = {"calibration": {"sha256": sample.sha256, "tokens": sample.tokens}}
+        if options.save_imatrix:
+            from .importance_files import SavedImatrix
+
+            dataset = os.path.basename(source) if isinstance(source, str) else "texts"
+            self.saved_imatrix = SavedImatrix(options.save_imatrix, self.model.as_decoder(), dataset, sample.sequences)
         if not isinstance(source, str):
             self.chosen["calibrate"] = None  # The user's texts are not for publishing.
         if sample.tokens < min(FEW_TOKENS, options.calibrate_tokens):

@@ -12,9 +12,11 @@ from ..canonical.model import Model
 from ..common.coded import Coded
 from ..common.errors import VerificationError
 from ..exporters.base import AnyExporter, Options
+from ..exporters.schemes import AUTO, BudgetOptions
 from ..jobs.destinations import destination_for
 from ..jobs.destinations.base import Destination
 from ..jobs.writer import Progress, write
+from ..quantization.budget import Choice
 from ..runtime_formats.local_paths import RecordedPaths
 from ..runtime_formats.manifest import FileRecord, Manifest, Verified
 from ..runtime_formats.plan import Plan
@@ -30,8 +32,10 @@ from .strictness import Strictness
 
 if TYPE_CHECKING:
     from ..verification.gate import Gate
+    from .budgeting import Budgeting
 
 NO_KERNELS = "The C kernels are not installed, so numpy casts, several times slower. Reinstall with a C compiler."
+NOT_CHOSEN_YET = "--quant auto chooses by running the model, so a real run has other types and another size."
 HALF_PUBLISHED = "A job was killed while it published this output. A real run first puts the earlier one back."
 
 
@@ -64,6 +68,9 @@ class ExportJob:
     manifest: Manifest
     """With absolute paths, as the report has them."""
     notes: list[str]
+    """Besides those of the plan."""
+    budgeting: Budgeting | None = None
+    """For `--quant auto`."""
     is_damaged: bool = False
     """Whether the output is that of the same job, but has lost a file or failed verification."""
 
@@ -76,9 +83,19 @@ class ExportJob:
         self.manifest = self.manifest.warned(warnings)
         self.request.strictness.refuse(self.manifest.warnings)
 
+    def planned_with(self, choice: Choice) -> Plan:
+        """The plan of the same job for one choice of `--quant auto`."""
+        model = self.measuring.model
+        model = replace(model, quantization=replace(model.quantization, choice=choice))
+        return plan_export(model, self.request.exporter, self.request.options, self.request.destination.name).plan
+
+    def adopt(self, choice: Choice) -> None:
+        self.plan = self.planned_with(choice)
+        self.destination = _entry_of(self.plan, self.request.destination, self.request)
+
     def least_memory(self, plan: Plan) -> int:
         """What the steps before and after writing need, beyond what the process holds."""
-        least = self.measuring.least_memory(plan)
+        least = max(self.measuring.least_memory(plan), self.budgeting.least_memory if self.budgeting else 0)
         if (gate := self.request.gate) is None:
             return least
         from ..verification.memory import needs_to_verify
@@ -104,21 +121,35 @@ def plan_job(source: Model, request: Request) -> ExportJob:
     source = replace(source, card=replace(source.card, labels=request.labels))
     measuring = Measuring(drop_features(source, request.dropped), request.options)
     model, plan, warnings = plan_export(measuring.model, exporter, request.options, destination.name)
-    if exporter.suffix and (entry := plan.files[0].name) != destination.name and exporter.name in registry.TARGETS:
-        # The parts of a split model have numbered names, and the first stands for all.
-        first_part = str(destination).removesuffix(destination.name) + entry
-        destination = destination_for(first_part, single_file=True, verify=gate is not None)
+    destination = _entry_of(plan, destination, request)
     options = {**flags_of(request.options), **plan.chosen, **measuring.chosen}
+    is_auto = isinstance(request.options, BudgetOptions) and request.options.quant == AUTO
+    if is_auto and gate and gate.max_kl is not None:
+        options["max_kl"] = gate.max_kl
     inputs = job_of(model.origin, exporter.name, options, request.dropped)
     manifest = Manifest(tool_version=__version__, job=inputs, warnings=(), labels=dict(request.labels), files=())
-    job = ExportJob(request, model, plan, measuring, destination, manifest, list(plan.notes))
+    job = ExportJob(request, model, plan, measuring, destination, manifest, notes=[])
     job.warn([*warnings, *measuring.warnings, *suffix_warnings(destination.name, exporter)])
     if kernels.PATHS == ("numpy",):
         job.notes.append(NO_KERNELS)
     job.notes += measuring.notes
     if gate:
         job.notes += gate.check_source(model)
+    if is_auto:
+        from .budgeting import Budgeting
+
+        job.budgeting = Budgeting(model.as_decoder(), options["max_size"], gate, measuring.sample, job.planned_with)
+        job.adopt(job.budgeting.guess())
     return job
+
+
+def _entry_of(plan: Plan, destination: Destination, request: Request) -> Destination:
+    """The parts of a split model have numbered names, and the first stands for all."""
+    exporter, entry = request.exporter, plan.files[0].name
+    if exporter.suffix and entry != destination.name and exporter.name in registry.TARGETS:
+        first_part = str(destination).removesuffix(destination.name) + entry
+        return destination_for(first_part, single_file=True, verify=request.gate is not None)
+    return destination
 
 
 def settle_output(job: ExportJob) -> None:
@@ -136,7 +167,8 @@ def reusable_output(job: ExportJob) -> Manifest | None:
     if not earlier or not is_up_to_date(earlier, job.manifest, request.options, request.sha256, job.paths):
         return None
     job.is_damaged = True
-    if not destination.holds_whole_export():
+    imatrix = job.measuring.saved_imatrix
+    if not destination.holds_whole_export() or (imatrix and not imatrix.destination.holds_whole_export()):
         return None
     request.strictness.refuse(earlier.warnings)
     found = earlier
@@ -153,20 +185,56 @@ def reusable_output(job: ExportJob) -> Manifest | None:
 
 def write_job(job: ExportJob, force: bool, progress: Progress | None) -> Manifest:
     """Write the output and return its manifest. A dry run returns the manifest that it would have."""
-    request, destination, plan, origin = job.request, job.destination, job.plan, job.model.origin
-    sources = [address for files in origin.files.values() for address in files]
-    destination.check(plan, force or (job.is_damaged and request.gate is not None), sources)
-    network = "://" in f"{origin.source} {destination}"
+    request, destination, plan = job.request, job.destination, job.plan
+    force = force or (job.is_damaged and request.gate is not None)
+    _check_outputs(job, force)
+    network = "://" in f"{job.model.origin.source} {destination}"
     request.resources.require_room(plan, destination, network, job.least_memory)
     if request.dry_run:
         if shortage := destination.shortage(plan):
             job.warn([Coded("no-room", shortage)])
+        if job.budgeting:
+            job.notes.append(NOT_CHOSEN_YET)
         return structs.replace(job.manifest, files=tuple(FileRecord(file.name, file.size, None) for file in plan.files))
     job.warn([warning for check in job.model.checks for warning in check()])
     with job.measuring.in_cache():
-        job.notes += job.measuring.measure(plan, job.manifest.job, request.resources, progress)
-        job.manifest = structs.replace(job.manifest, gptq_checksums=job.measuring.checksums(plan))
-        return _write_measured(job, network, progress)
+        if job.budgeting:
+            _choose_schemes(job, job.budgeting, progress)
+            _check_outputs(job, force)
+        job.notes += job.measuring.measure(job.plan, job.manifest.job, request.resources, progress)
+        job.manifest = structs.replace(job.manifest, gptq_checksums=job.measuring.checksums(job.plan))
+        written = _write_measured(job, network, progress)
+        if imatrix := job.measuring.saved_imatrix:
+            imatrix.write(job.manifest, request.resources.schedules(network)[1])
+            job.notes.append(f"The importance matrix is in {imatrix.destination}.")
+        return written
+
+
+def _check_outputs(job: ExportJob, force: bool) -> None:
+    sources = [address for files in job.model.origin.files.values() for address in files]
+    job.destination.check(job.plan, force, sources)
+    if imatrix := job.measuring.saved_imatrix:
+        imatrix.check(job.destination, force, sources)
+
+
+def _choose_schemes(job: ExportJob, budgeting: Budgeting, progress: Progress | None) -> None:
+    """Settle the plan of `--quant auto`. A trial for `--max-kl` is a whole export, into the cache folder."""
+    from .budgeting import names_of, summary, trial_divergence
+
+    resources, gate = job.request.resources, job.request.gate
+
+    def divergence(choice: Choice) -> float:
+        plan = job.planned_with(choice)
+        job.measuring.measure(plan, job.manifest.job, resources, progress)
+        assert gate
+        found = trial_divergence(plan, job.manifest, job.model, gate, resources, job.destination.single_file)
+        job.notes.append(f"A trial of {plan.size:,} bytes had a KL divergence of {found:.3g}.")
+        return found
+
+    choice = budgeting.choose(divergence, resources.cores, getattr(progress, "calibrating", lambda done, total: None))
+    job.adopt(choice)
+    job.manifest = structs.replace(job.manifest, choice=names_of(choice))
+    job.notes.append(summary(job.plan.units, choice))
 
 
 def _write_measured(job: ExportJob, network: bool, progress: Progress | None) -> Manifest:

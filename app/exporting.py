@@ -12,6 +12,7 @@ from msgspec import structs
 
 from ..common.coded import code_of
 from ..common.texts import Texts
+from ..exporters.schemes import AUTO
 from ..jobs.destinations import destination_for
 from ..jobs.writer import Progress
 from ..runtime_formats.manifest import FileRecord, Manifest
@@ -44,6 +45,8 @@ class ExportReport:
     labels: Mapping[str, str] = dataclasses.field(default_factory=dict)
     figures: Mapping[str, float] = dataclasses.field(default_factory=dict)
     """What verification measured: those of the logits step in a `VerificationReport`."""
+    choice: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """The scheme that `quant="auto"` chose for each matrix, or "floats"."""
 
     @property
     def warning_codes(self) -> tuple[str, ...]:
@@ -94,7 +97,8 @@ def export(
         target: "trtllm", "opennmt", "yalm", "onnx", "hf" or "gguf".
         drop: Features to leave out instead of being refused for them.
         verify: Check the export against the source before it is published.
-        max_kl, verify_text: As for `verify`. Each turns `verify` on.
+        max_kl, verify_text: As for `verify`. Each turns `verify` on. `max_kl` is also a budget for
+            `quant="auto"`.
         strict: Refuse instead of warning, and fail for what `verify` leaves unchecked.
         allow: The codes of the warnings that `strict` accepts.
         sha256: Record each file's SHA-256 in the manifest.
@@ -117,6 +121,10 @@ def export(
     if verify or max_kl is not None or verify_text is not None:
         from ..verification.gate import checked_gate
 
+        if str(options.get("quant")).lower() == AUTO and max_kl is not None and verify_text is None:
+            from ..calibration.sample import HELD_OUT
+
+            verify_text = HELD_OUT
         gate = checked_gate(max_kl, verify_text)
     request = Request(
         exporter=exporter,
@@ -149,11 +157,12 @@ def report(job: ExportJob, manifest: Manifest, status: str, started: float) -> E
         options=job.manifest.job.options,
         files=manifest.files,
         warnings=manifest.warnings,
-        notes=tuple(job.notes),
+        notes=(*job.plan.notes, *job.notes),
         usage=tuple(job.plan.usage(str(job.destination))),
         verified=verified,
         seconds=round(time.perf_counter() - started, 3),
         depth=job.model.depth,
         labels=job.request.labels,
+        choice=manifest.choice,
         figures=manifest.verification.figures if verified and manifest.verification else {},
     )

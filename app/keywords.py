@@ -18,9 +18,9 @@ from ..common.errors import WeightcastError, without_secrets
 SWITCHES = "checksums-only dry-run force sha256 stream strict verify".split()
 REPEATABLE = "allow drop include label lora quant-exclude set".split()
 SINGLE = """
-batch calibrate calibrate-tokens config context device dtype for format gpus kv-cache max-kl max-memory max-shard-size
-modalities moe-ep moe-tp parallel-embedding pp profile quant ray reference rounding shards source text threads
-tokenizer tp verify-text
+batch calibrate calibrate-tokens config context device dtype for format gpus imatrix kv-cache max-kl max-memory
+max-shard-size max-size modalities moe-ep moe-tp parallel-embedding pp profile quant ray reference rounding
+save-imatrix shards source text threads tokenizer tp verify-text
 """.split()
 WORDS = """
 all auto builtin cpu cuda extended gptq hidden keep nearest none numpy ollama pytorch safetensors search sglang text

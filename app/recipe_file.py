@@ -100,6 +100,8 @@ def _arguments(entry: Fields, shared: dict[str, Any], base: Path) -> dict[str, A
         parse_options(registry.exporter(target), options)
     if options.get("calibrate") and options["calibrate"] != BUILTIN:
         options["calibrate"] = _beside(entry.get("calibrate", _place), base)
+    for name in {"imatrix", "save_imatrix"} & options.keys():
+        options[name] = _beside(entry.get(name, _place), base)
     settings = _settings(entry, base)
     tables = {name: shared.get(name, {}) | settings.get(name, {}) for name in ("overrides", "label")}
     if "allow" in settings:

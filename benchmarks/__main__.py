@@ -25,6 +25,7 @@ AREAS = (
         "trainers",
         "trtllm",
         "gguf",
+        "gguf_mixes",
         "onnx",
         "lora",
         "quantize",

@@ -62,7 +62,7 @@ class Needs:
         rounding = max((_strip_size(each, device) for each in matrices), default=0)
         running = max(map(len, sequences)) * _widest(config) * _ACTIVATIONS
         self._per_thread = max(running * F32.itemsize, rounding * _BYTES_PER_WEIGHT) + _SCRATCH_BYTES
-        self._fixed = sum(map(len, sequences)) * _carried(config) * F32.itemsize + _LIBRARY_BYTES
+        self._fixed = sum(map(len, sequences)) * carried(config) * F32.itemsize + _LIBRARY_BYTES
         self._on_gpu = device == "cuda"
         if self._on_gpu:  # It has the Hessians, and matrices pass through this process whole.
             self._hessian = max(widths, default=0) * 4 * TOKENS_AT_ONCE
@@ -93,7 +93,7 @@ def _widest(config: Config) -> int:
     return max(max(spec.shape) for spec in in_layers if spec.role != "choices")
 
 
-def _carried(config: Config) -> int:
+def carried(config: Config) -> int:
     """The values that each token takes from layer to layer."""
     width = config.hidden_size * (config.head.streams.count if config.head.streams else 1)
     if any(latent.reuses_picks for latent in config.find_all(LatentAttention)):

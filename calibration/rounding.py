@@ -11,15 +11,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from ..common.arithmetic import ceil_div
 from ..common.errors import StorageError
 from ..jobs.container import usable_cores
 from ..quantization.algorithms import gptq
-from ..quantization.statistics import LEAST_TOKENS
+from ..quantization.statistics import LEAST_TOKENS, LOOKUP_WEIGHT
 from ..storage.local import LocalFile
 from ..storage.stopping import worker_pool
+from ..tensors.arrays import beside
 from ..tensors.dtypes import Array
 from .cache import ELSEWHERE
 from .deferred import Deferred
@@ -39,6 +41,7 @@ class _Input(NamedTuple):
     chunks: tuple[Chunk, ...]
     column_order: tuple[int, ...]
     """Empty for the canonical one."""
+    is_looked_up: bool
 
     @property
     def tokens(self) -> int:
@@ -78,7 +81,8 @@ class LayerRounding:
             column_order = () if order is None else tuple(order.tolist())
             for top, name in zip(range(0, weight.rows, height), names, strict=True):
                 chunks = tuple(sorted(self.chunks.get(name, ())))
-                shared = _Input(weight.columns, gptq.group_of(matrix.encoder.grid), chunks, column_order)
+                group = gptq.group_of(matrix.encoder.grid)
+                shared = _Input(weight.columns, group, chunks, column_order, matrix.linear.is_looked_up)
                 by_input[shared].append(_Rows(matrix, range(top, top + height)))
         return by_input
 
@@ -111,7 +115,11 @@ class LayerRounding:
 
     def _hessian(self, of: _Input, pool: Executor) -> Array:
         file = LocalFile(self.inputs)
-        return hessian_of(file, of.chunks, of.columns, of.column_order, self.budget.device, pool)
+        hessian = hessian_of(file, of.chunks, of.columns, of.column_order, self.budget.device, pool)
+        if of.is_looked_up:
+            diagonal = beside(hessian, np.arange(of.columns))
+            hessian[diagonal, diagonal] += LOOKUP_WEIGHT * hessian.diagonal().mean()
+        return hessian
 
 
 def _strips(rows: range, most: int) -> list[range]:

@@ -29,7 +29,7 @@ from .printing import human_bytes, print_json, say, show, warn
 from .progress import progress_display
 
 _PLACES = "SOURCE is a folder, a file, a Hugging Face id (org/name[@revision]) or URL, or s3://BUCKET/KEY."
-_METAVARS = {"size": "SIZE", "calibrate": "FILE"}
+_METAVARS = {"size": "SIZE", "calibrate": "FILE", "imatrix": "FILE"}
 """By the last word of a flag."""
 
 

@@ -33,6 +33,8 @@ class _Display:
         else:
             left = timedelta(seconds=round((total - done) * (now - started) / (done - first)))
             say(f"Calibrated {done} of {total} layers, {left} left")
+        if done == total:  # `--quant auto` goes through the layers more than once.
+            self._calibration = None
 
 
 class _Bar(_Display):

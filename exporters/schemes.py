@@ -13,7 +13,7 @@ from ..canonical.parts.attention import Attention
 from ..canonical.parts.tensor_spec import TensorSpec
 from ..common.coded import Coded
 from ..common.errors import InputError, UnsupportedError
-from ..common.fields import count, list_of, text
+from ..common.fields import byte_count, count, list_of, text
 from ..common.texts import BUILTIN, text_source
 from ..quantization.algorithms.nearest import tensor_scale
 from ..quantization.schemes import FP8_TENSOR, SCHEMES, Scheme
@@ -29,6 +29,7 @@ _OF_OTHER_TOOLS = {
     **dict.fromkeys(("smoothquant", "sq", "int8-sq", "w8a8", "w8a8-sq", "int8-gptq", "w8a16-gptq"), _FOR_8_BITS),
 }
 _OTHER_NAMES = {"fp4": "nvfp4", "nvfp4a16": "nvfp4-wo", "w4a16": "int4-group", "fp8-per-tensor": "fp8-static"}
+AUTO = "auto"
 UNCALIBRATED_CACHE = Coded(
     "kv-cache-not-calibrated",
     "--kv-cache fp8 is not calibrated: its scale is 1, so keys and values beyond 448 are clipped. "
@@ -60,6 +61,12 @@ def _calibration_text(value: Any) -> str | tuple[Any, ...]:
     return os.path.abspath(source) if isinstance(source, str) and value != BUILTIN else source
 
 
+def _file_address(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not (address := os.fspath(value)):
+        raise ValueError("a file")
+    return address if "://" in address else os.path.abspath(os.path.expanduser(address))
+
+
 @dataclass(frozen=True)
 class RoundingOptions(Options):
     """A target declares `quant` again, with its own schemes."""
@@ -77,6 +84,12 @@ class RoundingOptions(Options):
         None, "Run the model on this text, on JSON with `text` or `messages`, or on `builtin`.", kind=_calibration_text
     )
     calibrate_tokens: int = option(16384, "The most tokens to calibrate on. Default: 16384.", kind=count)
+    imatrix: str | None = option(
+        None, "Search with llama.cpp's importance matrix, in place of --calibrate.", kind=_file_address
+    )
+    save_imatrix: str | None = option(
+        None, "Also write what --calibrate measures as an importance matrix for llama.cpp.", kind=_file_address
+    )
     device: str | None = option(
         None, "Where --calibrate runs. cuda needs torch. Default: cpu.", choices=("cpu", "cuda")
     )
@@ -103,6 +116,10 @@ class RoundingOptions(Options):
     @property
     def uses_data(self) -> bool:
         """Whether anything would read what --calibrate measures."""
+        return self._searches or self.save_imatrix is not None
+
+    @property
+    def _searches(self) -> bool:
         return self.rounds and self.method() != "nearest"
 
     def refuse_contradictions(self, model: Model) -> None:
@@ -115,10 +132,32 @@ class RoundingOptions(Options):
         if self.calibrate and not self.uses_data:
             way_out = "Use --rounding gptq" if self.rounds else "Add a --quant of 4 bits"
             raise InputError(f"Nothing in this export uses what --calibrate measures. {way_out}, or leave it out.")
+        self._refuse_unused_imatrix()
         if self.device and not self.calibrate:
             raise InputError("--device says where --calibrate runs. Add --calibrate builtin, or leave it out.")
         if self.quant_exclude and not (self.rounds or self.rounds_to):
             raise InputError("--quant-exclude goes with a --quant that rounds the weights. Add one, or leave it out.")
+
+    def _refuse_unused_imatrix(self) -> None:
+        if self.save_imatrix and not self.calibrate:
+            raise InputError("--save-imatrix writes what --calibrate measures. Add --calibrate builtin or a file.")
+        if self.imatrix and self.calibrate:
+            raise InputError("--calibrate measures all that --imatrix holds, and more. Leave --imatrix out.")
+        if self.imatrix and not self._searches:
+            way_out = "Use --rounding search" if self.rounds else "Add a --quant that rounds the weights"
+            raise InputError(f"Nothing in this export uses --imatrix. {way_out}, or leave it out.")
+
+
+@dataclass(frozen=True)
+class BudgetOptions(RoundingOptions):
+    """Those of the targets that can mix schemes, and so offer `--quant auto`."""
+
+    max_size: int | None = option(None, "For --quant auto: the most that the output may take.", kind=byte_count)
+
+    def refuse_contradictions(self, model: Model) -> None:
+        if self.max_size and self.quant != AUTO:
+            raise InputError("--max-size is the budget of --quant auto. Use that, or leave it out.")
+        super().refuse_contradictions(model)
 
 
 @dataclass(frozen=True)
@@ -129,7 +168,7 @@ class QuantOptions(RoundingOptions):
 
     @property
     def _needs_ranges(self) -> bool:
-        return self.rounds_to is not None and self.rounds_to.needs_data
+        return self.quant == AUTO or (self.rounds_to is not None and self.rounds_to.needs_data)
 
     @property
     def uses_data(self) -> bool:

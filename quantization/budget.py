@@ -7,7 +7,8 @@ scheme, times a sensitivity that `calibration/sensitivity.py` measures.
 from __future__ import annotations
 
 import heapq
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +29,9 @@ Choice = Mapping[str, Scheme | None]
 
 _PROBE = Grid(INT4, columns=32)
 _SAMPLED_WEIGHTS = 1 << 15
+_CLOSE_ENOUGH = 0.9
+"""A search ends at a KL divergence of this share of its bound. The rest is worth a tenth of a bit for each weight."""
+_GUIDED_TRIALS = 4
 
 
 class Unit(NamedTuple):
@@ -147,7 +151,37 @@ def _greedy(options: Options, room: int) -> dict[str, Option]:
     return chosen
 
 
-def least_room(options: Options, loss: float) -> int:
+def smallest_within(
+    options: Options, max_kl: float, most_room: int, measure: Callable[[Choice], float]
+) -> dict[str, Option]:
+    """The smallest choice for which `measure` gives at most `max_kl`. Failing that, the best within `most_room`.
+
+    Each trial corrects the expected losses by what it measured. If a few of those do not find the size, bisection does.
+    """
+    best = choose(options, most_room)
+    too_small = size_of(choose(options, 0)) - 1
+    correction = 1.0
+    for trial in itertools.count():
+        enough = size_of(best)
+        if enough - too_small <= max(1, enough // 100):
+            break
+        room = _least_room(options, (1 + _CLOSE_ENOUGH) / 2 * max_kl / correction)
+        if trial >= _GUIDED_TRIALS or not too_small < room < enough:
+            room = (too_small + enough) // 2
+        chosen = choose(options, room)
+        divergence = measure(schemes_of(chosen))
+        if _CLOSE_ENOUGH * max_kl <= divergence <= max_kl:
+            return chosen
+        if divergence <= max_kl:
+            best = chosen
+        else:
+            too_small = room
+        if divergence and loss_of(chosen):
+            correction = divergence / loss_of(chosen)
+    return best
+
+
+def _least_room(options: Options, loss: float) -> int:
     """The fewest bytes, to a thousandth, in which `choose` expects to lose no more than `loss`."""
     low = sum(each[0].size for each in options.values()) - 1
     high = sum(each[-1].size for each in options.values())
@@ -158,6 +192,10 @@ def least_room(options: Options, loss: float) -> int:
         else:
             low = middle
     return high
+
+
+def schemes_of(chosen: Mapping[str, Option]) -> Choice:
+    return {name: option.scheme for name, option in chosen.items()}
 
 
 def size_of(chosen: Mapping[str, Option]) -> int:

@@ -29,6 +29,8 @@ class Linear(NamedTuple):
     """Other names by which users know it."""
     column_order: Array | None = None
     """For each column, which of the canonical matrix's it is, if the target reorders them."""
+    is_looked_up: bool = False
+    """Whether its rows are also read as embeddings, as those of a tied head are."""
 
     @property
     def distinct_inputs(self) -> Sequence[str]:

@@ -18,6 +18,8 @@ from .quantized_tensor import QuantizedTensor
 
 HEAD = "head.weight"
 """The name of the lm_head's input, also where the head is tied to the embedding."""
+LOOKUP_WEIGHT = 0.3
+"""An error in a tied head also spoils an embedding. That counts in every column, by this share of the mean input."""
 LEAST_TOKENS = 32
 """A matrix that fewer reach, such as a rare expert's, is searched as it would be without data."""
 _HALF_TRUSTED_TOKENS = 64
@@ -68,6 +70,7 @@ class Measurements:
 class _LazyImportance(Tensor):
     def __init__(self, lookup: Callable[[str], Importance | None], linear: Linear) -> None:
         self._lookup, self._names, self._order = lookup, linear.distinct_inputs, linear.column_order
+        self._even = LOOKUP_WEIGHT if linear.is_looked_up else 0
         super().__init__((len(self._names), linear.weight.columns), F32, label=f"The importance of {linear.name}")
 
     def produce(self, row: int, column: int, out: Array) -> None:
@@ -80,7 +83,7 @@ class _LazyImportance(Tensor):
     def _smoothed(self, found: Importance) -> Array:
         squares = found.mean_squares if self._order is None else found.mean_squares[self._order]
         share = 1 / (1 + (found.tokens / _HALF_TRUSTED_TOKENS) ** 2)
-        return np.asarray((1 - share) * squares + share * squares.mean())
+        return np.asarray((1 - share) * squares + (share + self._even) * squares.mean())
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Other machines get the numbers alone."""

@@ -24,7 +24,7 @@ from .text import json_bytes, read_fields
 
 FORMAT_VERSION = 1
 FOLDER_MANIFEST = "weightcast.json"
-_PATH_OPTION = "calibrate"
+_PATH_OPTIONS = ("calibrate", "imatrix", "save_imatrix")
 
 
 class FileRecord(Struct, frozen=True, omit_defaults=True):
@@ -63,14 +63,14 @@ class Job(Struct, frozen=True, omit_defaults=True):
     config: Input | None = None
 
     @property
-    def _text_path(self) -> str | None:
-        given = self.options.get(_PATH_OPTION)
-        return given if isinstance(given, str) and given != BUILTIN else None
+    def _option_paths(self) -> dict[str, str]:
+        given = {name: self.options.get(name) for name in _PATH_OPTIONS}
+        return {name: path for name, path in given.items() if isinstance(path, str) and path != BUILTIN}
 
     @property
     def paths(self) -> list[str]:
         inputs = (self.source, self.lora, *self.more_loras, self.tokenizer, self.config)
-        paths = [*(each.path for each in inputs if each), self._text_path]
+        paths = [*(each.path for each in inputs if each), *self._option_paths.values()]
         return [path for path in paths if isinstance(path, str)]
 
     def with_paths(self, respell: Callable[[str], str]) -> Job:
@@ -79,9 +79,7 @@ class Job(Struct, frozen=True, omit_defaults=True):
         def respelled(given: Input) -> Input:
             return given if given.path is None else replace(given, path=respell(given.path))
 
-        options = dict(self.options)
-        if self._text_path:
-            options[_PATH_OPTION] = respell(self._text_path)
+        options = self.options | {name: respell(path) for name, path in self._option_paths.items()}
         return replace(
             self,
             options=options,
@@ -113,6 +111,8 @@ class Manifest(Struct, frozen=True, omit_defaults=True, kw_only=True):
     """That of each warning. Manifests from before there were codes have none."""
     labels: dict[str, str] = field(default_factory=dict)
     """The user's own facts."""
+    choice: dict[str, str] = field(default_factory=dict)
+    """The scheme that `--quant auto` chose for each matrix."""
     gptq_checksums: dict[str, str] = field(default_factory=dict)
     """Of the values that GPTQ chose, by matrix: see `quantization/checksum.py`."""
     verification: Verified | None = None

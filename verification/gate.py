@@ -13,7 +13,7 @@ from ..engines.forward.weights import Hooks
 from ..engines.user_text import UserText
 from ..runtime_formats.manifest import Verified
 from .report import Step, VerificationReport
-from .text_scoring import Run, score_text, sequences_to_score
+from .text_scoring import Run, TextScore, score_text, sequences_to_score
 
 
 @dataclass(frozen=True)
@@ -47,13 +47,17 @@ class Gate:
         text_sha256 = self.text.sha256() if self.text and "tokens" in figures else None
         return Verified(steps, figures, self.max_kl, text_sha256)
 
+    def score(self, source: DecoderModel, export: DecoderModel, threads: int) -> TextScore:
+        assert self.text
+        context = min(source.config.context, export.config.context)
+        sequences = sequences_to_score(self.text, source.require_tokenizer(self.text.flag), context)
+        return score_text(sequences, Run(source, Hooks()), Run(export, rounding_hooks(export)), threads)
+
     def scored(self, step: Step, source: DecoderModel, export: DecoderModel, threads: int) -> Step:
         """The logits step, with the figures of the user's text in place of the prompt's."""
         if self.text is None or not step.figures:
             return step
-        context = min(source.config.context, export.config.context)
-        sequences = sequences_to_score(self.text, source.require_tokenizer(self.text.flag), context)
-        score = score_text(sequences, Run(source, Hooks()), Run(export, rounding_hooks(export)), threads)
+        score = self.score(source, export, threads)
         before, after = score.perplexities
         scored = f"{score.tokens:,} tokens of {self.text.name}"
         summary = f"{score.distance}, perplexity {before:.5g} to {after:.5g} ({scored})"

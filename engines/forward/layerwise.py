@@ -41,6 +41,10 @@ class Layerwise:
         self.arrays: dict[str, Array] = {}
         """All that the next layer needs, for the sequences end to end: also the keys and values that layers share."""
 
+    @property
+    def hidden(self) -> Array:
+        return self.arrays[_HIDDEN]
+
     def embed(self) -> None:
         def run(rows: slice, ids: list[int], weights: Weights) -> None:
             check_tokens(self._model.config, ids, np.arange(len(ids)))

@@ -16,7 +16,7 @@ from ...runtime_formats.plan import Plan
 from ...tensors import dtypes
 from ...tensors.compose import from_array
 from ..base import Exporter, engine_option, option
-from ..schemes import RoundingOptions
+from ..schemes import AUTO, BudgetOptions
 from ..travel.card import card_of
 from .about import about_keys
 from .architecture import JUDGED_BY_RULES
@@ -28,7 +28,7 @@ from .ollama import fit_for_ollama, tokenizer_for_ollama, with_modelfile
 from .tensors import named_tensors
 from .text import SAMPLING, text_statement
 
-_QUANT = (*MIXES, "keep", "none")
+_QUANT = (*MIXES, AUTO, "keep", "none")
 _REWRITTEN = ("norm-offset", "gelu-erf")
 
 
@@ -46,11 +46,11 @@ def _block_type(value: object) -> str:
 
 
 @dataclass(frozen=True)
-class GgufOptions(RoundingOptions):
+class GgufOptions(BudgetOptions):
     engine: str | None = engine_option(("llama.cpp", "ollama"))
     quant: str | None = option(
         None,
-        "One of llama.cpp's mixes, such as q4_k_m; a quantised source's own codes; or floats.",
+        "One of llama.cpp's mixes, such as q4_k_m; the best mix for a budget; the source's codes; or floats.",
         kind=_block_type,
         choices=_QUANT,
     )
@@ -121,6 +121,7 @@ EXPORTER = Exporter(
         "weightcast export gguf HuggingFaceTB/SmolLM2-135M-Instruct smol.gguf",
         "weightcast export gguf my-model my.gguf --for ollama",
         "weightcast export gguf my-model small.gguf --quant q4_k_m",
+        "weightcast export gguf my-model best.gguf --quant auto --max-size 4GB --calibrate builtin",
         "weightcast export gguf base/ merged.gguf --lora adapter/ --quant q8_0",
         "weightcast export gguf Llama3.1-70B/ llama.gguf --max-shard-size 40GB",
     ),

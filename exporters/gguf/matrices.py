@@ -22,7 +22,7 @@ from ...tensors import dtypes
 from ...tensors.dtypes import F16, DType
 from ...tensors.reading import ancestry
 from ...tensors.tensor import Tensor
-from ..schemes import RoundingOptions
+from ..schemes import AUTO, RoundingOptions
 from .fit import Fit
 from .kept import Kept, kept_codes
 from .mixes import MIXES, fits, traits_of, types_in_mix
@@ -68,7 +68,7 @@ def stored_matrices(matrices: Sequence[Matrix], found: Fit, options: RoundingOpt
         if odd := [name for name, scheme in schemes.items() if scheme is None and name not in excluded]:
             stored.notes.append(f"These stay in floats, as their rows are not whole blocks: {listing(odd, 3)}.")
         kept = {name: each for name, each in kept.items() if _serves_for(each, schemes[name])}
-    elif options.quant == "auto":
+    elif options.quant == AUTO:
         dtype = options.dtype_for(model)
         stored.units = [_unit(each, kept, dtype) for each in matrices if each.linear.name not in excluded]
         choice = model.quantization.choice

@@ -55,7 +55,7 @@ def _linear(name: str, weight: Tensor, slot: Slot, config: Config) -> Linear:
         places = from_array(np.arange(weight.columns, dtype=F32)[None])
         columns = slot.write({spec.name: places}).numpy()[0].astype(np.intp)
     inputs = () if ".attn_k_b." in name else input_names(slot.specs, config)
-    return Linear(name, weight, inputs, unit=name, column_order=columns)
+    return Linear(name, weight, inputs, unit=name, column_order=columns, is_looked_up=spec.role == "embedding")
 
 
 def _shaped(name: str, tensor: Tensor, spec: TensorSpec, config: Config) -> Iterator[tuple[str, Tensor]]:

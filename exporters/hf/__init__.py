@@ -9,13 +9,15 @@ from ...canonical.features import FEATURES
 from ...canonical.model import DecoderModel, Model
 from ...common.errors import InputError
 from ...families import portable_config
+from ...quantization.budget import Unit
+from ...quantization.schemes import SCHEMES
 from ...runtime_formats.plan import OutputFile, Plan
 from ...runtime_formats.quantized.form import FLOATS, MODELOPT_FILE, Form, declared_form
 from ...runtime_formats.text import parse_json
 from ...tensors import dtypes
 from ...tensors.dtypes import BF16, DType
 from ..base import Exporter
-from ..schemes import UNCALIBRATED_CACHE, kv_scales
+from ..schemes import AUTO, UNCALIBRATED_CACHE, kv_scales
 from ..travel import is_tokenizer_file
 from .as_stored import as_stored
 from .contents import Contents
@@ -27,6 +29,7 @@ from .quant.arrangement import dtypes_for
 from .quant.choice import keeps, quantized_checkpoint
 from .quant.headers import header_metadata
 from .quant.keep import keep
+from .quant.mixing import mix_linears
 from .quant.moving import move
 from .quant.rounding import round_linears
 from .respelled import config_file, fit, respelled
@@ -52,7 +55,8 @@ def check(model: Model, options: HfOptions) -> list[str]:
 def _asked_dtype(model: Model, options: HfOptions) -> DType | None:
     """Quantised kernels compute in 16 bits, and some only in bf16."""
     asked = dtypes.BY_NAME.get(options.dtype or "", model.trained_dtype)
-    if options.dtype or not (scheme := options.rounds_to):
+    scheme = SCHEMES["nvfp4"] if options.quant == AUTO else options.rounds_to
+    if options.dtype or not scheme:
         return asked
     is_fitting = dtypes.name_of(options.dtype_for(model)) in dtypes_for(scheme.name, options.engine)
     return asked if is_fitting else BF16
@@ -70,10 +74,13 @@ def plan(model: Model, options: HfOptions, name: str) -> Plan:
     if options.engine:  # No scheme helps an engine that lacks the model's class.
         refuse_unloadable(Folder.of(portable_config(contents.config), Form(FLOATS, FLOATS), {}), options.engine)
     is_copied = is_kept and quantized_checkpoint(model) is not None
+    units: list[Unit] = []
     if is_copied:
         keep(contents, model, is_as_stored=checkpoint is not None)
     elif is_kept:
         move(contents, model, options.engine, dtype)
+    elif options.quant == AUTO:
+        units = mix_linears(contents, model, options, dtype)
     elif options.rounds_to:
         round_linears(contents, model, options.rounds_to, options, dtype)
     has_tokenizer = any(map(is_tokenizer_file, contents.files))
@@ -103,6 +110,7 @@ def plan(model: Model, options: HfOptions, name: str) -> Plan:
         warnings=contents.warnings,
         notes=[*notes, *contents.notes, *serving_notes(folder, options.engine)],
         chosen=chosen,
+        units=units,
     )
 
 

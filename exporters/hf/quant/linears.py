@@ -36,8 +36,8 @@ _FEW_ROWS = 128
 
 
 def linear_named(name: str, weight: Tensor, inputs: Sequence[str] = ()) -> Linear:
-    """By the name of its weight in the folder."""
-    experts = experts_module(name)
+    """By the name of its weight in the folder, which also names its input if the model has no canonical form."""
+    experts, inputs = experts_module(name), inputs or [name]
     return Linear(name, weight, inputs, fused_name(name), experts or fused_name(name), [experts] if experts else ())
 
 

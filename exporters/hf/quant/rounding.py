@@ -24,7 +24,7 @@ from .storing import replace_weights, store
 
 def round_linears(contents: Contents, model: Model, scheme: Scheme, options: HfOptions, dtype: DType) -> None:
     """Replace the weights of the linear modules in `contents`, and declare that. `dtype` is the folder's."""
-    linears, left_out = _without_excluded(contents, options.quant_exclude)
+    linears, left_out = without_excluded(contents, options.quant_exclude)
     if not linears:
         raise UnsupportedError(f"--quant {scheme} finds no linear layer to quantise in this model. Leave --quant out.")
     kinds = kinds_of(contents.config, contents.tensors)
@@ -48,7 +48,7 @@ def round_linears(contents: Contents, model: Model, scheme: Scheme, options: HfO
     store(contents, layout, modules, scales, bool(options.kv_cache))
 
 
-def _without_excluded(contents: Contents, patterns: Sequence[str]) -> tuple[list[Linear], list[Linear]]:
+def without_excluded(contents: Contents, patterns: Sequence[str]) -> tuple[list[Linear], list[Linear]]:
     """The linears that --quant-exclude leaves to be rounded, and the others."""
     found = find_linears(contents.tensors, contents.slots)
     excluded = set(excluded_units(found, patterns))
