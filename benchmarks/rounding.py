@@ -14,6 +14,7 @@ from weightcast.calibration.sample import HELD_OUT
 from weightcast.engines.forward import NumpySession
 
 from .costs import GRANITE, log_probabilities
+from .gguf_peer import Peer
 from .harness import Bench, size_of
 from .models import SMOLLM2, cached
 
@@ -32,9 +33,21 @@ def run(bench: Bench) -> None:
     for model in MODELS:
         for quant in ("int4-group", "nvfp4-wo"):
             found = {method: exported(bench, model, "hf", quant, method)["kl_divergence"] for method in METHODS}
-            for method, divergence in found.items():
-                goal, ratio = GOALS.get((model, quant, method), ""), divergence / found["nearest"]
-                bench.report(f"{model}, {quant}, {method}", goal, kl_divergence=divergence, times_nearest=ratio)
+            for method, own in found.items():
+                goal, ratio = GOALS.get((model, quant, method), ""), own / found["nearest"]
+                bench.report(f"{model}, {quant}, {method}", goal, kl_divergence=own, times_nearest=ratio)
+        yalm_against_llama_cpp(bench, model)
+
+
+def yalm_against_llama_cpp(bench: Bench, model: str) -> None:
+    """Both files are run by the same forward pass."""
+    file = Peer(bench.folder, model).quantized("Q4_0", with_imatrix=True)
+    theirs = divergence(bench, model, file)
+    bench.report(
+        f"{model}, llama.cpp's Q4_0 with importance", kl_divergence=theirs, megabytes=file.stat().st_size / 1e6
+    )
+    ours = exported(bench, model, "yalm", "int4", "gptq")
+    bench.report(f"{model}, yalm int4, gptq", "0.5x", **ours, times_q4_0=ours["kl_divergence"] / theirs)
 
 
 def exported(bench: Bench, model: str, target: str, quant: str, method: str) -> dict[str, float]:
