@@ -94,7 +94,7 @@ def _by_position(attention: Attention, of_queries: Array, of_keys: Array) -> Arr
     hidden = (distance < 0) | (distance >= (attention.window or math.inf))
     if attention.chunk:
         hidden |= distance > of_queries % attention.chunk
-    bias = np.where(hidden, F32.type(-np.inf), F32.type(0))
+    bias: Array = np.where(hidden, F32.type(-np.inf), F32.type(0))
     if attention.alibi:
         slopes = attention.alibi.slopes(attention.heads, attention.score_scale).astype(F32)
         bias = bias - slopes.reshape(attention.kv_heads, -1, 1, 1) * distance.astype(F32)

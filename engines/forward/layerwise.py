@@ -101,7 +101,7 @@ class Layerwise:
             return run_head(self._model.config, self._load(_HIDDEN, rows), weights)
 
     def _for_each_sequence(self, run: Callable[[slice, list[int], Weights], None], keeps: bool = False) -> None:
-        """They run side by side, and hand their products to one pool in blocks, so that even one keeps all busy."""
+        """They run side by side, and hand their products to one pool in blocks, so that even one uses all cores."""
 
         def quietly(rows: slice, ids: Sequence[int]) -> None:
             with np.errstate(all="ignore"):

@@ -68,13 +68,14 @@ class Weights:
         runs = x.reshape(*x.shape[:-1], groups, -1)
         if norm.kind == "layer":
             runs = runs - runs.mean(axis=-1, keepdims=True)
-        x = (runs / namespace(x).sqrt((runs * runs).mean(axis=-1, keepdims=True) + norm.eps)).reshape(x.shape)
+        sizes = namespace(x).sqrt((runs * runs).mean(axis=-1, keepdims=True) + norm.eps)
+        normed: Array = (runs / sizes).reshape(x.shape)
         if norm.gain:
             gain = self.whole(f"{module}.weight")
-            x *= gain + 1 if norm.offset else gain
+            normed *= gain + 1 if norm.offset else gain
         if norm.bias:
-            x += self.whole(f"{module}.bias")
-        return x
+            normed += self.whole(f"{module}.bias")
+        return normed
 
     def product(self, name: str, x: Array, by_tokens: bool = False) -> Array:
         """x @ weight.T. With `by_tokens`, each token's results are sure to lie together in memory."""
