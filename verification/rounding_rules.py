@@ -47,8 +47,8 @@ class Rule:
 NEAREST = Rule("rounding", steps=0.5)
 SEARCH = Rule("a search for scales", steps=0.6, clipped_share=0.8)
 """It chooses scales and offsets freely, and then the nearest codes. Some tools round the scale after that."""
-WEIGHTED = replace(SEARCH, clipped_share=2)
-"""llama-quantize's with an importance matrix, which may give a whole group the value of its most important column."""
+WEIGHTED = replace(SEARCH, clipped_share=1)
+"""llama-quantize's with an importance matrix, which may give up a whole group for one column."""
 REFITTED = replace(WEIGHTED, steps=None)
 """The same for Q4_0 to Q5_1, where it fits the scale to the codes and does not choose them again."""
 GPTQ = Rule("GPTQ", steps=None, row_times_nearest=16)
@@ -141,6 +141,8 @@ class Judge:
         """Cap the tolerance by the row's peak, so that an inflated scale cannot hide an error."""
         scales = read_rows(self._scales, rows)
         np.abs(scales, out=scales)
+        if self.rule is not NEAREST and self._tolerance.span:  # A search may inflate one, and the row's error tells.
+            return scales
         most_moved = max(map(coarsest, self._grids)) * (1 if self.rule is NEAREST else 2)
         per_half_step = 2 / self._tolerance.least_step
         caps = (peaks * most_moved + _FINEST) * per_half_step
