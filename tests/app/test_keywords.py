@@ -37,13 +37,20 @@ def test_flags_become_keywords(message, expected):
 
 
 def test_every_keyword_that_has_a_flag_is_known():
-    functions = (weightcast.load, weightcast.export, weightcast.verify, weightcast.plan, weightcast.apply)
+    functions = (
+        weightcast.load,
+        weightcast.export,
+        weightcast.verify,
+        weightcast.compare,
+        weightcast.plan,
+        weightcast.apply,
+    )
     names = {name for function in functions for name in inspect.signature(function).parameters}
     for target in registry.TARGETS:
         for option in dataclasses.fields(registry.exporter(target).options):
             names.add(flag_of(option))
             assert {each for each in option.metadata["choices"] if each.isalpha()} <= set(keywords.WORDS)
-    names -= {"out", "target", "recipe", "options", "overrides", "progress", "skip_unchanged"}
+    names -= {"a", "b", "out", "target", "recipe", "options", "overrides", "progress", "skip_unchanged"}
     known = {*keywords.SWITCHES, *keywords.REPEATABLE, *keywords.SINGLE} - {"set"}
     assert {name.replace("_", "-") for name in names} == known
 
