@@ -95,7 +95,7 @@ _QWEN3_VL = Architecture(
     families=["qwen3_vl_text"],
 )
 QWENS = (
-    Architecture("qwen2", needs={"qkv-bias"}),
+    Architecture("qwen2", needs={"qkv-bias"}, families=["mimo"]),
     Architecture("qwen3", needs={"qk-norm"}, takes=ANY_HEADS),
     Architecture(
         "qwen2moe",

@@ -9,6 +9,7 @@ from typing import Any
 from ...canonical.config import Config
 from ...canonical.parts.mamba2 import Mamba2
 from ...common.fields import Fields, number
+from ...tensors.dtypes import F32, largest
 from .draft import Draft
 
 
@@ -30,7 +31,8 @@ _NO_LIMIT = {"__float__": "Infinity"}
 def _bounds(value: Any) -> tuple[float, float | None]:
     if not isinstance(value, list | tuple) or len(value) != 2:
         raise ValueError("two numbers")
-    return number(value[0]), None if value[1] in (math.inf, _NO_LIMIT) else number(value[1])
+    is_unlimited = value[1] in (math.inf, _NO_LIMIT) or number(value[1]) > largest(F32)  # NVIDIA writes 1e308.
+    return number(value[0]), None if is_unlimited else number(value[1])
 
 
 def mamba_modules(stem: str) -> dict[str, str]:

@@ -44,7 +44,7 @@ def text_model_of(model: Model) -> Model:
         config["quantization_config"] = without_holder(config["quantization_config"], holder, own)
     left_behind = (*checkpoint.weight_files, *SIDE_FILES, *_OF_THE_OTHER_PARTS)
     alone = replace(checkpoint, config=config, tensors=own, reading=None, weight_files=left_behind)
-    return read_again(model, alone)
+    return replace(read_again(model, alone), quantization=model.quantization)
 
 
 def lacks_other_parts(model: Model) -> bool:

@@ -193,6 +193,9 @@ _RENAMED: dict[str, dict[str, str]] = {
         "patch_merge_mlp.linear_1": "multi_modal_projector.merge_linear_1",
         "patch_merge_mlp.linear_2": "multi_modal_projector.merge_linear_2",
     },
+    "minimax_m3_vl minimax_m3_vl_text": {
+        f"index_{part}_{kind}": f"indexer.{part}_{kind}" for part in "qk" for kind in ("proj", "norm")
+    },
     "olmo_hybrid": {"attention_layer_norm": "input_layernorm", "feedforward_layer_norm": "post_attention_layernorm"},
     "ovis2_5": {
         "visual_tokenizer.vit": "vision_tower",
@@ -209,6 +212,11 @@ _RENAMED: dict[str, dict[str, str]] = {
         "mlp1.0": "multi_modal_projector.layer_norm",
         "mlp1.1": "multi_modal_projector.linear_1",
         "mlp1.3": "multi_modal_projector.linear_2",
+    },
+    "step3p5 step3p7": {
+        "share_expert": "mlp.shared_experts",
+        **{f"moe.{part}_proj.weight": f"mlp.experts.{part}_proj" for part in ("gate", "up", "down")},
+        "moe": "mlp",
     },
 }
 """For some model types: runs of whole components, stored and loaded. They are replaced in this order."""

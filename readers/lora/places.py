@@ -75,7 +75,7 @@ class Parameters:
     def locate(self, name: str, rows: int | None = None) -> Place | None:
         """As `find`, but the place may hold codes."""
         place = self._whole(name) or self._experts(name) or self._one_expert(name)
-        return place or self._part(name, rows) or self._joined(name)
+        return place or self._part(name, rows) or self._joined(name) or self._joined_stacks(name)
 
     def stored_name(self, name: str) -> str | None:
         if name in self._tensors:
@@ -180,6 +180,23 @@ class Parameters:
             self.tensors[gate], self.tensors[up] = split(joined, 2)
 
         return Place((gate, up), lambda: concat([self.tensors[gate], self.tensors[up]]), write)
+
+    def _joined_stacks(self, name: str) -> Place | None:
+        """Step stores one stack of gates and one of ups."""
+        module = name.removesuffix(".gate_up_proj")
+        gate, up = (self.stored_name(f"{module}.{part}") for part in _PER_EXPERT["gate_up_proj"])
+        if not (gate and up and self._tensors[gate].shape == self._tensors[up].shape):
+            return None
+        experts = range(self._tensors[gate].shape[0])
+
+        def read() -> Tensor:
+            return stack([concat([self.tensors[gate][expert], self.tensors[up][expert]]) for expert in experts])
+
+        def write(joined: Tensor) -> None:
+            halves = zip(*(split(joined[expert], 2) for expert in experts), strict=True)
+            self.tensors[gate], self.tensors[up] = map(stack, halves)
+
+        return Place((gate, up), read, write)
 
     def _set(self, stored: str, tensor: Tensor) -> None:
         self.tensors[stored] = tensor

@@ -13,8 +13,10 @@ from ..text import read_fields
 
 SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 """These count where config.json says nothing."""
+MX_BLOCK = (1, 32)
+"""The rows and columns that share a power of two in MXFP8."""
 _MODELOPT_ALGORITHMS = (
-    *("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_BLOCK_SCALES", "FP8_PB_WO"),
+    *("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_BLOCK_SCALES", "FP8_PB_WO", "MXFP8"),
     *("NVFP4", "W4A16_NVFP4", "W4A16_AWQ", "MIXED_PRECISION"),
 )
 _COMPRESSED_FORMATS = (
@@ -193,7 +195,8 @@ def _modelopt(fields: Fields) -> Declaration:
         pairs_rows |= algorithm == "W4A16_AWQ"
         if algorithm.startswith("FP8"):
             sizes.add(settings.get("group_size", count, 128))
-    return Declaration(tuple((size, size) for size in sorted(sizes - {128}) or [128]), pairs_rows=pairs_rows)
+    squares = ((size, size) for size in sorted(sizes - {128}) or [128])
+    return Declaration((*squares, MX_BLOCK), pairs_rows=pairs_rows)
 
 
 def _gptq(fields: Fields) -> Packing:

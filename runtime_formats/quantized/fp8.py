@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from ...common.arithmetic import ceil_div
 from ...common.errors import InputError
 from ...quantization.grid import Codes, grid_of
+from ...quantization.packing.bit_fields import reinterpreted
 from ...quantization.quantized_tensor import QuantizedTensor
 from ...quantization.schemes import fp8_scheme, weights_only
-from ...tensors.dtypes import E4M3, E5M2, name_of
+from ...tensors.dtypes import E4M3, E5M2, E8M0, U8, name_of
 from ...tensors.tensor import Tensor
-from .declaration import Declaration
+from .declaration import MX_BLOCK, Declaration
 from .module import Module, Stored, input_scales, module_of, stacked
 
 _FP8 = frozenset({E4M3, E5M2})
@@ -26,12 +27,15 @@ def take_fp8(raw: Stored, run_time_scales: Mapping[str, Tensor], declared: Decla
     def module(name: str, scale_name: str, values: Tensor, scales: Tensor) -> Module:
         if len(values.shape) == 3 and len(scales.shape) > 1 and scales.shape[0] == values.shape[0]:
             return stacked([module(name, scale_name, values[e], scales[e]) for e in range(values.shape[0])])
+        stored_as = scales.dtype
+        if stored_as == U8 and MX_BLOCK in declared.blocks:  # MXFP8's exponents
+            scales = reinterpreted(scales, E8M0)
         by_block, rows, columns = scale_grid(values, scales, declared)
         inputs = input_scales(run_time_scales, name.removesuffix(".weight")) if run_time_scales else ()
         grid = grid_of(Codes(values.dtype), rows, columns, scales.dtype)
         scheme = weights_only(fp8_scheme(grid)) if declared.weight_only else fp8_scheme(grid)
         weight = QuantizedTensor(grid, values, by_block, scheme=scheme, input_scales=inputs)
-        return module_of(weight, _Packer(name, scale_name, scales.shape))
+        return module_of(weight, _Packer(name, scale_name, scales.shape, stored_as == U8))
 
     modules = {}
     for name in [name for name, tensor in raw.items() if tensor.dtype in _FP8 and len(tensor.shape) > 1]:
@@ -59,9 +63,11 @@ class _Packer:
     name: str
     scale_name: str
     scale_shape: tuple[int, ...]
+    has_bytes_as_scales: bool
 
     def __call__(self, new: QuantizedTensor) -> Stored:
-        return {self.name: new.codes, self.scale_name: new.scales.reshape(*self.scale_shape)}
+        scales = reinterpreted(new.scales, U8) if self.has_bytes_as_scales else new.scales
+        return {self.name: new.codes, self.scale_name: scales.reshape(*self.scale_shape)}
 
 
 def scale_grid(values: Tensor, scales: Tensor, declared: Declaration) -> tuple[Tensor, int | None, int | None]:

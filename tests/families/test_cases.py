@@ -63,11 +63,15 @@ def test_a_cast_leaves_alone_what_needs_fp32(case, kept, tmp_path):
 def linear_layers(case):
     modules = tiny(case).module.named_modules()
     names = (name for name, each in modules if type(each).__name__ in ("Linear", "FalconLinear"))
-    return [name for name in names if not name.endswith("lm_head")]
+    return [name for name in names if not name.endswith(("lm_head", "mixer.out_proj"))]  # peft refuses Mamba's.
 
 
 @pytest.mark.parametrize(
-    "case", ["deepseek-v3", "gptj", "gpt-neox", "falcon-40b", "glm", "qwen3-next", "qwen3.5", "gemma4"]
+    "case",
+    [
+        *("deepseek-v3", "gptj", "gpt-neox", "falcon-40b", "glm", "qwen3-next", "qwen3.5", "gemma4"),
+        *("deepseek-v3.2", "glm-5", "deepseek-v4", "minimax-m2", "minimax-m3", "mimo-v2", "nemotron-3-latent"),
+    ],
 )
 def test_an_adapter_merges_into_rows_however_the_checkpoint_fuses_and_interleaves_them(case, tmp_path):
     module = adapted(case, target_modules=linear_layers(case))
@@ -75,7 +79,13 @@ def test_an_adapter_merges_into_rows_however_the_checkpoint_fuses_and_interleave
     assert_computes(tiny(case).path, reference_logits(module, IDS), lora=tmp_path)
 
 
-@pytest.mark.parametrize("case", ["gpt-oss", "llama4", "granitemoe", "gemma4-moe", "qwen3.5-moe", "phimoe", "olmoe"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        *("gpt-oss", "llama4", "granitemoe", "gemma4-moe", "qwen3.5-moe", "phimoe", "olmoe"),
+        *("glm-5", "deepseek-v4", "minimax-m2"),
+    ],
+)
 def test_an_adapter_merges_into_stacked_experts(case, tmp_path):
     module = adapted(case, target_modules=[], target_parameters=["experts.gate_up_proj", "experts.down_proj"])
     module.save_pretrained(tmp_path)

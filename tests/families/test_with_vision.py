@@ -1,13 +1,17 @@
 """Qwen3-VL, Kimi K2.5, MiniMax M3 and Step 3.7, as the whole models that are published."""
 
+import copy
 import json
 import shutil
 from dataclasses import replace
 
 import pytest
+import torch
+from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import weightcast
+from support.adapters import randomized
 from support.folders import assert_computes, copied, edit_json, edit_tensors
 from support.models import IDS, reference_logits, tiny
 from support.with_vision import WITH_VISION, with_vision
@@ -58,6 +62,33 @@ def test_the_experts_of_qwen3_vl_are_read_whichever_way_they_lie(tmp_path):
 
     edit_tensors(folder / "model.safetensors", turned)
     assert_computes(folder, source.logits())
+
+
+@pytest.mark.parametrize("case", WITH_VISION)
+def test_an_adapter_merges_into_the_language_model(case, tmp_path):
+    experts = ["experts.gate_up_proj", "experts.down_proj"] if case != "qwen3-vl" else None
+    modules = r".*language_model.*\.(o_proj|q_proj|q_b_proj|g_proj|down_proj)"
+    settings = LoraConfig(r=5, target_modules=modules, target_parameters=experts)
+    module = randomized(get_peft_model(copy.deepcopy(with_vision(case).module), settings))
+    module.save_pretrained(tmp_path)
+    with torch.no_grad():
+        expected = module(input_ids=torch.tensor([IDS])).logits[0].numpy()
+    assert_computes(with_vision(case).path, expected, lora=tmp_path)
+
+
+def test_gemma_4_with_its_experts_where_vllm_holds_them(tmp_path):
+    source = copied(tmp_path, "gemma4-moe")
+
+    def one_by_one(tensors):
+        for name in [name for name in tensors if ".experts." in name]:
+            stem, stack = name.split(".experts.")[0], tensors.pop(name)
+            parts = ("gate", "up") if name.endswith("gate_up_proj") else ("down",)
+            for expert, matrices in enumerate(stack):
+                for part, matrix in zip(parts, matrices.chunk(len(parts)), strict=True):
+                    tensors[f"{stem}.moe.experts.{expert}.{part}_proj.weight"] = matrix
+
+    edit_tensors(source / "model.safetensors", one_by_one)
+    assert_computes(source, tiny("gemma4-moe").logits())
 
 
 def test_mimo_7b_is_qwen_2_with_a_layer_that_drafts_tokens(tmp_path):

@@ -10,6 +10,8 @@ import sentencepiece
 import tiktoken
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
+from weightcast.canonical.tokenizer.kimi import PATTERN as KIMI_PATTERN
+
 PROSE = "The lighthouse keeper didn't sleep; she'd counted 1,204 waves by dawn, and THE tide was still rising."
 CODE = "def area(r):\n    if r < 0:\n\t\traise ValueError(r)  # no ##\n\n        return 3.14159 * r ** 2\r\n"
 FOREIGN = "Crème brûlée, Straße, Привет, мир! 世界你好 ﬁne ① e\u0301 🙂"
@@ -73,6 +75,25 @@ def write_tiktoken(file):
     table = [*_ranked(LLAMA3_PATTERN), b"unseen"]
     file.write_bytes(b"".join(base64.b64encode(token) + b" %d\n" % rank for rank, token in enumerate(table)))
     return _encoding(table, LLAMA3_PATTERN)
+
+
+def write_kimi(folder):
+    """Returns the encoding that Moonshot's class builds from these files."""
+    table = _ranked(KIMI_PATTERN)
+    lines = (base64.b64encode(token) + b" %d\n" % rank for rank, token in enumerate(table))
+    (folder / "tiktoken.model").write_bytes(b"".join(lines))
+    (folder / "tokenization_kimi.py").write_text("class TikTokenTokenizer: ...\n")
+    special = {"[BOS]": len(table), "[EOS]": len(table) + 1, "<|im_end|>": len(table) + 2}
+    config = {
+        "tokenizer_class": "TikTokenTokenizer",
+        "auto_map": {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]},
+        "added_tokens_decoder": {id: {"content": token, "special": True} for token, id in special.items()},
+        "bos_token": "[BOS]",
+        "eos_token": "[EOS]",
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    ranks = {token: rank for rank, token in enumerate(table)}
+    return tiktoken.Encoding("kimi", pat_str=KIMI_PATTERN, mergeable_ranks=ranks, special_tokens=special)
 
 
 def write_tekken(file, specials=30, **more):

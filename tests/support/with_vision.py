@@ -29,12 +29,13 @@ WITH_VISION = {
 
 
 @functools.cache
-def with_vision(case):
-    """As `models.tiny`."""
+def with_vision(case, dtype="float32", **changes):
+    """As `models.tiny`. `changes` are to the language model's keys, and only to those that it has."""
     from transformers import AutoConfig, AutoModelForImageTextToText
 
     model_type, text, tower = json.loads(json.dumps(WITH_VISION[case]))
     small = {"projector_hidden_size": 32, "projection_hidden_size": 32, "tie_word_embeddings": False}
-    text["tie_word_embeddings"] = False
+    text |= {key: value for key, value in changes.items() if key in text} | {"tie_word_embeddings": False}
     config = AutoConfig.for_model(model_type, text_config=text, vision_config=tower, **small)
-    return with_random_weights(AutoModelForImageTextToText.from_config(config, attn_implementation="eager"), case)
+    module = AutoModelForImageTextToText.from_config(config, attn_implementation="eager")
+    return with_random_weights(module, case, dtype)

@@ -12,6 +12,8 @@ from safetensors.torch import save_file
 
 import weightcast
 from support.any_class import quiet, tiny_of
+from support.folders import assert_computes
+from support.models import tiny
 from support.trained import assert_exports, codes, refusal, step_of, weights_in, written
 from weightcast.runtime_formats.trainers.boxes import from_parts
 from weightcast.tensors.compose import from_array
@@ -39,6 +41,14 @@ def test_a_mixture_gets_its_published_names(model_type, config, tmp_path):
 def test_the_base_shows_the_names_of_any_other_part(model_type, tmp_path):
     step = step_of(trained(model_type, tmp_path).state_dict(), tmp_path / "step-1")
     assert_exports(step, tmp_path / "trained", tmp_path / "out", "--config", tmp_path / "base")
+
+
+@pytest.mark.parametrize("case", ["glm-5", "deepseek-v4", "minimax-m2", "minimax-m3", "mimo-v2", "nemotron-3-latent"])
+def test_a_run_of_a_modelled_family_needs_only_its_config(case, tmp_path):
+    source = tiny(case)
+    step = step_of(source.module.state_dict(), tmp_path / "step-1")
+    weightcast.export(step, tmp_path / "out", "hf", config=source.path / "config.json", verify=True)
+    assert_computes(tmp_path / "out", source.logits())
 
 
 def test_a_tower_that_loading_cuts_and_reorders_is_put_together_again(tmp_path):
