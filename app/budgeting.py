@@ -99,15 +99,15 @@ def _refuse_calibration_text(gate: Gate, sample: Sample, model: DecoderModel) ->
 
 
 def trial_divergence(
-    plan: Plan, manifest: Manifest, source: Model, gate: Gate, resources: Resources, is_one_file: bool
+    plan: Plan, manifest: Manifest, source: Model, gate: Gate, resources: Resources, suffix: str | None
 ) -> float:
     """That of the plan's output, as `verify` will measure it."""
     with writing_cache():
         cache_root().mkdir(0o700, parents=True, exist_ok=True)
         folder = tempfile.TemporaryDirectory(prefix="weightcast-trial-", dir=cache_root())
     with folder:
-        out = os.path.join(folder.name, plan.files[0].name if is_one_file else "trial")
-        destination = destination_for(out, single_file=is_one_file, verify=True)
+        out = os.path.join(folder.name, plan.files[0].name if suffix else "trial")
+        destination = destination_for(out, suffix, verify=True)
         destination.check(plan, force=False, sources=())
         write(plan, destination, manifest, schedule=resources.schedules(network=False)[1])
         return gate.score(source.as_decoder(), load(out).as_decoder(), resources.cores).distance.kl_divergence

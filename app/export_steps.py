@@ -15,6 +15,7 @@ from ..exporters.base import AnyExporter, Options
 from ..exporters.schemes import AUTO, BudgetOptions
 from ..jobs.destinations import destination_for
 from ..jobs.destinations.base import Destination
+from ..jobs.destinations.image_options import ImageOptions
 from ..jobs.writer import Progress, write
 from ..quantization.budget import Choice
 from ..runtime_formats.local_paths import RecordedPaths
@@ -46,6 +47,7 @@ class Request:
     exporter: AnyExporter
     options: Options
     destination: Destination
+    image: ImageOptions
     dropped: tuple[str, ...]
     labels: Mapping[str, str]
     gate: Gate | None
@@ -148,7 +150,7 @@ def _entry_of(plan: Plan, destination: Destination, request: Request) -> Destina
     exporter, entry = request.exporter, plan.files[0].name
     if exporter.suffix and entry != destination.name and exporter.name in registry.TARGETS:
         first_part = str(destination).removesuffix(destination.name) + entry
-        return destination_for(first_part, single_file=True, verify=request.gate is not None)
+        return destination_for(first_part, exporter.suffix, request.gate is not None, request.image)
     return destination
 
 
@@ -227,7 +229,7 @@ def _choose_schemes(job: ExportJob, budgeting: Budgeting, progress: Progress | N
         plan = job.planned_with(choice)
         job.measuring.measure(plan, job.manifest.job, resources, progress)
         assert gate
-        found = trial_divergence(plan, job.manifest, job.model, gate, resources, job.destination.single_file)
+        found = trial_divergence(plan, job.manifest, job.model, gate, resources, job.request.exporter.suffix)
         job.notes.append(f"A trial of {plan.size:,} bytes had a KL divergence of {found:.3g}.")
         return found
 
@@ -246,7 +248,7 @@ def _write_measured(job: ExportJob, network: bool, progress: Progress | None) ->
         plan,
         destination,
         job.manifest.to_publish(job.paths),
-        schedule=schedule,
+        schedule=here if destination.is_ordered else schedule,
         hashing=here if request.sha256 else None,
         key=key,
         progress=progress,

@@ -14,6 +14,7 @@ from ..common.coded import code_of
 from ..common.texts import Texts
 from ..exporters.schemes import AUTO
 from ..jobs.destinations import destination_for
+from ..jobs.destinations.image_options import ImageOptions
 from ..jobs.writer import Progress
 from ..runtime_formats.manifest import FileRecord, Manifest
 from . import registry
@@ -47,6 +48,8 @@ class ExportReport:
     """What verification measured: those of the logits step in a `VerificationReport`."""
     choice: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """The scheme that `quant="auto"` chose for each matrix, or "floats"."""
+    digest: str | None = None
+    """That of the image, for an output in a registry."""
 
     @property
     def warning_codes(self) -> tuple[str, ...]:
@@ -85,6 +88,9 @@ def export(
     threads: int | None = None,
     max_memory: int | str | None = None,
     ray: str | None = None,
+    oci_format: str | None = None,
+    oci_base: str | None = None,
+    oci_platform: str | None = None,
     progress: Progress | None = None,
     **options: Any,
 ) -> ExportReport:
@@ -93,7 +99,7 @@ def export(
     Args:
         source: A model from `load`, or anything that `load` takes, with its `tokenizer`, `lora`, `overrides`,
             `config` and `stream`.
-        out: A folder or a file, as the target has it; local or s3://.
+        out: A folder or a file, as the target has it; local, s3:// or oci://.
         target: "trtllm", "opennmt", "yalm", "onnx", "hf" or "gguf".
         drop: Features to leave out instead of being refused for them.
         verify: Check the export against the source before it is published.
@@ -110,6 +116,8 @@ def export(
         threads: Default: by the cores and memory that this process may use.
         max_memory: The most that this process may hold while it plans and writes, in bytes or as "512MB".
         ray: The address of a Ray cluster to do the work.
+        oci_format, oci_base, oci_platform: For an output in a registry: "image" or "modelpack"; an image to put the
+            layers on; and its platform, such as "linux/arm64".
         progress: Called with the bytes written and the bytes in all. Its method `calibrating`, if it has one, is
             called with the layers measured and the layers in all.
         **options: The target's own, named as their flags are: `dtype`, `tp`, `parallel_embedding`, ...
@@ -126,6 +134,7 @@ def export(
 
             verify_text = HELD_OUT
         gate = checked_gate(max_kl, verify_text)
+    image = ImageOptions(oci_format, oci_base, oci_platform)
     request = Request(
         exporter=exporter,
         options=parse_options(exporter, options),
@@ -133,7 +142,8 @@ def export(
         strictness=Strictness.of(strict, allow),
         labels=checked_labels(label),
         dropped=feature_names(drop),
-        destination=destination_for(out, single_file=exporter.suffix is not None, verify=gate is not None),
+        destination=destination_for(out, exporter.suffix, gate is not None, image),
+        image=image,
         gate=gate,
         sha256=sha256,
         dry_run=dry_run,
@@ -158,10 +168,11 @@ def report(job: ExportJob, manifest: Manifest, status: str, started: float) -> E
         files=manifest.files,
         warnings=manifest.warnings,
         notes=(*job.plan.notes, *job.notes),
-        usage=tuple(job.plan.usage(str(job.destination))),
+        usage=tuple(job.destination.usage(job.plan)),
         verified=verified,
         seconds=round(time.perf_counter() - started, 3),
         depth=job.model.depth,
+        digest=None if status == "planned" else job.destination.digest,
         labels=job.request.labels,
         choice=manifest.choice,
         figures=manifest.verification.figures if verified and manifest.verification else {},

@@ -51,7 +51,7 @@ class SavedImatrix:
     """The file of `--save-imatrix`. It is an export of its own, and is published and replaced as any other."""
 
     def __init__(self, address: str, model: DecoderModel, dataset: str, sequences: Sequence[Sequence[int]]) -> None:
-        self.destination = destination_for(address, single_file=True, verify=False)
+        self.destination = destination_for(address, ".gguf")
         self._model, self._dataset, self._sequences = model, dataset, sequences
         self._empty_plan = self._plan(lambda name: None)
         """Of the same size, for the checks that come before calibration."""

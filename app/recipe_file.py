@@ -64,6 +64,7 @@ def shared_keys(base: Path) -> dict[str, SharedKey]:
         "sha256": SharedKey("sha256", boolean),
         "label": SharedKey("label", _table),
         "max_memory": SharedKey("max_memory", byte_count),
+        **{name: SharedKey(name, text) for name in ("oci_format", "oci_base", "oci_platform")},
     }
 
 

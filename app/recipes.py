@@ -45,8 +45,7 @@ def checked_steps(recipe: PathLike, *, dry_run: bool, force: bool, **resources: 
 
     def checked(label: str, arguments: dict[str, Any]) -> Step:
         with labelled_errors(label):
-            single_file = registry.exporter(arguments["target"]).suffix is not None
-            destination = destination_for(arguments["out"], single_file)
+            destination = destination_for(arguments["out"], registry.exporter(arguments["target"]).suffix)
             if not dry_run:
                 destination.recover()
             replace = force or destination.holds_whole_export()

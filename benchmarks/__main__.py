@@ -32,7 +32,7 @@ AREAS = (
         "calibration",
         "calibration_memory",
     ),
-    *("scale", "limits", "verify", "digests", "plan", "pipelines"),
+    *("scale", "limits", "verify", "digests", "plan", "pipelines", "registry"),
     *("engine", "engine_experts", "engine_depth", "accuracy", "costs", "rounding"),
 )
 

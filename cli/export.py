@@ -14,6 +14,7 @@ from ..exporters.base import AnyExporter, flag_of
 from .flags import (
     drop_flag,
     dry_run_flag,
+    image_flags,
     json_flag,
     label_flag,
     max_kl_flag,
@@ -28,7 +29,11 @@ from .flags import (
 from .printing import human_bytes, print_json, say, show, warn
 from .progress import progress_display
 
-_PLACES = "SOURCE is a folder, a file, a Hugging Face id (org/name[@revision]) or URL, or s3://BUCKET/KEY."
+_PLACES = (
+    "SOURCE is a folder, a file, a Hugging Face id (org/name[@revision]) or URL, s3://BUCKET/KEY or "
+    "oci://HOST/NAME:TAG."
+    "\n\nOUT is a path, or one of those two kinds of address."
+)
 _METAVARS = {"size": "SIZE", "calibrate": "FILE", "imatrix": "FILE"}
 """By the last word of a flag."""
 
@@ -67,6 +72,7 @@ def _command_for(exporter: AnyExporter) -> click.Command:
     @dry_run_flag
     @click.option("--force", is_flag=True, help="Replace an earlier export, once the new one is whole.")
     @click.option("--stream", is_flag=True, help="Read a hub model by ranges instead of downloading it.")
+    @image_flags
     @threads_flag
     @max_memory_flag
     @ray_flag
@@ -102,6 +108,8 @@ def print_report(report: ExportReport, quiet: bool = False) -> None:
     scheme = report.options.get("quant")
     stored_as = report.options.get("dtype") if scheme in (None, "none") else scheme
     what = f"{report.output} ({', '.join(filter(None, [human_bytes(report.size), stored_as]))})"
+    if report.digest:
+        show(f"Digest: {report.digest}")
     if report.figures:
         show(_cost(report.figures))
     if report.status == "skipped":

@@ -37,6 +37,14 @@ def strict_flags(command: F) -> F:
     return strict(allow(command))
 
 
+def image_flags(command: F) -> F:
+    """For an output in a container registry."""
+    form = click.option("--oci-format", metavar="{image,modelpack}", help="For oci://: a plain image, or a ModelPack.")
+    base = click.option("--oci-base", metavar="IMAGE", help="For oci://: put the model on this image.")
+    platform = click.option("--oci-platform", metavar="OS/ARCH", help="For oci://. Default: linux/amd64.")
+    return form(base(platform(command)))
+
+
 def source_flags(command: F) -> F:
     """--tokenizer, --config, --lora and --set, as the parameters of `load`."""
     config = click.option(

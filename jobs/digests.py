@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import hashlib
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from ..runtime_formats.plan import OutputFile
 from ..storage.stopping import POLL_SECONDS, check_stop
 from .pieces import Discard, Schedule, Sink, cut
 
 
-class _Digest:
-    def __init__(self) -> None:
-        self.hash, self._length, self._turn = hashlib.sha256(), 0, threading.Condition()
+class InOrder:
+    """Hands a file's pieces to `take` one at a time, from first to last, whichever threads bring them."""
+
+    def __init__(self, take: Callable[[memoryview], None]) -> None:
+        self._take, self._length, self._turn = take, 0, threading.Condition()
 
     def add(self, offset: int, data: memoryview) -> None:
         """Wait for the bytes before these. Pieces start in order, so the thread that has those is running."""
         with self._turn:
             while not self._turn.wait_for(lambda: self._length == offset, POLL_SECONDS):
                 check_stop()
-            self.hash.update(data)
+            self._take(data)
             self._length += len(data)
             self._turn.notify_all()
 
@@ -29,7 +31,8 @@ class HashingSink:
     """For the threads of one process. Every piece of the named files must pass through it."""
 
     def __init__(self, sink: Sink, names: Iterable[str]) -> None:
-        self._sink, self._digests = sink, {name: _Digest() for name in names}
+        self._sink, self._hashes = sink, {name: hashlib.sha256() for name in names}
+        self._digests = {name: InOrder(each.update) for name, each in self._hashes.items()}
 
     def write(self, name: str, offset: int, data: memoryview) -> str:
         token = self._sink.write(name, offset, data)
@@ -38,7 +41,7 @@ class HashingSink:
         return token
 
     def digests(self) -> dict[str, str]:
-        return {name: digest.hash.hexdigest() for name, digest in self._digests.items()}
+        return {name: each.hexdigest() for name, each in self._hashes.items()}
 
 
 def made_again(files: Sequence[OutputFile], schedule: Schedule) -> Mapping[str, str]:

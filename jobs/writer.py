@@ -43,6 +43,7 @@ def write(
         if not destination.can_patch:
             plan = replace(plan, files=[_without_late(file, schedule) for file in plan.files])
         pieces = cut(plan.files, destination.least_span)
+        destination.survey(plan, pieces, schedule)
         sink, receipts = destination.begin(plan, pieces, key)
         if hashing is schedule:
             sink = HashingSink(sink, _passing_whole(plan.files, [pieces[index] for index in receipts]))

@@ -71,10 +71,14 @@ class RangedFile(ByteSource):
                         "Run the same command to resume."
                     ) from None
 
-    def check_range(self, content_range: str | None, start: int, stop: int) -> None:
-        """A server or proxy that ignores ranges would hand us the start of the file for every tensor."""
-        whole = content_range is None and (start, stop) == (0, self.size)
-        if not whole and content_range != f"bytes {start}-{stop - 1}/{self.size}":
+    def check_range(self, content_range: str | None, start: int, stop: int, total: int | None = None) -> None:
+        """A server or proxy that ignores ranges would hand us the start of the file for every tensor.
+
+        `total` is the size of what the server holds, if this file is only a part of that.
+        """
+        total = total or self.size
+        whole = content_range is None and (start, stop) == (0, total)
+        if not whole and content_range != f"bytes {start}-{stop - 1}/{total}":
             raise StorageError(
                 f"The server of {self.name}, or a proxy before it, does not serve ranges of bytes. "
                 "Download the model and export from the copy."

@@ -12,6 +12,7 @@ from ..common.errors import InputError
 from .local import LocalLocation
 from .location import Location
 
+OCI_SCHEMES = ("oci", "oci+http")
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
 _REPO = r"(?P<repo>\w[\w.-]*(/\w[\w.-]*)?)"
 _HUB_ID = re.compile(rf"{_REPO}(@(?P<revision>\S+))?", re.ASCII)
@@ -47,6 +48,10 @@ def locate(source: str | os.PathLike[str], stream: bool = False) -> Location:
         from .s3 import locate_s3
 
         return locate_s3(text)
+    if scheme_of(text) in OCI_SCHEMES:
+        from .oci.location import locate_oci
+
+        return locate_oci(text)
     if scheme_of(text):
         return _on_hub(_parse_hub_url(text), stream)
     if isinstance(source, str) and is_hub_id(source) and (match := _HUB_ID.fullmatch(source)):
@@ -71,7 +76,7 @@ def _parse_hub_url(url: str) -> re.Match[str]:
         if scheme not in ("http", "https") or host not in (*_HUB_HOSTS, urlsplit(constants.ENDPOINT).netloc):
             raise InputError(
                 f"Cannot read from {scheme}://{host.partition(':')[0]}. A source is a local path, a Hugging Face id "
-                "or URL, or s3://BUCKET/KEY (for any S3-compatible store, with AWS_ENDPOINT_URL)."
+                "or URL, oci://HOST/NAME:TAG, or s3://BUCKET/KEY (for any S3-compatible store, with AWS_ENDPOINT_URL)."
             )
         pattern = _HUB_PAGE
     if other := _NO_MODEL.match(path):

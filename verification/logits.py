@@ -75,7 +75,7 @@ def check_logits(
     cost = distance(logits, truth)
     del logits, truth
     trial.keep_only(None)
-    if runtime and (why_not := _why_not_run(stored, room)):
+    if runtime and (why_not := _why_not_run(export, room)):
         not_checked.append(f"The {runtime.runs} in {runtime.dependency.module}, which {why_not}.")
     elif runtime:
         verdicts.append(_runtime_fault(export, runtime, trial))
@@ -86,12 +86,14 @@ def check_logits(
     return gate.scored(step, source, stored, room.threads)
 
 
-def _why_not_run(model: DecoderModel, room: Room) -> str | None:
+def _why_not_run(export: Export, room: Room) -> str | None:
     """For a real consumer, which loads all of the model."""
-    weights, spare = model.parameters * F32.itemsize, room.spare()
+    if "://" in export.location.address:
+        return "reads only local files"
+    weights, spare = export.model.parameters * F32.itemsize, room.spare()
     if weights > KEEP_BYTES:
         return "would hold the whole model in memory"
-    needed = _RUNTIME_BYTES + _RUNTIME_COPIES * (weights + TOKENS * model.config.vocab_size * F32.itemsize)
+    needed = _RUNTIME_BYTES + _RUNTIME_COPIES * (weights + TOKENS * export.decoder.config.vocab_size * F32.itemsize)
     if spare is not None and needed > spare:
         return f"would take about {(needed - spare) / 1e6:,.0f}MB more than the bound on memory allows"
     return None

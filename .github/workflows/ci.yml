@@ -22,7 +22,7 @@ jobs:
         with:
           python-version: "3.11"
       - name: Install the emulator for the NEON kernels
-        run: sudo apt-get update && sudo apt-get install -y gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
+        run: sudo apt-get update && sudo apt-get install -y gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user docker-registry skopeo umoci
       - run: .ci/run
 
   tensorrt-llm:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ...runtime_formats.manifest import Manifest
 from ...runtime_formats.plan import Plan
 from ...storage.location import Location
-from ..pieces import Piece, Receipt, Sink
+from ..pieces import Piece, Receipt, Schedule, Sink
 from .overwrite import manifest_at, namesakes, whole_export
 
 
@@ -30,6 +30,20 @@ class Destination(ABC):
     single_file: bool
     can_patch = True
     """If not, the writer makes files with late segments twice: first only to learn their checksums."""
+    is_ordered = False
+    """Whether a file's bytes must arrive in order, and so from this machine."""
+
+    @property
+    def digest(self) -> str | None:
+        """That of the output as it stands now, if the storage names outputs so."""
+        return None
+
+    def usage(self, plan: Plan) -> Sequence[str]:
+        """The shell commands that use the output."""
+        return plan.usage(str(self))
+
+    def survey(self, plan: Plan, pieces: Sequence[Piece], schedule: Schedule) -> None:  # noqa: B027
+        """Learn what `begin` must know of the bytes, if anything."""
 
     def least_span(self, size: int) -> int:
         """The shortest write allowed in a file of `size` bytes, except at its end."""
