@@ -27,6 +27,7 @@ from weightcast.storage.resolve import locate
 SEPARATOR = "\n__ggml_vocab_test__\n"
 
 NOT_CONVERTED = {"gptj", "gpt-neox", "gpt-neox-sequential", "nemotron-h", "ministral", "mpt", "stablelm-12b"}
+NOT_CONVERTED |= {"mimo-v2"}
 """The converter fails on these as transformers 5 saves them, or writes keys that contradict its tensors."""
 USUAL_YARN = {"rope_scaling": ORIGINAL | {"rope_type": "yarn", "factor": 8.0, "mscale": 1.0, "mscale_all_dim": 1.0}}
 FULL_VOCABULARY = {"vocab_size": 323}
@@ -42,7 +43,7 @@ CHANGES = {
     "deepseek-v2-lite": USUAL_YARN,
     "deepseek-v3": USUAL_YARN,
     "cohere2": {"num_hidden_layers": 4, "layer_types": None},
-    "nemotron-h-experts": {"mamba_head_dim": 64, "ssm_state_size": 8},
+    **{case: {"mamba_head_dim": 64, "ssm_state_size": 8} for case in ("nemotron-h-experts", "nemotron-3-latent")},
 }
 """What the converter takes for granted, and would otherwise get wrong without a word."""
 OLDER_KEYS = {
@@ -51,7 +52,7 @@ OLDER_KEYS = {
     "cohere2": {"rotary_pct": 1.0},
     "granite4": {"layer_types": ["attention"] * 3},
     "granite4-hybrid": {"layer_types": ["mamba", "attention", "mamba"]},
-    **{case: {"scoring_func": "sigmoid"} for case in ("deepseek-v3", "deepseek-v3-plain-queries")},
+    **{case: {"scoring_func": "sigmoid"} for case in ("deepseek-v3", "deepseek-v3-plain-queries", "minimax-m2")},
 }
 """Published configs have these, and the converter needs them."""
 CASES = [case for case in ALL if case not in {*REFUSED, *NOT_CONVERTED}]
