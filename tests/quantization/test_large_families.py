@@ -49,7 +49,8 @@ def first_error(out, source):
 @pytest.mark.parametrize("case", FAMILIES)
 def test_each_scheme_rounds_most_weights_and_verifies(case, scheme, tmp_path):
     source, out = in_blocks(case), tmp_path / "out"
-    weightcast.export(source.path, out, "hf", quant=scheme, calibrate=calibration_file(), engine="vllm", verify=True)
+    calibrated = {} if scheme in ("fp8", "fp8-block") else {"calibrate": calibration_file()}
+    weightcast.export(source.path, out, "hf", quant=scheme, engine="vllm", verify=True, **calibrated)
     experts = [each for name, each in tensors_in(out).items() if ".experts." in name and "scale" not in name]
     assert experts or case == "qwen3-vl"
     assert not any(each.dtype == torch.bfloat16 for each in experts)
