@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -10,7 +11,7 @@ from msgspec import structs
 
 from ..canonical.model import Model
 from ..common.coded import Coded
-from ..common.errors import VerificationError
+from ..common.errors import UnsupportedError, VerificationError
 from ..exporters.base import AnyExporter, Options
 from ..exporters.schemes import AUTO, BudgetOptions
 from ..jobs.destinations import destination_for
@@ -121,6 +122,9 @@ def plan_job(source: Model, request: Request) -> ExportJob:
     """Make every check that needs neither weights nor a look at the output."""
     exporter, destination, gate = request.exporter, request.destination, request.gate
     source = replace(source, card=replace(source.card, labels=request.labels))
+    if exporter.whole:  # So that calibration sees its decoder. A refusal comes below, with the ways out.
+        with suppress(UnsupportedError):
+            source = source.as_whole()
     measuring = Measuring(drop_features(source, request.dropped), request.options)
     model, plan, warnings = plan_export(measuring.model, exporter, request.options, destination.name)
     destination = _entry_of(plan, destination, request)

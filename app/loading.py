@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..canonical.model import DecoderModel, Model, Origin
+from ..canonical.model import ByNameModel, DecoderModel, Model, Origin
 from ..canonical.tokenizer import Tokenizer
 from ..common.errors import InputError, listing
 from ..common.fields import Fields
@@ -71,6 +71,10 @@ def load(
     model = replace(model, warnings=(*doubts, *model.warnings))
     loras = tuple(adapter.address for adapter in adapters)
     origin = Origin(**addresses, loras=loras, overrides=overrides, files=files, in_memory=in_memory)
+    if isinstance(model, ByNameModel):
+        from ..readers.hf.within import decoder_within
+
+        model = replace(model, opener=decoder_within)
     return replace(model, origin=origin)
 
 

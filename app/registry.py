@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from ..readers.base import Reader
 
 TARGETS = ("trtllm", "opennmt", "yalm", "onnx", "hf", "gguf")
-ADAPTER_TARGETS = ("trtllm-lora",)
+ADAPTER_TARGETS = ("trtllm-lora", "gguf-lora")
 """They write an adapter, so they give no verdict on a model."""
 LAYOUTS = ("trtllm", "yalm", "gguf", "opennmt", "trainers", "hf", "mistral", "meta", "metaseq", "gpt1")
 """In the order of detection: a TensorRT-LLM folder has a config.json too, and Mistral's hold two layouts."""

@@ -18,6 +18,7 @@ from .card import Card
 from .checkpoint import Checkpoint
 from .config import Config
 from .generation import Generation
+from .pooling import Pooling
 from .quantization import Quantization
 
 if TYPE_CHECKING:
@@ -80,6 +81,10 @@ class Model(ABC):
     def as_decoder(self) -> DecoderModel:
         """This model, for work that needs its arithmetic. Raises UnsupportedError if it is known by name only."""
 
+    def as_whole(self) -> DecoderModel:
+        """As `as_decoder`, but also the decoder within an embedding model or a wrapper, with what lies around it."""
+        return self.as_decoder()
+
     @property
     def as_stored(self) -> Checkpoint | None:
         """The checkpoint, unless the model has been rewritten since it was read."""
@@ -123,6 +128,12 @@ class DecoderModel(Model):
 
     depth = "modelled"
     config: Config
+    pooling: Pooling | None = None
+    """Set for an embedding model or a reranker, which generates no text."""
+    draft: DraftLayer | None = None
+    """A GGUF file's. That of a Hugging Face folder stays in its checkpoint."""
+    wrapper: Checkpoint | None = None
+    """The model with vision that it was taken out of, if no family reads that as a whole."""
     _checked: tuple[Config, Mapping[str, Tensor]] | None = None
     """What `replace` need not check again, which is slow for a large mixture."""
 
@@ -184,6 +195,27 @@ class DecoderModel(Model):
                 )
 
 
+@dataclass(frozen=True)
+class DraftLayer:
+    """A multi-token prediction layer, with which a server drafts tokens for the model to confirm.
+
+    It normalises the next token's embedding and the last hidden state, joins and projects them, and decodes that.
+    """
+
+    decoder: DecoderModel
+    """Its one layer and its final norm, with the model's embedding and lm_head. All gains are whole."""
+    projection: Tensor
+    embedding_norm: Tensor
+    hidden_norm: Tensor
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """Its own."""
+        own = {name: each for name, each in self.decoder.tensors.items() if not name.startswith(("embed.", "head."))}
+        joint = {"projection": self.projection, "embedding_norm": self.embedding_norm, "hidden_norm": self.hidden_norm}
+        return own | joint
+
+
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class ByNameModel(Model):
     """A Hugging Face model that no family describes. Its tensors are its checkpoint's."""
@@ -192,6 +224,8 @@ class ByNameModel(Model):
     checkpoint: Checkpoint = field()
     reason: str
     """Why no family reads it."""
+    opener: Callable[[ByNameModel], DecoderModel] | None = None
+    """Finds the decoder within it, for `as_whole`."""
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, reason: str) -> ByNameModel:
@@ -201,6 +235,9 @@ class ByNameModel(Model):
 
     def as_decoder(self) -> NoReturn:
         raise self.refusal()
+
+    def as_whole(self) -> DecoderModel:
+        return self.opener(self) if self.opener else self.as_decoder()
 
     def refusal(self) -> UnsupportedError:
         """The error for work that needs the model's arithmetic."""

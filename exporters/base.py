@@ -40,7 +40,7 @@ class Options:
 
     dtype: str | None = option(None, "Weight type. Default: the source's.", choices=("fp32", "fp16", "bf16"))
     modalities: str | None = option(
-        None, "Of a model with vision or audio: all of it (hf only), or its language model.", choices=("all", "text")
+        None, "Of a model with vision or audio: all of it (hf, gguf), or its language model.", choices=("all", "text")
     )
     include: tuple[str, ...] = option(
         (), "Copy the source's files that match this pattern. Only for an output that is a folder.", kind=list_of(text)
@@ -89,17 +89,24 @@ class Exporter(Generic[ModelT, OptionsT]):
     """What `inspect` shows beside the verdict, such as the tp values that work."""
     by_name: bool = False
     """Whether it takes a model that is known by name only, and all the modalities of any."""
+    whole: bool = False
+    """Whether it also takes what lies around a decoder: a model's `pooling`, and its towers."""
     prepare: Callable[[ModelT, OptionsT], ModelT] = lambda model, options: model
     """Gives the model as this target sees it, before anything else is asked."""
 
     def narrow(self, model: Model) -> ModelT:
         """The model as the type that this target takes, or UnsupportedError."""
-        return cast(ModelT, model if self.by_name else model.as_decoder())
+        if self.by_name or self.whole:
+            return cast(ModelT, model if self.by_name else model.as_whole())
+        decoder = model.as_decoder()
+        if decoder.pooling:
+            raise UnsupportedError(f"This is {decoder.pooling.task}, and {self.name} holds only text generators.")
+        return cast(ModelT, decoder)
 
     def judge(self, model: Model, options: OptionsT) -> list[str]:
         """The verdict: no caveats for exact, some caveats, or UnsupportedError."""
         model = self.narrow(model)
-        if not self.by_name:
+        if not (self.by_name or self.whole):
             _refuse_other_modalities(self.name, model, options)
         if options.include and self.suffix:
             raise InputError(f"--include copies files into a folder, and {self.name} writes a file. Leave it out.")

@@ -25,6 +25,8 @@ def open_runner(source: str, tokenizer: str | None = None, threads: int | None =
     from ..engines.forward import NumpySession
 
     model = load(source, tokenizer=tokenizer).as_decoder()
+    if model.pooling:
+        raise InputError(f"{source} is {model.pooling.task}, not a text generator.")
     warnings = list(model.warnings)
     if is_yalm:
         warnings.append(

@@ -10,6 +10,7 @@ import numpy as np
 from ..canonical.model import ByNameModel, Model
 from ..common.errors import InputError, listing
 from ..families import portable_config
+from ..families.drafts import with_true_counts
 from .distance import distance
 from .export import Export
 from .report import Step, counted, judged
@@ -43,11 +44,15 @@ def check_by_name(export: Export, source: Model, reference: Reference | None, po
         return {"values": judged("", [f"{export.location} is not the same kind of model as its source. {reason}"])}
     compared = compare_stored(export, ours, theirs, theirs.tensors, pool)
     files = compare_files(export, as_compared)
-    config = dict(theirs.config)
+    config = with_true_counts(theirs.config, theirs.tensors)
     if source.tokenizer is not theirs.tokenizer:  # Another tokenizer brings its own ids, which step 5 compares.
         config |= {key: value for key, value in ours.config.items() if key.endswith("_token_id")}
     faults = [
-        *key_faults(portable_config(ours.config), portable_config(config), f"{ours.where}/config.json"),
+        *key_faults(
+            portable_config(with_true_counts(ours.config, ours.tensors)),
+            portable_config(config),
+            f"{ours.where}/config.json",
+        ),
         *(each.fault for each in compared if each.fault),
     ]
     faults += key_faults(

@@ -21,6 +21,7 @@ from .export import Export
 from .gate import Gate
 from .logits import check_logits
 from .memory import Room
+from .other_parts import opened, with_other_parts
 from .report import STEPS, FailedVerificationError, Step, VerificationReport, described, judged
 from .rules import TargetRules
 from .structure import check_structure
@@ -98,7 +99,7 @@ class Verification:
             if source and served:
                 adapted = Export(self._location, served)
                 steps["logits"] = check_logits(
-                    adapted, None, expect(source.as_decoder(), adapted, rules), reference, self._gate, pool, self._room
+                    adapted, None, expect(source.as_whole(), adapted, rules), reference, self._gate, pool, self._room
                 )
             return
         steps["structure"], export = check_structure(
@@ -106,12 +107,17 @@ class Verification:
         )
         export = export and replace(export, rounding=rounding)
         self._warnings = without_losses(export.model.warnings) if export else ()
+        if export and isinstance(source, DecoderModel) and source.pooling:
+            export = replace(export, model=opened(export.model))
+        elif export and isinstance(source, ByNameModel) and export.model.layout == "gguf":
+            source = opened(source)
+            reference = reference and reference._replace(model=source)
         if export and source and is_text_model_of(export, source):
             source = self._readers.text_model_of(source)
             reference = reference and reference._replace(model=source)
         if export and isinstance(export.model, DecoderModel) and isinstance(source, DecoderModel):
             expectation = expect(source, export, rules)
-            steps["values"] = check_values(export, rules, expectation, pool)
+            steps["values"] = with_other_parts(check_values(export, rules, expectation, pool), export, source)
             steps["logits"] = check_logits(export, rules.runtime, expectation, reference, self._gate, pool, self._room)
             steps["tokens"] = check_tokens(export, source, rules.check_tokens)
         elif export and isinstance(source, ByNameModel) and self._was_modelled_then(export, source):

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import re
-import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ...canonical.model import DecoderModel
 from ...common.errors import UnsupportedError
 from ...common.fields import byte_count
-from ...runtime_formats.gguf.layout import PART_NAME
+from ...runtime_formats.gguf.layout import stem_of
 from ...runtime_formats.gguf.writer import Value, gguf_files
 from ...runtime_formats.plan import Plan
 from ...tensors import dtypes
@@ -25,8 +24,11 @@ from .fit import fit
 from .matrices import stored_matrices
 from .mixes import MIXES, OTHER_NAMES, file_type
 from .ollama import fit_for_ollama, tokenizer_for_ollama, with_modelfile
+from .pooling import POOLING_TYPES, refuse_unscored, with_asked_pooling
+from .projector import tower_of
 from .tensors import named_tensors
 from .text import SAMPLING, text_statement
+from .whole import other_parts
 
 _QUANT = (*MIXES, AUTO, "keep", "none")
 _REWRITTEN = ("norm-offset", "gelu-erf")
@@ -57,25 +59,33 @@ class GgufOptions(BudgetOptions):
     max_shard_size: int | None = option(
         None, "The most weights in one file, such as 40GB. Default: one file.", kind=byte_count
     )
+    pooling: str | None = option(
+        None, "Make an embedding model or a reranker of a folder that does not say it is one.", choices=[*POOLING_TYPES]
+    )
 
 
 def _check(model: DecoderModel, options: GgufOptions) -> Iterable[str]:
     options.refuse_contradictions(model)
-    return fit(model).statement.caveats
+    found = fit(model)
+    if options.modalities != "text":
+        tower_of(model)
+    if model.pooling:
+        refuse_unscored(model.pooling, found.architecture.name, options.engine)
+    return found.statement.caveats
 
 
 def _plan(model: DecoderModel, options: GgufOptions, name: str) -> Plan:
     dtype, tokenizer = options.dtype_for(model), model.require_tokenizer("gguf")
     found = fit(model)
     notes = [f"Architecture: {found.architecture.name}."]
-    if options.engine == "ollama":
+    if options.engine == "ollama" and not model.pooling:
         tokenizer = tokenizer_for_ollama(tokenizer, found.architecture.name, notes)
     text = text_statement(model, tokenizer)
     splitting = text.keys.get("tokenizer.ggml.pre")
     if options.engine != "llama.cpp":
         found = fit_for_ollama(found, splitting, notes, is_asked_for=options.engine == "ollama")
     architecture, model, statement = found
-    stem = part["stem"] if (part := PART_NAME.fullmatch(name)) else name.removesuffix(".gguf")
+    stem = stem_of(name)
     tensors, matrices = named_tensors(model, architecture.names)
     stored = stored_matrices(matrices, found, options)
     keys: dict[str, Value] = {
@@ -87,6 +97,7 @@ def _plan(model: DecoderModel, options: GgufOptions, name: str) -> Plan:
         **text.keys,
         **about_keys(card_of(model, text.caveats), stem, text.keys.get("general.name")),
     }
+    others = other_parts(found, options, keys, stem, options.engine)
     tables = {table: from_array(values) for table, values in statement.tables.items()}
     chosen = {"dtype": dtypes.name_of(dtype)}
     if stored.kept and not options.quant:
@@ -94,8 +105,10 @@ def _plan(model: DecoderModel, options: GgufOptions, name: str) -> Plan:
     if options.quant == "keep" and stored.is_dequantised:
         chosen["rounding"] = options.method()
     plan = Plan(
-        gguf_files(name, keys, tables | tensors | stored.tensors, options.max_shard_size),
-        lambda path: [shlex.join(["llama-cli", "-m", path])],
+        gguf_files(
+            name, keys | others.keys, tables | tensors | stored.tensors | others.tensors, options.max_shard_size
+        ),
+        others.usage,
         warnings=[*text.caveats, *stored.warnings],
         notes=[*notes, *stored.notes],
         chosen=chosen,
@@ -105,8 +118,8 @@ def _plan(model: DecoderModel, options: GgufOptions, name: str) -> Plan:
         units=stored.units,
     )
     if options.engine == "ollama":
-        return with_modelfile(plan, model, tokenizer, architecture.name, splitting, stem)
-    return plan
+        plan = with_modelfile(plan, model, tokenizer, architecture.name, splitting, stem, others.projector)
+    return others.added_to(plan)
 
 
 EXPORTER = Exporter(
@@ -125,5 +138,7 @@ EXPORTER = Exporter(
         "weightcast export gguf base/ merged.gguf --lora adapter/ --quant q8_0",
         "weightcast export gguf Llama3.1-70B/ llama.gguf --max-shard-size 40GB",
     ),
+    whole=True,
+    prepare=lambda model, options: with_asked_pooling(model, options.pooling),
     facts=lambda model: {"architecture": fit(model).architecture.name},
 )

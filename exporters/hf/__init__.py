@@ -111,6 +111,7 @@ def plan(model: Model, options: HfOptions, name: str) -> Plan:
         notes=[*notes, *contents.notes, *serving_notes(folder, options.engine)],
         chosen=chosen,
         units=units,
+        settled=contents.settled,
     )
 
 

@@ -15,6 +15,7 @@ from ..companions import token_ids
 from ..travel import has_other_tokenizer
 from .casting import dtypes_by_name
 from .contents import Contents
+from .other_parts import correct_draft_count
 from .repairs import repaired
 from .side_files import side_files
 
@@ -36,7 +37,9 @@ def as_stored(model: Model, checkpoint: Checkpoint, asked: DType | None) -> Cont
     if isinstance(model, ByNameModel):
         notes.append(f"It is exported by name, not modelled: {_first_sentence(model.reason)}")
     slots = checkpoint.reading.slots if checkpoint.reading else None
-    return Contents(config, _tensors(checkpoint), dtypes, side_files(model, config), slots, notes)
+    contents = Contents(config, _tensors(checkpoint), dtypes, side_files(model, config), slots, notes)
+    correct_draft_count(contents, model)
+    return contents
 
 
 def _without_source_keys(config: Mapping[str, Any]) -> dict[str, Any]:

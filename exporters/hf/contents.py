@@ -24,6 +24,8 @@ class Contents:
     """What each tensor is, if the model is modelled."""
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    settled: list[str] = field(default_factory=list)
+    """As `Plan.settled`."""
 
     def take_rounded(self) -> Iterator[tuple[str, Tensor]]:
         """Hands the tensors over, and keeps none."""

@@ -28,14 +28,18 @@ def _has_ending(name: str) -> bool:
     return name.lower().endswith(".gguf") and not name.startswith(".")
 
 
+def _is_a_companion(name: str) -> bool:
+    return "mmproj" in name.lower() or name.startswith("mtp-")
+
+
 def model_file(location: Location) -> Location:
-    """The file itself, or the one model in a folder. A split model counts once, and projectors count last."""
+    """The file itself, or the one model in a folder. A split model counts once, and its companions count last."""
     if location.is_file():
         return location
     models: dict[str, str] = {}
     for name in filter(_has_ending, location.names()):
         models.setdefault(named["stem"] if (named := PART_NAME.fullmatch(name)) else name, name)
-    names = [name for name in models.values() if "mmproj" not in name.lower()] or list(models.values())
+    names = [name for name in models.values() if not _is_a_companion(name)] or list(models.values())
     if not names:
         raise InputError(f"{location} holds no GGUF file.")
     if len(names) > 1:

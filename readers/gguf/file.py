@@ -30,6 +30,7 @@ class ModelFile:
         """`without` names keys to do as if it lacked."""
         contents = read_gguf(location)
         self.removed = [key for key in without if contents.keys.pop(key, None) is not None]
+        self.location = location
         self.origin, self.tensors = str(location), contents.tensors
         """Without the tables that `take_table` has handed out."""
         self.all_keys = Fields(contents.keys, self.origin)

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from ...canonical.config import Config
 from ...common.fields import boolean, integer, list_of
-from ...families.naming import QKV, Naming
+from ...families.naming import QKV, Naming, Slot
 from ...families.naming.recurrent import NegativeExponential
 from ...families.naming.steps import InterleaveRope, WholeNumbers
 from ...tensors.compose import concat
 from ...tensors.tensor import Tensor
 from .file import ModelFile
+from .scales import with_matrix_scales
 
 _BY_STORED_NAME = {
     "token_embd": "embed",
@@ -143,10 +144,21 @@ def _has_rope_sections(file: ModelFile) -> bool:
     return len(sections) > 1 and min(sections[:2]) > 0
 
 
-def with_whole_expansions(tensors: dict[str, Tensor], config: Config) -> dict[str, Tensor]:
+def in_slot_shapes(stored: Mapping[str, Tensor], slots: Mapping[str, Slot], blocks: Iterable[int]) -> dict[str, Tensor]:
+    """Some vectors are stored as a row for each head or group, and llama-quantize drops leading axes of length 1."""
+    tensors = _with_whole_expansions(with_matrix_scales(stored, slots), blocks)
+    for name, slot in slots.items():
+        tensor, shape = tensors.get(name), slot.shape
+        lengths = [length for length in shape if length > 1]
+        if tensor and tensor.shape != shape and lengths == [tensor.size]:
+            tensors[name] = tensor.reshape(*shape)
+    return tensors
+
+
+def _with_whole_expansions(tensors: dict[str, Tensor], blocks: Iterable[int]) -> dict[str, Tensor]:
     """Latent attention's expansion is stored in two stacks of heads, that of the keys transposed."""
     tensors = dict(tensors)
-    for layer in range(len(config.layers)):
+    for layer in blocks:
         names = [f"blk.{layer}.attn_{part}_b.weight" for part in "kv"]
         keys, values = map(tensors.get, names)
         if keys and values and len(keys.shape) == len(values.shape) == 3 and keys.shape[:2] == values.shape[::2]:

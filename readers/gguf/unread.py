@@ -13,7 +13,7 @@ from ...canonical.parts.attention import Attention
 from ...canonical.parts.rope import yarn_magnitude
 from ...common.coded import Coded
 from ...common.errors import UnsupportedError, listing
-from ...common.fields import boolean, integer, number
+from ...common.fields import boolean, number
 from .file import ModelFile
 
 _INERT = re.compile(
@@ -40,25 +40,11 @@ _OF_ARITHMETIC = re.compile(
     r"(attention|rope|ssm|decision)\.|expert_|classifier|embedding_length_out|realtime_delay_tokens|norm_top_k_prob"
 )
 """Starts the keys that llama.cpp or Ollama computes by, and those that later builds may add beside them."""
-_POOLINGS = {1: "mean", 2: "first-token", 3: "last-token"}
-_RANK_POOLING = 4
 
 
-def refuse_other_tasks(file: ModelFile) -> None:
-    """An embedding model or a reranker may have exactly a generator's tensors."""
+def refuse_encoders(file: ModelFile) -> None:
     if not file.keys.get("attention.causal", boolean, True):
         raise UnsupportedError(f"{file.origin} attends in both directions, so it is an encoder. Give a language model.")
-    pooling = file.keys.get("pooling_type", integer, 0)
-    if pooling in _POOLINGS:
-        raise UnsupportedError(
-            f"{file.origin} is an embedding model with {_POOLINGS[pooling]} pooling, not a text generator. Use the "
-            f"checkpoint that it was made from. To read it as a generator, add {_removing(file, ['pooling_type'])}."
-        )
-    if pooling == _RANK_POOLING or "cls.output.weight" in file.tensors:
-        raise UnsupportedError(
-            f"{file.origin} is a reranker or a classifier, not a text generator. "
-            "Use the checkpoint that it was made from."
-        )
 
 
 def judge_unread_keys(file: ModelFile, config: Config) -> Iterator[str]:

@@ -22,24 +22,35 @@ from .update import LowRank, expect_shape
 
 _ORIGINAL = "Give --lora the PEFT adapter that it was made from."
 _EMBEDDING = "token_embd.weight"
+Pairs = dict[str, tuple[Tensor, Tensor]]
+"""A and B, by the name of their matrix."""
 
 
 def read_gguf_adapter(file: Location, base: Model) -> Adapter:
     """The adapter as one that saved each matrix whole: `base`'s, with the update added. No weights are read."""
+    keys, pairs = read_factors(file)
+    if not isinstance(base, DecoderModel):
+        raise UnsupportedError(f"The GGUF adapter {keys.origin} needs a base that weightcast models. {_ORIGINAL}")
+    untied = rewrite.untie(base)
+    return _as_whole_tensors(untied, updated_matrices(keys, pairs, untied), base, keys.origin)
+
+
+def read_factors(file: Location) -> tuple[Fields, Pairs]:
     contents = read_gguf(file)
     keys = Fields(contents.keys, str(file))
     _refuse_other_kinds(keys)
-    if not isinstance(base, DecoderModel):
-        raise UnsupportedError(f"The GGUF adapter {keys.origin} needs a base that weightcast models. {_ORIGINAL}")
-    pairs = _pairs(contents.tensors, keys.origin)
-    untied = rewrite.untie(base)
+    return keys, _pairs(contents.tensors, keys.origin)
+
+
+def updated_matrices(keys: Fields, pairs: Pairs, untied: DecoderModel) -> dict[str, Tensor]:
+    """Those of the base that the adapter changes, by their canonical names."""
     slots = _slots(keys, untied, pairs)
     alpha = keys.get("adapter.lora.alpha", number, 0)
     merged: dict[str, Tensor] = {}
     for name, (a, b) in pairs.items():
         weight = slots[name].write(untied.tensors)
         merged |= slots[name].read(_updated(weight, a, b, alpha, is_embedding=name == _EMBEDDING))
-    return _as_whole_tensors(untied, merged, base, keys.origin)
+    return merged
 
 
 def _refuse_other_kinds(keys: Fields) -> None:
@@ -52,8 +63,7 @@ def _refuse_other_kinds(keys: Fields) -> None:
         )
 
 
-def _pairs(tensors: Mapping[str, Tensor], where: str) -> dict[str, tuple[Tensor, Tensor]]:
-    """A and B, by the name of their matrix."""
+def _pairs(tensors: Mapping[str, Tensor], where: str) -> Pairs:
     names = [name.removesuffix(".lora_a") for name in tensors if name.endswith(".lora_a")]
     whole = [name for name in names if f"{name}.lora_b" in tensors]
     if others := [name for name in tensors if name.rpartition(".lora_")[0] not in whole]:

@@ -12,6 +12,7 @@ from ...canonical.model import Check
 from ...common.errors import InputError, UnsupportedError, listing
 from ...common.fields import Fields
 from ...families import Family, family_for
+from ...families.drafts import is_draft
 from ...runtime_formats.checks import Same, differing_blocks
 from ...runtime_formats.quantized import is_quantized
 from ...tensors.tensor import Tensor
@@ -22,7 +23,6 @@ from . import frozen, litgpt, megatron, torchtitan, torchtune
 from .completeness import refuse_partial, refuse_short
 from .config import layer_count, text_section
 from .dialect import Dialect
-from .drafts import is_draft
 from .heads import is_generator, is_lm_head
 from .published import Matched, has_stacked_experts, top_module, under_the_bases_names, without_a_base
 from .saved import Saved

@@ -27,3 +27,18 @@ PART_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.ggu
 def part_name(stem: str, number: int, count: int) -> str:
     """llama.cpp finds the parts of a split model by these names alone. They count from 1."""
     return f"{stem}-{number:05}-of-{count:05}.gguf"
+
+
+def stem_of(name: str) -> str:
+    """A model's name, from that of its file or of one of its parts."""
+    return part["stem"] if (part := PART_NAME.fullmatch(name)) else name.removesuffix(".gguf")
+
+
+def projector_name(stem: str) -> str:
+    """llama.cpp and the programs built on it know a projector by this word in its name."""
+    return f"mmproj-{stem}.gguf"
+
+
+def draft_name(stem: str) -> str:
+    """Likewise for a draft layer in a file of its own."""
+    return f"mtp-{stem}.gguf"

@@ -13,7 +13,7 @@ from ...tensors.dtypes import U8, Array
 from ...tensors.reading import Request
 from ...tensors.tensor import Tensor
 from ..plan import OutputFile, Segment, shards_of
-from .layout import ALIGNMENT, ARRAY, MAGIC, NUMBERS, PART_NAME, PLAIN_TENSORS, STRING, VERSION, part_name
+from .layout import ALIGNMENT, ARRAY, MAGIC, NUMBERS, PLAIN_TENSORS, STRING, VERSION, part_name, stem_of
 
 Value: TypeAlias = bool | int | float | str | list[str] | np.generic | Array
 """llama.cpp insists on each key's type. Python's whole numbers are stored as u32, and its floats as f32."""
@@ -45,7 +45,7 @@ def gguf_files(
     shards = shards_of(tensors.items(), most_bytes) if most_bytes else [tensors]
     if len(shards) == 1:
         return [_file(name, keys, tensors)]
-    stem = named["stem"] if (named := PART_NAME.fullmatch(name)) else name.removesuffix(".gguf")
+    stem = stem_of(name)
     totals: dict[str, Value] = {"split.count": np.uint16(len(shards)), "split.tensors.count": np.int32(len(tensors))}
     return [
         _file(

@@ -1,10 +1,12 @@
 /* llama.cpp's own answers, for many files in one process. Each request is a line,
  * "COMMAND CONTEXT FLASH_ATTENTION YARN_BETA_FAST PATH", and then a count and that many bytes.
+ * A tab and an adapter's path may follow the model's.
  * Each reply is a count and that many bytes; a count of -1 means that loading failed.
  * L: ids in, logits out. T: text in, ids out. E: the ids at which generation ends. G: ids in, 32 greedy ids out. */
 #include <llama.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 static void log_errors(enum ggml_log_level level, const char *text, void *unused) {
     if (level == GGML_LOG_LEVEL_ERROR) fputs(text, stderr);
@@ -59,13 +61,17 @@ int main(void) {
            fread(&size, 8, 1, stdin)) {
         int runs = command == 'L' || command == 'G';
         if (fread(runs ? (void *)ids : input, 1, size, stdin) != (size_t)size) return 1;
+        char *adapter_path = strchr(path, '\t');
+        if (adapter_path) *adapter_path++ = 0;
         struct llama_model_params settings = llama_model_default_params();
         settings.devices = no_devices;
         settings.vocab_only = !runs;
         struct llama_model *model = llama_model_load_from_file(path, settings);
         struct llama_context *context = model && runs ? start(model, length, flash, beta_fast) : NULL;
         const struct llama_vocab *vocab = model ? llama_model_get_vocab(model) : NULL;
-        if (!model || (runs && !context)) {
+        struct llama_adapter_lora *adapter = context && adapter_path ? llama_adapter_lora_init(model, adapter_path) : NULL;
+        if (adapter) llama_set_adapters_lora(context, &adapter, 1, &(float){1});
+        if (!model || (runs && !context) || (adapter_path && !adapter)) {
             reply(NULL, -1);
         } else if (command == 'L') {
             logits(context, ids, size / 4, llama_vocab_n_tokens(vocab));

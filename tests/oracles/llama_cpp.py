@@ -26,9 +26,11 @@ def program(name):
 
 
 def run(name, *arguments):
-    done = subprocess.run([program(name), *map(str, arguments)], capture_output=True, env=os.environ | ONE_THREAD)
+    command, environment = [program(name), *map(str, arguments)], os.environ | ONE_THREAD
+    done = subprocess.run(command, capture_output=True, env=environment, input="", errors="replace")
     if done.returncode:
-        raise RejectedError(done.stderr.decode(errors="replace")[-2000:])
+        raise RejectedError(done.stderr[-2000:])
+    return done
 
 
 def quantize(source, out, kind, *flags):
@@ -36,8 +38,9 @@ def quantize(source, out, kind, *flags):
     return out
 
 
-def logits(file, ids, context=256, flash_attention=False, beta_fast=-1):
+def logits(file, ids, context=256, flash_attention=False, beta_fast=-1, adapter=None):
     """With an fp32 cache. llama.cpp rounds the context up to a multiple of 256."""
+    file = f"{file}\t{adapter}" if adapter else file
     data = _ask("L", file, np.array(ids, "i4").tobytes(), context, flash_attention, beta_fast)
     return np.frombuffer(data, "f4").reshape(len(ids), -1)
 

@@ -1,6 +1,7 @@
 """llama.cpp's own converter on many models, in one process: python llama_cpp_converter.py SCRIPT FOLDER OUT ...
 
 The converter knows a tokenizer by a hash, so it is told that each tiny vocabulary splits as GPT-2's does.
+An OUT whose name starts with mmproj gets the model's projector.
 """
 
 import runpy
@@ -23,7 +24,9 @@ def main(script, *pairs):
     TextModel.prepare_metadata = with_plain_vocabulary
     for folder, out in zip(pairs[::2], pairs[1::2], strict=True):
         sys.argv = [script, folder, "--outfile", out, "--outtype", "f32"]
-        if "qwen3" in Path(folder).name and "linear_attention" in Path(folder, "config.json").read_text():
+        if Path(out).name.startswith("mmproj"):
+            sys.argv.append("--mmproj")
+        elif "qwen3" in Path(folder).name and "linear_attention" in Path(folder, "config.json").read_text():
             sys.argv.append("--no-mtp")  # It would insist on the layer that drafts tokens.
         try:
             runpy.run_path(script, run_name="__main__")

@@ -52,8 +52,6 @@ def test_rope_sections_change_nothing_in_glm4moe(changed):
 @pytest.mark.parametrize(
     ("case", "key", "value", "named"),
     [
-        ("qwen3", "qwen3.pooling_type", 3, "an embedding model with last-token pooling"),
-        ("llama", "llama.pooling_type", 1, "an embedding model with mean pooling"),
         ("gemma2", "gemma2.rope.freq_base_swa", 77.0, "gemma2.rope.freq_base_swa"),
         ("deepseek-v3", "deepseek2.attention.temperature_scale", 0.1, "deepseek2.attention.temperature_scale"),
         ("qwen3-moe", "qwen3moe.norm_top_k_prob", False, "qwen3moe.norm_top_k_prob"),
@@ -68,9 +66,9 @@ def test_a_key_that_may_be_in_force_is_refused_until_it_is_removed(case, key, va
     assert run("export", "hf", file, tmp_path / "hf", *way_out, "--verify").code == 0
 
 
-def test_a_reranker_is_refused_as_one(changed):
+def test_a_reranker_of_another_architecture_than_qwen_3_is_refused(changed):
     with pytest.raises(weightcast.UnsupportedError, match="is a reranker"):
-        weightcast.load(changed("qwen3", {"qwen3.pooling_type": 4}, {"cls.output.weight": np.ones((2, 8), "f4")}))
+        weightcast.load(changed("llama", {"llama.pooling_type": 4}, {"cls.output.weight": np.ones((2, 8), "f4")}))
 
 
 @pytest.mark.parametrize(

@@ -111,7 +111,7 @@ def test_a_model_saved_without_its_head(case, tmp_path):
 def test_a_wrapper_around_a_known_family_names_the_flag_for_its_text(model_type, tmp_path):
     module = tiny_of(model_type, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES[model_type])
     module.save_pretrained(source := tmp_path / "source")
-    message = refusal_of("gguf", source, tmp_path)
+    message = refusal_of("trtllm", source, tmp_path)
     assert "add --modalities text" in message and "Known:" not in message
     flags = ("--modalities", "text", "--dtype", "fp32", "--verify")
     assert run("export", "trtllm", source, tmp_path / "out", *flags).code == 0

@@ -53,9 +53,9 @@ ADAPTERS = {
 }
 
 
-def adapted(case, added=0, **settings):
+def adapted(case, added=0, base=None, **settings):
     """A copy of a tiny model, with `added` more tokens, inside an adapter."""
-    module = copy.deepcopy(tiny(case).module)
+    module = copy.deepcopy((base or tiny(case)).module)
     torch.manual_seed(1)
     if added:
         module.resize_token_embeddings(VOCAB + added, mean_resizing=False)

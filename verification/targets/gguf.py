@@ -83,7 +83,7 @@ def _fold_yarn_magnitude(model: DecoderModel, stored: Config) -> DecoderModel:
 def _check_tokens(export: Export, source: Model, theirs: Tokenizer) -> Step:
     """The file has no tokens beyond the embedding's rows, and for sentencepiece, scores instead of merges."""
     keys = ModelFile(model_file(export.location)).all_keys
-    if export.manifest and export.manifest.job.options.get("engine") == "ollama":
+    if export.manifest and export.manifest.job.options.get("engine") == "ollama" and not export.decoder.pooling:
         theirs = for_chats(theirs, may_add_bos=keys.raw("general.architecture") != "gemma4")
     has_scores = keys.raw("tokenizer.ggml.model") == "llama"
     if has_scores and (faults := list(_score_faults(Vocabulary(keys), theirs))):

@@ -16,6 +16,7 @@ from ...common.errors import InputError, listing
 from ...common.fields import Fields, boolean, integer, list_of, text
 from ...exporters.hf.repairs import KINDS
 from ...families import family_for, portable_config
+from ...families.drafts import with_true_counts
 from ...readers.hf.generation import generation_file
 from ...runtime_formats.checks import AGAIN, differing_blocks
 from ...runtime_formats.quantized import DECLARING_KEYS
@@ -149,7 +150,7 @@ def _beyond_the_language_model(export: Export, source: Model | None) -> Iterator
     unread = [key for key in theirs.reading.unread_keys if theirs.is_wrapper or manifest or key == "auto_map"]
     if family_for(_config(export)).ships_code and "auto_map" in unread:  # transformers' class computes the same.
         unread.remove("auto_map")
-    configs = (portable_config(each.config) for each in (ours, theirs))
+    configs = (portable_config(with_true_counts(each.config, each.tensors)) for each in (ours, theirs))
     kept, wanted = ({key: each[key] for key in unread if key in each and key not in _REPAIRED} for each in configs)
     yield from (fault for fault in key_faults(kept, wanted, _config(export).origin) if "_token_id" not in fault)
 

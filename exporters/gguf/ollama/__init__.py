@@ -17,7 +17,15 @@ from ....runtime_formats.plan import OutputFile, Plan
 from ...travel.card import card_of, licence_texts
 from ..fit import Fit, fit
 from ..statement import Misfit
-from .architectures import OWN_SPLITTING, OWN_TEMPLATES, RUNS_LLAMA_SERVER, WIDER_WINDOWS, rewritten, state_for_ollama
+from .architectures import (
+    OWN_SPLITTING,
+    OWN_TEMPLATES,
+    RUNS_LLAMA_SERVER,
+    TAKE_A_PROJECTOR,
+    WIDER_WINDOWS,
+    rewritten,
+    state_for_ollama,
+)
 from .go_template import go_template
 from .modelfile import Modelfile, can_hold
 from .turns import Turns, derive_turns
@@ -58,15 +66,23 @@ def fit_for_ollama(found: Fit, splitting: object, notes: list[str], is_asked_for
 
 
 def with_modelfile(
-    plan: Plan, model: DecoderModel, tokenizer: Tokenizer, architecture: str, splitting: object, stem: str
+    plan: Plan,
+    model: DecoderModel,
+    tokenizer: Tokenizer,
+    architecture: str,
+    splitting: object,
+    stem: str,
+    projector: OutputFile | None,
 ) -> Plan:
-    """`plan` has the GGUF files, whose names start with `stem`, and which hold `tokenizer`."""
+    """`plan` has the model's GGUF files, whose names start with `stem`, and which hold `tokenizer`."""
     if not can_hold(stem):
         raise InputError(f"A Modelfile cannot name the file {stem!r}. Give it a name of printable characters.")
     caveats = list(_caveats(architecture, tokenizer))
     needs = list(_needs_of_files(plan, architecture, splitting))
+    if projector and architecture not in TAKE_A_PROJECTOR:
+        needs.append(f"take no projector beside a {architecture} model, so for those add --modalities text")
     turns = None
-    if tokenizer.chat_template and architecture not in OWN_TEMPLATES:
+    if tokenizer.chat_template and architecture not in OWN_TEMPLATES and not model.pooling:
         turns = derive_turns(tokenizer)
         if turns is None:
             needs.append("take only a template in Go's syntax, and none was found that writes this model's prompts")
@@ -74,7 +90,7 @@ def with_modelfile(
     takes_tools = "tools" in lacks or "tool_use" in tokenizer.named_templates
     start_token = tokenizer.role_tokens["bos_token"] if tokenizer.adds_bos else None
     modelfile = Modelfile(
-        files=[file.name for file in plan.files],
+        files=[file.name for file in (*plan.files, projector) if file],
         requires=RUNS_LLAMA_SERVER if needs or takes_tools else None,
         template=go_template(turns, start_token or "") if turns else None,
         stops=_stops(model, tokenizer, turns),

@@ -20,6 +20,8 @@ RUNS_LLAMA_SERVER = "0.30.0"
 OWN_TEMPLATES = {"gemma4": "<|turn>", "nemotron_h": "<|im_start|>", "nemotron_h_moe": "<|im_start|>"}
 """No Modelfile can switch these off. Each is given with what starts its turns."""
 _QWEN = ("qwen3", "qwen3moe", "qwen3next", "qwen35", "qwen35moe")
+TAKE_A_PROJECTOR = ("llama", "gemma3")
+"""With a projector, earlier releases leave their own engine for an older llama.cpp, which knows fewer models."""
 OWN_SPLITTING = {
     **dict.fromkeys((*_QWEN, "nemotron_h", "nemotron_h_moe"), "qwen2"),
     "mistral3": "tekken",
