@@ -216,7 +216,11 @@ RUN: dict[str, dict[str, Sequence[str]]] = {
         "mxfp4": ["gpt-oss"],
         "int4-group": ("dense", "latent", "recurrent"),
     },
-    "vllm": {},
+    "vllm": {
+        **dict.fromkeys(("fp8", "fp8-static", "nvfp4", "nvfp4-wo", "int4-group"), (*_MODULES, "stacks", "llama4")),
+        **dict.fromkeys((FLOATS, "mxfp4"), (*_MODULES, "stacks", "llama4", "gpt-oss")),
+        "fp8-block": (*_MODULES, "stacks"),
+    },
     "transformers": {
         FLOATS: list(KINDS),
         "fp8": (*_MODULES, "llama4"),

@@ -37,17 +37,18 @@ def model_of(case, **changes):
     return tiny(case, dtype="bfloat16", **({} if case == "dbrx" else SIZES | _MORE.get(case, {})) | changes)
 
 
-def export_cell(cell, folder, **options):
+def export_cell(cell, folder, config=None, **options):
     """Export the model of a cell of `column(engine)`. It raises where the cell has a refusal.
 
+    `config` is laid over the model's.
     The latent and the recurrent model have experts too. Where the engine refuses those, they stay in floats or go.
     """
-    (kind,), changes = cell.kinds, {}
+    (kind,), changes = cell.kinds, dict(config or {})
     if cell.scheme != "floats":
         options = options_for(cell.scheme) | options
     if kind in _WITHOUT_EXPERTS and look_up(cell.engine, cell.scheme, ["experts"]).refusal and not cell.refusal:
         if look_up(cell.engine, cell.scheme, ["experts"], ["floats"]).refusal:
-            changes = _WITHOUT_EXPERTS[kind]
+            changes |= _WITHOUT_EXPERTS[kind]
         else:
             options["quant_exclude"] = "*.experts"
     return weightcast.export(model_of(CASES[kind], **changes).path, folder, "hf", engine=cell.engine, **options)
