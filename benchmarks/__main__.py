@@ -33,7 +33,7 @@ AREAS = (
         "calibration_memory",
     ),
     *("scale", "limits", "verify", "digests", "plan", "pipelines", "registry"),
-    *("engine", "engine_experts", "engine_depth", "accuracy", "costs", "rounding"),
+    *("engine", "engine_experts", "engine_depth", "accuracy", "costs", "rounding", "quantizers"),
 )
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
