@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
@@ -86,10 +87,12 @@ def _as_matrix(tensor: Tensor) -> Tensor:
 
 def _sliced(view: Slice) -> QuantizedTensor | None:
     parent, top = view.parent, view.row
+    if isinstance(parent, Slice):
+        return _sliced(Slice(parent.parent, parent.row + top, parent.column + view.column, view.shape))
     if isinstance(parent, Joined) and not parent.axis:  # One expert of a stack owes nothing to the others' scales.
-        for part, start in zip(parent.parts, parent.starts, strict=False):
-            if start <= top and top + view.rows <= start + part.rows:
-                return _sliced(Slice(part, top - start, view.column, view.shape))
+        index = bisect.bisect_right(parent.starts, top) - 1
+        if view.rows and top + view.rows <= parent.starts[index + 1]:
+            return _sliced(Slice(parent.parts[index], top - parent.starts[index], view.column, view.shape))
     whole = as_quantized(parent)
     if whole is None or (view.rows, view.columns) == (parent.rows, parent.columns):
         return whole

@@ -147,3 +147,10 @@ def test_a_peak_travels_as_a_number():
     data = pickle.dumps(peak_of(sources))
     assert len(data) < 500
     assert pickle.loads(data).numpy() == max(np.abs(each.numpy(F32)).max() for each in sources)
+
+
+def test_a_slice_of_a_slice_of_a_stack_needs_only_its_own_expert():
+    """Joining all experts for each one would take quadratic time, and fail where their schemes differ."""
+    experts = [on_grid("fp8-block", matrix()), on_grid("int8", matrix(seed=1))]
+    view = stack(experts).reshape(600, 1120)[100:][200:][10:90, 3:]
+    np.testing.assert_array_equal(as_quantized(view).numpy(), experts[1].numpy()[10:90, 3:])
