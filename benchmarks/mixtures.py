@@ -28,8 +28,8 @@ def _qwen(bench: Bench) -> None:
 
 
 def _kimi(bench: Bench) -> None:
-    """It is known by name under its own model type, and modelled under DeepSeek's."""
-    for model_type, targets in (("kimi_k2", ["hf"]), ("deepseek_v3", ["hf", "yalm", "gguf"])):
+    """It is known by name under an unknown model type, and modelled under DeepSeek's."""
+    for model_type, targets in (("unknown", ["hf"]), ("deepseek_v3", ["hf", "yalm", "gguf"])):
         sources = [
             kimi_k2(bench.folder, f"sparse-{model_type}-{layers}", model_type=model_type, num_hidden_layers=layers)
             for layers in (7, 61)
