@@ -1,4 +1,7 @@
-"""GLM-4-9B, GLM-4-0414, which adds norms on the outputs, and GLM-4.5, which has DeepSeek V3's experts."""
+"""GLM-4-9B, and GLM-4-0414, which adds norms on the outputs.
+
+GLM-4.5 has DeepSeek V3's experts, and GLM-4.7-Flash its attention too.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,18 @@ from dataclasses import replace
 from . import deepseek, llama
 from .base.family import Family
 from .naming.steps import InterleaveRope
-from .rules import Activation, DenseLayersFirst, Rotary, Rule, SharedExperts, flag, grouped_sigmoid_routing
+from .rules import (
+    Activation,
+    DenseLayersFirst,
+    MlpLayerTypes,
+    Requires,
+    Rotary,
+    Rule,
+    SharedExperts,
+    dense_first,
+    flag,
+    grouped_sigmoid_routing,
+)
 from .rules.rope_scaling import SHARE
 
 RULES: tuple[Rule, ...] = (
@@ -47,4 +61,24 @@ GLM4_MOE = Family(
     [replace(names, adapt=deepseek.without_drafting_layer) for names in deepseek.EXPERT_NAMES],
     harmless=["num_mtp_layers"],
     synonyms={"num_local_experts": "n_routed_experts"},
+)
+
+GLM4_MOE_LITE = Family(
+    "glm4_moe_lite",
+    "Glm4MoeLiteForCausalLM",
+    deepseek.LATENT_DEFAULTS
+    | {"vocab_size": 154880, "hidden_size": 2048, "intermediate_size": 10240, "num_hidden_layers": 47}
+    | {"num_attention_heads": 20, "num_key_value_heads": 20, "max_position_embeddings": 202752, "rms_norm_eps": 1e-5}
+    | {"q_lora_rank": 768, "qk_nope_head_dim": 192, "v_head_dim": 256, "first_k_dense_replace": 1}
+    | {"n_routed_experts": 64, "n_shared_experts": 1, "num_experts_per_tok": 4, "moe_intermediate_size": 1536}
+    | {"n_group": 1, "topk_group": 1, "routed_scaling_factor": 1.8, "norm_topk_prob": True},
+    (
+        *deepseek.DECODER,
+        Requires("rope_interleave", True),
+        grouped_sigmoid_routing(SharedExperts()),
+        MlpLayerTypes(dense_first),
+    ),
+    [replace(names, adapt=deepseek.without_drafting_layer) for names in deepseek.NAMES],
+    deepseek.FIXED,
+    synonyms={"num_local_experts": "n_routed_experts", "head_dim": "qk_rope_head_dim"},
 )

@@ -87,6 +87,17 @@ class SharedMlp:
         }
 
 
+class OptionalSharedExpert:
+    """A width of 0 is none."""
+
+    def read(self, fields: Fields, draft: Draft) -> None:
+        draft["experts.shared.width"] = fields.get("shared_intermediate_size", integer, 0) or None
+
+    def write(self, config: Config) -> Mapping[str, Any]:
+        shared = config.first(Experts).shared
+        return {"shared_intermediate_size": shared.width if shared else 0}
+
+
 RULES: tuple[Rule, ...] = (*llama.DECODER, *llama.ATTENTION_BIAS, Multipliers())
 MAMBA: tuple[Rule, ...] = (
     Key("mamba_d_state", "mamba.state_size"),
@@ -126,6 +137,14 @@ GRANITE = Family("granite", "GraniteForCausalLM", DEFAULTS, (*RULES, *flag("mlp_
 
 GRANITE_MOE = Family(
     "granitemoe", "GraniteMoeForCausalLM", EXPERT_DEFAULTS, (*RULES, ExpertLayers(("num_local_experts",))), EXPERT_NAMES
+)
+
+GRANITE_MOE_SHARED = Family(
+    "granitemoeshared",
+    "GraniteMoeSharedForCausalLM",
+    EXPERT_DEFAULTS,
+    (*GRANITE_MOE.rules, OptionalSharedExpert()),
+    [names.having(SHARED_MLP) for names in EXPERT_NAMES],
 )
 
 GRANITE4 = Family(

@@ -24,7 +24,7 @@ class Attention(Op):
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: Norm | None = None
-    """On q and k, before rope."""
+    """On q and k, before rope unless `qk_norm_after_rope`."""
     qk_norm_span: Literal["head", "each-head", "all"] = "head"
     """That norm takes each head alone, with one gain for all or with a gain for each, or all heads as one vector."""
     scale: float | None = None
@@ -57,6 +57,7 @@ class Attention(Op):
     """Whether sigmoid(head_gate(x)), one number for each head, multiplies its result."""
     indexer: BlockIndexer | None = None
     """With it, a query sees only the blocks of keys that it picks."""
+    qk_norm_after_rope: bool = False
 
     NAME = "attn"
     GROUP = "attention"
@@ -74,6 +75,7 @@ class Attention(Op):
         Feature("attention-soft-cap", "a soft cap on attention scores", "soft_cap", droppable=True),
         Feature("qkv-clip", "a clamp on q, k and v", "qkv_clip"),
         Feature("qk-norm-for-each-head", "q and k norms with a gain for each head", "qk_norm_span", "each-head"),
+        Feature("qk-norm-after-rope", "q and k norms after rope", "qk_norm_after_rope"),
         Feature("alibi", "ALiBi", "alibi"),
         Feature("chunked-attention", "attention within chunks", "chunk"),
         Feature("query-temperature", "queries that grow with their position", "temperature"),

@@ -101,6 +101,8 @@ class Experts(Op):
     latent: int | None = None
     """The routed experts work on vectors of this length: one projection leads to it, and one back from their sum."""
     latent_bias: bool = False
+    averages: bool = False
+    """Whether the result is the mean of the shared expert's and the routed ones', instead of their sum."""
 
     NAME = "mlp"
     GROUP = "experts"
@@ -110,6 +112,7 @@ class Experts(Op):
         Feature("experts", "a mixture of experts"),
         Feature("shared-experts", "shared experts", "shared"),
         Feature("shared-expert-gate", "a gate on the shared expert", "shared_gate"),
+        Feature("averaged-shared-experts", "the mean of the shared and the routed experts", "averages"),
         Feature("expert-branch-norms", "norms around the shared and the routed experts", "branch_norm"),
         Feature("latent-experts", "experts that work on a narrower vector", "latent"),
         Feature("latent-experts-bias", "biases on the way to and from narrower experts", "latent_bias"),

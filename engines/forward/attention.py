@@ -27,13 +27,19 @@ def run_attention(attention: Attention, name: str, x: Array, weights: Weights, s
         result = weights.linear(f"{name}.{part}", x)
         return result.clip(-attention.qkv_clip, attention.qkv_clip) if attention.qkv_clip else result
 
-    def normed_and_rotated(part: str, flat: Array) -> Array:
-        if attention.qk_norm:
-            spans = flat.reshape(by_head) if attention.qk_norm_span == "head" else flat
-            groups = flat.shape[1] // attention.head_dim if attention.qk_norm_span == "each-head" else 1
-            flat = weights.norm(f"{name}.{part}_norm", attention.qk_norm, spans, groups)
-        heads = flat.reshape(by_head)
+    def normed(part: str, heads: Array) -> Array:
+        if not attention.qk_norm:
+            return heads
+        spans = heads if attention.qk_norm_span == "head" else heads.reshape(len(x), -1)
+        groups = heads.shape[1] if attention.qk_norm_span == "each-head" else 1
+        return weights.norm(f"{name}.{part}_norm", attention.qk_norm, spans, groups).reshape(by_head)
+
+    def rotated(heads: Array) -> Array:
         return rotate(heads, attention.rope, positions, state.length) if attention.rope else heads
+
+    def normed_and_rotated(part: str, flat: Array) -> Array:
+        heads = flat.reshape(by_head)
+        return normed(part, rotated(heads)) if attention.qk_norm_after_rope else rotated(normed(part, heads))
 
     queries = normed_and_rotated("q", projected("q"))
     if attention.temperature:

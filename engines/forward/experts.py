@@ -46,7 +46,7 @@ def run_experts(experts: Experts, name: str, x: Array, weights: Weights, state: 
         if experts.shared_gate:
             shared = shared * sigmoid(weights.linear(f"{name}.shared_gate", x))
         result += normed("shared_out_norm", shared)
-    return result
+    return result / 2 if experts.averages else result
 
 
 def _route(experts: Experts, name: str, x: Array, weights: Weights, state: State) -> tuple[Array, Array]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ...canonical.parts.attention import Attention
+from ...canonical.parts.experts import Experts
 from ...canonical.parts.mlp import Mlp
 from ...families.naming.steps import InterleaveRope, RowForEachHead
 from . import gemma4, listed_layers, rules, sparse
@@ -20,6 +21,7 @@ from .names import (
     NEIGHBOURS,
     QWEN3_NEXT,
     QWEN35,
+    WHOLE_EXPANSION,
 )
 from .positions import Positions
 from .rope import Scalings
@@ -261,6 +263,9 @@ GRANITES = (
     ),
 )
 
+_KV_HEAD_FOR_EACH = holds(
+    lambda c: c.first(Attention).kv_heads == c.first(Attention).heads, "has a kv head for each head"
+)
 _LIMIT_OF_7 = holds(lambda c: (c.first(Mlp).limit, c.first(Mlp).up_offset) == (7, 1), "has a swiglu_limit of 7")
 WITH_EXPERTS = (
     Architecture(
@@ -268,7 +273,7 @@ WITH_EXPERTS = (
         needs={"experts", "unnormalized-experts", "qk-norm", "qk-norm-across-heads"},
         takes={"qkv-bias"},
         head="own",
-        rules=[holds(lambda c: c.first(Attention).kv_heads == c.first(Attention).heads, "has a kv head for each head")],
+        rules=[_KV_HEAD_FOR_EACH],
     ),
     Architecture(
         "deepseek2",
@@ -383,6 +388,87 @@ HYBRIDS = (
     ),
 )
 
+_HUNYUAN = Architecture(
+    "hunyuan-dense", needs={"qk-norm", "qk-norm-after-rope"}, takes=ANY_HEADS, families=["hunyuan_v1_dense"]
+)
+_COHERE2_MOE = Architecture(
+    "cohere2moe",
+    NEIGHBOURS,
+    PARALLEL | {"experts"},
+    ANY_HEADS
+    | {
+        "logit-scale",
+        "no-rope",
+        "sigmoid-routing",
+        "unnormalized-experts",
+        "shared-experts",
+        "averaged-shared-experts",
+    },
+    positions=listed_layers.cohere_attention,
+    layers=rules.dense_layers_first,
+    rules=[*_COMMAND_R.rules, rules.averaged_shared_experts],
+)
+OTHERS = (
+    Architecture("seed_oss", HALVES.having(MLP_NORM_AS_POST_ATTENTION), takes=ANY_HEADS),
+    Architecture("ernie4_5", NEIGHBOURS, takes=ANY_HEADS),
+    Architecture(
+        "ernie4_5-moe",
+        NEIGHBOURS,
+        {"experts", "selection-bias"},
+        ANY_HEADS | {"shared-experts"},
+        layers=rules.dense_layers_first,
+        rules=[key("interleave_moe_layer_step", lambda config: 1)],
+    ),
+    Architecture("jais2", needs=BIASES | {"layer-norm", "ungated-mlp", "relu2"}, rules=[_KV_HEAD_FOR_EACH]),
+    Architecture(
+        "deepseek2",
+        NEIGHBOURS,
+        {"latent-attention"},
+        rules=[rules.no_experts, rules.lite_queries, rules.latent_attention],
+    ),
+    Architecture(
+        "minicpm3",
+        HALVES.having({WHOLE_EXPANSION: "attn_kv_b.weight"}),
+        needs={"latent-attention", "embedding-scale", "residual-scale"},
+        takes={"logit-scale"},
+        rules=[rules.minicpm3],
+    ),
+    _HUNYUAN,
+    replace(
+        _HUNYUAN,
+        name="hunyuan-moe",
+        needs=_HUNYUAN.needs | SHARED_EXPERTS,
+        rules=[holds(lambda c: c.first(Experts).shared == c.first(Experts).expert, "has experts of one width")],
+        families=(),
+    ),
+    Architecture(
+        "exaone-moe",
+        needs=SHARED_EXPERTS | SIGMOID | {"qk-norm", "no-rope"},
+        takes=ANY_HEADS | ROUTING,
+        head="own",
+        positions=Positions(period=4, always_local=True, has_rope=_if_local),
+        layers=rules.dense_layers_first,
+    ),
+    Architecture(
+        "afmoe",
+        HALVES.having({"attn.gate": "attn_gate"}),
+        SHARED_EXPERTS | SIGMOID | {"qk-norm", "no-rope", "attention-gate", "output-norms", "embedding-scale"},
+        ROUTING | {"head-size"},
+        positions=Positions(period=4, always_local=True, has_rope=_not_every_fourth),
+        layers=rules.dense_layers_first,
+        rules=[rules.gemma_scales()],
+    ),
+    Architecture(
+        "mellum",
+        needs={"qk-norm", "experts"},
+        takes=ANY_HEADS,
+        head="own",
+        positions=Positions(period=4, local_rope="own"),
+    ),
+    _COHERE2_MOE,
+    replace(_COHERE2_MOE, needs=_COHERE2_MOE.needs | BARE_LAYER_NORM),
+)
+
 ARCHITECTURES: tuple[Architecture, ...] = (
     *LLAMAS,
     *QWENS,
@@ -395,4 +481,5 @@ ARCHITECTURES: tuple[Architecture, ...] = (
     *WITH_EXPERTS,
     *WITH_INDEXERS,
     *HYBRIDS,
+    *OTHERS,
 )

@@ -1,4 +1,4 @@
-"""The rules of MiMo V2 and Step 3.5, whose files list for each layer its heads, and whether it has the window."""
+"""The rules of the architectures whose files list for each layer whether it has the window, and often its heads."""
 
 from __future__ import annotations
 
@@ -32,6 +32,20 @@ def step_attention(config: Config, statement: Statement) -> None:
     if full.scaling:  # The table is as long as the wider rope needs.
         padding = max(local.dims - full.dims, 0) // 2
         statement.tables[_TABLE] = np.pad(statement.tables[_TABLE], (0, padding), constant_values=1)
+
+
+def cohere_attention(config: Config, statement: Statement) -> None:
+    """The layers with the window have rope, and so have the dense ones."""
+    attentions = [layer.attention for layer in config.layers]
+    require(all(layer.attention.rope for layer in config.layers if not layer.experts), "has rope in its dense layers")
+    is_local = [bool(layer.attention.rope if layer.experts else layer.attention.window) for layer in config.layers]
+    windows = (each.window for each, local in zip(attentions, is_local, strict=True) if local)
+    require(all(each.rope for each in attentions if each.window), "has rope in the layers with the window")
+    require(any(is_local) and not all(is_local), "needs layers both with and without the sliding window")
+    only(config.find_all(Rope), "rope")
+    state_rope(config.first(Rope), Scalings(), statement)
+    statement.keys["attention.sliding_window"] = only(windows, "window") or config.context
+    statement.keys["attention.sliding_window_pattern"] = np.array(is_local)
 
 
 def _state_attention(config: Config, statement: Statement) -> tuple[Rope, Rope]:

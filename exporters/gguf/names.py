@@ -61,6 +61,9 @@ HALVES = Naming(
 NEIGHBOURS = HALVES.having({}, InterleaveRope())
 """For those whose rope turns neighbouring rows together."""
 
+WHOLE_EXPANSION = "attn.kv_up.weight"
+"""Latent attention's expansion is stored as two stacks of heads, unless a naming has a place for this tensor."""
+
 FUSED_QKV = dict.fromkeys(QKV, "attn_qkv")
 FUSED_GATE = {"mlp.gate": "ffn_up"}
 MLP_NORM_AS_POST_ATTENTION = {"mlp_norm": "post_attention_norm"}

@@ -129,6 +129,40 @@ def latent_attention(config: Config, statement: Statement) -> None:
         keys[MAGNITUDE] = float(scaling.magnitude)  # With a multiplier, YaRN's usual magnitude is not applied.
 
 
+def no_experts(config: Config, statement: Statement) -> None:
+    """For an architecture that asks for their keys all the same."""
+    statement.keys |= {
+        "leading_dense_block_count": len(config.layers),
+        "expert_feed_forward_length": config.first(Mlp).width,
+        "expert_shared_count": 0,
+    }
+
+
+def averaged_shared_experts(config: Config, statement: Statement) -> None:
+    experts = config.first(Experts)
+    require(experts.averages or not experts.shared, "takes the mean of the shared and the routed experts")
+
+
+def minicpm3(config: Config, statement: Statement) -> None:
+    """Its latent is expanded before it is cached, and its scales are those of the published model."""
+    latent = config.first(LatentAttention)
+    scales = (config.embedding.scale, config.wiring.scale, config.head.scale)
+    published = (12, 1.4 / len(config.layers) ** 0.5, 256 / config.hidden_size)
+    require(
+        np.allclose(scales, published, 1e-6), "has a scale_emb of 12, a scale_depth of 1.4 and a dim_model_base of 256"
+    )
+    require(latent.q_rank and not latent.scale, "has a latent for queries, and no scale of its own on attention")
+    statement.keys |= {
+        "attention.head_count": latent.heads,
+        "attention.head_count_kv": latent.heads,
+        "attention.q_lora_rank": latent.q_rank or 0,
+        "attention.kv_lora_rank": latent.kv_rank,
+        "attention.key_length": latent.head_dim,
+        "attention.value_length": latent.value_dim,
+    }
+    state_rope(latent.rope, Scalings(longrope=True), statement)
+
+
 def llama4_attention(config: Config, statement: Statement) -> None:
     """Every fourth layer has no rope and no chunks, and raises its queries instead."""
     experts = config.first(Experts)

@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ...canonical.tokenizer import deepseek, kimi
+from ...canonical.tokenizer import deepseek, kimi, scripts
 from ...canonical.tokenizer.spec import steps
 from ...common.errors import UnsupportedError
 
@@ -17,6 +17,12 @@ _ENDINGS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_PHRASE = r"(?:\p{L}\p{M}*(?: \p{L}\p{M}*)*)+"
+_SPACES_BY_HALVES = "".join(rf"\s{{{2**power}}}(?!\S)|" for power in range(9, 1, -1)) + r"\s{1,2}(?!\S)|\s{1}"
+_BY_PUNCTUATION = (
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
+    r"| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES
+)
 
 
 def _by_letters(digits: str) -> str:
@@ -44,7 +50,10 @@ class Splitter(NamedTuple):
 
 
 _DIGITS = ("[0-9] [0-9]", "splits digits singly under DeepSeek's pattern and yet merges some")
-_CASES = ("[a-z] [A-Z]", "splits before a capital under Kimi's pattern and yet merges some with the letter before")
+_CASES = (
+    "[a-z] [A-Z]",
+    "splits before a capital under a pattern like Kimi's and yet merges some with the letter before",
+)
 
 
 SPLITTERS = (
@@ -63,12 +72,23 @@ SPLITTERS = (
     Splitter("bloom", (r" ?[^(\s|[.,!?…。，、।۔،])]+",)),
     Splitter(
         "deepseek-v3",
-        (
-            r"\p{N}{1,3}",
-            "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
-            r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
-            r"| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
-        ),
+        (r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+", _BY_PUNCTUATION),
+    ),
+    Splitter("afmoe", (*scripts.THOUSANDS, scripts.OF_AFMOE, _BY_PUNCTUATION), is_exact=False),
+    Splitter(
+        "youtu",
+        (scripts.OF_YOUTU, _by_case(r"\p{N}", f"{_ENDINGS}?")),
+        ignore_merges=True,
+        is_exact=False,
+        joins=_CASES,
+    ),
+    Splitter(
+        "tiny_aya", (r"\d{1,3}(?=(?:\d{3})*\b)", _by_case(r"\p{N}{1,3}", f"{_ENDINGS}?")), is_exact=False, joins=_CASES
+    ),
+    Splitter("seed-coder", (rf"{_ENDINGS}|{_LEAD}\p{{L}}+|\p{{N}}{{1}}| ?[^\s\p{{L}}\p{{N}}\r\n]+|{_SPACES}",)),
+    Splitter("jais-2", (_by_letters(r"\p{N}{1,3}").replace(r"\s+(?!\S)|\s+", _SPACES_BY_HALVES),)),
+    Splitter(
+        "exaone-moe", (rf"{_ENDINGS}|{_LEAD}{_PHRASE}|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]?|\s*[\r\n]|\s+(?!\S)|\s+",)
     ),
     Splitter("deepseek-llm", (*deepseek.LLM_PATTERNS, r"\p{N}+")),
     Splitter("deepseek-llm", (*deepseek.LLM_PATTERNS, r"\p{N}"), joins=_DIGITS),

@@ -18,6 +18,7 @@ from ...tensors.compose import from_array, split, stack
 from ...tensors.dtypes import F32
 from ...tensors.tensor import Tensor
 from ..schemes import input_names
+from .names import WHOLE_EXPANSION
 
 
 class Matrix(NamedTuple):
@@ -34,7 +35,7 @@ def named_tensors(model: DecoderModel, names: Naming) -> tuple[dict[str, Tensor]
     matrices = []
     slots = names.slots(model.config)
     for slot_name, slot, whole in slots.write(model.tensors):
-        for name, tensor in _shaped(slot_name, whole, slot.specs[0], model.config):
+        for name, tensor in _shaped(slot_name, whole, slot.specs[0], model.config, names):
             tensors[name] = tensor if slot.specs[0].role == "choices" else tensor.astype(F32)
             if _is_large(slot.specs[0]) and tensor.rows > 1:
                 numbered = slots[slot_name]
@@ -58,10 +59,10 @@ def _linear(name: str, weight: Tensor, slot: Slot, config: Config) -> Linear:
     return Linear(name, weight, inputs, unit=name, column_order=columns, is_looked_up=spec.role == "embedding")
 
 
-def _shaped(name: str, tensor: Tensor, spec: TensorSpec, config: Config) -> Iterator[tuple[str, Tensor]]:
+def _shaped(name: str, tensor: Tensor, spec: TensorSpec, config: Config, names: Naming) -> Iterator[tuple[str, Tensor]]:
     """llama.cpp has Mamba's vectors as a row for each head or group, and latent attention's expansion in two."""
     layer = config.layers[spec.layer or 0]
-    if spec.module == "attn.kv_up":
+    if spec.module == "attn.kv_up" and WHOLE_EXPANSION not in names.modules:
         latent = layer.first(LatentAttention)
         heads = split(tensor, latent.heads)
         yield name.replace("kv_b", "k_b"), stack([head[: latent.plain_dim].T for head in heads])

@@ -99,6 +99,25 @@ class InterleaveGate(ReorderRows):
 
 
 @dataclass(frozen=True)
+class OneRow(Step):
+    """A vector is stored as [1, length]."""
+
+    module: str
+
+    def applies(self, specs: Specs) -> bool:
+        return specs[0].module == self.module
+
+    def shape(self, shape: Shape, specs: Specs) -> Shape:
+        return (1, *shape)
+
+    def write(self, tensor: Tensor, specs: Specs) -> Tensor:
+        return tensor.reshape(*self.shape(tensor.shape, specs))
+
+    def read(self, tensor: Tensor, specs: Specs) -> Tensor:
+        return tensor.reshape(*specs[0].shape)
+
+
+@dataclass(frozen=True)
 class RowForEachHead(Step):
     """A norm with a gain for each head is stored as [heads, head size]."""
 

@@ -24,15 +24,16 @@ class ExpertLayers:
     """Routed experts in every layer. `count` lists the spellings of their number: the first is the one written."""
 
     count: tuple[str, ...]
+    active: str = "num_experts_per_tok"
 
     def read(self, fields: Fields, draft: Draft) -> None:
         given = [name for name in self.count if fields.raw(name) is not None]
         draft["experts.count"] = fields.get((given or self.count)[-1], integer)
-        draft["experts.active"] = fields.get("num_experts_per_tok", count)
+        draft["experts.active"] = fields.get(self.active, count)
 
     def write(self, config: Config) -> Mapping[str, Any]:
         experts = config.find(Experts)
-        return {self.count[0]: experts.count if experts else 1, "num_experts_per_tok": experts.active if experts else 1}
+        return {self.count[0]: experts.count if experts else 1, self.active: experts.active if experts else 1}
 
 
 class SparseLayers:
@@ -56,17 +57,20 @@ class SparseLayers:
         }
 
 
+@dataclass(frozen=True)
 class DenseLayersFirst:
     """It follows the rule that counts the experts."""
 
+    name: str = "first_k_dense_replace"
+
     def read(self, fields: Fields, draft: Draft) -> None:
-        dense, total = fields.get("first_k_dense_replace", integer), draft["experts.count"]
+        dense, total = fields.get(self.name, integer), draft["experts.count"]
         if dense < draft["layers"] and total < 1:
             raise InputError(f"{fields.origin} has layers for experts, but {total} experts. Correct it with --set.")
         draft["experts.count"] = lambda layer: None if layer < dense else total
 
     def write(self, config: Config) -> Mapping[str, Any]:
-        return {"first_k_dense_replace": sum(layer.experts is None for layer in config.layers)}
+        return {self.name: sum(layer.experts is None for layer in config.layers)}
 
 
 @dataclass(frozen=True)
@@ -106,15 +110,21 @@ def by_frequency(dense: int) -> Callable[[Fields, int], list[bool]]:
     return sparse
 
 
+@dataclass(frozen=True)
 class SharedExperts:
     """Several shared experts are one MLP that is as many times as wide."""
 
+    name: str = "n_shared_experts"
+    optional: bool = False
+    """Whether there may be none."""
+
     def read(self, fields: Fields, draft: Draft) -> None:
-        draft["experts.shared.width"] = fields.get("n_shared_experts", count) * draft["experts.expert.width"]
+        if shared := fields.get(self.name, integer if self.optional else count):
+            draft["experts.shared.width"] = shared * draft["experts.expert.width"]
 
     def write(self, config: Config) -> Mapping[str, Any]:
         experts = config.first(Experts)
-        return {"n_shared_experts": experts.shared.width // experts.expert.width if experts.shared else 0}
+        return {self.name: experts.shared.width // experts.expert.width if experts.shared else 0}
 
 
 class _SigmoidScores:
@@ -126,12 +136,12 @@ class _SigmoidScores:
         return {}
 
 
-def grouped_sigmoid_routing(*more: Rule) -> Rule:
+def grouped_sigmoid_routing(*more: Rule, count: str = "n_routed_experts") -> Rule:
     """DeepSeek V3's experts, under the keys that other families took over from it, and `more` rules for them."""
     return OnlyWith(
         Experts,
         (
-            ExpertLayers(("n_routed_experts",)),
+            ExpertLayers((count,)),
             Key("moe_intermediate_size", "experts.expert.width"),
             _SigmoidScores(),
             Requires("scoring_func", "sigmoid"),

@@ -17,7 +17,18 @@ from . import gemma4, listed_layers, mixers, positions, rules, sparse
 from .file import Rule
 from .names import NAMES
 from .positions import LocalLayers, rope
-from .routing import dense_layers_first, experts, latent_experts, narrow_experts, routing, scores, shared_expert
+from .routing import (
+    dense_layers_first,
+    ernie_layers,
+    experts,
+    latent_experts,
+    mellum_routing,
+    narrow_experts,
+    routing,
+    scores,
+    shared_expert,
+    sigmoid_in_glm_flash,
+)
 from .rules import optional, present
 
 
@@ -44,6 +55,7 @@ NEMOTRON_H = (mixers.mamba, mixers.one_op_in_each_layer, *OPTIONAL_BIASES)
 
 QK_NORM = {"attention.qk_norm": True}
 ACROSS_HEADS = QK_NORM | {"attention.qk_norm_span": "all"}
+NORMS_AFTER_ROPE = QK_NORM | {"attention.qk_norm_after_rope": True}
 NORMS_AFTER = {"wiring.placement": "none", "wiring.output_norms": True}
 GELU = {"mlp.activation": "gelu-tanh"}
 SANDWICH = GELU | {"wiring.output_norms": True}
@@ -162,7 +174,7 @@ ARCHITECTURES = {
         SIGMOID,
         POST_ATTENTION,
     ),
-    "deepseek2": Architecture("deepseek_v3", DEEPSEEK, names=ADJACENT),
+    "deepseek2": Architecture("deepseek_v3", (sigmoid_in_glm_flash, *DEEPSEEK), names=ADJACENT),
     "deepseek32": Architecture(
         "deepseek_v32",
         (*DEEPSEEK, sparse.indexer),
@@ -209,6 +221,36 @@ ARCHITECTURES = {
         (LocalLayers(2), narrow_experts),
         BIASES | CLAMPED_GATE | {"attention.sinks": True, "experts.router.bias": True},
         POST_ATTENTION,
+    ),
+    "seed_oss": Architecture("seed_oss", (rope, optional("attention.scale", "attention.scale")), names=POST_ATTENTION),
+    "ernie4_5": Architecture("ernie4_5", names=ADJACENT),
+    "ernie4_5-moe": Architecture("ernie4_5_moe", (rope, narrow_experts, shared_expert, ernie_layers), names=ADJACENT),
+    "jais2": Architecture("jais2", fixed=LAYER_NORM | RELU2 | BIASES),
+    "minicpm3": Architecture("minicpm3", (mixers.expanded_latent_attention, rules.minicpm3_scales)),
+    "hunyuan-dense": Architecture("hunyuan_v1_dense", fixed=NORMS_AFTER_ROPE),
+    "hunyuan-moe": Architecture("hunyuan_v1_moe", (rope, experts, shared_expert), NORMS_AFTER_ROPE),
+    "exaone-moe": Architecture(
+        "exaone_moe",
+        (LocalLayers(4, positions.local_rope_only), narrow_experts, routing, dense_layers_first(Attention)),
+        QK_NORM,
+    ),
+    "afmoe": Architecture(
+        "afmoe",
+        (
+            *(LocalLayers(4), positions.rope_but_in_every_fourth, rules.gemma_scales()),
+            *(narrow_experts, routing, dense_layers_first(Attention)),
+        ),
+        QK_NORM | SIGMOID | {"attention.gated": True, "wiring.output_norms": True},
+        NAMES.having({"attn.gate": "attn_gate"}),
+    ),
+    "mellum": Architecture(
+        "mellum", (LocalLayers(4, positions.local_rope_unscaled_with_its_base), narrow_experts, mellum_routing), QK_NORM
+    ),
+    "cohere2moe": Architecture(
+        "cohere2_moe",
+        (narrow_experts, routing, dense_layers_first(Attention), rules.cohere2_moe, LOGIT_SCALE),
+        PARALLEL | SIGMOID,
+        ADJACENT,
     ),
     "granite": Architecture("granite", GRANITE, names=ADJACENT),
     "granitemoe": Architecture("granitemoe", GRANITE, names=ADJACENT),

@@ -9,6 +9,7 @@ from dataclasses import replace
 from ...canonical.parts.attention import Attention
 from ...canonical.parts.delta_net import DeltaNet
 from ...canonical.parts.experts import Experts
+from ...canonical.parts.latent_attention import LatentAttention
 from ...canonical.parts.mamba2 import Mamba2
 from ...canonical.parts.mlp import Mlp
 from ...canonical.parts.rope import YarnScaling, yarn_magnitude
@@ -41,6 +42,17 @@ def latent_attention(file: ModelFile, draft: Draft) -> None:
     elif scaling:
         raise UnsupportedError(f"{file.origin} has latent attention with {scaling.kind} rope, which no family has.")
     draft["latent.rope"] = replace(found, scaling=scaling)
+
+
+def expanded_latent_attention(file: ModelFile, draft: Draft) -> None:
+    """MiniCPM 3's, which caches whole keys and values. The latter share out the hidden size unless the file says."""
+    keys, heads = file.keys, draft["attention.heads"]
+    draft["mixer"], draft["latent.heads"] = LatentAttention, heads
+    draft["latent.rope"] = found = read_rope(file, draft.head_dim)
+    draft["latent.plain_dim"] = draft.head_dim - found.dims
+    draft["latent.value_dim"] = keys.get("attention.value_length", count, draft["hidden_size"] // heads)
+    draft["latent.kv_rank"] = keys.get("attention.kv_lora_rank", count)
+    draft["latent.q_rank"] = keys.get("attention.q_lora_rank", count)
 
 
 def mamba(file: ModelFile, draft: Draft) -> None:

@@ -46,7 +46,7 @@ def _smooth_yarn(config: Config) -> Config:
 
 _AS_PUBLISHED: dict[str, Callable[[Config], Config]] = {
     **dict.fromkeys(("falcon", "gptneox", "mpt"), _exact_gelu),
-    **dict.fromkeys(("deepseek2", "deepseek32", "glm-dsa"), _deepseek),
+    **dict.fromkeys(("deepseek2", "deepseek32", "glm-dsa", "minicpm3"), _deepseek),
     "gpt-oss": _smooth_yarn,
 }
 """Where llama.cpp only comes near what an architecture's models compute."""
@@ -98,7 +98,7 @@ def _unsaid(file: ModelFile) -> Iterator[tuple[str, str]]:
     if file.architecture in _MAY_HAVE_LOST_A_WINDOW and _WINDOW not in file.keys:
         message = "The file stores no sliding window. If the model has one, as Mistral 7B v0.1 and StarCoder2 do,"
         yield "sliding_window", Coded("window-unknown", f"{message} add --set sliding_window=N.")
-    if file.architecture == "deepseek2" and "expert_group_count" not in file.keys:
+    if file.architecture == "deepseek2" and file.has("ffn_gate_inp.weight") and "expert_group_count" not in file.keys:
         message = "The file does not say whether experts are picked by group, so they are not. For DeepSeek V3 and R1,"
         yield "n_group", Coded("groups-unknown", f"{message} add --set n_group=8 --set topk_group=4.")
     if file.architecture == "gpt-oss" and _YARN_TRUNCATE not in file.keys:

@@ -38,6 +38,8 @@ class LocalLayers:
     ropes: Callable[[ModelFile, Rope], tuple[Rope | None, Rope | None]] = lambda file, rope: (rope, rope)
     """Those of the local layers and of the others."""
     usual_window: int = 0
+    starts_local: bool = True
+    """Otherwise it is the first layer of each period that has no window."""
 
     def __call__(self, file: ModelFile, draft: Draft) -> None:
         window = file.keys.get("attention.sliding_window", integer, self.usual_window)
@@ -55,7 +57,7 @@ class LocalLayers:
             listed = file.keys.get(key, list_of(boolean))
             return lambda layer: layer < len(listed) and listed[layer]
         period = file.keys.get(key, integer, self.period)
-        return lambda layer: period == 0 or layer % period < period - 1
+        return lambda layer: period == 0 or (layer + self.starts_local) % period != 0
 
 
 def local_rope_only(file: ModelFile, rope: Rope) -> tuple[Rope, None]:
@@ -68,6 +70,10 @@ def local_rope_unscaled(file: ModelFile, rope: Rope) -> tuple[Rope, Rope]:
 
 def local_rope_of_its_own(file: ModelFile, rope: Rope) -> tuple[Rope, Rope]:
     return Rope(file.keys.get("rope.freq_base_swa", number, 1e4), rope.dims), rope
+
+
+def local_rope_unscaled_with_its_base(file: ModelFile, rope: Rope) -> tuple[Rope, Rope]:
+    return Rope(file.keys.get("rope.freq_base_swa", number, rope.theta), rope.dims), rope
 
 
 def rope_and_temperature(file: ModelFile, draft: Draft) -> None:

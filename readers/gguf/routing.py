@@ -22,7 +22,7 @@ def experts(file: ModelFile, draft: Draft) -> None:
 
 def narrow_experts(file: ModelFile, draft: Draft) -> None:
     experts(file, draft)
-    usual = file.largest("feed_forward_length", 0) // max(1, file.largest("expert_used_count"))
+    usual = file.largest("feed_forward_length", 0) // max(1, file.largest("expert_used_count", 0))
     draft["experts.expert.width"] = file.largest("expert_feed_forward_length", usual)
 
 
@@ -46,6 +46,27 @@ def routing(file: ModelFile, draft: Draft) -> None:
     draft["experts.router.scale"] = file.switch("expert_weights_scale")
 
 
+def sigmoid_in_glm_flash(file: ModelFile, draft: Draft) -> None:
+    """Early files of GLM-4.7-Flash name no scores, so llama.cpp knows it by its sizes."""
+    if file.layers in (47, 48) and draft["embedding.vocab_size"] == 154880:
+        draft["experts.router.score"] = "sigmoid"
+
+
+def mellum_routing(file: ModelFile, draft: Draft) -> None:
+    scores(file, draft)
+    draft["experts.router.renormalize"] = file.keys.get("expert_weights_norm", boolean, True)
+
+
+def ernie_layers(file: ModelFile, draft: Draft) -> None:
+    dense, step = (
+        file.keys.get("leading_dense_block_count", integer, 0),
+        file.keys.get("interleave_moe_layer_step", count),
+    )
+    total = file.keys.get("expert_count", count)
+    draft["experts.count"] = lambda layer: total if layer >= dense and (layer + 1) % step == 0 else None
+    draft["experts.router.selection_bias"] = file.has("exp_probs_b.bias")
+
+
 def latent_experts(file: ModelFile, draft: Draft) -> None:
     draft["experts.latent"] = file.keys.get("moe_latent_size", integer, 0) or None
 
@@ -54,7 +75,7 @@ def dense_layers_first(mixer: type[Op]) -> Rule:
     def rule(file: ModelFile, draft: Draft) -> None:
         dense = file.keys.get("leading_dense_block_count", integer, 0)
         draft["ops"] = lambda layer: (mixer, Mlp if layer < dense else Experts)
-        if shared := file.keys.get("expert_shared_count", integer):
+        if shared := file.keys.get("expert_shared_count", integer, 0):
             draft["experts.shared.width"] = shared * draft["experts.expert.width"]
 
     return rule

@@ -8,7 +8,7 @@ from ...common.errors import InputError, UnsupportedError
 from ...common.fields import boolean, count, integer, number
 from ...families.rules import Draft
 from .file import ModelFile, Rule
-from .positions import rope, rope_but_in_every_fourth
+from .positions import LocalLayers, rope, rope_but_in_every_fourth
 
 
 def sizes(file: ModelFile, draft: Draft) -> None:
@@ -58,6 +58,24 @@ def granite_scales_and_rope(file: ModelFile, draft: Draft) -> None:
     draft["head.scale"] = 1 / (file.switch("logit_scale") or 1)
     if file.keys.get("rope.scaling.finetuned", boolean, True):
         rope(file, draft)
+
+
+def minicpm3_scales(file: ModelFile, draft: Draft) -> None:
+    draft["embedding.scale"] = 12.0
+    draft["wiring.scale"] = 1.4 / file.layers**0.5
+    draft["head.scale"] = 256 / draft["hidden_size"]
+
+
+def cohere2_moe(file: ModelFile, draft: Draft) -> None:
+    """The epsilon that the file has tells the kind of norm. Its dense layers have rope even without the window."""
+    if "attention.layer_norm_rms_epsilon" not in file.keys:
+        draft["norm.kind"], draft["norm.bias"] = "layer", False
+    draft["experts.averages"] = file.has("ffn_up_shexp.weight")
+    LocalLayers(4, starts_local=False)(file, draft)
+    dense, window = file.keys.get("leading_dense_block_count", integer), draft.get("attention.window")
+    if window:
+        found = draft["attention.rope"](0)
+        draft["attention.rope"] = lambda layer: found if layer < dense or window(layer) else None
 
 
 def llama4(file: ModelFile, draft: Draft) -> None:

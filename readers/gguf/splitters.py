@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ...canonical.tokenizer import build, deepseek, kimi
+from ...canonical.tokenizer import build, deepseek, kimi, scripts
 from ...canonical.tokenizer.build import Step
 from ..tokenizers.ranks import LLAMA3_PATTERN
 
@@ -43,6 +43,14 @@ _DEEPSEEK_V3 = (
     "| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
 )
 
+_SEED = _QWEN2.replace(r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*", r"\p{N}{1}| ?[^\s\p{L}\p{N}\r\n]+")
+_RUNS_OF_SPACES = "".join(rf"\s{{{length}}}(?!\S)|" for length in (512, 256, 128, 64, 32, 16, 8, 4, "1,2"))
+_JAIS2 = LLAMA3_PATTERN.removesuffix(r"\s+(?!\S)|\s+") + _RUNS_OF_SPACES + r"\s{1}"
+_EXAONE_MOE = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?(?:\p{L}\p{M}*(?: \p{L}\p{M}*)*)+"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]?|\s*[\r\n]|\s+(?!\S)|\s+"
+)
+
 _BY_NAMES = {
     "gpt-2 phi-2 jais trillion granite-docling gigachat mellum exaone4 a.x-4.0": Splitter((_AS_GPT2,)),
     "mpt olmo": Splitter((_AS_GPT2,), is_nfc=True),
@@ -60,6 +68,12 @@ _BY_NAMES = {
     "qwen35": Splitter(_split(_QWEN35), is_nfc=True),
     "tekken pixtral": Splitter(_split(_TEKKEN), True, True),
     "gpt-4o llama4 kanana2 talkie minimax-m2": Splitter(_split(_O200K)),
+    "seed-coder": Splitter(_split(_SEED)),
+    "jais-2": Splitter(_split(_JAIS2)),
+    "exaone-moe": Splitter(_split(_EXAONE_MOE)),
+    "tiny_aya cohere2moe": Splitter(_split(r"\d{1,3}(?=(?:\d{3})*\b)", _O200K)),
+    "youtu": Splitter(_split(scripts.OF_YOUTU, _O200K.replace("{1,3}", "")), whole_words=True),
+    "afmoe": Splitter(_split(*scripts.THOUSANDS, scripts.OF_AFMOE, _DEEPSEEK_V3[-1])),
     "kimi-k2": Splitter(_split(kimi.PATTERN), whole_words=True),
     "inkling2": Splitter(_split(_O200K), whole_words=True),
     "bloom poro-chat gpt3-finnish": Splitter(_split(r" ?[^(\s|[.,!?…。，、।۔،])]+")),

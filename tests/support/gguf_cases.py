@@ -20,6 +20,7 @@ CHANGES = {
     "glm-5": ONE_EPSILON,
     "deepseek-v4": {"compress_rate_hca": 128, "max_position_embeddings": 512},
     "minimax-m3": {"swiglu_limit": 7.0},
+    **dict.fromkeys(("glm-4.7-flash", "youtu", "minicpm3"), ONE_EPSILON),
     "nemotron-h": {"ssm_state_size": 10},
     "nemotron-h-experts": PLAIN_MAMBA | {"ssm_state_size": 10, "hybrid_override_pattern": "ME*E"},
     "nemotron": {"head_dim": 16},
@@ -52,7 +53,9 @@ REFUSED = {
 """With what the refusal names."""
 LATER = ("deepseek-v3.2", "glm-5", "deepseek-v4", "minimax-m3")
 """Only a later llama.cpp than the pinned one computes these."""
-ALL = {name: case for name, case in (CASES | MORE_CASES).items() if name not in LATER}
+UNKNOWN = ("mellum", "cohere2-moe")
+"""The pinned one does not even load these."""
+ALL = {name: case for name, case in (CASES | MORE_CASES).items() if name not in (*LATER, *UNKNOWN)}
 
 
 def for_llama_cpp(case, **changes):

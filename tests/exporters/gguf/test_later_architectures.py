@@ -8,7 +8,7 @@ import pytest
 
 import weightcast
 from oracles import llama_cpp
-from support.gguf_cases import LATER, for_llama_cpp
+from support.gguf_cases import LATER, UNKNOWN, for_llama_cpp
 from support.models import IDS, ORIGINAL
 from support.with_vision import WITH_VISION, with_vision
 from weightcast.canonical.difference import compare
@@ -48,6 +48,18 @@ def test_a_file_with_an_indexer_is_read_back_as_the_same_model(case, tmp_path):
 def test_llama_cpp_picks_the_keys_that_transformers_picks(case, tmp_path):
     source, ids = for_llama_cpp(case), LONG_IDS if case == "deepseek-v4" else IDS
     assert error(llama_cpp.logits(exported(source, tmp_path)[0], ids, context=512), source.logits(ids)) < 3e-5
+
+
+@pytest.mark.parametrize("case", UNKNOWN)
+def test_a_file_that_the_pinned_build_does_not_load_is_read_back_as_the_same_model(case, tmp_path):
+    assert_comes_back(for_llama_cpp(case), exported(for_llama_cpp(case), tmp_path)[0])
+
+
+@is_a_sweep
+@pytest.mark.parametrize("case", UNKNOWN)
+def test_a_later_build_gives_the_logits_of_transformers(case, tmp_path):
+    source = for_llama_cpp(case)
+    assert error(llama_cpp.logits(exported(source, tmp_path)[0], IDS), source.logits()) < 3e-5
 
 
 @is_a_sweep

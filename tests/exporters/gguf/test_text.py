@@ -54,6 +54,21 @@ def test_a_newly_trained_vocabulary_gets_its_name_from_its_pattern(name, tmp_pat
             assert llama_cpp.tokenize(report.output, text) == tokenizer.encode(text).ids, text
 
 
+@pytest.mark.parametrize("name", ["tiny_aya", "youtu"])
+def test_a_vocabulary_that_was_trained_on_words_split_by_case_gets_its_name(name, tmp_path):
+    splitter = SPLITTERS[name]
+    tokenizer = trained_with(splitter.steps, splitter.whole_words)
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=590, special_tokens=["<|end|>"], initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator(CORPUS, trainer)
+    report = exported(tmp_path, saved(tmp_path, tokenizer))
+    assert value_of(report.output, "tokenizer.ggml.pre") == name
+    for text in filter(str.isascii, SAMPLES):
+        assert llama_cpp.tokenize(report.output, text) == tokenizer.encode(text).ids, text
+
+
 def test_deepseek_s_own_rule_for_digits_gets_its_name_unless_a_merge_joins_digits(tmp_path):
     *words, _, to_bytes = SPLITTERS["deepseek-llm"].steps
     tokenizer = trained_with([*words, {"type": "Digits", "individual_digits": True}, to_bytes], False)
