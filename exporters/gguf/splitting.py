@@ -42,6 +42,8 @@ class Splitter(NamedTuple):
     """Whether a word that is a token is taken whole."""
     is_exact: bool = True
     """llama.cpp's regular expressions know the case of ASCII letters only."""
+    cuts_before_numbers: bool = True
+    """Whether llama.cpp ends a word where a number starts, as the patterns do, before it looks at the spaces there."""
     joins: tuple[str, str] | None = None
     """Where llama.cpp does not split though the patterns do, which shows only if a merge joins across that place.
 
@@ -74,7 +76,9 @@ SPLITTERS = (
         "deepseek-v3",
         (r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+", _BY_PUNCTUATION),
     ),
-    Splitter("afmoe", (*scripts.THOUSANDS, scripts.OF_AFMOE, _BY_PUNCTUATION), is_exact=False),
+    Splitter(
+        "afmoe", (*scripts.THOUSANDS, scripts.OF_AFMOE, _BY_PUNCTUATION), is_exact=False, cuts_before_numbers=False
+    ),
     Splitter(
         "youtu",
         (scripts.OF_YOUTU, _by_case(r"\p{N}", f"{_ENDINGS}?")),
@@ -83,7 +87,11 @@ SPLITTERS = (
         joins=_CASES,
     ),
     Splitter(
-        "tiny_aya", (r"\d{1,3}(?=(?:\d{3})*\b)", _by_case(r"\p{N}{1,3}", f"{_ENDINGS}?")), is_exact=False, joins=_CASES
+        "tiny_aya",
+        (r"\d{1,3}(?=(?:\d{3})*\b)", _by_case(r"\p{N}{1,3}", f"{_ENDINGS}?")),
+        is_exact=False,
+        cuts_before_numbers=False,
+        joins=_CASES,
     ),
     Splitter("seed-coder", (rf"{_ENDINGS}|{_LEAD}\p{{L}}+|\p{{N}}{{1}}| ?[^\s\p{{L}}\p{{N}}\r\n]+|{_SPACES}",)),
     Splitter("jais-2", (_by_letters(r"\p{N}{1,3}").replace(r"\s+(?!\S)|\s+", _SPACES_BY_HALVES),)),

@@ -69,11 +69,12 @@ def _state_byte_level(tokenizer: Tokenizer, statement: Statement) -> None:
             )
         )
     if not splitter.is_exact:
+        but = "" if splitter.cuts_before_numbers else ", but for several spaces before a number"
         statement.caveats.append(
             Coded(
                 "splitting-approximated",
-                f"llama.cpp's {splitter.name} splitting is exact for ASCII. Elsewhere it can give other ids, around "
-                "combining marks and where the case of letters changes within a word.",
+                f"llama.cpp's {splitter.name} splitting is exact for ASCII{but}. Elsewhere it can give other ids, "
+                "around combining marks and where the case of letters changes within a word.",
             )
         )
     if splitter.ignore_merges != bool(pipeline["model"].get("ignore_merges")):

@@ -43,6 +43,8 @@ NOT_STORED = {
     **dict.fromkeys(("deepseek-v3.2", "glm-5"), "sparse-attention"),
     "deepseek-v4": "compressed-attention",
     "minimax-m3": "block-sparse-attention",
+    **dict.fromkeys(("hunyuan", "hunyuan-moe"), "qk-norm-after-rope"),
+    "cohere2-moe": "averaged-shared-experts",
     "mimo-v2": "value-head-size",
     "nemotron-3-latent": "latent-experts",
 }

@@ -42,12 +42,21 @@ CHANGES = {
     "gemma4-moe": FULL_VOCABULARY,
     "deepseek-v2-lite": USUAL_YARN,
     "deepseek-v3": USUAL_YARN,
+    "solar-open": {"partial_rotary_factor": 1.0},
+    "ernie4.5-moe": {"intermediate_size": 256},
+    "minicpm3": {"v_head_dim": 16},
+    "hunyuan": {"rope_theta": 1e4, "head_dim": 128, "max_position_embeddings": 32768}
+    | {"rope_scaling": {"rope_type": "dynamic", "alpha": 1000.0, "factor": 1.0}},
     "cohere2": {"num_hidden_layers": 4, "layer_types": None},
     **{case: {"mamba_head_dim": 64, "ssm_state_size": 8} for case in ("nemotron-h-experts", "nemotron-3-latent")},
 }
 """What the converter takes for granted, and would otherwise get wrong without a word."""
 OLDER_KEYS = {
     "gpt2": {"n_ctx": CONTEXT},
+    "glm-4.7-flash": {"first_k_dense_replace": 1, "scoring_func": "sigmoid"},
+    "exaone-moe": {"scoring_func": "sigmoid"},
+    "afmoe": {"route_norm": True},
+    "hunyuan-moe": {"moe_intermediate_size": [64] * 3, "moe_topk": [3] * 3, "num_shared_expert": [1] * 3},
     "falcon-7b": {"num_kv_heads": 1},
     "cohere2": {"rotary_pct": 1.0},
     "granite4": {"layer_types": ["attention"] * 3},

@@ -1,6 +1,7 @@
 """Token ids from llama.cpp, and from the file read back, against the makers' libraries."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -28,6 +29,12 @@ def saved(tmp_path, tokenizer):
     return tmp_path / "tokenizer.json"
 
 
+def is_split_exactly(text, report):
+    if any("spaces before a number" in warning for warning in report.warnings) and re.search(r"\s\s\d", text):
+        return False
+    return text.isascii() or not report.warnings
+
+
 def trained_with(steps, ignore_merges):
     """Its merges are learnt without any splitting, so that a wrong split shows."""
     tokenizer = Tokenizer(models.BPE(ignore_merges=ignore_merges))
@@ -50,7 +57,7 @@ def test_a_newly_trained_vocabulary_gets_its_name_from_its_pattern(name, tmp_pat
     again = weightcast.load(report.output).tokenizer
     for text in SAMPLES:
         assert again.encode(text) == tokenizer.encode(text).ids, text
-        if text.isascii() or not report.warnings:
+        if is_split_exactly(text, report):
             assert llama_cpp.tokenize(report.output, text) == tokenizer.encode(text).ids, text
 
 
@@ -65,7 +72,7 @@ def test_a_vocabulary_that_was_trained_on_words_split_by_case_gets_its_name(name
     tokenizer.train_from_iterator(CORPUS, trainer)
     report = exported(tmp_path, saved(tmp_path, tokenizer))
     assert value_of(report.output, "tokenizer.ggml.pre") == name
-    for text in filter(str.isascii, SAMPLES):
+    for text in (text for text in SAMPLES if is_split_exactly(text, report)):
         assert llama_cpp.tokenize(report.output, text) == tokenizer.encode(text).ids, text
 
 

@@ -92,7 +92,7 @@ def test_frozen_experts_come_from_the_base(tmp_path):
 
 
 def test_a_name_that_cannot_be_placed_never_gets_the_bases_values(tmp_path):
-    tensors = trained("ernie4_5_moe", tmp_path).state_dict()
+    tensors = trained("dots1", tmp_path).state_dict()
     renamed = {name.replace("self_attn", "mixer"): each for name, each in tensors.items()}
     step, base = step_of(renamed, tmp_path / "step-1"), tmp_path / "base"
     assert f"--config {base / 'config.json'}" in refusal(step, "--config", base)
@@ -130,7 +130,7 @@ def test_draft_layers_come_from_the_base_or_are_not_counted(model_type, count, d
     ],
 )
 def test_part_of_a_model_that_is_known_by_name_needs_its_base(lost, message, tmp_path):
-    tensors, base = trained("ernie4_5_moe", tmp_path, tie_word_embeddings=False).state_dict(), tmp_path / "base"
+    tensors, base = trained("dots1", tmp_path, tie_word_embeddings=False).state_dict(), tmp_path / "base"
     kept = {name: each for name, each in tensors.items() if not name.removeprefix("model.").startswith(lost)}
     step = step_of(kept, tmp_path / "step-1")
     said = refusal(step, "--config", base / "config.json")
