@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 from collections import defaultdict
@@ -12,13 +13,15 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from ..canonical.model import DecoderModel, Model
+from ..canonical.model import ByNameModel, DecoderModel, Model
 from ..common.coded import Coded
 from ..common.texts import BUILTIN
 from ..exporters.base import Options
+from ..exporters.hf.options import HfOptions
 from ..exporters.schemes import RoundingOptions
 from ..jobs.threads import MOST_THREADS
 from ..quantization.checksum import checksum_key
+from ..quantization.statistics import Measurements
 from ..runtime_formats.manifest import Job
 from ..runtime_formats.plan import Plan
 from ..storage.stopping import worker_pool
@@ -30,12 +33,15 @@ from .resources import Resources, torch_device
 
 if TYPE_CHECKING:
     from ..calibration import Calibration
+    from ..calibration.by_name import CalibrationByName
     from ..calibration.deferred import Deferred
     from ..calibration.sample import Sample
+    from ..engines.user_text import UserText
     from .importance_files import SavedImatrix
 
 FEW_TOKENS = 256
 UNCALIBRATED = f"No data guides the rounding. --calibrate {BUILTIN} takes longer, and loses less at the same size."
+WITHOUT_GPTQ = "A model that is known by name is rounded by a search that the data guides, and not by GPTQ."
 
 
 class Measuring:
@@ -50,10 +56,13 @@ class Measuring:
         self.sample: Sample | None = None
         self.saved_imatrix: SavedImatrix | None = None
         self._calibration: Calibration | None = None
+        self._by_name: CalibrationByName | None = None
         if not isinstance(options, RoundingOptions):
             return
         if options.calibrate and isinstance(model, DecoderModel):
             self._read(model, options.calibrate, options)
+        elif options.calibrate and isinstance(model, ByNameModel) and isinstance(options, HfOptions):
+            self._read_by_name(model, options.calibrate, options)
         elif options.imatrix:
             from .importance_files import with_imatrix
 
@@ -63,28 +72,43 @@ class Measuring:
             self.notes.append(UNCALIBRATED)
         if options.rounds:
             self.chosen["rounding"] = options.method()
+        if self._by_name and self.chosen.get("rounding") == "gptq":
+            self.chosen["rounding"] = "search"
+            self.notes.append(WITHOUT_GPTQ)
 
     def _read(self, model: DecoderModel, source: str | tuple[Any, ...], options: RoundingOptions) -> None:
         from ..calibration import Calibration
-        from ..calibration.sample import builtin_text, read_sample
-        from ..engines.user_text import UserText
+        from ..calibration.sample import read_sample
 
-        if source == BUILTIN:
-            text = builtin_text(model.require_tokenizer("--calibrate"))
-        else:
-            text = UserText(source, "--calibrate")
-        self.sample = sample = read_sample(text, model, options.calibrate_tokens)
+        text = _text(model, source)
+        sample = read_sample(text, model, options.calibrate_tokens)
         export = json.dumps([type(options).__qualname__, type(options).__module__, flags_of(options)], default=str)
         self._calibration = Calibration(model, sample, export, torch_device(options.device))
-        measurements = self._calibration.measurements
-        self.model = replace(model, quantization=replace(model.quantization, measurements=measurements))
-        self.chosen = {"calibration": {"sha256": sample.sha256, "tokens": sample.tokens}}
+        self._adopt(self._calibration.measurements, text, sample, options)
         if options.save_imatrix:
             from .importance_files import SavedImatrix
 
             dataset = os.path.basename(source) if isinstance(source, str) else "texts"
             self.saved_imatrix = SavedImatrix(options.save_imatrix, self.model.as_decoder(), dataset, sample.sequences)
-        if not isinstance(source, str):
+
+    def _read_by_name(self, model: ByNameModel, source: str | tuple[Any, ...], options: HfOptions) -> None:
+        from ..calibration.by_name import CalibrationByName
+        from ..exporters.hf.quant.linears import matrices_by_name
+
+        self._by_name = CalibrationByName(model, matrices_by_name(model.tensors, options.quant_exclude))
+        text = _text(model, source)
+        sample = self._by_name.sample(text, options.calibrate_tokens)
+        # It reads the weights and may warn, so it runs with the model's checks.
+        self.model = replace(
+            model, checks=(*model.checks, functools.cache(functools.partial(self._by_name.run, sample)))
+        )
+        self._adopt(self._by_name.measurements, text, sample, options)
+
+    def _adopt(self, measurements: Measurements, text: UserText, sample: Sample, options: RoundingOptions) -> None:
+        self.sample = sample
+        self.model = replace(self.model, quantization=replace(self.model.quantization, measurements=measurements))
+        self.chosen = {"calibration": {"sha256": sample.sha256, "tokens": sample.tokens}}
+        if not isinstance(options.calibrate, str):
             self.chosen["calibrate"] = None  # The user's texts are not for publishing.
         if sample.tokens < min(FEW_TOKENS, options.calibrate_tokens):
             message = f"{text} has only {sample.tokens} tokens, too few to show what the model sees. Give more text."
@@ -92,6 +116,8 @@ class Measuring:
 
     def least_memory(self, plan: Plan) -> int:
         """What calibration needs beyond that which the process holds."""
+        if self._by_name:
+            return self._by_name.least_memory
         return self._calibration.needs(_deferred_in(plan)).least if self._calibration else 0
 
     def measure(self, plan: Plan, job: Job, resources: Resources, progress: Any) -> list[str]:
@@ -124,6 +150,15 @@ class Measuring:
     def in_cache(self) -> AbstractContextManager[None]:
         """Around `measure` and all reading of the plan."""
         return self._calibration.in_cache() if self._calibration else nullcontext()
+
+
+def _text(model: Model, source: str | tuple[Any, ...]) -> UserText:
+    from ..calibration.sample import builtin_text
+    from ..engines.user_text import UserText
+
+    return (
+        builtin_text(model.require_tokenizer("--calibrate")) if source == BUILTIN else UserText(source, "--calibrate")
+    )
 
 
 def _tensors_in(plan: Plan) -> Iterable[Readable]:

@@ -35,7 +35,7 @@ class _Latest(threading.local):
 
 
 class Recorder:
-    def __init__(self, file: InputsFile, for_hessians: Collection[str]) -> None:
+    def __init__(self, file: InputsFile | None = None, for_hessians: Collection[str] = ()) -> None:
         """The inputs of the matrices named in `for_hessians` go to `file`."""
         self._file, self._for_hessians = file, for_hessians
         self._lock = threading.Lock()
@@ -55,7 +55,7 @@ class Recorder:
             self._peaks[name] = max(self._peaks[name], seen.peak)
             self._tokens[name] += len(x)
             self._squares[name] += seen.squares
-        if name in self._for_hessians:
+        if self._file and name in self._for_hessians:
             seen.chunk = seen.chunk or self._file.append(without_giants(to_numpy(x)))
             with self._lock:
                 self.chunks[name].append(seen.chunk)

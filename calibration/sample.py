@@ -53,13 +53,19 @@ def _as_plain_text(messages: list[dict[str, Any]], tools: list[Any]) -> str:
 
 
 def read_sample(text: UserText, model: DecoderModel, most_tokens: int) -> Sample:
+    return sample_of(
+        text, model.require_tokenizer(text.flag), model.config.context, model.config.vocab_size, most_tokens
+    )
+
+
+def sample_of(text: UserText, tokenizer: Tokenizer, context: int, vocab_size: int, most_tokens: int) -> Sample:
     sequences, room = [], most_tokens
-    for ids in text.sequences(model.require_tokenizer(text.flag), model.config.context):
+    for ids in text.sequences(tokenizer, context):
         sequences.append(ids[:room])
         if (room := room - len(ids)) <= 0:
             break
     if not sequences:
         raise InputError(f"{text} holds no text. Give it some of what the model will see in use.")
-    if (largest := max(map(max, sequences))) >= model.config.vocab_size:
+    if (largest := max(map(max, sequences))) >= vocab_size:
         raise InputError(f"{text} has the token {largest}, which has no embedding. Remove it from the text.")
     return Sample(sequences, text.sha256())

@@ -123,7 +123,7 @@ class RoundingOptions(Options):
         return self.rounds and self.method() != "nearest"
 
     def refuse_contradictions(self, model: Model) -> None:
-        if self.calibrate and isinstance(model, ByNameModel):
+        if isinstance(model, ByNameModel) and (self.rounding == "gptq" or self.device or self.save_imatrix):
             raise model.refusal()
         if self.rounding and not self.rounds:
             raise InputError("--rounding goes with a --quant that weightcast rounds to. Add one, or leave it out.")
@@ -175,7 +175,7 @@ class QuantOptions(RoundingOptions):
         return super().uses_data or self._needs_ranges or self.kv_cache is not None
 
     def refuse_contradictions(self, model: Model) -> None:
-        if self._needs_ranges and isinstance(model, ByNameModel):
+        if self.quant == AUTO and isinstance(model, ByNameModel):
             raise model.refusal()
         if self._needs_ranges and not model.quantization.measurements.ranges:
             raise InputError(

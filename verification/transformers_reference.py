@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import importlib.util
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..canonical.model import DecoderModel, Model
 from ..common.errors import InputError, import_extra
+from ..engines.transformers_classes import class_of, silenced
 from ..tensors.dtypes import Array
 from .sample import Prompt
 
@@ -43,7 +43,7 @@ def transformers_reference(source: Model) -> Reference:
         stated, _ = transformers.PretrainedConfig.get_config_dict(
             name, **{k: keywords[k] for k in _PLACE if k in keywords}
         )
-        module = _class_of(transformers, {} if is_generator else stated).from_pretrained(
+        module = class_of(transformers, {} if is_generator else stated).from_pretrained(
             name, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False, **keywords
         )
         for number, (adapter, place) in enumerate(adapters):
@@ -52,7 +52,7 @@ def transformers_reference(source: Model) -> Reference:
         return module.eval()
 
     def run(address: str, loaded: Callable[[], Any], prompt: Prompt) -> Array:
-        with _silenced(transformers), torch.no_grad():
+        with silenced(transformers), torch.no_grad():
             try:
                 module = loaded()
                 outputs = module(**_inputs(torch, module, prompt), use_cache=False)
@@ -69,14 +69,6 @@ def transformers_reference(source: Model) -> Reference:
         lambda prompt: run(base_name, lambda: load(base_name, {**base_place, **origin.overrides}, adapters), prompt),
         lambda folder, prompt: run(folder, lambda: load(folder, {}), prompt),
     )
-
-
-def _class_of(transformers: Any, config: Mapping[str, Any]) -> Any:
-    """The class that the config names, if that is no plain text generator and transformers has it for this type."""
-    name = str((config.get("architectures") or [""])[0])
-    found = getattr(transformers, name, None) if not name.endswith(("ForCausalLM", "LMHeadModel")) else None
-    is_its_own = getattr(getattr(found, "config_class", None), "model_type", "") == config.get("model_type")
-    return found if is_its_own else transformers.AutoModelForCausalLM
 
 
 def _inputs(torch: Any, module: Any, prompt: Prompt) -> dict[str, Any]:
@@ -108,17 +100,3 @@ def _mask(torch: Any, config: Any, positions: Any) -> Any:
         torch.where(hidden, -torch.inf, 0.0) for hidden in (distance < 0, (distance < 0) | (distance >= window))
     )
     return {"full_attention": full, "sliding_attention": sliding} if getattr(config, "layer_types", None) else sliding
-
-
-@contextmanager
-def _silenced(transformers: Any) -> Iterator[None]:
-    logging = transformers.utils.logging
-    verbosity, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if has_bars:
-            logging.enable_progress_bar()

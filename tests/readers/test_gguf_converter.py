@@ -44,7 +44,7 @@ CHANGES = {
     "deepseek-v3": USUAL_YARN,
     "solar-open": {"partial_rotary_factor": 1.0},
     "ernie4.5-moe": {"intermediate_size": 256},
-    "minicpm3": {"v_head_dim": 16},
+    "minicpm3": {"v_head_dim": 16, "rope_theta": 1e4},
     "hunyuan": {"rope_theta": 1e4, "head_dim": 128, "max_position_embeddings": 32768}
     | {"rope_scaling": {"rope_type": "dynamic", "alpha": 1000.0, "factor": 1.0}},
     "cohere2": {"num_hidden_layers": 4, "layer_types": None},

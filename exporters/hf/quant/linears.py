@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from ....canonical.checkpoint import WIDE_FLOATS
 from ....common.errors import UnsupportedError
 from ....families.naming import Slot
-from ....quantization.policy import Linear
+from ....quantization.policy import Linear, excluded_units
 from ....tensors.compose import split
 from ....tensors.tensor import Tensor
 
@@ -74,6 +74,16 @@ def find_linears(tensors: Mapping[str, Tensor], slots: Mapping[str, Slot] | None
         if is_matrix or is_of_experts:
             linears.append(linear_named(name, tensor, [spec.name for spec in slot.specs] if slot else ()))
     return linears
+
+
+def matrices_by_name(tensors: Mapping[str, Tensor], excluded: Sequence[str]) -> dict[str, Tensor]:
+    """The matrices that are rounded in a model that is known by name, under the names of their inputs."""
+    linears, matrices = find_linears(tensors, None), {}
+    in_floats = set(excluded_units(linears, excluded))
+    for linear in (each for each in linears if each.unit not in in_floats):
+        parts = unstacked(linear, is_transposed_stack(linear.name, tensors)) if is_in_a_stack(linear.name) else [linear]
+        matrices |= {each.name: each.weight for each in parts}
+    return matrices
 
 
 def _has_linear_role(name: str, slot: Slot | None) -> bool:
