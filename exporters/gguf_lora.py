@@ -80,10 +80,16 @@ def _plan(model: DecoderModel, options: GgufLoraOptions, name: str) -> Plan:
         gguf_files(name, keys, tensors),
         lambda path: [shlex.join(["llama-cli", "-m", "BASE.gguf", "--lora", path])],
         warnings=warnings,
-        notes=[f"Export the base apart, without --lora. Its file must have the architecture {architecture.name}."],
+        notes=list(_notes(architecture.name, changed)),
         chosen={"dtype": dtypes.name_of(dtype)},
         settled=("text-model-only", "dequantised"),
     )
+
+
+def _notes(architecture: str, changed: list[TensorSpec]) -> Iterator[str]:
+    yield f"Export the base apart, without --lora. Its file must have the architecture {architecture}."
+    if architecture in ("glm4", "glm4moe") and any(spec.is_output for spec in changed):
+        yield "This needs a later llama.cpp than build 9222, which aborts at LoRA on GLM-4's o_proj and down_proj."
 
 
 def _refuse_other_parts(model: DecoderModel, updates: Updates) -> None:

@@ -135,3 +135,29 @@ def test_a_fine_tune_gets_its_bases_or_a_count_of_none(case, tmp_path):
     assert count_in(tmp_path / "whole", case) == 1
     assert drafts_in(tmp_path / "whole", case).keys() == drafts_in(with_draft(case), case).keys()
     assert "draft-mtp" in weightcast.export(tuned, tmp_path / "m.gguf", "gguf", config=with_draft(case)).usage[0]
+
+
+@pytest.mark.parametrize("case", ["qwen3.5", "glm4-moe"])
+def test_it_stays_in_floats_in_a_quantised_folder_which_gguf_then_takes(case, tmp_path):
+    weightcast.export(with_draft(case), tmp_path / "m.gguf", "gguf")
+    weightcast.export(tmp_path / "m.gguf", tmp_path / "fp8", "hf", quant="fp8", dtype="bf16", verify=True)
+    found, config = load_file(tmp_path / "fp8" / "model.safetensors"), (tmp_path / "fp8" / "config.json").read_text()
+    for name, wanted in drafts_in(with_draft(case), case).items():
+        torch.testing.assert_close(found[name].float(), wanted, rtol=2**-8, atol=1e-6)
+    assert ("mtp.fc" if case in QWENS else "eh_proj") in config
+    assert "draft-mtp" in weightcast.export(tmp_path / "fp8", tmp_path / "again.gguf", "gguf", verify=True).usage[0]
+
+
+def test_a_quantised_one_is_dequantised(tmp_path):
+    source = tmp_path / "fp8"
+    weightcast.export(with_draft("qwen3.5"), source, "hf", quant="fp8")
+    module = "mtp.layers.0.mlp.up_proj"
+
+    def quantise(tensors):
+        tensors[f"{module}.weight"] = (tensors[f"{module}.weight"] * 64).to(torch.float8_e4m3fn)
+        tensors[f"{module}.weight_scale"] = torch.full((len(tensors[f"{module}.weight"]), 1), 1 / 64)
+
+    edit_tensors(source / "model.safetensors", quantise)
+    weightcast.export(source, tmp_path / "m.gguf", "gguf", dtype="fp32", verify=True)
+    found = weightcast.load(tmp_path / "m.gguf").draft.decoder["layers.0.mlp.up.weight"].numpy()
+    np.testing.assert_array_equal(found, load_file(source / "model.safetensors")[f"{module}.weight"].float() / 64)

@@ -125,6 +125,12 @@ def test_the_modelfile_names_both_files(tmp_path):
     assert not (tmp_path / "mmproj-m.gguf").exists()
 
 
+def test_a_model_that_is_known_by_name_is_calibrated(tmp_path):
+    options = {"quant": "q4_0", "calibrate": ["The quick brown fox jumps over the lazy dog. " * 9], "verify": True}
+    report = weightcast.export(with_tower("idefics3").path, tmp_path / "m.gguf", "gguf", **options)
+    assert report.options["rounding"] == "gptq" and len(report.files) == 2
+
+
 def test_another_tower_is_refused_until_modalities_text(tmp_path):
     with pytest.raises(UnsupportedError, match=r'llava.*modalities="text"'):
         weightcast.export(with_tower("llava").path, tmp_path / "m.gguf", "gguf")
