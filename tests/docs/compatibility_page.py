@@ -20,6 +20,7 @@ The export, `inspect` and `plan` all go by them. For one model, `weightcast insp
 
 An engine must also have code for the model's class. The export checks that for TensorRT-LLM, and for the
 [architectures](gguf.md#architectures) of GGUF. It does not for vLLM, SGLang and transformers.
+For llama.cpp and Ollama, every other [mix](mixes.md) is written or refused as `q4_0` is.
 
 This page is generated from `exporters/serving/table.py` by `tests/docs/compatibility_page.py`, and a test fails when it
 is stale.
