@@ -85,7 +85,7 @@ def test_it_verifies_in_shards_and_what_stays_in_floats_is_listed(case, scheme, 
     source = tiny(case, dtype="bfloat16").path
     options = {"quant_exclude": "*.experts"} if case in ("gpt-oss", "gemma4-moe", "granite4-hybrid") else {}
     report = weightcast.export(source, tmp_path, "hf", max_shard_size="300KB", **options_for(scheme), **options)
-    assert any("GPU" in note for note in report.notes)
+    assert any("This folder is for" in note for note in report.notes)
     logits = weightcast.verify(tmp_path).steps["logits"]
     bound = RECORDED_KL[case, scheme] * 4 / 3
     assert 0 < logits.figures["kl_divergence"] < bound < kl_of_uniform_logits(source)
@@ -131,7 +131,7 @@ def test_an_exclusion_takes_all_that_is_fused_with_it(tmp_path):
 @pytest.mark.parametrize(
     ("case", "options", "code"),
     [
-        ("llama", {"quant": "fp8", "dtype": "fp32"}, "quantised-dtype"),
+        ("llama", {"quant": "fp8-static", "dtype": "fp32", "calibrate": "builtin"}, "quantised-dtype"),
         ("llama", {"quant": "fp8", "kv_cache": "fp8"}, "kv-cache-not-calibrated"),
     ],
 )
@@ -143,7 +143,7 @@ def test_rows_are_16_bit_by_default_and_say_where_they_do_not_run(tmp_path):
     report = weightcast.export(tiny().path, tmp_path / "hf", "hf", quant="fp8")
     assert config_of(tmp_path / "hf")["dtype"] == "bfloat16"
     assert tensors_in(tmp_path / "hf")["model.norm.weight"].dtype == torch.bfloat16
-    assert any("TensorRT-LLM 1.3 does not load" in note for note in report.notes)
+    assert any("TensorRT-LLM does not load" in note for note in report.notes)
     for scheme in ("fp8", "int4-group", "int8-wo", "int4-wo"):
         report = weightcast.export(tiny(**BLOCKS).path, tmp_path / "ranks", "trtllm", quant=scheme, dry_run=True)
         assert any("B200 and B300 refuse it" in note for note in report.notes)
@@ -177,7 +177,7 @@ def test_verify_rounds_activations_with_the_stored_scales(tmp_path):
         ("llama", "--quant int8", "fp8-block"),
         ("llama", "--quant fp8 --quant-exclude nothing", "matches none"),
         ("llama", "--quant-exclude *", "goes with a --quant"),
-        ("llama", "--kv-cache fp8", "--quant fp8-static"),
+        ("llama", "--kv-cache fp8", "Use --quant fp8."),
         ("gpt2", "--quant fp8", "[in, out]"),
     ],
 )
