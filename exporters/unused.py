@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import chain
+
 from ..canonical.model import Model
 from ..common.errors import UnsupportedError, listing
 from ..quantization.quantized_tensor import quantized_under
@@ -13,7 +15,8 @@ from ..tensors.tensor import Tensor, Transposed
 
 def refuse_unused(model: Model, plan: Plan, target: str) -> None:
     """Every tensor of the model must be among those that the plan's bytes come from."""
-    reached = ancestry(each for file in plan.files for each in file.segments if isinstance(each, Tensor))
+    written = (each for file in plan.files for each in file.segments if isinstance(each, Tensor))
+    reached = ancestry(chain(written, plan.read_early))
 
     def is_used(tensor: Tensor) -> bool:
         """Transposing a transposed tensor gives its parent, and so passes it by."""

@@ -107,6 +107,8 @@ class Plan:
     """The codes of those warnings about the model that do not hold for this output."""
     units: Sequence[Unit] = ()
     """For `--quant auto`: the matrices whose scheme is to be chosen."""
+    read_early: Sequence[Tensor] = ()
+    """The few numbers of the model that planning has read, and put among a header's fixed bytes."""
 
     @property
     def size(self) -> int:

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from .base import Feature, Op, not_positive
-from .tensor_spec import TensorSpec, weight_and_bias
+from .tensor_spec import TensorSpec, tensor, weight_and_bias
 
-Activation = Literal["silu", "gelu-erf", "gelu-tanh", "quick-gelu", "relu", "relu2"]
+Activation = Literal["silu", "gelu-erf", "gelu-tanh", "quick-gelu", "relu", "relu2", "xielu"]
+XIELU = ("alpha_p", "alpha_n", "beta", "eps")
+"""The numbers that shape xIELU, each a tensor of its own. Training changes the first two."""
 
 
 def _activation(name: Activation) -> Feature:
@@ -43,6 +45,7 @@ class Mlp(Op):
         _activation("quick-gelu"),
         _activation("relu"),
         _activation("relu2"),
+        _activation("xielu"),
         Feature("mlp-limit", "a clamp within the MLP", "limit"),
         Feature("mlp-up-offset", "an offset on the MLP's up projection", "up_offset"),
         Feature("mlp-activation-limit", "a clamp after the MLP's activation", "limits_activation"),
@@ -52,9 +55,13 @@ class Mlp(Op):
         if self.gated:
             yield from weight_and_bias(f"{name}.gate", (self.width, hidden_size), self.bias, "mlp")
         yield from weight_and_bias(f"{name}.up", (self.width, hidden_size), self.bias, "mlp")
+        for number in XIELU if self.activation == "xielu" else ():
+            yield tensor(f"{name}.{number}", "weight", (1,), "other", keeps_precision=True)
         yield from weight_and_bias(f"{name}.down", (hidden_size, self.width), self.bias, "mlp", is_output=True)
 
     def faults(self) -> Iterator[str]:
         yield from not_positive(MLP_width=self.width, MLP_limit=self.limit)
         if not self.gated and (self.limit or self.up_offset):
             yield "an MLP without a gate has a limit or an offset"
+        if self.gated and self.activation == "xielu":
+            yield "an MLP with xIELU has a gate"

@@ -34,6 +34,14 @@ def softplus(x: Array) -> Array:
     return result
 
 
+def xielu(x: Array, alpha_p: Array, alpha_n: Array, beta: Array, eps: Array) -> Array:
+    """A parabola above 0, and below it the integral of an ELU."""
+    xp = namespace(x)
+    below = (xp.expm1(xp.minimum(x, eps)) - x) * (beta + softplus(alpha_n))
+    result: Array = xp.where(x > 0, softplus(alpha_p) * x * x, below) + beta * x
+    return result
+
+
 def _erf(x: Array) -> Array:
     """Abramowitz and Stegun's 7.1.26, good to 1.5e-7. numpy has no erf, and scipy is too large to install for it."""
     xp = namespace(x)

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from ...canonical.parts.mlp import Mlp
+from ...canonical.parts.mlp import XIELU, Mlp
 from ...tensors.dtypes import Array
-from .functions import ACTIVATIONS
+from .functions import ACTIVATIONS, xielu
 from .state import State
 from .weights import Weights
 
 
 def run_mlp(mlp: Mlp, name: str, x: Array, weights: Weights, state: State) -> Array:
-    activation, up = ACTIVATIONS[mlp.activation], weights.linear(f"{name}.up", x)
+    up = weights.linear(f"{name}.up", x)
+    if mlp.activation == "xielu":
+        numbers = (weights.whole(f"{name}.{number}.weight") for number in XIELU)
+        return weights.linear(f"{name}.down", xielu(up, *numbers))
+    activation = ACTIVATIONS[mlp.activation]
     if not mlp.gated:
         return weights.linear(f"{name}.down", activation(up))
     gate = weights.linear(f"{name}.gate", x)

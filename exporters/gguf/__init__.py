@@ -29,6 +29,7 @@ from .projector import tower_of
 from .tensors import named_tensors
 from .text import SAMPLING, text_statement
 from .whole import other_parts
+from .xielu import take_xielu
 
 _QUANT = (*MIXES, AUTO, "keep", "none")
 _REWRITTEN = ("norm-offset", "gelu-erf")
@@ -87,6 +88,7 @@ def _plan(model: DecoderModel, options: GgufOptions, name: str) -> Plan:
     architecture, model, statement = found
     stem = stem_of(name)
     tensors, matrices = named_tensors(model, architecture.names)
+    xielu_keys, in_keys = take_xielu(tensors)
     stored = stored_matrices(matrices, found, options)
     keys: dict[str, Value] = {
         "general.architecture": architecture.name,
@@ -94,6 +96,7 @@ def _plan(model: DecoderModel, options: GgufOptions, name: str) -> Plan:
         "general.file_type": file_type(options.quant, stored.sizes_in_layers()),
         "general.quantization_version": 2,
         **{f"{architecture.name}.{key}": value for key, value in statement.keys.items()},
+        **xielu_keys,
         **text.keys,
         **about_keys(card_of(model, text.caveats), stem, text.keys.get("general.name")),
     }
@@ -109,6 +112,7 @@ def _plan(model: DecoderModel, options: GgufOptions, name: str) -> Plan:
             name, keys | others.keys, tables | tensors | stored.tensors | others.tensors, options.max_shard_size
         ),
         others.usage,
+        read_early=in_keys,
         warnings=[*text.caveats, *stored.warnings],
         notes=[*notes, *stored.notes],
         chosen=chosen,

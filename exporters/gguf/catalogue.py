@@ -8,7 +8,7 @@ from ...canonical.parts.attention import Attention
 from ...canonical.parts.experts import Experts
 from ...canonical.parts.mlp import Mlp
 from ...families.naming.steps import InterleaveRope, RowForEachHead
-from . import gemma4, listed_layers, rules, sparse
+from . import gemma4, listed_layers, rules, sparse, xielu
 from .architecture import Architecture
 from .names import (
     DEEPSEEK4,
@@ -432,6 +432,14 @@ OTHERS = (
         needs={"latent-attention", "embedding-scale", "residual-scale"},
         takes={"logit-scale"},
         rules=[rules.minicpm3],
+    ),
+    Architecture(
+        "apertus",
+        HALVES.having(xielu.MODULES),
+        {"qk-norm", "ungated-mlp", "xielu"},
+        {"head-size"},
+        head="own",
+        positions=WITH_DIVISORS,
     ),
     _HUNYUAN,
     replace(

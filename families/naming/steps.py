@@ -118,6 +118,25 @@ class OneRow(Step):
 
 
 @dataclass(frozen=True)
+class Scalars(Step):
+    """These modules' single numbers are stored without an axis."""
+
+    modules: Sequence[str]
+
+    def applies(self, specs: Specs) -> bool:
+        return specs[0].module in self.modules
+
+    def shape(self, shape: Shape, specs: Specs) -> Shape:
+        return ()
+
+    def write(self, tensor: Tensor, specs: Specs) -> Tensor:
+        return tensor.reshape()
+
+    def read(self, tensor: Tensor, specs: Specs) -> Tensor:
+        return tensor.reshape(1)
+
+
+@dataclass(frozen=True)
 class RowForEachHead(Step):
     """A norm with a gain for each head is stored as [heads, head size]."""
 

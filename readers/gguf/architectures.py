@@ -9,6 +9,7 @@ from typing import Any
 from ...canonical.parts.attention import Attention
 from ...canonical.parts.latent_attention import LatentAttention
 from ...canonical.parts.mamba2 import Mamba2
+from ...canonical.parts.mlp import XIELU
 from ...canonical.parts.short_conv import ShortConv
 from ...families.naming import Naming
 from ...families.naming.recurrent import with_tiled_value_heads
@@ -227,6 +228,12 @@ ARCHITECTURES = {
     "ernie4_5-moe": Architecture("ernie4_5_moe", (rope, narrow_experts, shared_expert, ernie_layers), names=ADJACENT),
     "jais2": Architecture("jais2", fixed=LAYER_NORM | RELU2 | BIASES),
     "minicpm3": Architecture("minicpm3", (mixers.expanded_latent_attention, rules.minicpm3_scales)),
+    "apertus": Architecture(
+        "apertus",
+        (rope, rules.xielu, present("attention.out_bias", "attn_output.bias")),
+        QK_NORM | {"mlp.gated": False, "mlp.activation": "xielu"},
+        NAMES.having({f"mlp.{number}": number for number in XIELU}),
+    ),
     "hunyuan-dense": Architecture("hunyuan_v1_dense", fixed=NORMS_AFTER_ROPE),
     "hunyuan-moe": Architecture("hunyuan_v1_moe", (rope, experts, shared_expert), NORMS_AFTER_ROPE),
     "exaone-moe": Architecture(

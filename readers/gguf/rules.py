@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import numpy as np
+
+from ...canonical.parts.mlp import XIELU
 from ...canonical.parts.norm import Norm
 from ...canonical.parts.positions import QueryTemperature
-from ...common.errors import InputError, UnsupportedError
+from ...common.errors import InputError, UnsupportedError, damaged
 from ...common.fields import boolean, count, integer, number
 from ...families.rules import Draft
+from ...tensors.compose import from_array
+from ...tensors.dtypes import F32
 from .file import ModelFile, Rule
 from .positions import LocalLayers, rope, rope_but_in_every_fourth
 
@@ -58,6 +63,18 @@ def granite_scales_and_rope(file: ModelFile, draft: Draft) -> None:
     draft["head.scale"] = 1 / (file.switch("logit_scale") or 1)
     if file.keys.get("rope.scaling.finetuned", boolean, True):
         rope(file, draft)
+
+
+def xielu(file: ModelFile, draft: Draft) -> None:
+    """The file has its numbers as keys, each with one for all layers or for each. They become tensors."""
+    for name in XIELU:
+        key = f"xielu.{name}"
+        stated = file.all_keys.raw(key)
+        values = np.ravel(stated) if isinstance(stated, np.ndarray) else np.array([file.all_keys.get(key, number)])
+        if len(values) not in (1, file.layers):
+            raise damaged(file.origin, f"{key} has {len(values)} entries for {file.layers} layers")
+        for layer, value in enumerate(np.resize(values, file.layers)):
+            file.tensors[f"blk.{layer}.{name}.weight"] = from_array(np.array([value], F32))
 
 
 def minicpm3_scales(file: ModelFile, draft: Draft) -> None:

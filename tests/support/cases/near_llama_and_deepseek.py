@@ -1,4 +1,4 @@
-from ..sizes import LLAMA, LONGROPE, ORIGINAL
+from ..sizes import LLAMA, LLAMA3, LONGROPE, ORIGINAL
 from .deepseek import EXPERTS, LATENT
 
 HEADS = LLAMA | {"head_dim": 24}
@@ -20,15 +20,16 @@ FACTORS |= {"rope_type": "longrope", "original_max_position_embeddings": 512, "f
 CASES = {
     "seed-oss": ("seed_oss", HEADS),
     "internlm3": ("internlm3", HEADS),
+    "apertus": ("apertus", LLAMA | {"rope_scaling": LLAMA3}),
     "jais2": ("jais2", LLAMA | {"num_key_value_heads": 12}),
     "ernie4.5": ("ernie4_5", HEADS),
     "ernie4.5-moe": ("ernie4_5_moe", LLAMA | {"moe_num_experts": 6, "moe_k": 3, "moe_intermediate_size": 64}),
-    "glm-4.7-flash": ("glm4_moe_lite", LLAMA | LATENT | EXPERTS | {"rms_norm_eps": 1e-3}),
+    "glm-4.7-flash": ("glm4_moe_lite", LLAMA | LATENT | EXPERTS),
     "solar-open": ("solar_open", HEADS | EXPERTS),
-    "youtu": ("youtu", LLAMA | LATENT | {"rms_norm_eps": 1e-3}),
+    "youtu": ("youtu", LLAMA | LATENT),
     "minicpm3": (
         "minicpm3",
-        LLAMA | LATENT | {"rms_norm_eps": 1e-3, "max_position_embeddings": 512, "rope_scaling": FACTORS},
+        LLAMA | LATENT | {"max_position_embeddings": 512, "rope_scaling": FACTORS},
     ),
     "granitemoe-shared": ("granitemoeshared", LLAMA | {"shared_intermediate_size": 64, "attention_multiplier": 0.2}),
     "exaone-moe": ("exaone_moe", WINDOWS | MIXTURE | {"num_shared_experts": 2, "n_group": 3, "topk_group": 2}),
