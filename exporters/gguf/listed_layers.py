@@ -44,7 +44,8 @@ def cohere_attention(config: Config, statement: Statement) -> None:
     require(any(is_local) and not all(is_local), "needs layers both with and without the sliding window")
     only(config.find_all(Rope), "rope")
     state_rope(config.first(Rope), Scalings(), statement)
-    statement.keys["attention.sliding_window"] = only(windows, "window") or config.context
+    window = only(windows, "window")
+    statement.keys["attention.sliding_window"] = window or config.context
     statement.keys["attention.sliding_window_pattern"] = np.array(is_local)
 
 

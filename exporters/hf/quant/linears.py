@@ -78,7 +78,8 @@ def find_linears(tensors: Mapping[str, Tensor], slots: Mapping[str, Slot] | None
 
 def matrices_by_name(tensors: Mapping[str, Tensor], excluded: Sequence[str]) -> dict[str, Tensor]:
     """The matrices that are rounded in a model that is known by name, under the names of their inputs."""
-    linears, matrices = find_linears(tensors, None), {}
+    linears = find_linears(tensors, None)
+    matrices: dict[str, Tensor] = {}
     in_floats = set(excluded_units(linears, excluded))
     for linear in (each for each in linears if each.unit not in in_floats):
         parts = unstacked(linear, is_transposed_stack(linear.name, tensors)) if is_in_a_stack(linear.name) else [linear]
