@@ -24,3 +24,5 @@ def activate(builder: Builder, kind: Activation, x: str) -> str:
         case "relu" | "relu2":
             x = builder.op("Relu", x)
             return builder.op("Mul", x, x) if kind == "relu2" else x
+        case "xielu":
+            raise AssertionError("The target does not list this feature.")
