@@ -26,7 +26,8 @@ def error(logits, truth):
 
 def exported(source, tmp_path):
     out = tmp_path / "model.gguf"
-    return out, {warning.code for warning in weightcast.export(source.path, out, "gguf", verify=True).warnings}
+    report = weightcast.export(source.path, out, "gguf", verify=True, modalities="text")
+    return out, {warning.code for warning in report.warnings}
 
 
 def assert_comes_back(source, out):
