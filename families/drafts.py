@@ -56,7 +56,7 @@ _AFTER_THE_LAST = DraftNames(
 )
 DRAFT_NAMES = {
     **dict.fromkeys(("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"), _OWN_MODULE),
-    **dict.fromkeys(("deepseek_v3", "glm4_moe"), _AFTER_THE_LAST),
+    **dict.fromkeys(("deepseek_v3", "deepseek_v32", "glm4_moe", "glm_moe_dsa"), _AFTER_THE_LAST),
 }
 """By model type. The draft layers of other families are kept only under their stored names."""
 

@@ -18,8 +18,8 @@ from .matrices import stored_matrices
 from .tensors import Matrix, named_tensors
 
 IN_THE_MODELS_FILE = ("qwen35", "qwen35moe", "glm4moe")
-IN_A_FILE_OF_ITS_OWN = ("qwen3next", "deepseek2")
-"""Build 9222 of llama.cpp would not load such a model with one more block."""
+IN_A_FILE_OF_ITS_OWN = ("qwen3next", "deepseek2", "deepseek32", "glm-dsa")
+"""Build 9222 of llama.cpp would not load the first two with one more block, and drafts for none."""
 _BY_LAYER = ("feed_forward_length", "attention.head_count_kv")
 
 

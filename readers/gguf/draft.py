@@ -13,7 +13,7 @@ from ...tensors.tensor import Tensor
 from .file import ModelFile
 from .names import in_slot_shapes
 
-_WITH_A_DRAFT = ("qwen35", "qwen35moe", "qwen3next", "glm4moe", "deepseek2")
+_WITH_A_DRAFT = ("qwen35", "qwen35moe", "qwen3next", "glm4moe", "deepseek2", "deepseek32", "glm-dsa")
 _JOINT = ("eh_proj", "enorm", "hnorm")
 
 

@@ -123,7 +123,7 @@ def test_an_embedding_adapters_modules_reach_the_export(base_has_its_own, tuned,
     assert all((out / file.relative_to(adapter)).read_bytes() == file.read_bytes() for file in saved)
     merged = AutoModelForCausalLM.from_pretrained(out)
     assert reference_logits(merged, IDS) == pytest.approx(reference_logits(tuned, IDS), abs=3e-4)
-    result = run("export", "gguf", source, tmp_path / "a.gguf", "--lora", adapter)
+    result = run("export", "yalm", source, tmp_path / "a.yalm", "--lora", adapter)
     assert (result.code, "an embedding model" in result.err) == (2, True)
 
 

@@ -78,3 +78,17 @@ def test_what_it_cannot_hold_is_refused_and_can_be_merged(case, settings, named,
 
 def test_it_needs_an_adapter(tmp_path):
     assert "Add --lora" in run("export", "gguf-lora", for_llama_cpp("llama").path, tmp_path / "a.gguf").err
+
+
+def test_ollama_applies_it_as_the_merged_model_computes(ollama, tmp_path):
+    exported(tmp_path, "llama", {})
+    base, modelfile = for_llama_cpp("llama").path, tmp_path / "base.Modelfile"
+    weightcast.export(base, tmp_path / "base.gguf", "gguf", engine="ollama")
+    weightcast.export(base, tmp_path / "merged.gguf", "gguf", engine="ollama", lora=tmp_path / "peft")
+    modelfile.write_text(modelfile.read_text() + "ADAPTER ./a.gguf\n")
+
+    def likeliest(name):
+        reply = ollama.generate(ollama.create(tmp_path / f"{name}.Modelfile", name), "The quick brown fox")
+        return [each["logprob"] for each in reply["logprobs"][0]["top_logprobs"]]
+
+    assert likeliest("base") == pytest.approx(likeliest("merged"), abs=0.01)

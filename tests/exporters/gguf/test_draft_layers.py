@@ -18,13 +18,13 @@ import weightcast
 from oracles import llama_cpp, llama_cpp_converter
 from support.adapters import adapted
 from support.folders import edit_json, edit_tensors
-from support.gguf_cases import for_llama_cpp
+from support.gguf_cases import LATER, for_llama_cpp
 from support.models import HIDDEN, IDS
 from support.tools import converter_script, lasting_folder
 from weightcast import VerificationError
 
 QWENS = ("qwen3.5", "qwen3.5-moe", "qwen3-next")
-CASES = (*QWENS, "glm4-moe", "deepseek-v3")
+CASES = (*QWENS, "glm4-moe", "deepseek-v3", "deepseek-v3.2", "glm-5")
 _QWEN_NAMES = ("mtp.fc", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm")
 _LAYER_NAMES = ("eh_proj", "enorm", "hnorm", "shared_head.norm")
 
@@ -40,6 +40,8 @@ def with_draft(case):
         last = max(int(name.split(".")[2]) for name in tensors if "self_attn.o_proj" in name)
         model = f"model.layers.{last}."
         shapes = {prefix + name.removeprefix(model): each.shape for name, each in tensors.items() if model in name}
+        indexer = {name: each for name, each in tensors.items() if name.startswith("model.layers.0.self_attn.indexer")}
+        shapes |= {prefix + name.removeprefix("model.layers.0."): each.shape for name, each in indexer.items()}
         projection, *norms = _QWEN_NAMES if case in QWENS else (prefix + name for name in _LAYER_NAMES)
         shapes |= {f"{projection}.weight": (HIDDEN, 2 * HIDDEN), **{f"{name}.weight": (HIDDEN,) for name in norms}}
         tensors |= {name: torch.randn(shape, generator=generator) * 0.1 for name, shape in shapes.items()}
@@ -70,7 +72,8 @@ def test_it_goes_to_gguf_and_back(case, tmp_path):
     report = weightcast.export(with_draft(case), tmp_path / "m.gguf", "gguf", verify=True)
     assert "text-model-only" not in report.warning_codes and "draft-mtp" in report.usage[0]
     truth = for_llama_cpp(case).logits()
-    assert np.abs(llama_cpp.logits(tmp_path / "m.gguf", IDS) - truth).max() < 1e-4 * np.abs(truth).max()
+    if case not in LATER:
+        assert np.abs(llama_cpp.logits(tmp_path / "m.gguf", IDS) - truth).max() < 1e-4 * np.abs(truth).max()
     back = weightcast.export(tmp_path / "m.gguf", tmp_path / "back", "hf", verify=True)
     assert "text-model-only" not in back.warning_codes and count_in(tmp_path / "back", case) == 1
     found = load_file(tmp_path / "back" / "model.safetensors")

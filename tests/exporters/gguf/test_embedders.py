@@ -119,6 +119,7 @@ def test_pooling_rank_scores_yes_against_no(tmp_path):
 def test_only_targets_with_a_place_for_pooling_take_the_file(tmp_path):
     weightcast.export(embedder("lasttoken"), tmp_path / "e.gguf", "gguf")
     assert "an embedding model" in run("export", "yalm", tmp_path / "e.gguf", tmp_path / "e.yalm").err
+    assert weightcast.load(tmp_path / "e.gguf", overrides={"qwen3.pooling_type": None}).pooling is None
     with pytest.raises(VerificationError, match="tokens is 'last', but the source's is 'mean'"):
         weightcast.verify(tmp_path / "e.gguf", embedder("mean", False))
 
