@@ -18,11 +18,13 @@ from ..canonical.parts.latent_attention import LatentAttention
 from ..canonical.parts.mlp import Mlp
 from ..common.errors import InputError
 from ..common.fields import count
+from ..exporters.gguf.fit import fit
+from ..exporters.gguf.mixes import MIXES
+from ..exporters.gguf.ollama import fit_for_ollama
 from ..exporters.hf.pytorch_backend import LISTED
 from ..exporters.hf.quant.offers import quants_by_engine
-from ..exporters.serving.cells import cell, engines_for, schemes_for
+from ..exporters.serving.cells import engines_for
 from ..families import family_named
-from ..runtime_formats.quantized.form import FLOATS
 from ..runtime_formats.text import read_fields
 from . import registry
 from .loading import Adapters, as_model
@@ -166,10 +168,19 @@ def _engines(model: Model, targets: Mapping[str, Verdict]) -> dict[str, tuple[st
     if targets["hf"].verdict != "refused":
         engines |= quants_by_engine(model)
     if targets["gguf"].verdict != "refused":
-        for engine in engines_for("gguf"):
-            schemes = (scheme for scheme in schemes_for(engine) if cell(engine, scheme).layouts)
-            engines[engine] = tuple("none" if scheme == FLOATS else scheme for scheme in schemes)
+        engines["llama.cpp"] = ("none", *MIXES)
+        if _ollama_computes(model):
+            engines["ollama"] = engines["llama.cpp"]
     return engines
+
+
+def _ollama_computes(model: Model) -> bool:
+    """By the model's layers. Its tokenizer is not looked at, which would take longer than all the rest."""
+    try:
+        fit_for_ollama(fit(registry.exporter("gguf").narrow(model)), splitting=None, notes=[], is_asked_for=True)
+    except InputError:
+        return False
+    return True
 
 
 def _verdict(model: Model, target: str) -> Verdict:

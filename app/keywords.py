@@ -18,15 +18,13 @@ from ..common.errors import WeightcastError, without_secrets
 SWITCHES = "checksums-only dry-run force sha256 stream strict verify".split()
 REPEATABLE = "allow drop include label lora quant-exclude set".split()
 SINGLE = """
-oci-base oci-format oci-platform
 batch calibrate calibrate-tokens config context device dtype for format gpus imatrix kv-cache max-kl max-memory
-max-shard-size max-size modalities moe-ep moe-tp parallel-embedding pp profile quant ray reference rounding
-save-imatrix shards source text threads tokenizer tp verify-text
+max-shard-size max-size modalities moe-ep moe-tp oci-base oci-format oci-platform parallel-embedding pooling pp profile
+quant ray reference rounding save-imatrix shards source text threads tokenizer tp verify-text
 """.split()
 WORDS = """
-modelpack
-all auto builtin cpu cuda extended gptq hidden keep nearest none numpy ollama pytorch safetensors search sglang text
-transformers trtllm upstream vllm vocab
+all auto builtin cpu cuda extended first gptq hidden keep last mean modelpack nearest none numpy ollama pytorch rank
+safetensors search sglang text transformers trtllm upstream vllm vocab
 """.split()
 """The values that are plain words. Any other plain word after a flag belongs to the sentence."""
 

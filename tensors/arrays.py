@@ -29,11 +29,9 @@ def to_device(values: Array, device: str | None) -> Array:
         return values
     torch = import_extra("torch", "torch")
     values = np.require(values, requirements=["C_CONTIGUOUS", "WRITEABLE"])
-    moved: Array
-    if values.dtype == BF16:
-        moved = torch.from_numpy(values.view(np.int16)).view(torch.bfloat16).to(device)
-    else:
-        moved = torch.from_numpy(values).to(device)
+    is_bf16 = values.dtype == BF16  # torch takes no such array, only its bits.
+    tensor = torch.from_numpy(values.view(np.int16)).view(torch.bfloat16) if is_bf16 else torch.from_numpy(values)
+    moved: Array = tensor.to(device)
     return moved
 
 

@@ -44,7 +44,8 @@ class Folder:
         """The table knows experts as weightcast writes them, and not the stacks that another tool quantised."""
         objection = experts_refusal(config, tensors)
         if form.scheme == FLOATS:
-            return cls(config, form, ("dense",), trtllm_objection=objection)
+            kind = "other-stacks" if config.get("model_type") == "dbrx" else "dense"  # No other limit holds for floats.
+            return cls(config, form, (kind,), trtllm_objection=objection)
         tensors = with_one_expert(tensors)
         coded = [name for name, tensor in tensors.items() if tensor.dtype not in WIDE_FLOATS]
         known = (name for name in coded if form.layout == GPT_OSS or not is_in_a_stack(name))

@@ -176,6 +176,7 @@ _STACKS_ONLY = "knows these experts only as stacks"
 _of_experts = partial(Limit, experts=QUANTISED)
 
 LIMITS = (
+    Limit(["vllm"], [FLOATS, *_ROUNDED], ["other-stacks"], "does not load DBRX, or any known model with such stacks"),
     _of_experts(_HF_ENGINES, ["mxfp4"], ["gpt-oss"], layouts=[GPT_OSS]),
     _of_experts(_HF_ENGINES, _but("mxfp4"), ["gpt-oss"], "needs gpt-oss's experts in mxfp4"),
     _of_experts(_HF_ENGINES, _ROUNDED, ["other-stacks"], _STACKS_ONLY),

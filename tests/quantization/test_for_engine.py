@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 import weightcast
 from support.cli import run
 from support.folders import edit_json, edit_tensors
+from support.gguf_cases import for_llama_cpp
 from support.kinds import CASES, model_of
 from support.models import tiny
 from support.quantized import assert_same_bits, config_of, options_for, tensors_in
@@ -59,6 +60,13 @@ def test_inspect_lists_just_the_schemes_that_an_export_takes(case, tmp_path):
                 continue
             taken.append(scheme)
         assert listed[engine] == tuple(taken), engine
+
+
+@pytest.mark.parametrize(("case", "in_ollama"), [("llama", True), ("llama4", False)])
+def test_inspect_lists_the_mixes_for_the_engines_that_compute_the_gguf(case, in_ollama):
+    listed = weightcast.inspect(for_llama_cpp(case).path).engines
+    assert {"none", "q4_k_m", "q8_0"} <= set(listed["llama.cpp"])
+    assert listed["ollama"] == (listed["llama.cpp"] if in_ollama else ())
 
 
 def test_a_class_that_tensorrt_llm_lacks_is_refused_and_never_given_its_command(tmp_path):

@@ -22,7 +22,7 @@ from support.kinds import export_cell, model_of
 from support.models import IDS
 from support.quantized import config_of, options_for
 from support.tools import ROOT
-from weightcast.exporters.serving.cells import column
+from weightcast.exporters.serving.cells import cell, column
 
 sweep = pytest.mark.skipif(os.environ.get("WEIGHTCAST_SWEEP") != "all", reason="WEIGHTCAST_SWEEP=all runs vLLM")
 CELLS = {f"{cell.scheme} {cell.kinds[0]}": cell for cell in column("vllm")}
@@ -31,7 +31,6 @@ MAMBA = {"mamba_num_heads": 32, "mamba_head_dim": 8, "ssm_state_size": 32}
 MAMBA |= {"time_step_limit": [0.0, 1e9], "use_bias": False, "use_conv_bias": True}
 CONFIGS = {"llama4": {"attention_chunk_size": 128}, "ungated": MAMBA}
 """By kind: sizes that vLLM's kernels take, and Mamba as it is published, since vLLM ignores a limit on time steps."""
-DBRX = "floats other-stacks"
 MOST_ERROR = 0.05
 """Of the median token, in units of the spread of its log-probabilities. A few tokens choose other experts in bf16."""
 MOST_ERROR_OF_DELTA_NET = 0.15
@@ -56,23 +55,24 @@ def assert_computes(command, scheme, expected, most_error=MOST_ERROR):
 
 
 @sweep
-@pytest.mark.parametrize("name", [name for name in LOADED if name != DBRX])
+@pytest.mark.parametrize("name", LOADED)
 def test_vllm_computes_what_the_table_allows(name, tmp_path):
-    cell = CELLS[name]
-    (command,) = export_cell(cell, tmp_path / "out", CONFIGS.get(cell.kinds[0])).usage
-    most_error = MOST_ERROR_OF_DELTA_NET if "recurrent" in cell.kinds else MOST_ERROR
-    assert_computes(command, cell.scheme, in_transformers(tmp_path / "out", tmp_path / "floats"), most_error)
+    found = CELLS[name]
+    (command,) = export_cell(found, tmp_path / "out", CONFIGS.get(found.kinds[0])).usage
+    most_error = MOST_ERROR_OF_DELTA_NET if "recurrent" in found.kinds else MOST_ERROR
+    assert_computes(command, found.scheme, in_transformers(tmp_path / "out", tmp_path / "floats"), most_error)
 
 
 @sweep
 def test_vllm_s_loader_of_dbrx_looks_for_a_parameter_that_its_class_lacks(tmp_path):
-    (command,) = export_cell(CELLS[DBRX], tmp_path).usage
+    export_cell(cell("transformers", "floats", ["other-stacks"]), tmp_path)
+    command = shlex.join(["vllm", "serve", str(tmp_path), "--host", "127.0.0.1"])
     with pytest.raises(vllm.RejectedError, match=r"KeyError: .*w13_weight"):
         vllm.compute(command, IDS)
 
 
 def test_the_cells_that_the_sweep_computes_are_marked_as_run():
-    assert [name for name, cell in LOADED.items() if not cell.is_run] == [DBRX]
+    assert [name for name, cell in LOADED.items() if not cell.is_run] == []
 
 
 @pytest.mark.parametrize("name", [name for name in CELLS if name not in LOADED])
