@@ -17,45 +17,19 @@ from safetensors.torch import load_file
 import weightcast
 from oracles import llama_cpp, llama_cpp_converter
 from support.adapters import adapted
+from support.drafts import QWENS, add_draft, count_key
 from support.folders import edit_json, edit_tensors
 from support.gguf_cases import LATER, for_llama_cpp
-from support.models import HIDDEN, IDS
-from support.tools import converter_script, lasting_folder
+from support.models import IDS
+from support.tools import converter_script
 from weightcast import VerificationError
 
-QWENS = ("qwen3.5", "qwen3.5-moe", "qwen3-next")
 CASES = (*QWENS, "glm4-moe", "deepseek-v3", "deepseek-v3.2", "glm-5")
-_QWEN_NAMES = ("mtp.fc", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm")
-_LAYER_NAMES = ("eh_proj", "enorm", "hnorm", "shared_head.norm")
 
 
 @functools.cache
 def with_draft(case):
-    """The case with a random draft layer, stored as its makers publish it."""
-    source = shutil.copytree(for_llama_cpp(case).path, lasting_folder() / "drafting")
-    layers, generator = for_llama_cpp(case).module.config.num_hidden_layers, torch.Generator().manual_seed(5)
-    prefix = "mtp.layers.0." if case in QWENS else f"model.layers.{layers}."
-
-    def add(tensors):
-        last = max(int(name.split(".")[2]) for name in tensors if "self_attn.o_proj" in name)
-        model = f"model.layers.{last}."
-        shapes = {prefix + name.removeprefix(model): each.shape for name, each in tensors.items() if model in name}
-        indexer = {name: each for name, each in tensors.items() if name.startswith("model.layers.0.self_attn.indexer")}
-        shapes |= {prefix + name.removeprefix("model.layers.0."): each.shape for name, each in indexer.items()}
-        projection, *norms = _QWEN_NAMES if case in QWENS else (prefix + name for name in _LAYER_NAMES)
-        shapes |= {f"{projection}.weight": (HIDDEN, 2 * HIDDEN), **{f"{name}.weight": (HIDDEN,) for name in norms}}
-        tensors |= {name: torch.randn(shape, generator=generator) * 0.1 for name, shape in shapes.items()}
-        if case not in QWENS:
-            tensors[f"{prefix}embed_tokens.weight"] = tensors["model.embed_tokens.weight"].clone()
-            tensors[f"{prefix}shared_head.head.weight"] = tensors["lm_head.weight"].clone()
-
-    edit_tensors(source / "model.safetensors", add)
-    edit_json(source / "config.json", **{count_key(case): 1})
-    return source
-
-
-def count_key(case):
-    return "mtp_num_hidden_layers" if case in QWENS else "num_nextn_predict_layers"
+    return add_draft(for_llama_cpp(case).path, case)
 
 
 def count_in(folder, case):

@@ -12,7 +12,7 @@ from tensorrt_llm._torch.models.checkpoints.hf.checkpoint_loader import HfCheckp
 from tensorrt_llm._torch.models.modeling_utils import MODEL_CLASS_MAPPING
 from tensorrt_llm._torch.modules.attention import MLA, Attention
 from tensorrt_llm._torch.utils import model_extra_attrs
-from tensorrt_llm.llmapi.llm_args import MoeConfig
+from tensorrt_llm.llmapi.llm_args import MoeConfig, MTPDecodingConfig
 from tensorrt_llm.llmapi.llm_utils import ModelLoader
 from tensorrt_llm.mapping import Mapping
 from tensorrt_llm.models.modeling_utils import QuantConfig
@@ -65,15 +65,17 @@ def _declared(folder):
     return arguments.quant_config
 
 
-def _built(loader, folder, mapping):
-    config = loader.load_config(checkpoint_dir=folder, trust_remote_code=True, mapping=mapping, moe_backend=_EXPERTS)
+def _built(loader, folder, mapping, **settings):
+    config = loader.load_config(
+        checkpoint_dir=folder, trust_remote_code=True, mapping=mapping, moe_backend=_EXPERTS, **settings
+    )
     return config, AutoModelForCausalLM.from_config(config)
 
 
-def _loaded(folder, mapping):
+def _loaded(folder, mapping, **settings):
     """Every parameter and scale starts with all its bits set, which is NaN, so one that is left unfilled shows."""
     loader = HfCheckpointLoader()
-    config, model = _built(loader, folder, mapping)
+    config, model = _built(loader, folder, mapping, **settings)
     for parameter in model.parameters():
         _bytes_of(parameter).fill_(255)
     stored = loader.load_weights(getattr(model, "llm_checkpoint_dir", folder), mapping=mapping)
@@ -166,6 +168,15 @@ def coded(folder):
 def load(folder, tp):
     with _backend(folder):
         return type(_ranks(folder, tp)[0]).__name__
+
+
+def draft_parameters(folder, prefix):
+    """By name, the bytes for each value of the draft layer at `prefix`, as loaded for drafting."""
+    drafting = MTPDecodingConfig(num_nextn_predict_layers=1)
+    with _backend(folder):
+        model = _loaded(folder, Mapping(), spec_config=drafting)
+    weights = ((name, each) for name, each in model.named_parameters() if name.endswith("weight"))
+    return {name: each.element_size() for name, each in weights if name.startswith(prefix)}
 
 
 def logits(folder, ids, tp, windows):
