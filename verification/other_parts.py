@@ -1,4 +1,4 @@
-"""Step 3 for what lies around the decoder: its pooling, its draft layer, and a GGUF file's projector."""
+"""Step 3 for what lies around the decoder: its pooling, its draft layer, and its target's further files."""
 
 from __future__ import annotations
 
@@ -14,16 +14,12 @@ from ..canonical.model import DecoderModel, Model
 from ..common.errors import InputError, listing
 from ..exporters.drafts import draft_of
 from ..exporters.gguf.pooling import with_asked_pooling
-from ..exporters.gguf.projector import projector_of
 from ..quantization.views import comes_from_codes
-from ..readers.hf.bounds import with_bounds_unchecked
-from ..runtime_formats.gguf.layout import projector_name, stem_of
-from ..runtime_formats.gguf.reader import read_gguf
-from ..storage.location import Location
 from ..tensors.dtypes import BF16, F16, F32
 from ..tensors.tensor import Tensor
 from .export import Export
 from .report import Step, judged
+from .rules import TargetRules
 
 _OF_CODES = 0.3
 """The error of the coarsest block type, as a share of a block's length. Another tensor's values are off by 1.4."""
@@ -36,11 +32,11 @@ def opened(model: Model) -> Model:
     return model
 
 
-def with_other_parts(values: Step, export: Export, source: DecoderModel) -> Step:
+def with_other_parts(values: Step, export: Export, source: DecoderModel, rules: TargetRules) -> Step:
     """`values` is the step for the decoder itself."""
     parts, faults = [], []
     try:
-        for part, found in _compared(export, source):
+        for part, found in _compared(export, source, rules):
             parts.append(part)
             faults += found
     except InputError as error:
@@ -52,7 +48,7 @@ def with_other_parts(values: Step, export: Export, source: DecoderModel) -> Step
     return values
 
 
-def _compared(export: Export, source: DecoderModel) -> Iterator[tuple[str, list[str]]]:
+def _compared(export: Export, source: DecoderModel, rules: TargetRules) -> Iterator[tuple[str, list[str]]]:
     ours = export.decoder
     if export.manifest and not source.pooling:
         source = with_asked_pooling(source, export.manifest.job.options.get("pooling"))
@@ -61,9 +57,9 @@ def _compared(export: Export, source: DecoderModel) -> Iterator[tuple[str, list[
     is_as_stored = ours.checkpoint and source.checkpoint  # Then the draft layer has been compared by name.
     if not is_as_stored and (draft := draft_of(ours)):
         theirs = draft_of(source)
-        yield "draft layer", list(_faults(draft.tensors, theirs.tensors if theirs else {}, "The draft layer"))
-    if ours.layout == "gguf" and (file := _projector_file(export)):
-        yield "projector", list(_projector_faults(file, source))
+        yield "draft layer", list(tensor_faults(draft.tensors, theirs.tensors if theirs else {}, "The draft layer"))
+    if rules.check_further_files:
+        yield from rules.check_further_files(export, source)
 
 
 def _pooling_faults(export: Export, source: DecoderModel) -> Iterator[str]:
@@ -76,39 +72,10 @@ def _pooling_faults(export: Export, source: DecoderModel) -> Iterator[str]:
         if (found := getattr(ours, name)) != (wanted := getattr(theirs, name)):
             yield f"The pooling of {export.location}: {name} is {found!r:.80}, but the source's is {wanted!r:.80}."
     if ours.classifier and theirs.classifier:
-        yield from _faults({"weight": ours.classifier}, {"weight": theirs.classifier}, "The classifier")
+        yield from tensor_faults({"weight": ours.classifier}, {"weight": theirs.classifier}, "The classifier")
 
 
-def _projector_file(export: Export) -> Location | None:
-    """None if the export has none. One that its manifest lists and that is gone has failed the first step."""
-    file = export.location.parent / projector_name(stem_of(export.location.name))
-    is_its_own = export.manifest is None or any(each.name == file.name for each in export.manifest.files)
-    return file if is_its_own and file.is_file() else None
-
-
-def _projector_faults(file: Location, source: DecoderModel) -> Iterator[str]:
-    """No reader has a model of a tower, so the file is held to the exporter's account of the source's."""
-    wanted, contents = projector_of(source), read_gguf(file)
-    if wanted is None:
-        yield f"{file} is a projector, and the source has no tower."
-        return
-    for key, value in wanted.keys.items():
-        found = contents.keys.get(key)
-        if found is not None and not _is_same(found, value):
-            yield f"{file}: {key} is {found}, but the source's is {value}."
-        elif found is None and not key.endswith("scale_factor"):  # Other converters leave out the usual one.
-            yield f"{file} lacks the key {key}."
-    yield from _faults(with_bounds_unchecked(contents.tensors), wanted.tensors, str(file))
-
-
-def _is_same(found: object, wanted: object) -> bool:
-    if isinstance(found, str) or isinstance(wanted, str):
-        return found == wanted
-    ours, theirs = np.asarray(found), np.asarray(wanted)
-    return ours.shape == theirs.shape and np.allclose(ours, theirs, rtol=1e-6, atol=0)
-
-
-def _faults(ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor], where: str) -> Iterator[str]:
+def tensor_faults(ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor], where: str) -> Iterator[str]:
     if odd := sorted(ours.keys() ^ theirs.keys()):
         yield f"{where} and the source's do not have the same tensors: {listing(odd, 3)}."
     for name in ours.keys() & theirs.keys():

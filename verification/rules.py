@@ -69,6 +69,10 @@ class TargetRules:
     """In order, they bring the source into the form of the export."""
     complete_config: Callable[[Config, Config], Config] | None = None
     """Given the stored config and the expected one: the first, with what the format never stores from the second."""
+    takes_the_decoder: bool = False
+    """Whether it is written from the decoder within a source that is otherwise known by name."""
+    check_further_files: Callable[[Export, DecoderModel], Iterable[tuple[str, list[str]]]] | None = None
+    """For weights that are no part of the decoder: what each part is called, and how it differs from the source's."""
 
     # Step 4, the logits.
     runtime: Runtime | None = None

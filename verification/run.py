@@ -109,7 +109,7 @@ class Verification:
         self._warnings = without_losses(export.model.warnings) if export else ()
         if export and isinstance(source, DecoderModel) and source.pooling:
             export = replace(export, model=opened(export.model))
-        elif export and isinstance(source, ByNameModel) and export.model.layout == "gguf":
+        elif export and isinstance(source, ByNameModel) and rules.takes_the_decoder:
             source = opened(source)
             reference = reference and reference._replace(model=source)
         if export and source and is_text_model_of(export, source):
@@ -117,7 +117,7 @@ class Verification:
             reference = reference and reference._replace(model=source)
         if export and isinstance(export.model, DecoderModel) and isinstance(source, DecoderModel):
             expectation = expect(source, export, rules)
-            steps["values"] = with_other_parts(check_values(export, rules, expectation, pool), export, source)
+            steps["values"] = with_other_parts(check_values(export, rules, expectation, pool), export, source, rules)
             steps["logits"] = check_logits(export, rules.runtime, expectation, reference, self._gate, pool, self._room)
             steps["tokens"] = check_tokens(export, source, rules.check_tokens)
         elif export and isinstance(source, ByNameModel) and self._was_modelled_then(export, source):

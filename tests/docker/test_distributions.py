@@ -43,7 +43,8 @@ def test_the_wheel_holds_the_package_and_nothing_else(clone):
         names = {name for name in wheel.namelist() if ".dist-info/" not in name}
     in_packages = (path for path in clone.rglob("*.py") if path.with_name("__init__.py").exists())
     modules = {path.relative_to(clone).as_posix() for path in in_packages} - {"setup.py"}
-    assert names == {f"weightcast/{name}" for name in {*modules, "py.typed"} if not name.startswith(NOT_SHIPPED)}
+    data = {"py.typed", "calibration/texts/builtin.jsonl", "calibration/texts/held_out.txt"}
+    assert names == {f"weightcast/{name}" for name in modules | data if not name.startswith(NOT_SHIPPED)}
 
 
 def test_the_sdist_holds_the_native_sources_and_no_leftovers(clone):

@@ -60,7 +60,9 @@ def test_each_scheme_rounds_most_weights_and_verifies(case, scheme, tmp_path):
 @pytest.mark.parametrize("case", ["glm-5", "deepseek-v4", "step-3.7"])
 def test_calibrated_blocks_of_gguf(case, tmp_path):
     source, out = in_blocks(case, **CHANGES.get(case, {})), tmp_path / "model.gguf"
-    weightcast.export(source.path, out, "gguf", quant="q4_0", calibrate=calibration_file(), verify=True)
+    weightcast.export(
+        source.path, out, "gguf", quant="q4_0", calibrate=calibration_file(), modalities="text", verify=True
+    )
     assert 0 < first_error(out, source) < LIMITS.get(case, 0.7)
 
 

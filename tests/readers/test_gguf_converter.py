@@ -74,7 +74,8 @@ def source_of(case):
 @pytest.fixture(scope="module")
 def converted(tmp_path_factory, request):
     folder = tmp_path_factory.mktemp("converted")
-    chosen = {item.callspec.params["case"] for item in request.session.items if "converted" in item.fixturenames}
+    tests = (item for item in request.session.items if item.module is request.module)
+    chosen = {item.callspec.params["case"] for item in tests if "converted" in item.fixturenames}
     for case in chosen:
         with edit_json(shutil.copytree(source_of(case).path, folder / case) / "config.json") as config:
             config |= OLDER_KEYS.get(case, {})

@@ -18,14 +18,19 @@ from ...canonical.parts.norm import Norm
 from ...canonical.parts.rope import DynamicScaling, Rope, YarnScaling
 from ...canonical.tokenizer import Tokenizer
 from ...canonical.tokenizer.chat import for_chats
+from ...exporters.gguf.projector import projector_of
 from ...readers.gguf import model_file
 from ...readers.gguf.file import ModelFile
 from ...readers.gguf.model import as_computed
 from ...readers.gguf.names import DECAYS
 from ...readers.gguf.tokenizer import Vocabulary
+from ...readers.hf.bounds import with_bounds_unchecked
+from ...runtime_formats.gguf.layout import projector_name, stem_of
+from ...runtime_formats.gguf.reader import read_gguf
 from ...storage.location import Location
 from ..export import Export
 from ..folds import USUAL_FOLDS
+from ..other_parts import tensor_faults
 from ..report import Step, judged
 from ..rules import TargetRules
 from ..shortfalls import Nearest, context_cut_to_window, other_activation, window_not_stored
@@ -113,8 +118,44 @@ def _score_faults(vocabulary: Vocabulary, theirs: Tokenizer) -> Iterator[str]:
         yield f"{vocabulary.keys.origin}: its scores merge {second!r} before {first!r}, and the source does it after."
 
 
+def _check_projector(export: Export, source: DecoderModel) -> Iterator[tuple[str, list[str]]]:
+    if file := _projector_file(export):
+        yield "projector", list(_projector_faults(file, source))
+
+
+def _projector_file(export: Export) -> Location | None:
+    """None if the export has none. One that its manifest lists and that is gone has failed the first step."""
+    file = export.location.parent / projector_name(stem_of(export.location.name))
+    is_its_own = export.manifest is None or any(each.name == file.name for each in export.manifest.files)
+    return file if is_its_own and file.is_file() else None
+
+
+def _projector_faults(file: Location, source: DecoderModel) -> Iterator[str]:
+    """No reader has a model of a tower, so the file is held to the exporter's account of the source's."""
+    wanted, contents = projector_of(source), read_gguf(file)
+    if wanted is None:
+        yield f"{file} is a projector, and the source has no tower."
+        return
+    for key, value in wanted.keys.items():
+        found = contents.keys.get(key)
+        if found is not None and not _is_same(found, value):
+            yield f"{file}: {key} is {found}, but the source's is {value}."
+        elif found is None and not key.endswith("scale_factor"):  # Other converters leave out the usual one.
+            yield f"{file} lacks the key {key}."
+    yield from tensor_faults(with_bounds_unchecked(contents.tensors), wanted.tensors, str(file))
+
+
+def _is_same(found: object, wanted: object) -> bool:
+    if isinstance(found, str) or isinstance(wanted, str):
+        return found == wanted
+    ours, theirs = np.asarray(found), np.asarray(wanted)
+    return ours.shape == theirs.shape and np.allclose(ours, theirs, rtol=1e-6, atol=0)
+
+
 RULES = TargetRules(
     open_as_stored=_open,
+    takes_the_decoder=True,
+    check_further_files=_check_projector,
     shortfalls=(
         context_cut_to_window,
         window_not_stored,  # Other converters' files, and those of earlier releases, state the whole context.

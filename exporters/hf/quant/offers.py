@@ -10,8 +10,9 @@ from typing import Any
 from ....canonical.model import DecoderModel, Model
 from ....common.errors import InputError
 from ....quantization.schemes import SCHEMES, offered_by
+from ....runtime_formats.quantized.form import FLOATS
 from ....tensors.dtypes import BF16
-from ...serving.cells import engines_for
+from ...serving.cells import cell, engines_for
 from ..form import stored_form
 from ..options import HfOptions
 from ..pytorch_backend import class_refusal
@@ -36,7 +37,8 @@ def quants_by_engine(model: Model) -> dict[str, tuple[str, ...]]:
             return
         if source and not source.refusal(engine):
             yield "keep"
-        yield "none"
+        if not cell(engine, FLOATS, kinds, [FLOATS]).refusal:
+            yield "none"
         for scheme in map(SCHEMES.__getitem__, offered_by("hf") if shapes else ()):
             try:
                 arrange(scheme.name, engine, kinds, experts).fitted(scheme, shapes, BF16)

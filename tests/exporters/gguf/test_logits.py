@@ -99,7 +99,18 @@ def test_what_llama_cpp_would_compute_otherwise_is_refused(case, overrides, name
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("case", CHANGES)
+TWO_EPSILONS = ("glm-4.7-flash", "youtu", "minicpm3")
+
+
+@pytest.mark.parametrize("case", TWO_EPSILONS)
+def test_another_epsilon_in_the_latent_norms_is_a_warning(case, tmp_path):
+    report = weightcast.export(
+        tiny(case).path, tmp_path / "model.gguf", "gguf", dry_run=True, tokenizer=for_llama_cpp(case).path
+    )
+    assert "latent-epsilon" in report.warning_codes
+
+
+@pytest.mark.parametrize("case", [case for case in CHANGES if case not in TWO_EPSILONS])
 def test_a_case_is_changed_only_because_it_is_refused_as_it_is(case, tmp_path):
     with pytest.raises(weightcast.UnsupportedError, match=r"llama\.cpp has no architecture|cannot express"):
         weightcast.export(tiny(case).path, tmp_path / "model.gguf", "gguf", dry_run=True)
