@@ -1,6 +1,7 @@
 """Embedding models and rerankers: llama.cpp gives what sentence-transformers does, and the file reads back as one."""
 
 import functools
+import re
 import shutil
 import sys
 
@@ -50,9 +51,15 @@ def embedder(mode, normalised=True):
 
 
 def pooled(file, text, *flags):
+    """llama-embedding prints through its log, which loses pieces on a busy machine. A torn array is asked for again."""
     settings = ("-t", 1, "-c", 256, "--no-warmup", "-fa", "off", "--no-escape", "--embd-separator", "<#>")
-    done = llama_cpp.run("llama-embedding", "-m", file, "-p", text, "--embd-output-format", "array", *settings, *flags)
-    return np.array(done.stdout.strip("[]\n").split(","), float)
+    arguments = ("-m", file, "-p", text, "--embd-output-format", "array", *settings, *flags)
+    number = r"-?(\d+\.\d{7}|nan|inf)"
+    for _ in range(10):
+        printed = llama_cpp.run("llama-embedding", *arguments).stdout.strip()
+        if re.fullmatch(rf"\[\[{number}(,{number})*\]\]", printed):
+            return np.array(printed.strip("[]").split(","), float)
+    pytest.fail(f"llama-embedding printed {printed!r}")
 
 
 def classifier(labels, case="qwen3"):
