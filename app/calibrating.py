@@ -6,7 +6,7 @@ import functools
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -132,7 +132,7 @@ class Measuring:
             if done:
                 notes.append(f"{done} layers were calibrated by an earlier run, on the same model and tokens.")
             if done < calibration.layers:
-                report = getattr(progress, "calibrating", lambda done, total: None)
+                report = layer_progress(progress)
                 with resources.workers(budget.threads, budget.device, has_tasks=bool(matrices)) as workers:
                     calibration.run(matrices, done, budget, workers, report)
         if self.model.quantization.measurements.ranges or self.model.origin.loras:
@@ -150,6 +150,11 @@ class Measuring:
     def in_cache(self) -> AbstractContextManager[None]:
         """Around `measure` and all reading of the plan."""
         return self._calibration.in_cache() if self._calibration else nullcontext()
+
+
+def layer_progress(progress: Any) -> Callable[[int, int], None]:
+    """What is told how many layers are done, and of how many."""
+    return getattr(progress, "calibrating", lambda done, total: None)
 
 
 def _text(model: Model, source: str | tuple[Any, ...]) -> UserText:

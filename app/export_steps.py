@@ -26,7 +26,7 @@ from ..storage.location import Location
 from ..tensors import kernels
 from ..version import __version__
 from . import registry
-from .calibrating import Measuring
+from .calibrating import Measuring, layer_progress
 from .planning import drop_features, plan_export, suffix_warnings
 from .provenance import flags_of, is_up_to_date, job_of, resume_key
 from .resources import Resources
@@ -237,7 +237,7 @@ def _choose_schemes(job: ExportJob, budgeting: Budgeting, progress: Progress | N
         job.notes.append(f"A trial of {plan.size:,} bytes had a KL divergence of {found:.3g}.")
         return found
 
-    choice = budgeting.choose(divergence, resources.cores, getattr(progress, "calibrating", lambda done, total: None))
+    choice = budgeting.choose(divergence, resources.cores, layer_progress(progress))
     job.adopt(choice)
     job.manifest = structs.replace(job.manifest, choice=names_of(choice))
     job.notes.append(summary(job.plan.units, choice))

@@ -12,6 +12,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from ..canonical.model import Origin
+from ..common.digests import json_digest
 from ..common.errors import InputError
 from ..exporters.base import Options
 from ..runtime_formats.local_paths import RecordedPaths
@@ -38,14 +39,10 @@ def job_of(origin: Origin, target: str, options: Mapping[str, Any], drop: tuple[
 def described(address: str, files: Mapping[str, str]) -> Input:
     """`files` has the identity of each file that was read, by its address."""
     marks = sorted((name.replace("\\", "/").rpartition("/")[2], mark) for name, mark in files.items())
-    identity = _digest([(name, mark.partition(STAMP)[0]) for name, mark in marks])
-    stamp = _digest(marks) if any(STAMP in mark for _, mark in marks) else None
+    identity = json_digest([(name, mark.partition(STAMP)[0]) for name, mark in marks])
+    stamp = json_digest(marks) if any(STAMP in mark for _, mark in marks) else None
     on_hub = _HUB_COMMIT.match(address)
     return Input(address, identity, stamp, on_hub[1] if on_hub else None)
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
 
 
 def checked_labels(label: Mapping[str, Any] | None) -> dict[str, str]:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import json
 import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +15,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from ..canonical.model import DecoderModel
+from ..common.digests import json_digest
 from ..common.errors import StorageError
 from ..engines.forward.layerwise import Layerwise
 from ..engines.forward.weights import Arithmetic, Hooks
@@ -76,7 +76,7 @@ class Calibration:
         weight = linear.weight
         if sum(each.rows for each in held) != weight.rows or any(each.columns != weight.columns for each in held):
             return None
-        key = _digest([self._export, linear.name, repr(grid)])
+        key = json_digest([self._export, linear.name, repr(grid)])
         if key not in self._deferred:
             self._deferred[key] = Deferred(key, linear, grid, statistics)
         return self._deferred[key].tensor()
@@ -166,12 +166,8 @@ class Calibration:
 
     def _key(self, identity: str) -> str:
         tokens = hashlib.sha256(np.concatenate(self.sample.sequences).astype(np.int64).tobytes()).hexdigest()
-        return _digest([__version__, identity, self.device, tokens, list(map(len, self.sample.sequences))])
+        return json_digest([__version__, identity, self.device, tokens, list(map(len, self.sample.sequences))])
 
 
 def _unrounded(matrices: Sequence[Deferred]) -> list[Deferred]:
     return [matrix for matrix in matrices if matrix.checksum is None]
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]

@@ -40,6 +40,8 @@ class Codes:
 
 
 INT8, INT4, UINT4, FP8 = Codes(I8), Codes(I8, 4), Codes(U8, 4), Codes(E4M3)
+UINT4_MIDDLE = 8
+"""The zero point of symmetric 4-bit codes that are stored unsigned."""
 FP4 = Codes(U8, 4, from_array(np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], F32)))
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 IQ4 = Codes(U8, 4, from_array(np.array(_IQ4_LEVELS, F32)))

@@ -88,9 +88,10 @@ def _differs(stored: Tensor, wanted: Tensor) -> bool:
     is_gain = len(stored.shape) == 1
     step = float(ml_dtypes.finfo(original_dtype(stored, otherwise=BF16)).eps)
     floor = step if is_gain else float(np.finfo(F16).smallest_subnormal)
+    is_coded, matrix = comes_from_codes([stored]), wanted.reshape(wanted.rows, wanted.columns)
     for row, values in stored.blocks():
-        truth = wanted.reshape(wanted.rows, wanted.columns)[row : row + len(values)].numpy(F32)
-        if comes_from_codes([stored]):
+        truth = matrix[row : row + len(values)].numpy(F32)
+        if is_coded:
             if np.linalg.norm(values - truth) > _OF_CODES * np.linalg.norm(truth):
                 return True
         elif not np.allclose(values, truth, rtol=step, atol=floor):

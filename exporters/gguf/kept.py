@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...quantization.conversion import convert, is_in_order
-from ...quantization.grid import FP4, INT4, UINT4
+from ...quantization.grid import FP4, INT4, UINT4, UINT4_MIDDLE
 from ...quantization.packing.bit_fields import shifted
 from ...quantization.packing.ggml import Blocks
 from ...quantization.policy import Linear
@@ -22,8 +22,6 @@ from ...tensors.tensor import Tensor
 from .copied_blocks import blocks_under
 from .fit import Fit
 
-_MIDDLE = 8
-"""The zero point of symmetric 4-bit codes that are stored unsigned."""
 _APPLY_SCALES = ("llama", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "gemma4", "nemotron_h", "nemotron_h_moe")
 """Build 9222 of llama.cpp loads NVFP4's scales in every architecture, but in the others it leaves them unused."""
 _SCALED_MATRICES = {
@@ -86,10 +84,10 @@ def _on_a_ggml_grid(tensor: QuantizedTensor) -> QuantizedTensor | None:
 def _in_symmetric_blocks(tensor: QuantizedTensor) -> QuantizedTensor | None:
     """Integers of 4 or 8 bits as Q4_0 or Q8_0. It reads any zero points, and scales that have more than 16 bits."""
     if tensor.zeros:
-        if tensor.grid.codes != UINT4 or (tensor.zeros.numpy() != _MIDDLE).any():
+        if tensor.grid.codes != UINT4 or (tensor.zeros.numpy() != UINT4_MIDDLE).any():
             return None
         grid = replace(tensor.grid, codes=INT4, zeros=None)
-        tensor = QuantizedTensor(grid, shifted(tensor.codes, -_MIDDLE, I8), tensor.scales)
+        tensor = QuantizedTensor(grid, shifted(tensor.codes, -UINT4_MIDDLE, I8), tensor.scales)
     grid = Q4_0 if tensor.grid.codes == INT4 else Q8_0
     converted = convert(tensor, grid)
     if converted is None or not _is_exact_in_fp16(tensor.scales):

@@ -10,7 +10,7 @@ from ...canonical.model import DecoderModel
 from ...common.coded import Coded
 from ...common.errors import UnsupportedError, listing
 from ...quantization.conversion import simplified
-from ...quantization.grid import FP8
+from ...quantization.grid import FP8, UINT4_MIDDLE
 from ...quantization.policy import Linear, Policy
 from ...quantization.quantized_tensor import QuantizedTensor, quantized_under
 from ...quantization.schemes import NVFP4, SCHEMES, Scheme
@@ -62,7 +62,7 @@ class _Symmetric:
         for expert in self.experts:
             fused = [Linear("", expert)]
             found = joined(fused, quantize(fused, policy([fused])))
-            if found and found.zeros and (found.zeros.numpy() != 8).any():
+            if found and found.zeros and (found.zeros.numpy() != UINT4_MIDDLE).any():
                 raise refusal(f"its experts have no zero points, and {expert.label} needs them")
         return ()
 

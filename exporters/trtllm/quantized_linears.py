@@ -10,6 +10,7 @@ import numpy as np
 
 from ...canonical.model import DecoderModel
 from ...quantization.conversion import convert
+from ...quantization.grid import UINT4_MIDDLE
 from ...quantization.packing.bit_fields import pack_fields, pack_int4, shifted
 from ...quantization.quantized_tensor import QuantizedTensor
 from ...quantization.stage import quantize
@@ -70,7 +71,7 @@ class QuantizedLinears:
     def _int4(self, source: QuantizedTensor, takes_zeros: bool) -> dict[str, Tensor]:
         weight = convert(source, replace(source.grid, rows=1, columns=self._quantization.group))
         assert weight
-        codes = shifted(weight.codes, -8, I8) if weight.zeros else weight.codes
+        codes = shifted(weight.codes, -UINT4_MIDDLE, I8) if weight.zeros else weight.codes
         stored = {"weight": pack_int4(codes), "weights_scaling_factor": weight.scales.astype(F32)}
         if self._quantization.has_zeros and takes_zeros:
             offsets = _Offsets(weight.zeros, weight.scales) if weight.zeros else full(weight.scales.shape, 0, F32)

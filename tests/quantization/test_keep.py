@@ -5,12 +5,12 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 import weightcast
 from oracles import quantizers, trtllm
 from oracles.quantizers import MAKERS, made
 from support.folders import edit_json, edit_tensors
+from support.gpt_oss import with_random_mxfp4_experts
 from support.models import IDS, tiny
 from support.quantized import BLOCKS, adapter_for, assert_same_bits, config_of, options_for, tensors_in
 from weightcast.families import portable_config
@@ -158,19 +158,8 @@ def test_a_scheme_that_cannot_be_read_is_still_kept(tmp_path):
 
 
 def test_gpt_oss_reads_as_transformers_reads_it(tmp_path):
-    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
-
     source = shutil.copytree(tiny("gpt-oss", dtype="bfloat16", intermediate_size=96).path, tmp_path / "source")
-    tensors, expected = load_file(source / "model.safetensors"), {}
-    generator = torch.Generator().manual_seed(0)
-    for name in [name for name, tensor in tensors.items() if tensor.ndim == 3]:
-        count, inputs, outputs = tensors.pop(name).shape
-        blocks = torch.randint(256, (count, outputs, inputs // 32, 16), generator=generator, dtype=torch.uint8)
-        scales = torch.randint(119, 123, blocks.shape[:3], generator=generator, dtype=torch.uint8)
-        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
-        expected[name] = convert_moe_packed_tensors(blocks, scales)
-    save_file(tensors, source / "model.safetensors")
-    edit_json(source / "config.json", quantization_config={"quant_method": "mxfp4"})
+    tensors, expected = with_random_mxfp4_experts(source)
     assert weightcast.export(source, tmp_path / "kept", "hf", verify=True).depth == "modelled"
     assert_same_bits(tensors_in(tmp_path / "kept"), tensors)
     weightcast.export(source, tmp_path / "floats", "hf", quant="none", verify=True)

@@ -12,7 +12,7 @@ from ....canonical.checkpoint import Checkpoint
 from ....canonical.model import DecoderModel, Model
 from ....common.errors import UnsupportedError
 from ....quantization.conversion import convert
-from ....quantization.grid import INT4
+from ....quantization.grid import INT4, UINT4_MIDDLE
 from ....quantization.packing.bit_fields import shifted
 from ....quantization.quantized_tensor import QuantizedTensor, read_rows
 from ....quantization.schemes import SCHEMES
@@ -32,9 +32,6 @@ from .choice import decoded, kept_weights, quantized_checkpoint, scheme_name, wi
 from .kinds import experts_stored, kinds_of
 from .linears import fused_name
 from .storing import store
-
-_MIDDLE = 8
-"""The zero point of symmetric 4-bit codes that are stored unsigned."""
 
 
 def unpacked_for(model: Model, engine: str) -> Model:
@@ -160,7 +157,7 @@ def _in_integers(name: str, weight: QuantizedTensor, arranged: Arrangement, dtyp
         return replace(weight, grid=grid, scales=scales)
     refusal = _refusal(engine, f"it applies no zero points, and {name} is not symmetric")
     scales = _IfSymmetric(scales, weight.zeros, refusal)
-    return QuantizedTensor(replace(grid, codes=INT4, zeros=None), shifted(weight.codes, -_MIDDLE, I8), scales)
+    return QuantizedTensor(replace(grid, codes=INT4, zeros=None), shifted(weight.codes, -UINT4_MIDDLE, I8), scales)
 
 
 class _IfSymmetric(Tensor):
@@ -171,6 +168,6 @@ class _IfSymmetric(Tensor):
         self.scales, self.zeros, self.refusal = scales, zeros, refusal
 
     def produce(self, row: int, column: int, out: Array) -> None:
-        if (read_rows(self.zeros, range(row, row + len(out))) != _MIDDLE).any():
+        if (read_rows(self.zeros, range(row, row + len(out))) != UINT4_MIDDLE).any():
             raise self.refusal
         self.scales.read_into(out, row, column)

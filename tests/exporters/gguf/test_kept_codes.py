@@ -6,15 +6,14 @@ from dataclasses import replace
 import gguf
 import numpy as np
 import pytest
-import torch
-from safetensors.torch import load_file, save_file
 
 import weightcast
 from oracles import llama_cpp, quantizers
 from support.cli import run
-from support.exports import edit_json, edit_safetensors
+from support.exports import edit_safetensors
 from support.gguf_cases import for_llama_cpp
 from support.gguf_files import rewritten, value_of
+from support.gpt_oss import with_random_mxfp4_experts
 from support.models import IDS
 from support.quantized import adapter_for
 from weightcast.engines.forward import NumpySession
@@ -80,21 +79,10 @@ def test_gptq_is_kept_only_if_it_is_symmetric(tmp_path):
 
 @pytest.mark.parametrize(("quant", "attention"), [(None, "BF16"), ("mxfp4_moe", "Q8_0"), ("q4_k_m", "Q5_0")])
 def test_gpt_oss_keeps_its_experts(quant, attention, tmp_path):
-    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
-
     source, out = tmp_path / "source", tmp_path / "model.gguf"
     shutil.copytree(for_llama_cpp("gpt-oss", dtype="bfloat16", intermediate_size=96).path, source)
-    tensors, expected = load_file(source / "model.safetensors"), {}
-    generator = torch.Generator().manual_seed(0)
-    for name in [name for name, tensor in tensors.items() if tensor.ndim == 3]:
-        count, inputs, outputs = tensors.pop(name).shape
-        blocks = torch.randint(256, (count, outputs, inputs // 32, 16), generator=generator, dtype=torch.uint8)
-        scales = torch.randint(119, 123, blocks.shape[:3], generator=generator, dtype=torch.uint8)
-        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
-        expected[name] = convert_moe_packed_tensors(blocks, scales).float().numpy().transpose(0, 2, 1)
-    save_file(tensors, source / "model.safetensors")
-    with edit_json(source / "config.json") as config:
-        config["quantization_config"] = {"quant_method": "mxfp4"}
+    _, stacks = with_random_mxfp4_experts(source)
+    expected = {name: stack.float().numpy().transpose(0, 2, 1) for name, stack in stacks.items()}
     weightcast.export(source, out, "gguf", quant=quant)
     written = tensors_of(out)
     assert [written[f"blk.1.{name}.weight"][0] for name in ("ffn_up_exps", "attn_q")] == ["MXFP4", attention]
