@@ -6,8 +6,7 @@ import os
 import sys
 from pathlib import Path
 
-from .harness import WEIGHTCAST, Bench, Command
-from .models import llama
+from .harness import WEIGHTCAST, Bench, Command, is_installed
 
 TARGET = "1.3x, 256 MB"
 EXPORTS = {
@@ -24,7 +23,7 @@ RIVALS = ("CTranslate2's converter", "llama.cpp's converter")
 
 
 def run(bench: Bench) -> None:
-    source = llama(bench.folder)
+    source = bench.model
     ours = {name: bench.command(kind, source, "--dtype", "fp16", *flags) for name, (kind, *flags) in EXPORTS.items()}
     rivals = {} if bench.quick else _other_converters(source, bench.out)
     bench.against_cp(source, ours | rivals, target=TARGET)
@@ -35,7 +34,8 @@ def run(bench: Bench) -> None:
 def _other_converters(source: Path, out: Path) -> dict[str, Command]:
     ctranslate2 = Path(sys.executable).with_name("ct2-transformers-converter")
     flags = ["--model", source, "--output_dir", out / "model", "--quantization", "float16", "--low_cpu_mem_usage"]
-    return {RIVALS[0]: [ctranslate2, *flags], **llama_cpp_converter(source, out)}
+    commands = {RIVALS[0]: [ctranslate2, *flags]} if is_installed(RIVALS[0], ctranslate2.exists()) else {}
+    return commands | llama_cpp_converter(source, out)
 
 
 def llama_cpp_converter(source: Path, out: Path) -> dict[str, Command]:

@@ -9,12 +9,15 @@ import statistics
 import subprocess
 import sys
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from .models import LLAMA_1B, UNKNOWN, cached, copy_tokenizer, llama
+
 WEIGHTCAST = str(Path(sys.executable).with_name("weightcast"))
+QUICK_LAYERS = 2
 Command = Sequence[object]
 
 # A child inherits its parent's peak memory, so the command is started by a fresh, small interpreter.
@@ -75,6 +78,13 @@ def evict(path: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def is_installed(peer: str, found: object) -> bool:
+    """Says that a peer is left out, unless it was `found`."""
+    if not found:
+        print(f"{peer} is left out: it is not installed.", flush=True)
+    return bool(found)
+
+
 @dataclass
 class Bench:
     folder: Path
@@ -82,7 +92,36 @@ class Bench:
     runs: int
     results: list[dict[str, Any]] = field(default_factory=list)
     quick: bool = False
-    """Whether to leave out other converters, and the rows that only show how a figure grows."""
+    """Whether to cut models to a few layers, and leave out the slow peers and the rows that show how a figure grows."""
+
+    def layers(self, count: int) -> int:
+        """How many of a model's `count` layers to build."""
+        return min(count, QUICK_LAYERS) if self.quick else count
+
+    def cached(self, name: str, build: Callable[[Path], None]) -> Path:
+        """A folder that is kept between runs. Its contents may depend on `quick`."""
+        return cached(self.folder / (f"{name}-quick" if self.quick else name), build)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """That of `model`."""
+        return LLAMA_1B | {"num_hidden_layers": self.layers(LLAMA_1B["num_hidden_layers"])}
+
+    @property
+    def model(self) -> Path:
+        """The 1.17B model, or a few of its layers."""
+        return llama(self.folder, f"llama-{QUICK_LAYERS}-layers", **self.config) if self.quick else llama(self.folder)
+
+    @property
+    def model_by_name(self) -> Path:
+        """The very weights of `model`, under an unknown model type."""
+
+        def build(path: Path) -> None:
+            (path / "config.json").write_text(json.dumps(self.config | UNKNOWN))
+            os.link(self.model / "model.safetensors", path / "model.safetensors")
+            copy_tokenizer(path)
+
+        return self.cached("unknown-1.17b", build)
 
     @property
     def out(self) -> Path:

@@ -18,13 +18,12 @@ from .models import Shapes, cached, copy_tokenizer, write_safetensors
 
 TARGET = "1.5x, 256 MB"
 PARTS = 8
-LLAMA_1B = {"dim": 2048, "n_layers": 22, "n_heads": 32, "n_kv_heads": 8, "vocab_size": 49152}
+LLAMA_1B = {"dim": 2048, "n_heads": 32, "n_kv_heads": 8, "vocab_size": 49152}
 LLAMA_405B = {"dim": 16384, "n_layers": 126, "n_heads": 128, "n_kv_heads": 8, "vocab_size": 128256}
 LLAMA_405B |= {"rope_theta": 500000, "use_scaled_rope": True}
 GPT2_LARGE = {
     "model_type": "gpt2",
     "n_embd": 1280,
-    "n_layer": 36,
     "n_head": 20,
     "n_positions": 1024,
     "vocab_size": 50257,
@@ -35,16 +34,18 @@ Save = Callable[[Path, Shapes, torch.dtype, dict[str, Any]], None]
 
 
 def run(bench: Bench) -> None:
+    layers = bench.layers(12)
+    meta = LLAMA_1B | {"n_layers": bench.layers(22)}
     resharded = {
-        "8 Meta parts": cached(bench.folder / "meta-1.2b", lambda path: _meta(path, LLAMA_1B, 5632, _save_noise)),
-        "8 metaseq parts": cached(
-            bench.folder / "metaseq-0.7b", lambda path: _metaseq(path, 12, 2048, 32, _save_noise)
-        ),
+        "8 Meta parts": bench.cached("meta-1.2b", lambda path: _meta(path, meta, 5632, _save_noise)),
+        "8 metaseq parts": bench.cached("metaseq-0.7b", lambda path: _metaseq(path, layers, 2048, 32, _save_noise)),
     }
     for name, source in resharded.items():
         bench.export(f"{name} to trtllm --tp 2", "trtllm", source, "--tp", 2, target=TARGET)
-    gpt2 = cached(bench.folder / "gpt2-large", _gpt2)
+    gpt2 = bench.cached("gpt2-large", lambda path: _gpt2(path, bench.layers(36)))
     bench.export("GPT-2 large, transposed, to trtllm", "trtllm", gpt2, "--dtype", "fp16", target=TARGET)
+    if bench.quick:
+        return
 
     hollow: dict[str, Callable[[Path], None]] = {
         "OPT-175B": lambda path: _metaseq(path, 96, 12288, 96, _save_holes),
@@ -91,16 +92,16 @@ def _metaseq(path: Path, layers: int, hidden: int, heads: int, save: Save, shard
             os.link(first, other)
 
 
-def _gpt2(path: Path) -> None:
+def _gpt2(path: Path, layers: int) -> None:
     hidden = GPT2_LARGE["n_embd"]
     layer = {"attn.c_attn": (hidden, 3 * hidden), "attn.c_proj": (hidden, hidden), "ln_1": (hidden,), "ln_2": (hidden,)}
     layer |= {"mlp.c_fc": (hidden, 4 * hidden), "mlp.c_proj": (4 * hidden, hidden)}
-    modules = {f"h.{index}.{name}": shape for index in range(GPT2_LARGE["n_layer"]) for name, shape in layer.items()}
+    modules = {f"h.{index}.{name}": shape for index in range(layers) for name, shape in layer.items()}
     shapes = {"wte.weight": (GPT2_LARGE["vocab_size"], hidden), "wpe.weight": (GPT2_LARGE["n_positions"], hidden)}
     for name, shape in (modules | {"ln_f": (hidden,)}).items():
         shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[-1:]}
     write_safetensors(path / "model.safetensors", shapes)
-    (path / "config.json").write_text(json.dumps(GPT2_LARGE))
+    (path / "config.json").write_text(json.dumps(GPT2_LARGE | {"n_layer": layers}))
     copy_tokenizer(path)
 
 

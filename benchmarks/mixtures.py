@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
+from typing import Any
+
 from .harness import WEIGHTCAST, Bench, Command, summary, timed
 from .models import UNKNOWN
 from .sparse import kimi_k2, qwen3_235b
 
-SIZES: dict[str, dict[str, int]] = {"usual": {}, "large": {"num_experts": 512, "num_hidden_layers": 235}}
-"""Ten times the expert tensors, within the 512 experts that llama.cpp takes."""
+QWEN_SIZES = ((94, 128), (235, 512))
+"""Layers and experts: Qwen3-235B, and ten times its expert tensors within the 512 experts that llama.cpp takes."""
 QWEN_TARGETS = {"hf": (), "trtllm": ("--tp", 8), "yalm": (), "gguf": (), "onnx": ()}
 """OpenNMT-py takes no mixtures."""
 
@@ -18,13 +21,20 @@ def run(bench: Bench) -> None:
 
 
 def _qwen(bench: Bench) -> None:
-    usual, large = (qwen3_235b(bench.folder, f"sparse-qwen-{size}", **SIZES[size]) for size in SIZES)
+    sizes = ((2, 128), (20, 128)) if bench.quick else QWEN_SIZES
+    tensors = f"{3 * math.prod(sizes[1]):,} expert tensors"
+
+    def compare(name: str, target: str, *flags: object, **changes: Any) -> None:
+        commands = []
+        for layers, experts in sizes:
+            config = {"num_hidden_layers": layers, "num_experts": experts, **changes}
+            source = qwen3_235b(bench.folder, f"sparse-qwen-{layers}-{changes.get('model_type', 'moe')}", **config)
+            commands.append(bench.command(target, source, *flags, "--dry-run"))
+        _compare(bench, f"{tensors}, {name}", "384 MB", *commands)
+
     for target, flags in QWEN_TARGETS.items():
-        tenth, whole = (bench.command(target, source, *flags, "--dry-run") for source in (usual, large))
-        _compare(bench, f"361,000 tensors, {target}", "384 MB", tenth, whole)
-    by_name = (qwen3_235b(bench.folder, f"sparse-unknown-{size}", **SIZES[size], **UNKNOWN) for size in SIZES)
-    tenth, whole = (bench.command("hf", source, "--dry-run") for source in by_name)
-    _compare(bench, "361,000 tensors, by name", "384 MB", tenth, whole)
+        compare(target, target, "--dtype", "fp16", *flags)
+    compare("by name", "hf", "--dtype", "fp16", **UNKNOWN)
 
 
 def _kimi(bench: Bench) -> None:
@@ -32,7 +42,7 @@ def _kimi(bench: Bench) -> None:
     for model_type, targets in (("unknown", ["hf"]), ("deepseek_v3", ["hf", "yalm", "gguf"])):
         sources = [
             kimi_k2(bench.folder, f"sparse-{model_type}-{layers}", model_type=model_type, num_hidden_layers=layers)
-            for layers in (7, 61)
+            for layers in ((2, 7) if bench.quick else (7, 61))
         ]
         for target in targets:
             tenth, whole = (bench.command(target, source, "--dry-run") for source in sources)

@@ -62,17 +62,6 @@ def llama(folder: Path, name: str = "llama-1.17b", **changes: Any) -> Path:
     return cached(folder / name, build)
 
 
-def by_name(folder: Path) -> Path:
-    """The very weights of the 1.17B model, under an unknown model type."""
-
-    def build(path: Path) -> None:
-        (path / "config.json").write_text(json.dumps(LLAMA_1B | UNKNOWN))
-        os.link(llama(folder) / "model.safetensors", path / "model.safetensors")
-        copy_tokenizer(path)
-
-    return cached(folder / "unknown-1.17b", build)
-
-
 def copy_tokenizer(path: Path) -> None:
     for file in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(hf_hub_download(SMOLLM2, file), path / file)

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import sys
 
-from .harness import Bench, timed, warm
-from .models import llama
+from .harness import Bench, is_installed, timed, warm
 
 TARGET = "1.5x, 300 MB"
 
 
 def run(bench: Bench) -> None:
-    source = llama(bench.folder)
+    source = bench.model
     bench.export("onnx (fp32)", "onnx", source, target=TARGET)
+    if bench.quick or not is_installed("onnxruntime-genai", importlib.util.find_spec("onnxruntime_genai")):
+        return
 
     # One run, since the builder is slow and the gap is far wider than the noise.
     builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "--input", source, "--precision", "fp32"]

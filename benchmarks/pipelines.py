@@ -21,7 +21,7 @@ from weightcast.jobs.destinations import s3_lease
 from .harness import WEIGHTCAST, Bench, Run, size_of, summary, timed
 from .models import llama
 
-KILLS = 50
+KILLS, QUICK_KILLS = 50, 3
 Files = dict[str, bytes]
 
 # boto3's own transfers, with their default of ten threads. Each file is deleted before it need reach the disk.
@@ -38,9 +38,10 @@ for item in s3.list_objects_v2(Bucket=bucket, Prefix=prefix)["Contents"]:
 
 def run(bench: Bench) -> None:
     small = llama(bench.folder, "llama-kills", hidden_size=128, intermediate_size=352, num_attention_heads=8)
-    kills(bench, "50 kills, local", small, lambda name: str(bench.out / name), files_of)
+    kills(bench, "kills, local", small, lambda name: str(bench.out / name), files_of)
     with seaweed(bench.out) as store, mock.patch.dict(os.environ, aws_settings(store.endpoint)):
-        transfer(bench, store, llama(bench.folder, "llama-4-layers", num_hidden_layers=4))
+        layers = bench.layers(4)
+        transfer(bench, store, llama(bench.folder, f"llama-{layers}-layers", num_hidden_layers=layers))
 
         def read(out: str) -> Files:
             return store.files(key := out.rpartition("/")[2]) | {
@@ -49,7 +50,7 @@ def run(bench: Bench) -> None:
 
         # These jobs take a second, so the lease keeps time to match.
         with mock.patch.multiple(s3_lease, BEAT_SECONDS=0.1, LAPSE_SECONDS=0.3):
-            kills(bench, "50 kills, S3", small, lambda name: f"s3://{BUCKET}/{name}", read)
+            kills(bench, "kills, S3", small, lambda name: f"s3://{BUCKET}/{name}", read)
 
 
 def transfer(bench: Bench, store: Store, model: Path) -> None:
@@ -100,7 +101,7 @@ def kills(bench: Bench, name: str, source: Path, place: Callable[[str], str], re
     duration = time.perf_counter() - started
     exports = {tp: read(place(label)) for tp, label in ((1, "old"), (2, "new"))}
     moments, found, out, tp = random.Random(0), Counter[str](), place("old"), 1
-    while found["kills"] < KILLS:
+    while found["kills"] < (QUICK_KILLS if bench.quick else KILLS):
         old, new, tp = exports[tp], exports[3 - tp], 3 - tp
         if job(out, tp, moments.uniform(0, duration)):
             continue

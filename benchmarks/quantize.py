@@ -7,7 +7,6 @@ import shutil
 from pathlib import Path
 
 from .harness import WEIGHTCAST, Bench, timed
-from .models import llama
 
 PROSE = Path("/usr/share/common-licenses/GPL-3")
 """English that Debian and Ubuntu always have."""
@@ -19,14 +18,14 @@ def calibration_flags(tokens: int) -> list[object]:
 
 
 def run(bench: Bench) -> None:
-    source = llama(bench.folder)
+    source = bench.model
     commands = {name: bench.command(name.split()[0], source, *name.split()[1:]) for name in BY_ROWS}
     bench.against_cp(source, commands, target="2x, 256 MB")
     shared_scales(bench)
 
 
 def shared_scales(bench: Bench) -> None:
-    source, quantised = llama(bench.folder), bench.folder / f"nvfp4-{os.getpid()}"
+    source, quantised = bench.model, bench.folder / f"nvfp4-{os.getpid()}"
     os.environ["XDG_CACHE_HOME"] = str(bench.folder / "cache")
     nvfp4 = ["--quant", "nvfp4", "--rounding", "nearest", *calibration_flags(16)]
     try:

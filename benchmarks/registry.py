@@ -7,18 +7,16 @@ import shutil
 import sys
 from pathlib import Path
 
-from .harness import WEIGHTCAST, Bench, timed, warm
-from .models import llama
+from .harness import WEIGHTCAST, Bench, is_installed, timed, warm
 
 
 def run(bench: Bench) -> None:
-    if not (shutil.which("buildah") and shutil.which("docker-registry")):
-        print("registry: install buildah and docker-registry to run this area")
+    if not all(is_installed(program, shutil.which(program)) for program in ("buildah", "docker-registry")):
         return
     sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
     from support.registries import docker_registry
 
-    source = llama(bench.folder)
+    source = bench.model
     bench.clear()
     warm(source)
     (bench.out / "Containerfile").write_text("FROM scratch\nCOPY model /models\n")

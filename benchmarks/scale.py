@@ -38,8 +38,11 @@ assert torch.equal(checkpoint["generator"]["weight"][row], source[row:][0].half(
 
 
 def run(bench: Bench) -> None:
-    _edges(bench)
-    base = bench.export("1.17B, cold cache", "trtllm", llama(bench.folder), *FLAGS, cold=True)
+    _many_ranks(bench)
+    base = bench.export("cold cache", "trtllm", bench.model, *FLAGS, cold=True)
+    if bench.quick:
+        return
+    _one_huge_tensor(bench)
     for name, changes in (("tensors", TEN_TIMES_THE_TENSORS), ("bytes", TEN_TIMES_THE_BYTES)):
         source = llama(bench.folder, f"llama-10x-{name}", **changes)
         label = f"ten times the {name} ({size_of(source) / 1e9:.1f} GB), cold cache"
@@ -48,13 +51,15 @@ def run(bench: Bench) -> None:
         shutil.rmtree(source)
 
 
-def _edges(bench: Bench) -> None:
+def _many_ranks(bench: Bench) -> None:
     bench.clear()
-    command = [WEIGHTCAST, "export", "trtllm", llama(bench.folder), bench.out / "model", "--tp", 16]
+    command = [WEIGHTCAST, "export", "trtllm", bench.model, bench.out / "model", "--tp", 16]
     ranks = timed(command, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256)))
     _verify(bench.out / "model")
     bench.report("16 ranks, 256 open files", "256 MB", megabytes=ranks.megabytes)
 
+
+def _one_huge_tensor(bench: Bench) -> None:
     source = llama(bench.folder, "llama-huge-embedding", **ONE_HUGE_TENSOR)
     for kind, out in (("hf", bench.out / "model"), ("opennmt", bench.out / "model.pt")):
         bench.clear()

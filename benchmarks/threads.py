@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from .harness import Bench, timed
-from .models import by_name, llama
 
 MAX_MEGABYTES = 200
 EXPORTS = {
@@ -17,9 +16,9 @@ EXPORTS = {
 
 
 def run(bench: Bench) -> None:
-    commands = {target: bench.command(target, llama(bench.folder), *flags) for target, flags in EXPORTS.items()}
-    commands["by name"] = bench.command("hf", by_name(bench.folder), *EXPORTS["hf"])
-    bounds = {"megabytes": ("--max-memory", f"{MAX_MEGABYTES}MB")} | ({} if bench.quick else {"unbounded": ()})
+    commands = {target: bench.command(target, bench.model, *flags) for target, flags in EXPORTS.items()}
+    commands["by name"] = bench.command("hf", bench.model_by_name, *EXPORTS["hf"])
+    bounds = {"megabytes": ("--max-memory", f"{MAX_MEGABYTES}MB"), "unbounded": ()}
     for name, command in commands.items():
         peaks = {}
         for figure, flags in bounds.items():

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from .harness import Bench, size_of
-from .models import by_name, llama
+from .models import llama
 
 MEMORY = Path("/dev/shm")
 TARGETS = ("hf", "trtllm", "yalm", "gguf", "opennmt", "onnx")
@@ -26,12 +26,12 @@ class _InMemory(Bench):
 
 
 def run(bench: Bench) -> None:
-    source = llama(bench.folder)
+    source = bench.model
     with tempfile.TemporaryDirectory(dir=MEMORY) as folder:
         there = _InMemory(Path(folder), bench.runs, bench.results)
         commands = {f"{kind} into memory": there.command(kind, source, "--dtype", "fp16") for kind in TARGETS}
         commands["trtllm --tp 2 into memory"] = [*commands["trtllm into memory"], "--tp", 2, *SPLIT_EMBEDDING]
-        commands["by name into memory"] = there.command("hf", by_name(bench.folder), "--dtype", "fp16")
+        commands["by name into memory"] = there.command("hf", bench.model_by_name, "--dtype", "fp16")
         there.against_cp(source, commands, target=GOAL)
         for layers in () if bench.quick else LAYERS:
             source = llama(bench.folder, f"llama-{layers}-layers", num_hidden_layers=layers)

@@ -25,7 +25,7 @@ from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 from .harness import WEIGHTCAST, Bench, Command, Run, size_of, summary, timed
-from .models import cached, llama
+from .models import cached
 
 ROOT = Path(__file__).parents[1]
 RANKS = 8
@@ -45,10 +45,10 @@ print(psutil.Process().io_counters().read_chars - before)
 def run(bench: Bench) -> None:
     """WEIGHTCAST_BENCH_CONVERTERS=1 also times the trainers' converters, one of which needs 15 GB of memory."""
     torch.serialization.set_crc32_options(False)
-    base = llama(bench.folder)
+    base = bench.model
     _compare(bench, "DCP", base, _write_dcp, _dcp_to_torch)
     _compare(bench, "ZeRO-3", base, _write_zero, _zero_to_fp32)
-    for ranks in (256, 1024):
+    for ranks in (64,) if bench.quick else (256, 1024):
         source = cached(bench.folder / f"dcp-metadata-{ranks}", functools.partial(_write_metadata, ranks=ranks))
         size = (source / ".metadata").stat().st_size / 1e6
         once = timed([WEIGHTCAST, "inspect", source])
@@ -60,7 +60,7 @@ def _compare(
 ) -> None:
     """The master weights are fp32, so `cp` of their bytes copies the bf16 model twice."""
     file = base / "model.safetensors"
-    source = cached(bench.folder / f"run-{name}", lambda path: write(path, load_file(file)))
+    source = bench.cached(f"run-{name}", lambda path: write(path, load_file(file)))
     copy = ["sh", "-c", 'cp --reflink=never "$0" "$1/a" && cp --reflink=never "$0" "$1/b"', file, bench.out]
 
     def once(command: Command, **popen: Any) -> Run:

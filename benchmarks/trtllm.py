@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .harness import Bench
-from .models import Shapes, cached, copy_tokenizer, write_safetensors
+from .models import Shapes, copy_tokenizer, write_safetensors
 
 TARGET = "1.3x, 256 MB"
 HIDDEN, VOCABULARY = 2048, 49152
@@ -15,13 +15,19 @@ SIZES = {"torch_dtype": "bfloat16", "hidden_size": HIDDEN, "vocab_size": VOCABUL
 
 
 def run(bench: Bench) -> None:
-    for name, source in (("qkv head by head", _pythia(bench.folder)), ("stacked experts", _granite_moe(bench.folder))):
+    for name, source in (("qkv head by head", _pythia(bench)), ("stacked experts", _granite_moe(bench))):
         bench.export(f"trtllm --tp 4, {name}", "trtllm", source, "--tp", 4, "--dtype", "fp16", target=TARGET)
 
 
-def _pythia(folder: Path) -> Path:
+def _pythia(bench: Bench) -> Path:
     """The sizes of Pythia 1B."""
-    config = {"model_type": "gpt_neox", "num_hidden_layers": 16, "num_attention_heads": 8, "intermediate_size": 8192}
+    layers = bench.layers(16)
+    config = {
+        "model_type": "gpt_neox",
+        "num_hidden_layers": layers,
+        "num_attention_heads": 8,
+        "intermediate_size": 8192,
+    }
     layer = {
         "input_layernorm": (HIDDEN,),
         "post_attention_layernorm": (HIDDEN,),
@@ -30,16 +36,22 @@ def _pythia(folder: Path) -> Path:
         "mlp.dense_h_to_4h": (8192, HIDDEN),
         "mlp.dense_4h_to_h": (HIDDEN, 8192),
     }
-    modules = {f"gpt_neox.layers.{index}.{name}": shape for index in range(16) for name, shape in layer.items()}
+    modules = {f"gpt_neox.layers.{index}.{name}": shape for index in range(layers) for name, shape in layer.items()}
     shapes = dict.fromkeys(("gpt_neox.embed_in.weight", "embed_out.weight"), (VOCABULARY, HIDDEN))
     for name, shape in (modules | {"gpt_neox.final_layer_norm": (HIDDEN,)}).items():
         shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
-    return _model(folder / "gpt-neox-1b", config, shapes)
+    return _model(bench, "gpt-neox-1b", config, shapes)
 
 
-def _granite_moe(folder: Path) -> Path:
+def _granite_moe(bench: Bench) -> Path:
     """1.1B parameters, with the 32 experts of width 512 that Granite 3's 1B has."""
-    config = {"model_type": "granitemoe", "num_hidden_layers": 8, "num_attention_heads": 32, "num_key_value_heads": 8}
+    layers = bench.layers(8)
+    config = {
+        "model_type": "granitemoe",
+        "num_hidden_layers": layers,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+    }
     config |= {"intermediate_size": 512, "num_local_experts": 32, "num_experts_per_tok": 8}
     layer = {
         "input_layernorm": (HIDDEN,),
@@ -49,15 +61,15 @@ def _granite_moe(folder: Path) -> Path:
         "block_sparse_moe.input_linear": (32, 1024, HIDDEN),
         "block_sparse_moe.output_linear": (32, HIDDEN, 512),
     }
-    shapes = {f"model.layers.{index}.{name}.weight": shape for index in range(8) for name, shape in layer.items()}
+    shapes = {f"model.layers.{index}.{name}.weight": shape for index in range(layers) for name, shape in layer.items()}
     ends = dict.fromkeys(("model.embed_tokens.weight", "lm_head.weight"), (VOCABULARY, HIDDEN))
-    return _model(folder / "granite-moe-1.1b", config, shapes | ends | {"model.norm.weight": (HIDDEN,)})
+    return _model(bench, "granite-moe-1.1b", config, shapes | ends | {"model.norm.weight": (HIDDEN,)})
 
 
-def _model(path: Path, config: dict[str, Any], shapes: Shapes) -> Path:
+def _model(bench: Bench, name: str, config: dict[str, Any], shapes: Shapes) -> Path:
     def build(path: Path) -> None:
         (path / "config.json").write_text(json.dumps(SIZES | config))
         write_safetensors(path / "model.safetensors", shapes)
         copy_tokenizer(path)
 
-    return cached(path, build)
+    return bench.cached(name, build)
