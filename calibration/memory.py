@@ -11,6 +11,7 @@ from ..canonical.parts.attention import Attention
 from ..canonical.parts.indexers import Indexer
 from ..canonical.parts.latent_attention import LatentAttention
 from ..common.errors import import_extra
+from ..engines.forward.memory import LIBRARY_BYTES, THREAD_BYTES, activations, widest
 from ..tensors.dtypes import F32
 from .deferred import Deferred
 from .hessians import TOKENS_AT_ONCE
@@ -21,12 +22,6 @@ _SIDE_BY_SIDE_BYTES = 1 << 30
 """More is taken only by a Hessian that needs it alone."""
 _THREADS_FOR_A_GPU = 4
 """Enough to feed it. Each takes some of its memory."""
-_LIBRARY_BYTES = 48 << 20
-"""BLAS's buffers, and what is imported later."""
-_SCRATCH_BYTES = 24 << 20
-"""A thread's blocks of weights, and its attention scores."""
-_ACTIVATIONS = 6
-"""An op holds at most so many arrays as wide as its widest matrix."""
 _BYTES_PER_WEIGHT = 28
 """While its rows are being rounded."""
 
@@ -60,13 +55,13 @@ class Needs:
         widths = {matrix.linear.weight.columns for matrix in matrices}
         self._hessian = max(map(hessian_bytes, widths), default=0)
         rounding = max((_strip_size(each, device) for each in matrices), default=0)
-        running = max(map(len, sequences)) * _widest(config) * _ACTIVATIONS
-        self._per_thread = max(running * F32.itemsize, rounding * _BYTES_PER_WEIGHT) + _SCRATCH_BYTES
-        self._fixed = sum(map(len, sequences)) * carried(config) * F32.itemsize + _LIBRARY_BYTES
+        running = max(map(len, sequences)) * activations(config)
+        self._per_thread = max(running * F32.itemsize, rounding * _BYTES_PER_WEIGHT) + THREAD_BYTES
+        self._fixed = sum(map(len, sequences)) * carried(config) * F32.itemsize + LIBRARY_BYTES
         self._on_gpu = device == "cuda"
         if self._on_gpu:  # It has the Hessians, and matrices pass through this process whole.
             self._hessian = max(widths, default=0) * 4 * TOKENS_AT_ONCE
-            self._per_thread += _widest(config) * config.hidden_size * F32.itemsize
+            self._per_thread += widest(config) * config.hidden_size * F32.itemsize
 
     @property
     def least(self) -> int:
@@ -86,11 +81,6 @@ class Needs:
 def _strip_size(matrix: Deferred, device: str | None) -> int:
     weight = matrix.linear.weight
     return min(weight.rows // len(matrix.linear.distinct_inputs), strip_rows(weight.columns, device)) * weight.columns
-
-
-def _widest(config: Config) -> int:
-    in_layers = (spec for layer, specs in config.tensor_groups if layer is not None for spec in specs)
-    return max(max(spec.shape) for spec in in_layers if spec.role != "choices")
 
 
 def carried(config: Config) -> int:

@@ -10,6 +10,7 @@ from ..canonical.model import DecoderModel, Model
 from ..canonical.parts.delta_net import DeltaNet
 from ..canonical.parts.mamba2 import Mamba2
 from ..common.errors import InputError
+from ..engines.forward.memory import LIBRARY_BYTES, THREAD_BYTES, activations, widest
 from ..engines.user_text import SEQUENCE_TOKENS
 from ..jobs.threads import MOST_THREADS
 from ..tensors.dtypes import F32
@@ -17,17 +18,11 @@ from .sample import TOKENS
 from .tensor_values import values_in_a_block
 from .text_scoring import LOGITS_AT_ONCE
 
-_LIBRARY_BYTES = 40 << 20
-"""BLAS's buffers, and what is imported later."""
-_THREAD_BYTES = 24 << 20
-"""The blocks that a thread reads for checksums and products, and its attention scores."""
 _BYTES_PER_VALUE = 40
 """Of a block that is being compared."""
 _BYTES_PER_TENSOR = 3000
 _BYTES_PER_TOKEN = 900
 """Both tokenizers, with their merges, while they are compared."""
-_ACTIVATIONS = 6
-"""An op holds at most so many arrays as wide as its widest matrix."""
 _STATE_COLUMNS = 128
 """A recurrent layer's state is at most so many times as large as its widest matrix is wide."""
 _TRANSFORMERS_BYTES, _TRANSFORMERS_BYTES_PER_WEIGHT = 900 << 20, 7
@@ -52,12 +47,12 @@ class Needs(NamedTuple):
 def needs_to_verify(source: Model | None, scores_text: bool = False, runs_transformers: bool = False) -> Needs:
     """The export is taken to be as large as its source."""
     if source is None:
-        return Needs(_LIBRARY_BYTES, _THREAD_BYTES)
-    fixed = _LIBRARY_BYTES + len(source.tensors) * _BYTES_PER_TENSOR + _tokens_of(source) * _BYTES_PER_TOKEN
+        return Needs(LIBRARY_BYTES, THREAD_BYTES)
+    fixed = LIBRARY_BYTES + len(source.tensors) * _BYTES_PER_TENSOR + _tokens_of(source) * _BYTES_PER_TOKEN
     if runs_transformers:
         fixed += _TRANSFORMERS_BYTES + source.parameters * _TRANSFORMERS_BYTES_PER_WEIGHT
     block = max(map(values_in_a_block, source.tensors.values()), default=0)
-    per_thread = _THREAD_BYTES + block * _BYTES_PER_VALUE
+    per_thread = THREAD_BYTES + block * _BYTES_PER_VALUE
     if not isinstance(source, DecoderModel):
         return Needs(fixed, per_thread)
     if scores_text:
@@ -69,19 +64,15 @@ def needs_to_verify(source: Model | None, scores_text: bool = False, runs_transf
 def needs_to_score(config: Config) -> Needs:
     """Each thread runs a sequence."""
     logits = 2 * max(LOGITS_AT_ONCE, config.vocab_size)
-    running = SEQUENCE_TOKENS * _widest(config) * _ACTIVATIONS
-    return Needs(_LIBRARY_BYTES + logits * F32.itemsize, _THREAD_BYTES + running * F32.itemsize)
+    running = SEQUENCE_TOKENS * activations(config)
+    return Needs(LIBRARY_BYTES + logits * F32.itemsize, THREAD_BYTES + running * F32.itemsize)
 
 
 def _prompt_bytes(config: Config) -> int:
     """Two models' logits, one op's activations, and every layer's kv cache or state."""
     recurrent = sum(1 for layer in config.layers if layer.find(Mamba2) or layer.find(DeltaNet))
-    by_token = 2 * config.vocab_size + _ACTIVATIONS * _widest(config) + 2 * len(config.layers) * config.hidden_size
-    return (TOKENS * by_token + recurrent * _widest(config) * _STATE_COLUMNS) * F32.itemsize
-
-
-def _widest(config: Config) -> int:
-    return max(max(spec.shape) for layer, specs in config.tensor_groups if layer is not None for spec in specs)
+    by_token = 2 * config.vocab_size + activations(config) + 2 * len(config.layers) * config.hidden_size
+    return (TOKENS * by_token + recurrent * widest(config) * _STATE_COLUMNS) * F32.itemsize
 
 
 def _tokens_of(source: Model) -> int:
