@@ -19,7 +19,7 @@ from ..verification.gate import Gate, checked_gate
 from ..verification.memory import Room, needs_to_verify
 from ..verification.report import FailedVerificationError, VerificationReport
 from ..verification.rounding_rules import RULES
-from ..verification.run import Readers, Verification, now_refused
+from ..verification.run import Readers, Verification
 from ..verification.transformers_reference import transformers_reference
 from . import registry
 from .calibrating import Measuring
@@ -77,12 +77,17 @@ def verify(
     location = out if isinstance(out, Location) else locate(out, stream=True)
     job = _recorded_job(location)
     is_recorded = source is None and not lora and tokenizer is None
-    model, why_not = None, "only the checksums were asked for"
+    model, refusal = None, None
+    why_not = "only the checksums were asked for"
     if not checksums_only:
         try:
             model = _load_source(source, job, tokenizer, lora, overrides, config)
         except _NoSourceError as error:
             why_not = str(error)
+        except InputError as error:
+            if not is_recorded or overrides or config:
+                raise
+            why_not, refusal = "the source cannot be read", str(error)
     if isinstance(model, DecoderModel) and model.tokenizer:
         gate.check_source(model)  # So that the tokenizer counts as held.
     needs = needs_to_verify(model, gate.text is not None, reference == "transformers")
@@ -93,6 +98,8 @@ def verify(
             return strictness.judged(run.finish(why_not), caveats=True, steps=["checksums"])
         if model is None:
             run.check(None)
+            if refusal:
+                run.fail_for_the_source(refusal)
             return strictness.judged(run.finish(why_not), caveats=True)
         features = feature_names(drop) or (job.drop if job else ())
         dropped = drop_features(model, features)
@@ -158,7 +165,6 @@ class _NoSourceError(Exception):
 def _load_source(
     source: Any, job: Job | None, tokenizer: Any, lora: Adapters, overrides: Mapping[str, Any] | None, config: Any
 ) -> Model:
-    is_as_recorded = source is None and not (tokenizer or lora or overrides or config)
     if job and not isinstance(source, Model):
         tokenizer = job.tokenizer.path if tokenizer is None and job.tokenizer else tokenizer
         lora = lora or [each.path for each in (job.lora, *job.more_loras) if each and each.path]
@@ -174,9 +180,4 @@ def _load_source(
         for path in given if isinstance(given, list) else [given]:
             if job and isinstance(path, str) and path in job.paths and os.path.isabs(path) and not os.path.exists(path):
                 raise InputError(f"The export was made with a {flag} that is no longer at {path}. Give it with {flag}.")
-    try:
-        return as_model(source, tokenizer, lora, overrides, config)
-    except InputError as error:
-        if is_as_recorded:  # An earlier release may have taken them.
-            raise _NoSourceError(now_refused(str(error))) from None
-        raise
+    return as_model(source, tokenizer, lora, overrides, config)

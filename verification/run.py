@@ -39,11 +39,6 @@ class Readers(NamedTuple):
     text_model_of: Callable[[Model], Model]
 
 
-def now_refused(cause: str) -> str:
-    """Why an export is not compared with the inputs that its manifest names."""
-    return f"what it was made from is now refused: {cause.rstrip('.')}"
-
-
 class Verification:
     """The steps of one verification, as far as they have come."""
 
@@ -121,9 +116,20 @@ class Verification:
             steps["logits"] = check_logits(export, rules.runtime, expectation, reference, self._gate, pool, self._room)
             steps["tokens"] = check_tokens(export, source, rules.check_tokens)
         elif export and isinstance(source, ByNameModel) and self._was_modelled_then(export, source):
-            steps |= dict.fromkeys(("values", "logits", "tokens"), Step("not checked", now_refused(source.reason)))
+            why_not = f"what it was made from is now known by name only: {source.reason.rstrip('.')}"
+            steps |= dict.fromkeys(("values", "logits", "tokens"), Step("not checked", why_not))
+            if not (source.checkpoint and source.checkpoint.config.get("auto_map")):  # Earlier releases ignored that.
+                self.fail_for_the_source(source.reason)
         elif export and source:
             steps |= check_by_name(export, source, reference, pool)
+
+    def fail_for_the_source(self, cause: str) -> None:
+        """The recorded source is there but cannot be compared, which must not look like a pass."""
+        fault = (
+            f"What {self._location} was made from cannot be read: {cause.rstrip('.')}. Or give a sound copy with "
+            "--source, or compare nothing with --checksums-only."
+        )
+        self._steps["values"] = judged("", [fault])
 
     def finish(self, why_not: str = "the export cannot be read") -> VerificationReport:
         steps = {name: self._steps.get(name, Step("not checked", why_not)) for name in STEPS}
