@@ -22,6 +22,8 @@ _SIDE_BY_SIDE_BYTES = 1 << 30
 """More is taken only by a Hessian that needs it alone."""
 _THREADS_FOR_A_GPU = 4
 """Enough to feed it. Each takes some of its memory."""
+_CUDA_BYTES = 1 << 30
+"""CUDA loads each kernel into this process when it is first used."""
 _BYTES_PER_WEIGHT = 28
 """While its rows are being rounded."""
 
@@ -60,6 +62,7 @@ class Needs:
         self._fixed = sum(map(len, sequences)) * carried(config) * F32.itemsize + LIBRARY_BYTES
         self._on_gpu = device == "cuda"
         if self._on_gpu:  # It has the Hessians, and matrices pass through this process whole.
+            self._fixed += _CUDA_BYTES
             self._hessian = max(widths, default=0) * 4 * TOKENS_AT_ONCE
             self._per_thread += widest(config) * config.hidden_size * F32.itemsize
 
