@@ -14,6 +14,7 @@ from ..canonical.model import DecoderModel, Model
 from ..canonical.parts.experts import Experts
 from ..common.errors import InputError
 from ..common.fields import Fields
+from ..families.drafts import is_draft
 from ..quantization.packing.ggml import Decoded, type_name
 from ..quantization.quantized_tensor import QuantizedTensor
 from ..runtime_formats.quantized import decode, is_quantized
@@ -143,18 +144,11 @@ def _bytes(tensor: Tensor) -> int:
 
 
 def _parts_of_files(checkpoint: Checkpoint, stored: Folded) -> Counter[str]:
-    """Multi-token prediction may be stored as further layers."""
-    further = range(layers := stated_count(checkpoint.config, "num_hidden_layers"), layers + _mtp_layers(checkpoint))
-    prefixes = tuple(f"model.layers.{index}." for index in further)
     parts: Counter[str] = Counter()
     for name, tensor in stored.tensors.items():
-        part = "multi-token prediction" if name.startswith(prefixes) else _part_of(name)
+        part = "multi-token prediction" if is_draft(name, checkpoint.config) else _part_of(name)
         parts[part] += _bytes(tensor) * stored.copies(name)
     return parts
-
-
-def _mtp_layers(checkpoint: Checkpoint) -> int:
-    return min(stated_count(checkpoint.config, "num_nextn_predict_layers"), 64)
 
 
 def _parts_of_model(weights: Mapping[str, Tensor]) -> Counter[str]:

@@ -24,6 +24,12 @@ _SCALES = re.compile("scale|absmax|SCB")
 WIDE_FLOATS = frozenset({F16, BF16, F32, F64})
 
 
+def text_section(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The part of a config that describes the language model."""
+    parts = (config.get(key) for key in ("text_config", "llm_config", "language_config"))
+    return next((part for part in parts if part and isinstance(part, Mapping)), config)
+
+
 def original_dtype(tensor: Readable, otherwise: DType) -> DType:
     """The dtype that a tensor had in its file, before merging or folding made it fp32. Codes have none."""
     while tensor.parents and tensor.dtype in WIDE_FLOATS:

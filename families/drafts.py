@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from .base.wrapper import TEXT_CONFIG
+from ..canonical.checkpoint import text_section
 
 COUNTS = ("mtp_num_hidden_layers", "num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules")
 _APART = re.compile(r"(^|\.)mtp\w*\.|nextn|\.eh_proj\.")
@@ -65,23 +65,18 @@ def is_draft(name: str, config: Mapping[str, Any]) -> bool:
     """They are a module of their own, or follow the model's last layer."""
     if _APART.search(name):
         return True
-    layer, layers = _LAYER.match(name), _text_section(config).get("num_hidden_layers")
+    layer, layers = _LAYER.match(name), text_section(config).get("num_hidden_layers")
     return bool(layer and isinstance(layers, int) and int(layer["index"]) >= layers)
 
 
 def false_counts(config: Mapping[str, Any], names: Iterable[str]) -> list[str]:
     """The keys that promise draft layers which are not among `names`. A server would fail, or draft at random."""
-    stated = [*_stated(config), *_stated(_text_section(config))]
+    stated = [*_stated(config), *_stated(text_section(config))]
     return [] if not stated or any(is_draft(name, config) for name in names) else stated
 
 
 def with_true_counts(config: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
     return _without_drafts(config) if false_counts(config, names) else dict(config)
-
-
-def _text_section(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    section = config.get(TEXT_CONFIG)
-    return section if isinstance(section, Mapping) else config
 
 
 def _stated(section: Mapping[str, Any]) -> list[str]:

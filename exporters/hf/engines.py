@@ -8,17 +8,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ...canonical.checkpoint import WIDE_FLOATS
+from ...canonical.checkpoint import WIDE_FLOATS, text_section
 from ...canonical.model import Model
 from ...common.coded import Coded
 from ...common.errors import UnsupportedError
+from ...families.drafts import is_draft
 from ...runtime_formats.quantized.form import BOTH, COMPRESSED, FLOATS, GPT_OSS, OTHER, Form
 from ...tensors.dtypes import DType, name_of
 from ...tensors.tensor import Tensor
 from ..server_options import local_folder
 from ..serving.cells import Cell, cell, engines_for, gpu_notes, in_words
 from .pytorch_backend import class_refusal, experts_refusal, serve_commands
-from .quant.exclusions import is_of_a_draft
 from .quant.kinds import experts_stored, kinds_of, with_one_expert
 from .quant.linears import is_in_a_stack
 from .usage import loading_code
@@ -50,7 +50,7 @@ class Folder:
         coded = [name for name, tensor in tensors.items() if tensor.dtype not in WIDE_FLOATS]
         known = (name for name in coded if form.layout == GPT_OSS or not is_in_a_stack(name))
         weights = (name for name, tensor in tensors.items() if name.endswith(".weight") and tensor.dtype in WIDE_FLOATS)
-        floats = (name for name in weights if not is_of_a_draft(name, config))
+        floats = (name for name in weights if not is_draft(name, config))
         return cls(config, form, kinds_of(config, tensors), experts_stored(known, floats), objection)
 
     def cell(self, engine: str) -> Cell:
@@ -107,7 +107,7 @@ def serving_notes(folder: Folder, engine: str | None) -> Iterator[str]:
             is_able = found.layouts and not (found.engine == "trtllm" and class_refusal(folder.config))
             advice = f" For that engine, add --for {found.engine}." if is_able else ""
             yield f"{folder.refusal(found.engine)}{advice}"
-    heads = (folder.config.get("text_config") or folder.config).get("num_key_value_heads")
+    heads = text_section(folder.config).get("num_key_value_heads")
     for found in loading:
         yield from gpu_notes(found)
         if found.row.remark:

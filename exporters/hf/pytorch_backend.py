@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from ...canonical.checkpoint import WIDE_FLOATS
+from ...canonical.checkpoint import WIDE_FLOATS, text_section
 from ...canonical.model import DecoderModel, Model
 from ...common.errors import InputError
 from ...common.fields import Fields, boolean, count, list_of, text
@@ -44,10 +44,7 @@ def class_of(config: Mapping[str, Any]) -> str | None:
 
 
 def language_model_keys(config: Mapping[str, Any]) -> Fields:
-    """The part of a config that describes its language model."""
-    whole = Fields(config, "The model's config")
-    inner = (whole.section(key) for key in ("text_config", "llm_config", "language_config"))
-    return next((section for section in inner if section.values), whole)
+    return Fields(text_section(config), "The model's config")
 
 
 def class_refusal(config: Mapping[str, Any]) -> str | None:

@@ -20,7 +20,6 @@ from ...storage.resolve import locate
 from ...tensors.tensor import Tensor
 from ..base import Overrides
 from ..hf import read_model
-from ..trainers.drafts import with_true_count
 from ..trainers.published import without_a_base
 from .modules import Walk, unwrapped
 from .tensors import Holder
@@ -47,7 +46,6 @@ def read_memory(source: Any, config: Any, overrides: Overrides) -> Model:
     if is_untied:
         fields = _untied(fields)
     model = read_model(fields, generation, overrides, lambda final: without_a_base(raw, final.values), "The model")
-    model = with_true_count(model, overrides)
     dtype = hold.main_dtype if model.source_dtype is None and isinstance(model, DecoderModel) else model.source_dtype
     return replace(model, layout="memory", source_dtype=dtype)
 

@@ -8,10 +8,11 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
+from ...canonical.checkpoint import text_section
 from ...common.errors import InputError
 from ...families.naming import Slot
 from ...tensors.tensor import Tensor
-from .config import layer_count, text_section
+from .config import layer_count
 from .frozen import ADVICE
 from .heads import is_lm_head
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from ...canonical.checkpoint import text_section
 from ...canonical.config import Config
 from ...canonical.difference import compare
 from ...canonical.parts.norm import Norm
@@ -85,12 +86,6 @@ def with_values(fields: Fields, changes: Mapping[str, Any]) -> Fields:
     """None removes a key."""
     values = {key: value for key, value in {**fields.values, **changes}.items() if changes.get(key, True) is not None}
     return Fields(values, fields.origin)
-
-
-def text_section(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The part of a config that describes the language model."""
-    parts = (config.get(key) for key in ("text_config", "llm_config", "language_config"))
-    return next((part for part in parts if isinstance(part, Mapping)), config)
 
 
 def layer_count(config: Mapping[str, Any]) -> int | None:

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ...canonical.checkpoint import Checkpoint
+from ...canonical.checkpoint import Checkpoint, text_section
 from ...canonical.model import Model
 from ...common.coded import Coded
 from ...common.errors import InputError, listing
@@ -19,8 +19,8 @@ from ..common.saved_over_base import laid_over
 from ..hf.model import read_model
 from ..lora import adapter_beside
 from ..lora.merge import merge_adapter
-from . import adapters, drafts, frozen
-from .config import chosen_config, declared_dtype, differences, given_config, held_config, text_section, with_values
+from . import adapters, frozen
+from .config import chosen_config, declared_dtype, differences, given_config, held_config, with_values
 from .dialect import refuse_cut_tokens
 from .folders import PLAIN, find_container, homes
 from .forms import open_container
@@ -29,7 +29,6 @@ from .saved import Saved
 from .side_files import SideFiles
 from .weights import RunWeights, dialect_of
 
-_KEEP_DRAFTS = "To keep those of the base, give its folder or hub id to --config."
 _OF_THE_STORED_WEIGHTS = ("architectures", "quantization_config", "tie_word_embeddings", "vocab_size")
 
 
@@ -84,7 +83,7 @@ def _read_whole(saved: Saved, files: SideFiles, overrides: Overrides, where: str
         fields = with_values(fields, {"tie_word_embeddings": False})
     weights = RunWeights(saved, frozen.base_in(files.base), overrides.keys(), where)
     model = read_model(fields, files.generation, overrides, weights.tensors, where, files.folder)
-    model = drafts.with_true_count(files.laid_over(model, overrides), overrides, _KEEP_DRAFTS)
+    model = files.laid_over(model, overrides)
     if dialect and dialect.pads_vocabulary and "vocab_size" not in overrides:
         refuse_cut_tokens(model.as_decoder(), saved, dialect)
     checkpoint = model.checkpoint

@@ -12,13 +12,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ...canonical.checkpoint import WIDE_FLOATS
+from ...canonical.checkpoint import WIDE_FLOATS, text_section
 from ...runtime_formats.quantized import is_quantized
 from ...tensors.compose import split
 from ...tensors.tensor import Tensor
 from ..lora.names import Names, key_of
 from ..lora.places import Parameters, Place
-from .config import text_section
 
 
 class _Apart(NamedTuple):

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...canonical.checkpoint import text_section
 from ...canonical.config import Config
 from ...canonical.model import Check
 from ...common.errors import InputError, UnsupportedError, listing
@@ -21,7 +22,7 @@ from ..common.assemble import best_naming
 from ..common.wrapped_names import unwrap
 from . import frozen, litgpt, megatron, torchtitan, torchtune
 from .completeness import refuse_partial, refuse_short
-from .config import layer_count, text_section
+from .config import layer_count
 from .dialect import Dialect
 from .heads import is_generator, is_lm_head
 from .published import Matched, has_stacked_experts, top_module, under_the_bases_names, without_a_base

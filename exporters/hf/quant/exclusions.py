@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from ....families.drafts import is_draft
 from ....runtime_formats.quantized.layouts import Exclusions
 from ....tensors.tensor import Tensor
 from .linears import experts_module
@@ -40,14 +41,9 @@ def exclusions(floats: Mapping[str, Tensor], quantised: Iterable[str], config: M
     return Exclusions(_in_all_spellings(modules, config), _in_all_spellings(groups | drafting, config), sorted(towers))
 
 
-def is_of_a_draft(name: str, config: Mapping[str, Any]) -> bool:
-    """Whether the tensor lies in a layer that drafts tokens: beyond the model's last, or under `mtp`."""
-    layers, match = (config.get("text_config") or config).get("num_hidden_layers"), _LAYER.match(name)
-    return name.startswith("mtp.") or bool(match and isinstance(layers, int) and int(match[1]) >= layers)
-
-
 def _draft_layers(names: Iterable[str], config: Mapping[str, Any]) -> set[str]:
-    return {match[0] for name in names if (match := _LAYER.match(name)) and is_of_a_draft(name, config)}
+    layers = {match[0] for name in names if (match := _LAYER.match(name))}
+    return {layer for layer in layers if is_draft(f"{layer}.", config)}
 
 
 def _part_of(name: str) -> str:

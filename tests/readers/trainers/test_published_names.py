@@ -14,7 +14,8 @@ import weightcast
 from support.any_class import quiet, tiny_of
 from support.folders import assert_computes
 from support.models import tiny
-from support.trained import assert_exports, codes, refusal, step_of, weights_in, written
+from support.trained import assert_exports, refusal, step_of, weights_in, written
+from weightcast.canonical.checkpoint import text_section
 from weightcast.runtime_formats.trainers.boxes import from_parts
 from weightcast.tensors.compose import from_array
 
@@ -79,7 +80,8 @@ def test_a_wrapper_gets_the_draft_layers_and_the_tower_that_its_run_never_loaded
     step = step_of(tensors, tmp_path / "step-1")
     weightcast.export(step, tmp_path / "out", "hf", config=base, verify=True)
     torch.testing.assert_close(weights_in(tmp_path / "out"), frozen | moved, rtol=0, atol=0)
-    assert weightcast.load(step, config=config).checkpoint.config["text_config"]["mtp_num_hidden_layers"] == 0
+    weightcast.export(step, tmp_path / "bare", "hf", config=config)
+    assert text_section(written(tmp_path / "bare"))["mtp_num_hidden_layers"] == 0
 
 
 def test_frozen_experts_come_from_the_base(tmp_path):
@@ -113,7 +115,6 @@ def test_draft_layers_come_from_the_base_or_are_not_counted(model_type, count, d
     (base / "config.json").write_text(json.dumps(written(base) | {count: 1}))
     assert_exports(step, tmp_path / "trained", tmp_path / "bare", "--config", base / "config.json")
     assert written(tmp_path / "bare")[count] == 0
-    assert "draft-layers-absent" in codes(weightcast.load(step, config=base / "config.json"))
     drafts = {draft: torch.randn(32, 64)}
     for folder in (base, tmp_path / "trained"):
         save_file(weights_in(folder) | drafts, folder / "model.safetensors", {"format": "pt"})
