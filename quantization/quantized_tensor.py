@@ -12,7 +12,7 @@ from ..common.arithmetic import ceil_div
 from ..common.errors import InputError
 from ..tensors import kernels
 from ..tensors.compose import repeat_rows
-from ..tensors.dtypes import F32, U8, Array, DType
+from ..tensors.dtypes import F32, FLOATS, Array, DType
 from ..tensors.reading import Readable, Request
 from ..tensors.scratch import scratch
 from ..tensors.tensor import Tensor
@@ -70,36 +70,17 @@ class QuantizedTensor(Tensor):
         rows, right = range(row, row + len(out)), column + out.shape[1]
         groups = column_groups(self.order, self.group, self.scales.columns, column, right)
         scales = read_rows(self.row_scales, rows)
-        if self.zeros:
-            with scratch(out.shape, U8) as codes:
-                self.codes.read_into(codes, row, column)
-                kernels.dequantize(codes, groups, read_rows(self.zeros, rows), scales, out)
-        else:
-            self._read_levels(row, column, out)
-            self._by_group(np.multiply, out, scales, groups)
+        zeros = read_rows(self.zeros, rows) if self.zeros else np.zeros_like(scales)
+        levels = self.grid.codes.levels.numpy(F32) if self.grid.codes.levels else None
+        with scratch(out.shape, F32 if self.codes.dtype in FLOATS else self.codes.dtype) as codes:
+            self.codes.read_into(codes, row, column)
+            kernels.dequantize(codes, levels, groups, zeros, scales, out)
         if self.minimums:
-            self._by_group(np.subtract, out, read_rows(self.minimums, rows), groups)
+            out -= read_rows(self.minimums, rows).take(groups, axis=1)
         if self.grid.bias:
             out += F32.type(self.grid.bias)
         for factors in self.input_factors:
             out *= factors[column:right].numpy(F32)
-
-    def _read_levels(self, row: int, column: int, out: Array) -> None:
-        if self.grid.codes.levels is None:
-            return self.codes.read_into(out, row, column)
-        with scratch(out.shape, U8) as codes:
-            self.codes.read_into(codes, row, column)
-            np.take(self.grid.codes.levels.numpy(F32), codes, out=out, mode="clip")
-
-    def _by_group(self, operation: np.ufunc, out: Array, operands: Array, groups: Array) -> None:
-        low, high = int(groups.min()), int(groups.max()) + 1
-        is_whole_groups = not self.order and len(groups) == (high - low) * self.group
-        with np.errstate(over="ignore", invalid="ignore"):
-            if high - low == 1 or is_whole_groups:
-                by_group = out.reshape(len(out), high - low, -1)
-                operation(by_group, operands[:, low:high, None], out=by_group)
-            else:
-                operation(out, operands[:, groups], out=out)
 
 
 def read_rows(tensor: Tensor, rows: range, dtype: DType = F32) -> Array:

@@ -26,6 +26,7 @@ def load_extension(name: str, package: str | None) -> ModuleType | None:
 
 native = load_extension("._kernels", __package__)
 _FORMATS = {F32: 0, F16: 1, BF16: 2, E5M2: 3, E4M3: 4}
+_KINDS_OF_CODES, _INDICES = {U8: 0, I8: 1, F32: 2}, 3
 _UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 
 PATHS: tuple[str, ...] = (*(native.PATHS if native else ()), "numpy")
@@ -150,13 +151,24 @@ def add_product(out: Array, left: Array, right: Array, lanes: int = 16) -> None:
     out += sums
 
 
-def dequantize(codes: Array, groups: Array, zeros: Array, scales: Array, target: Array, path: str = PATHS[0]) -> None:
-    """(codes - zeros) * scales, from bytes to fp32. `groups` says which zero and scale each column takes."""
+def dequantize(
+    codes: Array, levels: Array | None, groups: Array, zeros: Array, scales: Array, target: Array, path: str = PATHS[0]
+) -> None:
+    """(level - zero) * scale, in fp32. `groups` says which zero and scale each column takes.
+
+    A code is a byte or an fp32 number. It is its own level, unless there are `levels` for it to index.
+    """
     if native and path != "numpy":
-        native.dequantize(codes, groups.astype(np.uint32)[None], zeros, scales, bits(target))
-    else:
-        with np.errstate(over="ignore"):
-            np.multiply(codes - zeros[:, groups], scales[:, groups], out=target)
+        ends = np.append(np.flatnonzero(groups[1:] != groups[:-1]) + 1, len(groups))
+        runs = np.column_stack([ends, groups[ends - 1]]).astype(np.uint32).reshape(1, -1)
+        kind, table = _KINDS_OF_CODES[codes.dtype], np.empty((1, 256), F32)
+        if levels is not None:
+            kind, table = _INDICES, levels.take(np.arange(256)[None], mode="clip")
+        native.dequantize(PATHS.index(path), kind, bits(codes), runs, table, zeros, scales, bits(target))
+        return
+    values = codes if levels is None else levels.take(codes, mode="clip")
+    with np.errstate(over="ignore", invalid="ignore"):
+        np.multiply(values - zeros[:, groups], scales[:, groups], out=target)
 
 
 def read_rows(descriptor: int, target: Array, offset: int, stride: int) -> int:

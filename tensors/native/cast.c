@@ -206,7 +206,7 @@ int wc_convert(const struct wc_path *path, const char *source, enum wc_format fr
             path->widen[from](in, tile, n);
             path->narrow[to](tile, out, n);
         }
-        not_finite |= path->not_finite[to](out, n);
+        not_finite |= to == WC_F32 ? path->not_finite[from](in, n) : path->not_finite[to](out, n); /* fewer bytes */
     }
     return not_finite;
 }

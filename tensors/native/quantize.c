@@ -9,6 +9,8 @@ struct loops {
     void (*peak[2])(const char *source, size_t count, char *peak);                   /* 16-bit, 32-bit */
     void (*round[2])(const char *floats, size_t count, float scale, uint8_t *codes); /* int8, e4m3 */
     void (*nvfp4)(const char *floats, size_t groups, float global_scale, uint8_t *target, int wants_codes);
+    void (*dequantize[WC_KINDS_OF_CODES])(const char *codes, const struct wc_run *runs, size_t count,
+                                          const float *levels, const float *zeros, const float *scales, char *target);
 };
 
 /* Adding 1.5 * 2^23 makes the hardware round, and leaves the integer in the low bits. */
@@ -127,13 +129,33 @@ static inline float nearest_e4m3(float positive) {
         }                                                                                                              \
     }
 
+#define DEQUANTIZE(ATTRIBUTES, NAME, TYPE, LEVEL)                                                                      \
+    ATTRIBUTES static void NAME(const char *__restrict codes, const struct wc_run *runs, size_t count,                 \
+                                const float *__restrict levels, const float *zeros, const float *scales,               \
+                                char *__restrict target) {                                                             \
+        for (size_t run = 0, start = 0; run < count; start = runs[run++].end) {                                        \
+            const float zero = zeros[runs[run].group], scale = scales[runs[run].group];                                \
+            for (size_t i = start, end = runs[run].end; i < end; i++) {                                                \
+                TYPE code;                                                                                             \
+                memcpy(&code, codes + i * sizeof code, sizeof code);                                                   \
+                float value = (LEVEL - zero) * scale;                                                                  \
+                memcpy(target + i * sizeof value, &value, sizeof value);                                               \
+            }                                                                                                          \
+        }                                                                                                              \
+    }
+
 #define LOOPS(ATTRIBUTES, P)                                                                                           \
     PEAK(ATTRIBUTES, P##_peak_16, int16_t, INT16_MAX)                                                                  \
     PEAK(ATTRIBUTES, P##_peak_32, int32_t, INT32_MAX)                                                                  \
     ROUND(ATTRIBUTES, P##_round_int8, to_int8)                                                                         \
     ROUND(ATTRIBUTES, P##_round_e4m3, to_e4m3)                                                                         \
     NVFP4(ATTRIBUTES, P##_nvfp4)                                                                                       \
-    static const struct loops P = {{P##_peak_16, P##_peak_32}, {P##_round_int8, P##_round_e4m3}, P##_nvfp4};
+    DEQUANTIZE(ATTRIBUTES, P##_from_unsigned, uint8_t, code)                                                           \
+    DEQUANTIZE(ATTRIBUTES, P##_from_signed, int8_t, code)                                                              \
+    DEQUANTIZE(ATTRIBUTES, P##_from_floats, float, code)                                                               \
+    DEQUANTIZE(ATTRIBUTES, P##_from_indices, uint8_t, levels[code])                                                    \
+    static const struct loops P = {{P##_peak_16, P##_peak_32}, {P##_round_int8, P##_round_e4m3}, P##_nvfp4,            \
+                                   {P##_from_unsigned, P##_from_signed, P##_from_floats, P##_from_indices}};
 
 #define ANY_PROCESSOR
 LOOPS(ANY_PROCESSOR, portable)
@@ -194,10 +216,7 @@ void wc_nvfp4(const struct wc_path *path, const char *source, enum wc_format for
     }
 }
 
-void wc_dequantize(const uint8_t *codes, const uint32_t *groups, size_t count, const float *zeros, const float *scales,
-                   char *target) {
-    for (size_t i = 0; i < count; i++) {
-        float value = (codes[i] - zeros[groups[i]]) * scales[groups[i]];
-        memcpy(target + i * sizeof value, &value, sizeof value);
-    }
+void wc_dequantize(const struct wc_path *path, enum wc_codes kind, const char *codes, const struct wc_run *runs,
+                   size_t count, const float *levels, const float *zeros, const float *scales, char *target) {
+    loops_for(path)->dequantize[kind](codes, runs, count, levels, zeros, scales, target);
 }

@@ -15,9 +15,17 @@ void wc_peaks(const struct wc_path *path, const char *source, enum wc_format for
 void wc_quantize(const struct wc_path *path, const char *source, enum wc_format format, size_t count, size_t group,
                  const char *scales, char *target, int fp8);
 
-/* Stores (code - zero) * scale, with the zero and the scale of each code's own group. `target` may be unaligned. */
-void wc_dequantize(const uint8_t *codes, const uint32_t *groups, size_t count, const float *zeros, const float *scales,
-                   char *target);
+enum wc_codes { WC_UNSIGNED, WC_SIGNED, WC_FLOATS, WC_INDICES, WC_KINDS_OF_CODES };
+
+/* Neighbouring columns of one group. They start where the run before them ends. */
+struct wc_run {
+    uint32_t end, group;
+};
+
+/* Stores (level - zero) * scale for `count` runs, with the zero and the scale of each run's group. A code is its own
+ * level, or an index into 256 `levels`. `target` may be unaligned. */
+void wc_dequantize(const struct wc_path *path, enum wc_codes kind, const char *codes, const struct wc_run *runs,
+                   size_t count, const float *levels, const float *zeros, const float *scales, char *target);
 
 /* Rounds a multiple of 16 values to NVFP4, and stores either their codes in pairs or each group's e4m3 scale. */
 void wc_nvfp4(const struct wc_path *path, const char *source, enum wc_format format, size_t count, float global_scale,

@@ -91,8 +91,22 @@ def test_every_path_gives_the_same_groups(path, dtype):
 def test_every_path_takes_each_columns_own_zero_and_scale(path):
     codes, target = np.array([[0, 255, 7], [3, 4, 5]], np.uint8), np.empty((2, 3), F32)
     zeros, scales = np.array([[8, 1], [0, 2]], F32), np.array([[0.5, 2], [-1, 3]], F32)
-    kernels.dequantize(codes, np.array([1, 0, 1]), zeros, scales, target, path)
+    kernels.dequantize(codes, None, np.array([1, 0, 1]), zeros, scales, target, path)
     assert target.tolist() == [[-2, 123.5, 12], [3, -4, 9]]
+
+
+@pytest.mark.parametrize("path", kernels.PATHS)
+@pytest.mark.parametrize(
+    ("dtype", "levels"), [("u1", None), ("i1", None), ("f4", None), ("u1", np.arange(-8, 8, dtype=F32))]
+)
+def test_every_path_dequantises_every_kind_of_code(path, dtype, levels):
+    random, groups = np.random.default_rng(0), np.arange(5, 105) // 37
+    codes = random.integers(-128, 128, (4, 100)).astype(dtype)
+    zeros, scales = random.standard_normal((2, 4, 3), F32)
+    target = np.empty((4, 100), F32)
+    kernels.dequantize(codes, levels, groups, zeros, scales, target, path)
+    values = codes if levels is None else levels[codes.clip(max=15)]
+    np.testing.assert_array_equal(target, (values - zeros[:, groups]) * scales[:, groups])
 
 
 def test_int4_pairs_rows_with_the_even_one_in_the_low_nibble():
