@@ -16,6 +16,7 @@ from .parts.experts import Router
 from .parts.latent_attention import LatentAttention
 from .parts.layer import Layer, Sublayer
 from .parts.layer_inputs import LayerInputGate
+from .parts.ngrams import NgramEmbedding
 from .parts.norm import Norm
 from .parts.tensor_spec import Shape, TensorSpec, layer_prefix
 from .parts.wiring import Wiring
@@ -71,7 +72,8 @@ class Config(Part):
         inputs = self.embedding.layer_inputs
         if any(not inputs or gate.width != inputs.width for gate in self.find_all(LayerInputGate)):
             yield "a layer takes in a per-layer embedding that the model does not have"
-        if any(sublayer.streams != self.head.streams for sublayer in self.find_all(Sublayer)):
+        sublayers = (each for each in self.find_all(Sublayer) if not each.op.READS_ALL_STREAMS)
+        if any(sublayer.streams != self.head.streams for sublayer in sublayers):
             yield "its sublayers and its lm_head differ in their residual streams"
         if any(router.table_rows not in (None, self.vocab_size) for router in self.find_all(Router)):
             yield "a table of experts does not have a row for each token"
@@ -110,7 +112,10 @@ class Config(Part):
 
     def in_effect(self) -> Config:
         """One spelling for each meaning, so that two configs can be compared."""
-        return self.map_attention(lambda attention: attention.in_effect(self.context))
+        config = self.map_attention(lambda attention: attention.in_effect(self.context))
+        if config.find(NgramEmbedding):
+            return config.map(NgramEmbedding, lambda ngrams: replace(ngrams, shards=1))
+        return config
 
     def tensors(self) -> Iterator[TensorSpec]:
         """Every tensor of such a model, in the order of the forward pass."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..canonical.config import Config
@@ -34,16 +34,20 @@ from .rules import (
 from .rules.rope_scaling import SHARE
 
 
+@dataclass(frozen=True)
 class Mixers:
+    attention: tuple[str, ...] = (FULL,)
+    """The words of `layer_types` for a layer with attention. The first is the one written."""
+
     def read(self, fields: Fields, draft: Draft) -> None:
         is_linear, layers = all_but_every(4, "full_attention_interval"), draft["layers"]
-        types = layer_types(fields, layers, LINEAR, FULL) or [
+        types = layer_types(fields, layers, LINEAR, *self.attention) or [
             LINEAR if is_linear(fields, i) else FULL for i in range(layers)
         ]
         draft["mixer"] = lambda layer: DeltaNet if types[layer] == LINEAR else Attention
 
     def write(self, config: Config) -> Mapping[str, Any]:
-        return {"layer_types": [LINEAR if layer.find(DeltaNet) else FULL for layer in config.layers]}
+        return {"layer_types": [LINEAR if layer.find(DeltaNet) else self.attention[0] for layer in config.layers]}
 
 
 DELTA_NET: tuple[Rule, ...] = (
@@ -53,15 +57,18 @@ DELTA_NET: tuple[Rule, ...] = (
     Key("linear_value_head_dim", "delta.value_dim"),
     Key("linear_conv_kernel_dim", "delta.conv_width"),
 )
-RULES: tuple[Rule, ...] = (
+LAYERS: tuple[Rule, ...] = (
     *llama.SIZES,
     *llama.HEADS,
     llama.RMS_NORM,
     Activation("hidden_act", SILU),  # It is that of the convolution too.
     Rotary(partial=True, harmless=("mrope_section", "mrope_interleaved")),  # Text has one position on all three axes.
     *llama.ATTENTION_BIAS,
-    Mixers(),
     OnlyWith(DeltaNet, DELTA_NET),
+)
+RULES: tuple[Rule, ...] = (
+    *LAYERS,
+    Mixers(),
     # transformers ignores these two, and other engines do not.
     Requires("attn_output_gate", True),
     Requires("output_gate_type", "swish", also=["silu"]),

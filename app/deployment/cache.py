@@ -11,9 +11,11 @@ from ...canonical.parts.attention import Attention
 from ...canonical.parts.base import Op
 from ...canonical.parts.compressed_attention import CompressedAttention
 from ...canonical.parts.delta_net import DeltaNet
+from ...canonical.parts.indexers import PooledIndexer
 from ...canonical.parts.latent_attention import LatentAttention
 from ...canonical.parts.layer import Layer
 from ...canonical.parts.mamba2 import Mamba2
+from ...canonical.parts.ngrams import NgramEmbedding
 from ...canonical.parts.short_conv import ShortConv
 from ...common.arithmetic import ceil_div
 from ...common.errors import UnsupportedError
@@ -55,9 +57,7 @@ def layer_caches(model: Model, tp: int, windows: Sequence[int]) -> list[LayerCac
 
 def _of_layer(layer: Layer, hidden_size: int, tp: int) -> LayerCache:
     caches = [_of_op(op, hidden_size, tp) for op in layer.ops if op.MIXES_TOKENS]
-    if len(caches) > 1:
-        raise UnsupportedError("weightcast cannot count the cache of a layer that mixes tokens twice.")
-    return caches[0] if caches else LayerCache()
+    return LayerCache(sum(each.per_token for each in caches), fixed=sum(each.fixed for each in caches))
 
 
 def _of_op(op: Op, hidden_size: int, tp: int) -> LayerCache:
@@ -75,10 +75,14 @@ def _of_op(op: Op, hidden_size: int, tp: int) -> LayerCache:
             return LayerCache(per_token, fixed=op.window * op.head_dim * _CACHE_BYTES)
         case Mamba2() | DeltaNet() | ShortConv():
             return LayerCache(fixed=ceil_div(op.state_values(hidden_size), tp) * _STATE_BYTES)
+        case NgramEmbedding():
+            return LayerCache(fixed=op.state_values(hidden_size) * _STATE_BYTES)
     raise UnsupportedError(f"weightcast cannot count the cache of {type(op).__name__} layers.")
 
 
 def _indexer_key(op: Attention | LatentAttention | CompressedAttention) -> int:
+    if isinstance(op.indexer, PooledIndexer):
+        return ceil_div(op.indexer.head_dim, op.indexer.block)
     return op.indexer.head_dim if op.indexer else 0
 
 

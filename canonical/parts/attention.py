@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from .base import Feature, Op, not_positive
-from .indexers import BlockIndexer
+from .indexers import BlockIndexer, PooledIndexer
 from .norm import Norm
 from .positions import Alibi, QueryTemperature
 from .rope import Rope
@@ -55,7 +55,7 @@ class Attention(Op):
     """Multiplies v."""
     head_gate: bool = False
     """Whether sigmoid(head_gate(x)), one number for each head, multiplies its result."""
-    indexer: BlockIndexer | None = None
+    indexer: BlockIndexer | PooledIndexer | None = None
     """With it, a query sees only the blocks of keys that it picks."""
     qk_norm_after_rope: bool = False
 

@@ -121,6 +121,8 @@ class Op(Part):
     """What the names of its tensors start with, after the layer's number."""
     MIXES_TOKENS: ClassVar[bool]
     """Whether it looks at earlier tokens, as attention does, or at one token alone, as an MLP does."""
+    READS_ALL_STREAMS: ClassVar[bool] = False
+    """Whether, in a model with several residual streams, it takes them end to end and gives something for each."""
 
     @property
     def takes_input_norm(self) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 from .base import Feature, Op, not_positive
 from .norm import Norm
@@ -33,11 +34,16 @@ class DeltaNet(Op):
     """How many tokens the causal convolution sees."""
     norm: Norm
     """On each head alone, with one gain for all."""
+    gate: Literal["silu", "sigmoid"] = "silu"
+    """What takes the place of silu in the last line."""
 
     NAME = "delta"
     GROUP = "delta"
     MIXES_TOKENS = True
-    FEATURES = (Feature("delta-net", "Gated DeltaNet layers"),)
+    FEATURES = (
+        Feature("delta-net", "Gated DeltaNet layers"),
+        Feature("delta-sigmoid-gate", "a sigmoid gate on DeltaNet's output", "gate", "sigmoid"),
+    )
 
     @property
     def key_width(self) -> int:

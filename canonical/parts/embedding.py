@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from .base import Feature, Part, not_positive
 from .layer_inputs import LayerInputs
 from .norm import Norm
-from .streams import Streams
+from .streams import GatedStreams, Streams
 from .tensor_spec import Shape, TensorSpec, tensor
 
 
@@ -61,7 +61,7 @@ class LmHead(Part):
     bias: bool = False
     soft_cap: float | None = None
     scale: float = 1.0
-    streams: Streams | None = None
+    streams: Streams | GatedStreams | None = None
     """Those of the layers. They are merged before the final norm."""
 
     GROUP = "head"

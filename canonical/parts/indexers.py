@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
-from .base import Part, not_positive
+from .base import Feature, Part, not_positive
 from .norm import Norm, layer_norm
 from .tensor_spec import RotaryRows, TensorSpec, tensor
 
@@ -74,3 +74,36 @@ class BlockIndexer(Part):
         yield from not_positive(indexer_head_size=self.head_dim, block_size=self.block, picked_blocks=self.picks)
         if not 0 <= self.local_blocks <= self.picks:
             yield f"{self.local_blocks} of the {self.picks} picked blocks are local"
+
+
+@dataclass(frozen=True)
+class PooledIndexer(Part):
+    """Qwen 4's indexer, which picks whole blocks of keys. A block's score is the sum over heads of relu(q . k).
+
+    k is the mean of the block's keys, with the rope of its first token. A query always sees its unfinished block.
+    """
+
+    heads: int
+    head_dim: int
+    block: int
+    """How many tokens a block has."""
+    budget: int
+    """How many tokens of finished blocks each query sees."""
+    norm: Norm
+    """On each query and on k, before rope."""
+
+    GROUP = "pooled_indexer"
+    FEATURES = (Feature("pooled-indexer", "an indexer that scores the mean of each block of keys"),)
+
+    def tensors(self, name: str, hidden_size: int, kv_heads: int, rope_dims: int) -> Iterator[TensorSpec]:
+        rotary = RotaryRows(self.head_dim, rope_dims)
+        for part, heads in {"q": self.heads, "k": 1}.items():
+            yield tensor(f"{name}.{part}", "weight", (heads * self.head_dim, hidden_size), "steering", rotary=rotary)
+            yield from self.norm.tensors(f"{name}.{part}_norm", self.head_dim, rotary=rotary)
+
+    def faults(self) -> Iterator[str]:
+        yield from not_positive(
+            indexer_head_count=self.heads, indexer_head_size=self.head_dim, block_size=self.block, budget=self.budget
+        )
+        if self.budget % self.block:
+            yield f"a budget of {self.budget} keys is not whole blocks of {self.block}"

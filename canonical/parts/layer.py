@@ -11,7 +11,7 @@ from .base import Feature, Op, Part, not_positive
 from .experts import Experts
 from .mlp import Mlp
 from .norm import Norm
-from .streams import Streams
+from .streams import GatedStreams, Streams
 from .tensor_spec import TensorSpec, tensor
 
 
@@ -24,7 +24,7 @@ class Sublayer(Part):
     after: Norm | None = None
     on_sum: Norm | None = None
     scale: float = 1.0
-    streams: Streams | None = None
+    streams: Streams | GatedStreams | None = None
     """With them, the op reads a mix of several residual streams, and its result joins each."""
 
     NEEDS_FEATURE = False

@@ -23,11 +23,18 @@ Role = Literal[
     "attention_output",
     "mlp",
     "linear",  # any other linear layer
-    "steering",  # a linear layer that steers sparse attention, which consumers take only in floats
-    "choices",  # a table of experts' numbers, held as floats
+    "steering",  # a linear layer that steers sparse attention or streams, which consumers take only in floats
+    "mixing",  # a linear layer between residual streams, which only llama.cpp takes quantised
+    "choices",  # whole numbers that pick experts or rows, held as floats
     "other",  # no linear layer: a convolution, or a recurrence's parameters
 ]
 _LINEAR_ROLES = frozenset({"query", "key", "value", "attention_output", "mlp", "linear"})
+DIGITS = 8
+"""A number of 64 bits is held as a row of its bytes, the lowest first, which any float holds exactly."""
+
+
+def from_digits(digits: Array) -> Array:
+    return np.ascontiguousarray(digits, np.uint8).view("<i8").ravel()
 
 
 class RotaryRows(NamedTuple):
@@ -63,7 +70,7 @@ class TensorSpec(NamedTuple):
     role: Role
     expert: int | None = None
     heads: int = 0
-    """How many attention heads share out its rows."""
+    """How many attention heads share out its rows, or how many shards of a table."""
     rotary: RotaryRows | None = None
     keeps_precision: bool = False
     """Whether rounding it to 16 bits does harm, so that a cast leaves it alone where the target allows."""

@@ -11,7 +11,7 @@ from typing import Literal, get_args
 from .base import Op, Part
 from .layer import Layer, Sublayer
 from .norm import Norm
-from .streams import Streams
+from .streams import GatedStreams, Streams
 
 Placement = Literal["pre", "post", "parallel", "parallel-own-norms", "none"]
 
@@ -35,7 +35,7 @@ class Wiring(Part):
     """Multiplies what joins the residual."""
     layer_gain: bool = False
     """Whether one learned number multiplies the layer's output."""
-    streams: Streams | None = None
+    streams: Streams | GatedStreams | None = None
 
     GROUP = "wiring"
 
@@ -51,7 +51,7 @@ class Wiring(Part):
             after=self.norm if self.output_norms else None,
             on_sum=self.norm if self.placement == "post" else None,
             scale=self.scale,
-            streams=self.streams,
+            streams=None if op.READS_ALL_STREAMS else self.streams,
         )
 
     @classmethod
@@ -60,6 +60,6 @@ class Wiring(Part):
         first = layer.sublayers[0]
         norm = first.before or first.on_sum or first.after or Norm()
         output_norms = first.after is not None
-        rest = (output_norms, first.scale, layer.gain, first.streams)
+        rest = (output_norms, first.scale, layer.gain, layer.sublayers[-1].streams)
         candidates = (cls(norm, placement, *rest) for placement in get_args(Placement))
         return next((wiring for wiring in candidates if wiring.layer(*layer.ops) == layer), None)

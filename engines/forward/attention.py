@@ -7,10 +7,11 @@ import math
 import numpy as np
 
 from ...canonical.parts.attention import Attention
+from ...canonical.parts.indexers import BlockIndexer, PooledIndexer
 from ...tensors.arrays import beside, join, namespace, repeat, zeros
 from ...tensors.dtypes import F32, Array
 from .functions import rotate, sigmoid, soft_cap, softmax
-from .indexers import Sight, sight_of_blocks
+from .indexers import Sight, sight_of_blocks, sight_of_pools
 from .state import State
 from .weights import Weights
 
@@ -56,8 +57,10 @@ def run_attention(attention: Attention, name: str, x: Array, weights: Weights, s
 
     sinks = weights.whole(f"{name}.sinks.weight") if attention.sinks else None
     sees = None
-    if attention.indexer and attention.rope:
+    if isinstance(attention.indexer, BlockIndexer) and attention.rope:
         sees = sight_of_blocks(attention.indexer, attention.rope, f"{name}.indexer", x, weights, state)
+    if isinstance(attention.indexer, PooledIndexer) and attention.rope:
+        sees = sight_of_pools(attention.indexer, attention.rope, f"{name}.indexer", x, weights, state)
     result = attend(attention, queries, keys, values, state.positions, sinks, sees)
     if attention.head_gate:
         result *= repeat(sigmoid(weights.linear(f"{name}.head_gate", x)), attention.value_head_dim, axis=1)

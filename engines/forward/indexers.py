@@ -1,4 +1,4 @@
-"""The arithmetic of `Indexer` and `BlockIndexer`: which keys each query sees. Picks are numpy's on any device."""
+"""The arithmetic of the indexers: which keys each query sees. Picks are numpy's on any device."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ...canonical.parts.indexers import BlockIndexer, Indexer
+from ...canonical.parts.indexers import BlockIndexer, Indexer, PooledIndexer
 from ...canonical.parts.rope import Rope
 from ...tensors.arrays import to_numpy
 from ...tensors.dtypes import Array
@@ -71,6 +71,29 @@ def sight_of_blocks(indexer: BlockIndexer, rope: Rope, name: str, x: Array, weig
         is_local = (distance >= 0) & (distance < indexer.local_blocks)
         by_block = np.where(is_local, np.inf, np.maximum.reduceat(scores, starts, axis=-1))
         return _marked(_best(by_block, indexer.picks), len(blocks))[:, None, :, block_of_key]
+
+    return sees
+
+
+def sight_of_pools(indexer: PooledIndexer, rope: Rope, name: str, x: Array, weights: Weights, state: State) -> Sight:
+    def turned(part: str, heads: Array, positions: Array) -> Array:
+        return rotate(weights.norm(f"{name}.{part}_norm", indexer.norm, heads), rope, positions, state.length)
+
+    queries = weights.linear(f"{name}.q", x).reshape(len(x), indexer.heads, -1)
+    keys = state.cached(f"{name}.keys", weights.linear(f"{name}.k", x))
+    pools, block_of_key = len(keys) // indexer.block, np.arange(len(keys)) // indexer.block
+    if not pools:
+        return lambda rows: np.ones(len(keys), bool)
+    pooled = keys[: pools * indexer.block].reshape(pools, 1, indexer.block, -1).mean(axis=2)
+    pooled = turned("k", pooled, state.positions[:: indexer.block][:pools])[:, 0]
+    queries = turned("q", queries, state.positions[-len(x) :])
+    finished = (np.arange(len(keys) - len(x), len(keys))[:, None] + 1) // indexer.block
+
+    def sees(rows: slice) -> Array:
+        scores = to_numpy((queries[rows] @ pooled.T).clip(min=0).sum(axis=1))
+        picks = _best(np.where(np.arange(pools) < finished[rows], scores, -np.inf), indexer.budget // indexer.block)
+        seen: Array = _marked(picks, pools + 1)[:, block_of_key] | (block_of_key >= finished[rows])
+        return seen
 
     return sees
 

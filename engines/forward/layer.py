@@ -15,6 +15,7 @@ from ...canonical.parts.layer import Layer
 from ...canonical.parts.layer_inputs import LayerInputGate
 from ...canonical.parts.mamba2 import Mamba2
 from ...canonical.parts.mlp import Mlp
+from ...canonical.parts.ngrams import NgramEmbedding
 from ...canonical.parts.short_conv import ShortConv
 from ...tensors.dtypes import Array
 from .attention import run_attention
@@ -26,6 +27,7 @@ from .latent_attention import run_latent_attention
 from .layer_inputs import run_layer_input_gate
 from .mamba2 import run_mamba2
 from .mlp import run_mlp
+from .ngrams import run_ngram_embedding
 from .state import State
 from .streams import around_op
 from .weights import Weights
@@ -39,6 +41,7 @@ ARITHMETIC: dict[type[Op], Callable[[Any, str, Array, Weights, State], Array]] =
     LayerInputGate: run_layer_input_gate,
     Mamba2: run_mamba2,
     Mlp: run_mlp,
+    NgramEmbedding: run_ngram_embedding,
     ShortConv: run_short_conv,
 }
 

@@ -15,7 +15,7 @@ _ARRAYS = 6
 def widest(config: Config) -> int:
     """The longest side of a layer's matrices. A table of experts has a row for each token, but is only looked up."""
     in_layers = (spec for layer, specs in config.tensor_groups if layer is not None for spec in specs)
-    return max(max(spec.shape) for spec in in_layers if spec.role != "choices")
+    return max(max(spec.shape) for spec in in_layers if spec.role not in ("choices", "embedding"))
 
 
 def activations(config: Config) -> int:

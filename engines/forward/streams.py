@@ -1,18 +1,27 @@
-"""The arithmetic of `Streams`. A token's streams lie end to end, as [tokens, count * hidden_size]."""
+"""The arithmetic of hyper-connections. A token's streams lie end to end, as [tokens, count * hidden_size]."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
 from ...canonical.parts.norm import Norm
-from ...canonical.parts.streams import Streams
+from ...canonical.parts.streams import GatedStreams, Streams
 from ...tensors.dtypes import Array
-from .functions import sigmoid, softmax
+from .functions import sigmoid, silu, softmax
 from .weights import Weights
 
+Merge = Callable[[Array], Array]
+"""From an op's result to the new streams."""
 
-def around_op(streams: Streams, name: str, x: Array, weights: Weights) -> tuple[Array, Callable[[Array], Array]]:
-    """What an op reads, and the function from its result to the new streams."""
+
+def around_op(streams: Streams | GatedStreams, name: str, x: Array, weights: Weights) -> tuple[Array, Merge]:
+    """What an op reads, and how its result joins the streams."""
+    if isinstance(streams, GatedStreams):
+        normed = weights.norm(f"{name}.norm", streams.norm, x, groups=streams.count)
+        shares = 2 * sigmoid(weights.linear(f"{name}.inject", normed) / streams.count)[:, :, None]
+        return _gated_mean(
+            streams, name, normed, weights
+        ), lambda result: x + (shares * result[:, None]).reshape(x.shape)
     reading, writing, mixing = _logits(streams, name, x, weights)
     mix = _doubly_stochastic(streams, mixing.reshape(len(x), streams.count, streams.count))
 
@@ -24,9 +33,18 @@ def around_op(streams: Streams, name: str, x: Array, weights: Weights) -> tuple[
     return _weighted_sum(streams, reading, x), merge
 
 
-def merge_streams(streams: Streams, name: str, x: Array, weights: Weights) -> Array:
+def merge_streams(streams: Streams | GatedStreams, name: str, x: Array, weights: Weights) -> Array:
     """What the lm_head reads."""
+    if isinstance(streams, GatedStreams):
+        return _gated_mean(streams, name, weights.norm(f"{name}.norm", streams.norm, x, groups=streams.count), weights)
     return _weighted_sum(streams, _logits(streams, name, x, weights)[0], x)
+
+
+def _gated_mean(streams: GatedStreams, name: str, normed: Array, weights: Weights) -> Array:
+    latent = silu(weights.linear(f"{name}.down", normed) / streams.count)
+    gated = normed * sigmoid(weights.linear(f"{name}.up", latent))
+    result: Array = gated.reshape(len(normed), streams.count, -1).mean(axis=1)
+    return result
 
 
 def _logits(streams: Streams, name: str, x: Array, weights: Weights) -> list[Array]:

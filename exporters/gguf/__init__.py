@@ -26,6 +26,7 @@ from .mixes import MIXES, OTHER_NAMES, file_type
 from .ollama import fit_for_ollama, tokenizer_for_ollama, with_modelfile
 from .pooling import POOLING_TYPES, refuse_unscored, with_asked_pooling
 from .projector import tower_of
+from .qwen4 import take_hash
 from .tensors import named_tensors
 from .text import SAMPLING, text_statement
 from .whole import other_parts
@@ -89,6 +90,7 @@ def _plan(model: DecoderModel, options: GgufOptions, name: str) -> Plan:
     stem = stem_of(name)
     tensors, matrices = named_tensors(model, architecture.names)
     xielu_keys, in_keys = take_xielu(tensors)
+    hash_keys, of_the_hash = take_hash(tensors)
     stored = stored_matrices(matrices, found, options)
     keys: dict[str, Value] = {
         "general.architecture": architecture.name,
@@ -97,6 +99,7 @@ def _plan(model: DecoderModel, options: GgufOptions, name: str) -> Plan:
         "general.quantization_version": 2,
         **{f"{architecture.name}.{key}": value for key, value in statement.keys.items()},
         **xielu_keys,
+        **hash_keys,
         **text.keys,
         **about_keys(card_of(model, text.caveats), stem, text.keys.get("general.name")),
     }
@@ -112,7 +115,7 @@ def _plan(model: DecoderModel, options: GgufOptions, name: str) -> Plan:
             name, keys | others.keys, tables | tensors | stored.tensors | others.tensors, options.max_shard_size
         ),
         others.usage,
-        read_early=in_keys,
+        read_early=[*in_keys, *of_the_hash],
         warnings=[*text.caveats, *stored.warnings],
         notes=[*notes, *stored.notes],
         chosen=chosen,

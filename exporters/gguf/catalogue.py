@@ -8,7 +8,7 @@ from ...canonical.parts.attention import Attention
 from ...canonical.parts.experts import Experts
 from ...canonical.parts.mlp import Mlp
 from ...families.naming.steps import InterleaveRope, RowForEachHead
-from . import gemma4, listed_layers, rules, sparse, xielu
+from . import gemma4, listed_layers, qwen4, rules, sparse, xielu
 from .architecture import Architecture
 from .names import (
     DEEPSEEK4,
@@ -20,6 +20,7 @@ from .names import (
     MLP_NORM_AS_POST_ATTENTION,
     NEIGHBOURS,
     QWEN3_NEXT,
+    QWEN4,
     QWEN35,
     WHOLE_EXPANSION,
 )
@@ -111,6 +112,19 @@ QWENS = (
     replace(_QWEN35_MOE, name="qwen3next", names=QWEN3_NEXT, rules=(), families=()),
     _QWEN35,
     _QWEN35_MOE,
+    replace(
+        _QWEN35_MOE,
+        name="qwen4exp",
+        names=QWEN4,
+        needs=_QWEN35_MOE.needs
+        | {"hyper-connections", "merged-streams", "gated-streams", "no-input-norm", "no-final-norm"}
+        | {"block-sparse-attention", "pooled-indexer", "delta-sigmoid-gate"},
+        takes=_QWEN35.takes | {"ngram-embedding", "other-sublayers"},
+        rules=[rules.rope_sections, qwen4.streams_and_indexer, qwen4.ngram_embedding],
+        common=qwen4.without_ngrams,
+        projector_keys=qwen4.image_token,
+        families=["qwen4_exp_text", "qwen4_moe_text", "qwen4_text"],
+    ),
 )
 
 _GEMMA4 = Architecture(

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from ...families.naming import QKV, Naming
 from ...families.naming.recurrent import NegativeExponential, with_tiled_value_heads
-from ...families.naming.steps import InterleaveHeads, InterleaveRope, WholeNumbers
+from ...families.naming.steps import Digits, InterleaveHeads, InterleaveRope, WholeNumbers
 from ...tensors.dtypes import I32
+from .qwen4 import HASH
 
 _MATRICES = ("gate", "up", "down")
 
@@ -31,6 +32,7 @@ HALVES = Naming(
         "attn.head_gate": "attn_gate",
         "attn.indexer.q": "indexer.attn_q_b",
         "attn.indexer.k": "indexer.attn_k",
+        "attn.indexer.q_norm": "indexer.q_norm",
         "attn.indexer.k_norm": "indexer.k_norm",
         "attn.indexer.head_weights": "indexer.proj",
         "mlp_norm": "ffn_norm",
@@ -67,6 +69,7 @@ WHOLE_EXPANSION = "attn.kv_up.weight"
 FUSED_QKV = dict.fromkeys(QKV, "attn_qkv")
 FUSED_GATE = {"mlp.gate": "ffn_up"}
 MLP_NORM_AS_POST_ATTENTION = {"mlp_norm": "post_attention_norm"}
+_BLOCK_INDEXER = {f"attn.indexer.{name}": f"indexer.{name}_proj" for name in "qk"}
 
 _DELTA_NET = HALVES.having(
     {
@@ -84,6 +87,21 @@ _DELTA_NET = HALVES.having(
 )
 QWEN3_NEXT = _DELTA_NET.having({"delta.beta": "ssm_ba", "delta.step": "ssm_ba"}, InterleaveHeads("delta.beta"))
 QWEN35 = replace(_DELTA_NET.having({"delta.beta": "ssm_beta", "delta.step": "ssm_alpha"}), adapt=with_tiled_value_heads)
+
+_GATED_STREAMS = {"attn": "hc_attn", "delta": "hc_attn", "mlp": "hc_ffn", "final": "output_hc"}
+_OF_GATED_STREAMS = ("norm", "down", "up", "inject")
+QWEN4 = QWEN35.having(
+    {
+        **{f"{op}_streams.{end}": f"{stem}_{end}" for op, stem in _GATED_STREAMS.items() for end in _OF_GATED_STREAMS},
+        **_BLOCK_INDEXER,
+        **HASH,
+        "ngrams.table": "per_layer_token_embd",
+        **{f"ngrams.{name}": f"ple_{name}" for name in ("key", "value")},
+        **{f"ngrams.{name}_norm": f"ple_norm_{name}" for name in ("key", "query", "conv")},
+        "ngrams.conv": "ple_conv1d",
+    },
+    Digits(),
+)
 
 GEMMA4 = HALVES.having(
     {
@@ -104,9 +122,7 @@ GEMMA4 = HALVES.having(
     }
 )
 
-MINIMAX_M3 = HALVES.having(
-    {"attn.indexer.q": "indexer.q_proj", "attn.indexer.k": "indexer.k_proj", "attn.indexer.q_norm": "indexer.q_norm"}
-)
+MINIMAX_M3 = HALVES.having(_BLOCK_INDEXER)
 
 _STREAMS = {"attn_streams": "hc_attn", "mlp_streams": "hc_ffn", "final_streams": "output_hc"}
 _OF_STREAMS = {"weight": "fn", "bias": "base", "scales.weight": "scale"}

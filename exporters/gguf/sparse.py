@@ -21,7 +21,7 @@ from ...common.coded import Coded
 from .rope import MAGNITUDE, Scalings, state_rope
 from .statement import Statement, only, require
 
-_NEEDS_RECENT_BUILD = Coded(
+NEEDS_RECENT_BUILD = Coded(
     "sparse-needs-recent-build",
     "llama.cpp up to at least build 9222 has no sparse attention: it refuses this file, or attends to all keys.",
 )
@@ -47,7 +47,7 @@ def indexer(config: Config, statement: Statement) -> None:
         "attention.indexer.key_length": found.head_dim,
         "attention.indexer.top_k": found.picks,
     }
-    statement.caveats.append(_NEEDS_RECENT_BUILD)
+    statement.caveats.append(NEEDS_RECENT_BUILD)
 
 
 def sparse_in_every_layer(config: Config, statement: Statement) -> None:
@@ -86,7 +86,7 @@ def block_indexer(config: Config, statement: Statement) -> None:
         "llama.cpp picks blocks of keys only with flash attention, and with a cache for each sequence: start it with "
         f"--flash-attn on --no-kv-unified. Otherwise it is exact for {found.picks * found.block:,} tokens only.",
     )
-    statement.caveats += [_NEEDS_RECENT_BUILD, needs_flash]
+    statement.caveats += [NEEDS_RECENT_BUILD, needs_flash]
 
 
 def without_kinds_of_layer(config: Config) -> Config:

@@ -46,7 +46,7 @@ def named_tensors(model: DecoderModel, names: Naming) -> tuple[dict[str, Tensor]
 
 
 def _is_large(spec: TensorSpec) -> bool:
-    return spec.is_layer_matrix or (spec.kind == "weight" and spec.role in ("embedding", "lm_head", "linear"))
+    return spec.is_layer_matrix or (spec.kind == "weight" and spec.role in ("embedding", "lm_head", "linear", "mixing"))
 
 
 def _linear(name: str, weight: Tensor, slot: Slot, config: Config) -> Linear:
@@ -67,6 +67,8 @@ def _shaped(name: str, tensor: Tensor, spec: TensorSpec, config: Config, names: 
         heads = split(tensor, latent.heads)
         yield name.replace("kv_b", "k_b"), stack([head[: latent.plain_dim].T for head in heads])
         yield name.replace("kv_b", "v_b"), stack([head[latent.plain_dim :] for head in heads])
+    elif spec.module == "ngrams.table":  # A file has only one, outside the layers.
+        yield name.split(".", 2)[2], tensor
     elif spec.module in ("mamba.decay", "mamba.skip"):
         yield name, tensor.reshape(tensor.size, 1)
     elif spec.module == "mamba.gated_norm":

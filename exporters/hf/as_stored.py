@@ -11,13 +11,12 @@ from ...canonical.model import ByNameModel, Model
 from ...families.naming import Slots
 from ...tensors.dtypes import DType
 from ...tensors.tensor import Tensor
-from ..companions import token_ids
 from ..travel import has_other_tokenizer
 from .casting import dtypes_by_name
 from .contents import Contents
 from .other_parts import correct_draft_count
 from .repairs import repaired
-from .side_files import side_files
+from .side_files import side_files, token_ids_for_config
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _OF_THE_SOURCE = ("transformers_weights", "_name_or_path")
@@ -30,7 +29,8 @@ def as_stored(model: Model, checkpoint: Checkpoint, asked: DType | None) -> Cont
     if asked is not None or not model.folder:  # A module's config does not follow `module.to(dtype)`.
         config = _with_dtype(config, checkpoint.dtype if asked is None else asked)
     if has_other_tokenizer(model):
-        config |= {key: value for key, value in token_ids(model).items() if key in config and value is not None}
+        ids = token_ids_for_config(model)
+        config |= {key: value for key, value in ids.items() if key in config and value is not None}
     config = repaired(config, model, checkpoint)
     dtypes = dtypes_by_name(checkpoint, asked)
     notes = []

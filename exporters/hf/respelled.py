@@ -15,13 +15,12 @@ from ...families import Family, family_expressing, is_widely_served, portable_co
 from ...families.base.family import UNMODELLED
 from ...runtime_formats.text import json_bytes
 from ...tensors.dtypes import DType
-from ..companions import token_ids
 from ..travel import declares_quantization
 from .casting import dtype_of, dtype_of_slot
 from .contents import Contents
 from .other_parts import add_draft, add_pooling, correct_draft_count
 from .repairs import KINDS
-from .side_files import side_files
+from .side_files import side_files, token_ids_for_config
 
 _OF_THE_SOURCE = ("_name_or_path", "auto_map", "quantization_config", "compression_config", "transformers_weights")
 """Keys that describe the source's files, and would mislead about the export's."""
@@ -100,7 +99,7 @@ def _forms_with_more_biases(model: DecoderModel) -> Iterator[DecoderModel]:
 
 def _config(model: DecoderModel, keys: Mapping[str, Any], dtype: DType) -> dict[str, Any]:
     """A missing id is null, or transformers would take its class's default."""
-    ids = token_ids(model)
+    ids = token_ids_for_config(model)
     if (model.generation.pad_id or 0) >= model.config.vocab_size:
         ids["pad_token_id"] = None  # transformers cannot build an embedding that lacks its padding row.
     return {**keys, **ids, "torch_dtype": dtype.name, "dtype": dtype.name}

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from ...canonical.model import DecoderModel, Model
+from ...canonical.parts.ngrams import NgramEmbedding
 from ...tensors.tensor import Tensor
-from ..companions import companion_files
+from ..companions import companion_files, token_ids
 from ..travel import copies, has_other_tokenizer, model_files
 
 GENERATION = "generation_config.json"
@@ -30,3 +31,11 @@ def _has_other_generation(model: Model) -> bool:
         return True
     is_in_memory = not model.folder and bool(model.generation.stop_ids or model.generation.settings)
     return is_in_memory or any(key.endswith("_token_id") for key in model.origin.overrides)
+
+
+def token_ids_for_config(model: Model) -> dict[str, object]:
+    """An n-gram embedding computes with config.json's eos_token_id, so only generation_config.json gets the stops."""
+    ids = token_ids(model)
+    if isinstance(model, DecoderModel) and model.config.find(NgramEmbedding):
+        del ids["eos_token_id"]
+    return ids

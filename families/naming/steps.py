@@ -9,8 +9,10 @@ from typing import ClassVar
 import numpy as np
 
 from ...canonical.parts.tensor_spec import Shape, TensorSpec
+from ...common.arithmetic import ceil_div
+from ...quantization.packing.bit_fields import pack_fields, unpack_fields
 from ...tensors.compose import concat, stack, zeros
-from ...tensors.dtypes import F32, I64, Array, DType
+from ...tensors.dtypes import F32, I64, U8, Array, DType
 from ...tensors.tensor import Recoded, Tensor
 
 Specs = Sequence[TensorSpec]
@@ -158,6 +160,7 @@ class OneHead(Step):
     """Each head's share is a tensor of its own. A naming has this step for each name with a `{head}`.
 
     `read` gives only that share, so a reader joins those of all heads, in the order of the slots.
+    The shards of a table are cut likewise, with a shorter last one.
     """
 
     index: int
@@ -166,10 +169,11 @@ class OneHead(Step):
         return True
 
     def shape(self, shape: Shape, specs: Specs) -> Shape:
-        return (shape[0] // specs[0].heads, *shape[1:])
+        rows = ceil_div(shape[0], specs[0].heads)
+        return (min(rows, shape[0] - self.index * rows), *shape[1:])
 
     def write(self, tensor: Tensor, specs: Specs) -> Tensor:
-        rows = self.shape(tensor.shape, specs)[0]
+        rows = ceil_div(tensor.shape[0], specs[0].heads)
         return tensor[self.index * rows : (self.index + 1) * rows]
 
     def read(self, tensor: Tensor, specs: Specs) -> Tensor:
@@ -288,3 +292,21 @@ class WholeNumbers(Step):
 
     def read(self, tensor: Tensor, specs: Specs) -> Tensor:
         return Recoded(tensor, F32, np.asarray)
+
+
+@dataclass(frozen=True)
+class Digits(Step):
+    """The numbers of an n-gram hash are stored as integers of 64 bits. The canonical model has their `DIGITS`."""
+
+    def applies(self, specs: Specs) -> bool:
+        return specs[0].role == "choices"
+
+    def shape(self, shape: Shape, specs: Specs) -> Shape:
+        return shape[:1]
+
+    def write(self, tensor: Tensor, specs: Specs) -> Tensor:
+        return pack_fields(Recoded(tensor, U8, np.asarray), 8, I64).reshape(tensor.rows)
+
+    def read(self, tensor: Tensor, specs: Specs) -> Tensor:
+        numbers = Recoded(tensor.reshape(tensor.size, 1), I64, np.asarray)
+        return Recoded(unpack_fields(numbers, 8), F32, np.asarray)

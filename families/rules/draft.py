@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import types
 import typing
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -28,6 +29,7 @@ class Draft:
 
     A path is a part's `GROUP` and one of its fields, and may go on into a part that it holds: "experts.router.score".
     A held part starts from the values of its own group, so "attention.qk_norm": True is the model's usual norm.
+    Where a field may hold parts of several classes, a class in place of True chooses another than the first.
 
     "layers" is their count, and "ops" the classes of a layer's ops: by default attention, and then an MLP or experts.
     "mixer" is a class to take the place of that attention.
@@ -93,8 +95,10 @@ def _build(kind: type[PartT], values: Mapping[str, Any], own: Mapping[str, Any] 
         inner = _below(given, name)
         is_required = kind.__dataclass_fields__[name].default is dataclasses.MISSING
         stated = fields.pop(name, is_required or bool(inner))
-        if stated:
-            fields[name] = stated if isinstance(stated, Part) else _build(held, values, inner)
+        if isinstance(stated, Part):
+            fields[name] = stated
+        elif stated:
+            fields[name] = _build(stated if isinstance(stated, type) else held, values, inner)
     try:
         return kind(**fields)
     except TypeError as error:
@@ -107,12 +111,13 @@ def _below(values: Mapping[str, Any], stem: str | None) -> dict[str, Any]:
 
 
 def _find_held_parts(kind: type[Part]) -> dict[str, type[Part]]:
-    """The fields that hold a part of one class, or else None."""
+    """The fields that hold a part, or else None, with the first class that each may hold."""
     hints, held = typing.get_type_hints(kind), {}
     for field in dataclasses.fields(kind):
-        classes = set(typing.get_args(hints[field.name]) or [hints[field.name]]) - {type(None)}
-        if len(classes) == 1 and isinstance(only := classes.pop(), type) and issubclass(only, Part):
-            held[field.name] = only
+        hint = hints[field.name]
+        first = typing.get_args(hint)[0] if isinstance(hint, types.UnionType) else hint
+        if isinstance(first, type) and issubclass(first, Part):
+            held[field.name] = first
     return held
 
 

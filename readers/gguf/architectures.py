@@ -7,16 +7,18 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ...canonical.parts.attention import Attention
+from ...canonical.parts.indexers import PooledIndexer
 from ...canonical.parts.latent_attention import LatentAttention
 from ...canonical.parts.mamba2 import Mamba2
 from ...canonical.parts.mlp import XIELU
 from ...canonical.parts.short_conv import ShortConv
+from ...canonical.parts.streams import GatedStreams
 from ...families.naming import Naming
 from ...families.naming.recurrent import with_tiled_value_heads
-from ...families.naming.steps import InterleaveHeads, InterleaveRope
-from . import gemma4, listed_layers, mixers, positions, rules, sparse
+from ...families.naming.steps import Digits, InterleaveHeads, InterleaveRope
+from . import gemma4, listed_layers, mixers, positions, qwen4, rules, sparse
 from .file import Rule
-from .names import NAMES
+from .names import DECAYS, NAMES
 from .positions import LocalLayers, rope
 from .routing import (
     dense_layers_first,
@@ -46,6 +48,7 @@ class Architecture:
 
 ADJACENT = NAMES.having({}, InterleaveRope())
 GATE_IN_UP = {"mlp.gate": "ffn_up"}
+BLOCK_INDEXER = {"attn.indexer.q": "indexer.q_proj", "attn.indexer.k": "indexer.k_proj"}
 POST_ATTENTION = NAMES.having({"mlp_norm": "post_attention_norm"})
 
 OPTIONAL_BIASES = (present("attention.out_bias", "attn_output.bias"), present("mlp.bias", "ffn_up.bias"))
@@ -113,6 +116,13 @@ ARCHITECTURES = {
         _QWEN35_MOE,
         family="qwen3_next",
         names=_GATED_QUERIES.having({"delta.beta": "ssm_ba", "delta.step": "ssm_ba"}, InterleaveHeads("delta.beta")),
+    ),
+    "qwen4exp": Architecture(
+        "qwen4_exp_text",
+        (*_QWEN35_MOE.rules, qwen4.streams_and_indexer, qwen4.ngram_embedding),
+        {**_QWEN35_MOE.fixed, "delta.gate": "sigmoid", "attention.indexer": PooledIndexer, "final_norm": False}
+        | {"wiring.placement": "none", "wiring.streams": GatedStreams, "head.streams": GatedStreams},
+        replace(_QWEN35.names.having(BLOCK_INDEXER), steps=[DECAYS, InterleaveHeads("attn.q"), Digits()]),
     ),
     "gemma": Architecture("gemma", (rope, rules.gemma_scales()), GELU),
     "gemma2": Architecture(
@@ -199,7 +209,7 @@ ARCHITECTURES = {
         "minimax_m3_vl_text",
         (rope, narrow_experts, routing, dense_layers_first(Attention), sparse.block_indexer),
         QK_NORM | CLAMPED_GATE,
-        NAMES.having({"attn.indexer.q": "indexer.q_proj", "attn.indexer.k": "indexer.k_proj"}),
+        NAMES.having(BLOCK_INDEXER),
     ),
     "mimo2": Architecture(
         "mimo_v2_flash",

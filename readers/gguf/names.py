@@ -60,6 +60,20 @@ _BY_STORED_NAME = {
     "output_hc_fn": "final_streams",
     "output_hc_base.weight": "final_streams.bias",
     "output_hc_scale": "final_streams.scales",
+    **{
+        f"{stem}_{end}": " ".join(f"{op}_streams.{end}" for op in ops)
+        for stem, ops in {"hc_attn": ["attn", "delta"], "hc_ffn": ["mlp"], "output_hc": ["final"]}.items()
+        for end in ("norm", "down", "up", "inject")
+    },
+    "ple.layer_multipliers": "ngrams.multipliers.weight",
+    "ple.head_offsets": "ngrams.offsets.weight",
+    "ple.head_vocab_sizes": "ngrams.sizes.weight",
+    "ple_key": "ngrams.key",
+    "ple_value": "ngrams.value",
+    "ple_norm_key": "ngrams.key_norm",
+    "ple_norm_query": "ngrams.query_norm",
+    "ple_norm_conv": "ngrams.conv_norm",
+    "ple_conv1d": "ngrams.conv",
     "ffn_gate_tid2eid": "mlp.choices",
     "ffn_latent_down": "mlp.to_latent",
     "ffn_latent_up": "mlp.from_latent",
@@ -90,7 +104,7 @@ _BY_STORED_NAME = {
     "attn_gate": "delta.gate attn.head_gate",
     "ssm_beta": "delta.beta",
     "ssm_alpha": "delta.step",
-    "per_layer_token_embd": "layer_inputs.table",
+    "per_layer_token_embd": "layer_inputs.table ngrams.table",
     "per_layer_model_proj": "layer_inputs.projection",
     "per_layer_proj_norm": "layer_inputs.norm",
     "inp_gate": "input.gate",
@@ -123,6 +137,10 @@ _IF_PRESENT = {
     "attn_norm_2.weight": {"attn_norm": "attn_norm_2", "mlp_norm": "attn_norm"},
     "attn_qkv_gate.weight": {f"delta.{name}": "attn_qkv_gate" for name in ("q", "k", "v", "gate")},
     "ssm_beta_alpha.weight": {"delta.beta": "ssm_beta_alpha", "delta.step": "ssm_beta_alpha"},
+    "hc_attn_down_inject.weight": {
+        f"{op}_streams.{end}": "hc_attn_down_inject" for op in ("attn", "delta") for end in ("down", "inject")
+    },
+    "hc_ffn_down_inject.weight": {f"mlp_streams.{end}": "hc_ffn_down_inject" for end in ("down", "inject")},
 }
 """Other spellings, by a tensor that gives each away: fused matrices, early Mixtral's experts, Falcon 40B's norms."""
 

@@ -24,7 +24,8 @@ from .file import ModelFile
 
 _WINDOW = "attention.sliding_window"
 _YARN_TRUNCATE = "rope.scaling.yarn_truncate"
-_GAINS_LESS_ONE = ("gemma", "gemma2", "gemma3", "nemotron", "qwen3next", "qwen35", "qwen35moe", "minimax-m3", "step35")
+_GAINS_LESS_ONE = {"gemma", "gemma2", "gemma3", "nemotron", "minimax-m3", "step35"}
+_GAINS_LESS_ONE |= {"qwen3next", "qwen35", "qwen35moe", "qwen4exp"}
 _MAY_HAVE_LOST_A_WINDOW = ("llama", "starcoder2")
 
 

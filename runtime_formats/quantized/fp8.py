@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -19,6 +20,8 @@ from .declaration import MX_BLOCK, Declaration
 from .module import Module, Stored, input_scales, module_of, stacked
 
 _FP8 = frozenset({E4M3, E5M2})
+_SHARD = re.compile(r"\.shard_\d+\.weight$")
+"""The shards of Qwen 4's n-gram table share one scale."""
 
 
 def take_fp8(raw: Stored, run_time_scales: Mapping[str, Tensor], declared: Declaration) -> dict[str, Module]:
@@ -37,7 +40,7 @@ def take_fp8(raw: Stored, run_time_scales: Mapping[str, Tensor], declared: Decla
         weight = QuantizedTensor(grid, values, by_block, scheme=scheme, input_scales=inputs)
         return module_of(weight, _Packer(name, scale_name, scales.shape, stored_as == U8))
 
-    modules = {}
+    modules, scale_names = {}, set()
     for name in [name for name, tensor in raw.items() if tensor.dtype in _FP8 and len(tensor.shape) > 1]:
         scale_name = _scale_name(name, raw)
         if scale_name is None:
@@ -45,7 +48,10 @@ def take_fp8(raw: Stored, run_time_scales: Mapping[str, Tensor], declared: Decla
                 f"{raw[name].label} is FP8, and means nothing without its scale, but there is no {name}_scale or "
                 f"{name}_scale_inv. Fetch the whole checkpoint, or export from the unquantised model."
             )
-        modules[name] = module(name, scale_name, raw.pop(name), raw.pop(scale_name))
+        modules[name] = module(name, scale_name, raw.pop(name), raw[scale_name])
+        scale_names.add(scale_name)
+    for scale_name in scale_names:
+        del raw[scale_name]
     return modules
 
 
@@ -54,7 +60,7 @@ def _scale_name(name: str, raw: Stored) -> str | None:
     for suffix in ("_scale_inv", "_scale", "_weight_scale"):
         if name + suffix in raw:
             return name + suffix
-    beside = f"{name.rpartition('.')[0]}.scale"
+    beside = _SHARD.sub(".weight_scale", name) if _SHARD.search(name) else f"{name.rpartition('.')[0]}.scale"
     return beside if beside in raw else None
 
 

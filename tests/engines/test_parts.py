@@ -44,6 +44,7 @@ NOT_STORED = {
     "deepseek-v4": "compressed-attention",
     "minimax-m3": "block-sparse-attention",
     **dict.fromkeys(("hunyuan", "hunyuan-moe"), "qk-norm-after-rope"),
+    **dict.fromkeys(("qwen4", "qwen4-exp", "qwen4-moe"), "gated-streams"),
     "apertus": "xielu",
     "cohere2-moe": "averaged-shared-experts",
     "mimo-v2": "value-head-size",

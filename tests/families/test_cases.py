@@ -71,6 +71,7 @@ def linear_layers(case):
     [
         *("deepseek-v3", "gptj", "gpt-neox", "falcon-40b", "glm", "qwen3-next", "qwen3.5", "gemma4"),
         *("deepseek-v3.2", "glm-5", "deepseek-v4", "minimax-m2", "minimax-m3", "mimo-v2", "nemotron-3-latent"),
+        "qwen4-exp",
     ],
 )
 def test_an_adapter_merges_into_rows_however_the_checkpoint_fuses_and_interleaves_them(case, tmp_path):
@@ -83,7 +84,7 @@ def test_an_adapter_merges_into_rows_however_the_checkpoint_fuses_and_interleave
     "case",
     [
         *("gpt-oss", "llama4", "granitemoe", "gemma4-moe", "qwen3.5-moe", "phimoe", "olmoe"),
-        *("glm-5", "deepseek-v4", "minimax-m2"),
+        *("glm-5", "deepseek-v4", "minimax-m2", "qwen4-exp"),
     ],
 )
 def test_an_adapter_merges_into_stacked_experts(case, tmp_path):

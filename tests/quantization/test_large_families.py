@@ -18,13 +18,14 @@ from weightcast.quantization.schemes import offered_by
 
 _WIDTHS = ("intermediate_size", "moe_intermediate_size", "dense_intermediate_size", "shared_intermediate_size")
 _WIDTHS += ("share_expert_dim", "moe_shared_expert_intermediate_size", "moe_latent_size")
+_WIDTHS += ("shared_expert_intermediate_size",)
 BLOCKS = dict.fromkeys((*_WIDTHS, "hidden_size", "kv_lora_rank", "q_lora_rank", "o_lora_rank"), 128)
 BLOCKS |= {"num_attention_heads": 4, "o_groups": 2, "v_head_dim": 32, "mamba_num_heads": 8, "mamba_head_dim": 16}
 FAMILIES = ["deepseek-v3.2", "glm-5", "deepseek-v4", "minimax-m2", "minimax-m3", "mimo-v2", "nemotron-3-latent"]
-FAMILIES += WITH_VISION
+FAMILIES += ["qwen4-exp", *WITH_VISION]
 SCHEMES = offered_by("hf") if os.environ.get("WEIGHTCAST_SWEEP") == "all" else ["nvfp4"]
-LIMITS = {"step-3.7": 1.0}
-"""Its random weights are so sensitive that q8_0 moves the logits by 0.06. Unrelated logits would give 1.4."""
+LIMITS = dict.fromkeys(("step-3.7", "qwen4-exp"), 1.0)
+"""Their random weights are so sensitive that q8_0 moves the logits by 0.04 or more. Unrelated logits would give 1.4."""
 
 
 def in_blocks(case, **changes):
@@ -34,6 +35,9 @@ def in_blocks(case, **changes):
         sizes |= {"num_key_value_heads": 4, "qk_nope_head_dim": 32, "qk_rope_head_dim": 32}
     elif "hybrid_override_pattern" in keys:
         sizes |= {"head_dim": 32, "ssm_state_size": 8}
+    elif "hc_count" in keys:
+        sizes |= {"head_dim": 32, "hc_lowrank": 32, "linear_num_value_heads": 4, "heads_per_ngram": 1}
+        sizes |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
     elif not case.startswith("qwen3-vl"):
         sizes["head_dim"] = 32
     return (with_vision if case in WITH_VISION else tiny)(case, dtype="bfloat16", **sizes | changes)
@@ -57,7 +61,7 @@ def test_each_scheme_rounds_most_weights_and_verifies(case, scheme, tmp_path):
     assert 0 < first_error(out, source) < LIMITS.get(case, 0.7)
 
 
-@pytest.mark.parametrize("case", ["glm-5", "deepseek-v4", "step-3.7"])
+@pytest.mark.parametrize("case", ["glm-5", "deepseek-v4", "step-3.7", "qwen4-exp"])
 def test_calibrated_blocks_of_gguf(case, tmp_path):
     source, out = in_blocks(case, **CHANGES.get(case, {})), tmp_path / "model.gguf"
     weightcast.export(

@@ -28,6 +28,7 @@ CHANGES = {
     "qwen3-next": SQUARE_STATE | {"mlp_only_layers": [], "attention_bias": False},
     "qwen3.5": SQUARE_STATE,
     "qwen3.5-moe": SQUARE_STATE,
+    "qwen4-exp": SQUARE_STATE | ONE_EPSILON,
     "lfm2": {"conv_bias": False},
     "cohere-qk-norm": DEEP | {"attention_bias": False},
     "exaone4": DEEP | {"layer_types": (["sliding_attention"] * 3 + ["full_attention"]) * 16},
@@ -49,9 +50,11 @@ REFUSED = {
     "persimmon": "qk-norm",
     "phimoe": "sparse-mixer",
     "phimoe-longrope": "sparse-mixer",
+    "qwen4": "always has .*experts",
+    "qwen4-moe": "unnormalized-experts",
 }
 """With what the refusal names."""
-LATER = ("deepseek-v3.2", "glm-5", "deepseek-v4", "minimax-m3")
+LATER = ("deepseek-v3.2", "glm-5", "deepseek-v4", "minimax-m3", "qwen4-exp")
 """Only a later llama.cpp than the pinned one computes these."""
 UNKNOWN = ("mellum", "cohere2-moe")
 """The pinned one does not even load these."""

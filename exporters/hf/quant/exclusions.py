@@ -19,6 +19,7 @@ _OTHER_SPELLINGS = (
     (r"^backbone\.", "model."),
     (r"\.block_sparse_moe\.(experts|gate)$", r".mlp.\1"),
     (r"\.(block_sparse_moe|mlp)\.gate$", ".mlp.router"),
+    (r"\.shard_\d+$", ""),  # Engines join the shards of a table.
 )
 _GPT_OSS_IN_TRTLLM = ((".layers.", ".block."), (".self_attn.", ".attn."), (".router", ".gate"))
 _LAYER = re.compile(r"model\.layers\.(\d+)(?=\.)")

@@ -33,6 +33,8 @@ _STAYS_IN_FLOATS = re.compile(
 )
 """By name: tables, heads, routers, the few rows that steer a recurrence, and the towers of other modalities."""
 _FEW_ROWS = 128
+_JOINED_INDEXER = ".indexer.index_qk_proj.weight"
+"""vLLM joins Qwen 4's q, k and v with its indexer, so they stay in floats too."""
 
 
 def linear_named(name: str, weight: Tensor, inputs: Sequence[str] = ()) -> Linear:
@@ -64,6 +66,8 @@ def find_linears(tensors: Mapping[str, Tensor], slots: Mapping[str, Slot] | None
     for name, tensor in tensors.items():
         slot = slots.get(name) if slots else None
         if tensor.dtype not in WIDE_FLOATS or not (_has_linear_role(name, slot) if slots else _has_linear_name(name)):
+            continue
+        if fused_name(name).removesuffix(".qkv_proj") + _JOINED_INDEXER in tensors:
             continue
         if slot and slot.is_transposed and slot.specs[0].expert is None:
             raise UnsupportedError(

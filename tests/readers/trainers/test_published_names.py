@@ -44,7 +44,9 @@ def test_the_base_shows_the_names_of_any_other_part(model_type, tmp_path):
     assert_exports(step, tmp_path / "trained", tmp_path / "out", "--config", tmp_path / "base")
 
 
-@pytest.mark.parametrize("case", ["glm-5", "deepseek-v4", "minimax-m2", "minimax-m3", "mimo-v2", "nemotron-3-latent"])
+@pytest.mark.parametrize(
+    "case", ["glm-5", "deepseek-v4", "minimax-m2", "minimax-m3", "mimo-v2", "nemotron-3-latent", "qwen4-exp"]
+)
 def test_a_run_of_a_modelled_family_needs_only_its_config(case, tmp_path):
     source = tiny(case)
     step = step_of(source.module.state_dict(), tmp_path / "step-1")
