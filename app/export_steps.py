@@ -18,7 +18,6 @@ from ..jobs.destinations import destination_for
 from ..jobs.destinations.base import Destination
 from ..jobs.destinations.image_options import ImageOptions
 from ..jobs.writer import Progress, write
-from ..quantization.budget import Choice
 from ..runtime_formats.local_paths import RecordedPaths
 from ..runtime_formats.manifest import FileRecord, Manifest, Verified
 from ..runtime_formats.plan import Plan
@@ -33,6 +32,7 @@ from .resources import Resources
 from .strictness import Strictness
 
 if TYPE_CHECKING:
+    from ..quantization.budget import Choice
     from ..verification.gate import Gate
     from .budgeting import Budgeting
 

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from ..quantization.budget import Choice
 from ..quantization.schemes import Scheme
 from ..quantization.statistics import Measurements
 from ..tensors.tensor import Tensor
 from .checkpoint import Checkpoint
+
+if TYPE_CHECKING:
+    from ..quantization.budget import Choice
 
 
 @dataclass(frozen=True)

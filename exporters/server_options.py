@@ -7,8 +7,6 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import yaml
-
 from ..canonical.config import Config
 from ..canonical.parts.attention import Attention
 
@@ -43,7 +41,11 @@ def cache_options(sizes: Sequence[int], is_recurrent: bool = False) -> dict[str,
 
 def options_files(options: Mapping[str, Any]) -> dict[str, bytes]:
     """The file that holds the options, or none if there are none."""
-    return {SERVER_FILE: yaml.safe_dump(dict(options), default_flow_style=None).encode()} if options else {}
+    if not options:
+        return {}
+    import yaml
+
+    return {SERVER_FILE: yaml.safe_dump(dict(options), default_flow_style=None).encode()}
 
 
 def local_folder(path: str) -> tuple[str, list[str]]:

@@ -19,11 +19,11 @@ from . import llama
 from .base.family import Family
 from .naming import Naming
 from .naming.steps import DepthwiseConv
+from .portable import NEMOTRON_LETTERS
 from .rules import Activation, Draft, Key, Requires, epsilon, flag, grouped_sigmoid_routing
 from .rules.mamba import TimeStepLimit, mamba_modules
 
 LETTERS: dict[str, type[Op]] = {"M": Mamba2, "*": Attention, "-": Mlp, "E": Experts}
-WORDS = {"linear_attention": "M", "mamba": "M", "full_attention": "*", "attention": "*", "mlp": "-", "moe": "E"}
 OTHER_SPELLINGS = {
     "mamba_n_groups": "n_groups",
     "mamba_d_conv": "conv_kernel",
@@ -40,7 +40,7 @@ class LayerPattern:
     def read(self, fields: Fields, draft: Draft) -> None:
         words = fields.get("layers_block_type", list_of(text), None)
         pattern = fields.get("hybrid_override_pattern", text, "ME*-")
-        letters = list(pattern) if words is None else [WORDS.get(word, word) for word in words]
+        letters = list(pattern) if words is None else [NEMOTRON_LETTERS.get(word, word) for word in words]
         limits.within(f"The layer count of {fields.origin}", len(letters), limits.LAYERS)
         if unknown := [letter for letter in letters if letter not in LETTERS]:
             raise InputError(f"{fields.origin} has a layer of the unknown kind {unknown[0]!r}. Correct it with --set.")

@@ -10,10 +10,9 @@ from ..common.coded import Coded
 from ..common.fields import Fields, number
 from . import llama, olmo2
 from .base.family import Family
+from .portable import OLMO3_THETA
 from .rules import SLIDING, Activation, Draft, Window, all_but_every
 from .rules.rope_by_layer import TwoRopes
-
-THETA = 5e5
 
 
 class OneBase:
@@ -21,10 +20,10 @@ class OneBase:
 
     def read(self, fields: Fields, draft: Draft) -> None:
         local = fields.section("rope_parameters").section(SLIDING).raw("rope_theta")
-        if local is None and (theta := fields.get("rope_theta", number)) != THETA:
+        if local is None and (theta := fields.get("rope_theta", number)) != OLMO3_THETA:
             message = (
                 f"The rope_theta of {fields.origin}, {theta:g}, is used in all layers, as in transformers 4. "
-                f"transformers 5 would take {THETA:g} in those with a window."
+                f"transformers 5 would take {OLMO3_THETA:g} in those with a window."
             )
             draft.warnings.append(Coded("transformers-differs", message))
 
@@ -35,7 +34,7 @@ class OneBase:
 OLMO3 = Family(
     "olmo3",
     "Olmo3ForCausalLM",
-    {**olmo2.OLMO2.defaults, "rope_theta": THETA, "sliding_window": 4096},
+    {**olmo2.OLMO2.defaults, "rope_theta": OLMO3_THETA, "sliding_window": 4096},
     (
         *llama.SHAPES,
         llama.RMS_NORM,

@@ -10,11 +10,14 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from . import nemotron_h, olmo3
 from .rules.rope import NEOX_KEYS
 from .rules.rope_scaling import ORIGINAL, PLAIN
 from .rules.window import FULL, SLIDING
 
+NEMOTRON_LETTERS = {"linear_attention": "M", "mamba": "M", FULL: "*", "attention": "*", "mlp": "-", "moe": "E"}
+"""Nemotron-H's letter for each word by which transformers 5 names a layer."""
+OLMO3_THETA = 5e5
+"""The default base of OLMo 3's rope."""
 _KIND_KEYS = ("rope_type", "type")
 _TIED = "tie_word_embeddings"
 _UNSCALED = (None, "default", "axial")
@@ -90,7 +93,7 @@ def _spell_exaone_windows(values: dict[str, Any]) -> None:
 def _spell_nemotron_layers(values: dict[str, Any]) -> None:
     """transformers 5 saves a word for each layer, and neither their letters nor their count."""
     if isinstance(words := values.get("layers_block_type"), list):
-        values["hybrid_override_pattern"] = "".join(nemotron_h.WORDS.get(str(word), str(word)) for word in words)
+        values["hybrid_override_pattern"] = "".join(NEMOTRON_LETTERS.get(str(word), str(word)) for word in words)
         values["num_hidden_layers"] = len(words)
 
 
@@ -187,9 +190,9 @@ def _spell_two_ropes(values: dict[str, Any], model_type: str) -> None:
         values["rope_scaling"] = _scaling(full)
     if model_type == "olmo3":
         # transformers 5 gives the one base to the full layers alone, and its default to the others.
-        plain = {"rope_type": "default", "rope_theta": values.get(full_key) or olmo3.THETA}
+        plain = {"rope_type": "default", "rope_theta": values.get(full_key) or OLMO3_THETA}
         by_type = {FULL: plain | full, SLIDING: plain | local}
-        if any(rope["rope_theta"] != olmo3.THETA for rope in by_type.values()):
+        if any(rope["rope_theta"] != OLMO3_THETA for rope in by_type.values()):
             values["rope_parameters"] = by_type
             return
     if _scaling(local) is None and model_type not in _BERTS:  # Their `rope_scaling` would scale all layers.

@@ -11,7 +11,6 @@ from ..tensors.dtypes import F32
 from ..tensors.measured import peak_of
 from ..tensors.tensor import Tensor
 from .algorithms.nearest import nearest, tensor_scale
-from .algorithms.search import search
 from .grid import Grid
 from .policy import Linear, Policy
 from .quantized_tensor import QuantizedTensor, quantized_under
@@ -82,6 +81,8 @@ def _by_method(
     defer = measurements.defer_gptq
     if method == "gptq" and defer and (deferred := defer(linear, grid, statistics)):
         return deferred
+    from .algorithms.search import search
+
     return search(linear.weight, grid, statistics)
 
 

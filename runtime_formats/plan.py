@@ -7,11 +7,14 @@ from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from zlib_ng import zlib_ng
 
-from ..quantization.budget import Unit
 from ..tensors.tensor import Tensor
+
+if TYPE_CHECKING:
+    from ..quantization.budget import Unit
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,6 @@ from dataclasses import replace
 from pathlib import PureWindowsPath
 from typing import Any
 
-import yaml
-
 from ...canonical.card import Card
 from ...canonical.model import Model
 from ...common.coded import Coded
@@ -68,6 +66,8 @@ def licence_texts(model: Model) -> list[str]:
 def _front_matter(model: Model) -> dict[str, Any]:
     has_card = model.folder is not None and (model.folder / "README.md").is_file()
     if has_card and (found := _FRONT_MATTER.match(_text_of(model, "README.md"))):
+        import yaml
+
         with suppress(yaml.YAMLError, RecursionError):  # The hub, too, shows such a card without its facts.
             if isinstance(stated := yaml.load(found[1], yaml.BaseLoader), dict):
                 return stated

@@ -22,10 +22,8 @@ from ..packing.ggml import BY_GRID
 from ..quantized_tensor import QuantizedTensor, column_groups, from_fields
 from ..schemes import NVFP4, Q4_0, Q8_0, YALM_INT4
 from ..statistics import Statistics
-from .encoder import Encoder
 from .quarter_steps import round_in_quarter_steps
 from .strips import Strips
-from .trials import by_range
 
 
 def nearest(
@@ -39,6 +37,9 @@ def nearest(
         round = round_in_quarter_steps if grid == YALM_INT4 else _as_ggml
         return from_fields(grid, matrix.columns, Strips(matrix, partial(round, matrix, grid)).field)
     if grid.minimums is not None or (grid.signed_scales and grid in BY_GRID):
+        from .encoder import Encoder
+        from .trials import by_range
+
         encoder = Encoder(matrix, grid)
         return encoder.lazily(partial(encoder.rounded, by_range(grid)))
     if grid.has_tensor_scale and grid.zeros is None:

@@ -43,6 +43,10 @@ class Sidecars:
         return [f"{_MORE_TEMPLATES}/{name}" for name in names if name.endswith(".jinja")]
 
     def settings(self) -> Settings:
+        return self._settings
+
+    @cached_property
+    def _settings(self) -> Settings:
         # transformers lets the older special_tokens_map.json win only beside a config of the same age.
         files = [self.config, self.fields("special_tokens_map.json")]
         files = files[::-1] if "added_tokens_decoder" in self.config else files
