@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from ..common.arithmetic import ceil_div
 from ..common.errors import StorageError
+from ..engines.forward.threads import blas_threads
 from ..jobs.container import usable_cores
 from ..quantization.algorithms import gptq
 from ..quantization.statistics import LEAST_TOKENS, LOOKUP_WEIGHT
@@ -28,7 +28,6 @@ from .deferred import Deferred
 from .hessians import Chunk, hessian_of
 from .memory import Budget, hessian_bytes, strip_rows
 
-_BLAS = ThreadpoolController()
 _WORTH_THREADS = 2048
 """The columns from which BLAS's own threads speed up factoring."""
 
@@ -94,12 +93,12 @@ class LayerRounding:
                 yield batch
 
     def _round(self, batch: Mapping[_Input, list[_Rows]], threads: int, pool: Executor, factoring: Executor) -> None:
-        with _BLAS.limit(limits=1, user_api="blas"):
+        with blas_threads(1):
             hessians = [self._hessian(each, pool) for each in batch]
         tokens = [each.tokens for each in batch]
         grids = [users[0].matrix.encoder.grid for users in batch.values()]
-        blas_threads = min(threads, usable_cores()) // len(batch) if len(hessians[0]) >= _WORTH_THREADS else 1
-        with _BLAS.limit(limits=blas_threads or 1, user_api="blas"):
+        for_each = min(threads, usable_cores()) // len(batch) if len(hessians[0]) >= _WORTH_THREADS else 1
+        with blas_threads(for_each or 1):
             factors = list(factoring.map(gptq.factor, hessians, tokens, grids))
         self._write([(rows, each) for users, each in zip(batch.values(), factors, strict=True) for rows in users], pool)
 
@@ -110,7 +109,7 @@ class LayerRounding:
             for (matrix, rows), factored in work
             for strip in _strips(rows, strip_rows(matrix.linear.weight.columns, self.budget.device))
         ]
-        with _BLAS.limit(limits=1, user_api="blas"):
+        with blas_threads(1):
             list(pool.map(lambda write_strip: write_strip(), strips))
 
     def _hessian(self, of: _Input, pool: Executor) -> Array:

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Executor
-from contextlib import contextmanager
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from ..canonical.model import DecoderModel
 from ..canonical.parts.experts import Experts
 from ..common.errors import InputError
 from ..engines.forward import KEEP_BYTES, NumpySession
 from ..engines.forward.rounded import rounded_at_run_time, rounding_hooks
+from ..engines.forward.threads import side_by_side
 from ..engines.forward.weights import Hooks
 from ..tensors.dtypes import F32, Array
 from .distance import distance, divergences, largest_error
@@ -29,7 +29,6 @@ from .scale_ranges import ScaleRanges
 from .transformers_reference import Reference
 from .values import Expectation
 
-_BLAS = ThreadpoolController()
 _SAME_ARITHMETIC = 1e-3
 """As a share of the largest logit: what the same sums may differ by in another order, in fp32."""
 _OTHER_PROGRAM = 1e-2
@@ -47,18 +46,23 @@ def check_logits(
     gate: Gate,
     pool: Executor,
     room: Room,
+    has_same_values: bool = False,
 ) -> Step:
+    """`has_same_values` says that the values step found every tensor of the export equal to the source's."""
     source, stored = expectation.source, export.decoder
     if stored.config.vocab_size != source.config.vocab_size:
         return Step("not checked", "the vocabularies differ in size")
     rounded = rounded_at_run_time(stored)
     ranges = ScaleRanges(stored)
     hooks = {stored: ranges.watching(rounding_hooks(stored))} if rounded else {}
-    trial = _Trial(prompt_for(source, expectation.reachable.config.context), pool, hooks)
+    trial = _Trial(prompt_for(source, expectation.reachable.config.context), pool, room.threads, hooks)
     verdicts, not_checked = [], list(export.later_rounding)
     if expectation.folded:
         verdicts.append(_folding_fault(expectation, trial))
     trial.keep_only(source)
+    is_same_model = has_same_values and stored.config == source.config and not rounded
+    original = stored if is_same_model else source
+    trial.run_together(stored, original)
     try:
         logits = trial.run(stored)
     except InputError:
@@ -67,7 +71,7 @@ def check_logits(
         return judged("", [f"{export.location} gives logits that are not finite."])
     if rounded:
         verdicts += ranges.faults(source)
-    truth = trial.run(source)
+    truth = trial.run(original)
     if reference:
         ours, theirs = trial.run(reference.model.as_decoder()), reference.logits(trial.prompt)
         verdicts.append(_fault("weightcast and transformers disagree on the source", ours, theirs, _OTHER_PROGRAM))
@@ -99,18 +103,12 @@ def _why_not_run(export: Export, room: Room) -> str | None:
     return None
 
 
-@contextmanager
-def _one_blas_thread() -> Iterator[None]:
-    """Reading a block takes half as long as multiplying it, and BLAS's own threads would idle meanwhile."""
-    with _BLAS.limit(limits=1, user_api="blas"), np.errstate(all="ignore"):  # A faulty export may overflow.
-        yield
-
-
 class _Trial:
     """Runs each model once on one prompt."""
 
-    def __init__(self, prompt: Prompt, pool: Executor, hooks: Mapping[DecoderModel, Hooks]) -> None:
-        self.prompt, self.pool, self._hooks = prompt, pool, hooks
+    def __init__(self, prompt: Prompt, pool: Executor, threads: int, hooks: Mapping[DecoderModel, Hooks]) -> None:
+        self.prompt, self.pool = prompt, pool
+        self._threads, self._hooks = threads, hooks
         self._logits: dict[DecoderModel, Array] = {}
 
     def keep_only(self, kept: DecoderModel | None) -> None:
@@ -118,14 +116,26 @@ class _Trial:
         self._logits = {model: logits for model, logits in self._logits.items() if model is kept}
 
     def run(self, model: DecoderModel) -> Array:
+        return side_by_side(self._logits_of, [model], 1)[0]
+
+    def run_together(self, *models: DecoderModel) -> None:
+        """Ahead of `run`, which reports any error. One model's products fill the pool while the other attends."""
+
+        def attempt(model: DecoderModel) -> None:
+            with suppress(InputError):
+                self._logits_of(model)
+
+        side_by_side(attempt, dict.fromkeys(models), self._threads)
+
+    def _logits_of(self, model: DecoderModel) -> Array:
         if model not in self._logits:
             session = NumpySession(model, 0, self.pool, self._hooks.get(model))
-            with _one_blas_thread():
-                self._logits[model] = session.feed(self.prompt.ids, all_logits=True, positions=self.prompt.positions)
+            self._logits[model] = session.feed(self.prompt.ids, all_logits=True, positions=self.prompt.positions)
         return self._logits[model]
 
 
 def _folding_fault(expectation: Expectation, trial: _Trial) -> str | None:
+    trial.run_together(expectation.expected, expectation.reachable)
     folded, exact = trial.run(expectation.expected), trial.run(expectation.reachable)
     return _fault("Folding tensors for this target changes the logits", folded, exact, _SAME_ARITHMETIC)
 
@@ -144,7 +154,7 @@ def _runtime_fault(export: Export, runtime: Runtime, trial: _Trial) -> str | Non
     """The real consumer against our forward pass over the same stored weights, so that their rounding cancels."""
     runtime.dependency.require()
     ids = trial.prompt.ids
-    truth = _Trial(Prompt(ids, list(range(len(ids)))), trial.pool, {}).run(export.decoder)
+    truth = _Trial(Prompt(ids, list(range(len(ids)))), trial.pool, 1, {}).run(export.decoder)
     try:
         session = runtime.start(export)
         parts = (ids[:-1], ids[-1:])  # The second goes through its kv cache.

@@ -69,10 +69,10 @@ def needs_to_score(config: Config) -> Needs:
 
 
 def _prompt_bytes(config: Config) -> int:
-    """Two models' logits, one op's activations, and every layer's kv cache or state."""
+    """For each of two models: its logits, one op's activations, and every layer's kv cache or state."""
     recurrent = sum(1 for layer in config.layers if layer.find(Mamba2) or layer.find(DeltaNet))
-    by_token = 2 * config.vocab_size + activations(config) + 2 * len(config.layers) * config.hidden_size
-    return (TOKENS * by_token + recurrent * widest(config) * _STATE_COLUMNS) * F32.itemsize
+    by_token = config.vocab_size + activations(config) + 2 * len(config.layers) * config.hidden_size
+    return 2 * (TOKENS * by_token + recurrent * widest(config) * _STATE_COLUMNS) * F32.itemsize
 
 
 def _tokens_of(source: Model) -> int:

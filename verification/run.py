@@ -112,8 +112,11 @@ class Verification:
             reference = reference and reference._replace(model=source)
         if export and isinstance(export.model, DecoderModel) and isinstance(source, DecoderModel):
             expectation = expect(source, export, rules)
-            steps["values"] = with_other_parts(check_values(export, rules, expectation, pool), export, source, rules)
-            steps["logits"] = check_logits(export, rules.runtime, expectation, reference, self._gate, pool, self._room)
+            values, is_exact = check_values(export, rules, expectation, pool)
+            steps["values"] = with_other_parts(values, export, source, rules)
+            steps["logits"] = check_logits(
+                export, rules.runtime, expectation, reference, self._gate, pool, self._room, is_exact
+            )
             steps["tokens"] = check_tokens(export, source, rules.check_tokens)
         elif export and isinstance(source, ByNameModel) and self._was_modelled_then(export, source):
             why_not = f"what it was made from is now known by name only: {source.reason.rstrip('.')}"

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple, dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from ..canonical.tokenizer import Tokenizer
 from ..common.errors import InputError
 from ..engines.forward.embedding import check_tokens
 from ..engines.forward.layerwise import Layerwise
+from ..engines.forward.threads import side_by_side
 from ..engines.forward.weights import Hooks
 from ..engines.user_text import UserText
 from ..tensors.dtypes import Array
@@ -28,7 +30,7 @@ class Run(NamedTuple):
     hooks: Hooks
 
 
-@dataclass
+@dataclass(frozen=True)
 class TextScore:
     """Sums over the tokens scored so far."""
 
@@ -39,17 +41,24 @@ class TextScore:
     agreements: int = 0
     max_error: float = 0.0
 
-    def add(self, logits: Array, truth: Array, next_id: int) -> None:
+    @classmethod
+    def of(cls, logits: Array, truth: Array, next_id: int) -> TextScore:
         """One token's logits. Where one vocabulary is longer, as padding makes it, the rest has no counterpart."""
         logits = np.nan_to_num(logits, nan=-1e30)
         ours, theirs = log_softmax(logits), log_softmax(truth)
         shared = slice(min(len(ours), len(theirs)))
-        self.tokens += 1
-        self.divergence += divergence(ours[shared], theirs[shared])
-        self.agreements += int(ours.argmax() == theirs.argmax())
-        self.max_error = max(self.max_error, float(np.abs(logits[shared] - truth[shared]).max()))
-        self.source_loss -= float(theirs[next_id])
-        self.export_loss -= float(ours[next_id])
+        return cls(
+            tokens=1,
+            source_loss=-float(theirs[next_id]),
+            export_loss=-float(ours[next_id]),
+            divergence=divergence(ours[shared], theirs[shared]),
+            agreements=int(ours.argmax() == theirs.argmax()),
+            max_error=float(np.abs(logits[shared] - truth[shared]).max()),
+        )
+
+    def __add__(self, other: TextScore) -> TextScore:
+        sums = TextScore(*map(operator.add, astuple(self), astuple(other)))
+        return replace(sums, max_error=max(self.max_error, other.max_error))
 
     @property
     def distance(self) -> Distance:
@@ -74,18 +83,22 @@ def sequences_to_score(text: UserText, tokenizer: Tokenizer, context: int) -> It
 
 
 def score_text(sequences: Iterator[list[int]], source: Run, export: Run, threads: int) -> TextScore:
-    """Each model is run with its hooks, which may round as its quantised kernels would."""
-    score = TextScore()
+    """Each model is run with its hooks, which may round as its quantised kernels would. Each has half the threads."""
+    score, share = TextScore(), max(1, threads // 2)
     step = max(1, LOGITS_AT_ONCE // source.model.config.vocab_size)
-    while batch := list(itertools.islice(sequences, threads)):
+    while batch := list(itertools.islice(sequences, share)):
         next_ids = [token for ids in batch for token in ids[1:]]
         for model, _ in (source, export):
             check_tokens(model.config, next_ids, np.zeros(1))
         fed = [ids[:-1] for ids in batch]
-        theirs, ours = (Layerwise(model, fed, threads, hooks).run() for model, hooks in (source, export))
+        passes = [Layerwise(model, fed, share, hooks) for model, hooks in (export, source)]
+        side_by_side(Layerwise.run, passes, threads)
         for start in range(0, len(next_ids), step):
             rows = slice(start, start + step)
-            for logits, truth, next_id in zip(ours.logits(rows), theirs.logits(rows), next_ids[rows], strict=True):
-                score.add(logits, truth, next_id)
-            del logits, truth  # Each holds all the rows.
+            score = sum(_token_scores(passes, rows, next_ids[rows], threads), score)
     return score
+
+
+def _token_scores(passes: Sequence[Layerwise], rows: slice, next_ids: Sequence[int], threads: int) -> list[TextScore]:
+    logits, truth = side_by_side(lambda each: each.logits(rows), passes, threads)
+    return side_by_side(lambda token: TextScore.of(*token), zip(logits, truth, next_ids, strict=True), threads)

@@ -39,18 +39,20 @@ def expect(source: DecoderModel, export: Export, rules: TargetRules) -> Expectat
     return Expectation(source, reachable, shortfalls, expected, folded_names(expected, reachable))
 
 
-def check_values(export: Export, rules: TargetRules, expectation: Expectation, pool: Executor) -> Step:
+def check_values(export: Export, rules: TargetRules, expectation: Expectation, pool: Executor) -> tuple[Step, bool]:
+    """The step, and whether each tensor is exactly the source's."""
     stored, expected, kept = export.decoder, expectation.expected, is_kept(export)
     if not expected.config.head.tied:
         stored = untie(stored)
     config = rules.complete_config(stored.config, expected.config) if rules.complete_config else stored.config
     faults = [f"The config of {export.location}: {found}." for found in differences(config, expected.config)]
     summary, not_checked = "the config matches", []
+    is_exact = False
     if stored.config.shapes() != expected.config.shapes():
         not_checked.append("The values, as the two configs imply different tensors.")
     elif export.why_values_differ and not kept:
         if not faults:
-            return Step("not checked", f"the config matches, but {export.why_values_differ}")
+            return Step("not checked", f"the config matches, but {export.why_values_differ}"), False
     else:
         compared = compare_tensors(export, stored, expected, expectation.folded, pool)
         by_name = dict(zip(stored.tensors, compared, strict=True))
@@ -61,7 +63,8 @@ def check_values(export: Export, rules: TargetRules, expectation: Expectation, p
             types = listing(sorted(set(unknown)))
             not_checked.append(f"The values of {counted(len(unknown), 'tensor')} in {types}, whose grid is not known.")
         values = sum(stored[name].size for name, each in by_name.items() if not each.unknown_type)
+        is_exact = not faults and not any(each.changed for each in compared)
         how = how_close(compared)
         how += ", and the kept codes and scales exactly" if kept else ""
         summary = f"the config matches, and {counted(values, 'value')} {how}"
-    return judged(summary, faults, limits=expectation.shortfalls, not_checked=tuple(not_checked))
+    return judged(summary, faults, limits=expectation.shortfalls, not_checked=tuple(not_checked)), is_exact

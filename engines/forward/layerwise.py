@@ -7,21 +7,20 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from ...canonical.model import DecoderModel
 from ...canonical.parts.attention import Attention
 from ...canonical.parts.latent_attention import LatentAttention
 from ...quantization.statistics import HEAD
-from ...storage.stopping import worker_pool
+from ...storage.stopping import check_stop, worker_pool
 from ...tensors.arrays import to_device, to_numpy
 from ...tensors.dtypes import F32, Array
 from .embedding import check_tokens, head_input, run_embedding, run_head
 from .layer import run_layer
 from .state import State
+from .threads import blas_threads, side_by_side
 from .weights import EXACT, Arithmetic, Hooks, Weights
 
-_BLAS = ThreadpoolController()
 _HIDDEN, _LAYER_INPUTS, _PICKS = "hidden", "layer_inputs", "picks"
 
 
@@ -84,6 +83,7 @@ class Layerwise:
         """Everything before the lm_head."""
         self.embed()
         for index in range(len(self._model.config.layers)):
+            check_stop()
             self.run_layer(index)
         return self
 
@@ -102,17 +102,13 @@ class Layerwise:
 
     def _for_each_sequence(self, run: Callable[[slice, list[int], Weights], None], keeps: bool = False) -> None:
         """They run side by side, and hand their products to one pool in blocks, so that even one uses all cores."""
-
-        def quietly(rows: slice, ids: Sequence[int]) -> None:
-            with np.errstate(all="ignore"):
-                run(rows, list(ids), weights)
-
-        with self._weights(keeps) as weights, worker_pool(self._threads) as pool:
-            list(pool.map(quietly, self.spans, self._sequences))
+        with self._weights(keeps) as weights:
+            sequences = zip(self.spans, map(list, self._sequences), strict=True)
+            side_by_side(lambda sequence: run(*sequence, weights), sequences, self._threads)
 
     @contextmanager
     def _weights(self, keeps: bool = False) -> Iterator[Weights]:
-        with _BLAS.limit(limits=1, user_api="blas"), worker_pool(self._threads) as pool:
+        with blas_threads(1), worker_pool(self._threads) as pool:
             yield Weights(self._model, self.hooks, keeps, pool, self._arithmetic)
 
     def _load(self, name: str, index: slice | tuple[slice, int]) -> Array:

@@ -144,9 +144,13 @@ PATH(AVX2, avx2, avx2_bf16_to_f16)
 
 const struct wc_path *const *wc_paths(void) {
     static const struct wc_path *const paths[] = {&avx2, &portable, NULL};
-    unsigned a, b, c, d;
-    int has_f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
-    return has_f16c && __builtin_cpu_supports("avx2") ? paths : paths + 1;
+    static const struct wc_path *const *usable; /* Found once, as cpuid is very slow in a virtual machine. */
+    if (!usable) {
+        unsigned a, b, c, d;
+        int has_f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+        usable = has_f16c && __builtin_cpu_supports("avx2") ? paths : paths + 1;
+    }
+    return usable;
 }
 
 #elif defined(__GNUC__) && defined(__aarch64__)
