@@ -109,7 +109,7 @@ class Calibration:
             by_layer[self._layer_of(matrix.linear.inputs[0])].append(matrix)
         in_bf16 = bf16_products.AVAILABLE and self._model.dtype == BF16
         arithmetic = Arithmetic(budget.device, in_bf16)
-        forward = Layerwise(self._model, self.sample.sequences, budget.threads, Hooks(), arithmetic)
+        forward = Layerwise(self._model, self.sample.sequences, budget.forward_threads, Hooks(), arithmetic)
         if saved := self._folder.load(f"hidden-{done}"):
             forward.arrays = dict(saved.arrays)
         else:

@@ -68,6 +68,7 @@ def hessian_of(
     step = _ROWS_ON_A_DEVICE if device else _ROWS
     # Only the lower half is computed, the longest strips first.
     strips = [slice(top, min(top + step, columns)) for top in reversed(range(0, columns, step))]
+    each_strip = map if device else pool.map
     for x in _batches(file, chunks, columns):
         if order:
             x = np.take(x, order, axis=1)
@@ -77,8 +78,8 @@ def hessian_of(
             add = functools.partial(_add_in_bf16, hessian, by_column, bf16_products.packed(by_column))
         else:
             add = functools.partial(_add_in_fp32, hessian, widened(to_device(x, device)))
-        list(pool.map(add, strips))
-    list(pool.map(functools.partial(_mirror, hessian), strips))
+        list(each_strip(add, strips))
+    list(each_strip(functools.partial(_mirror, hessian), strips))
     return hessian
 
 

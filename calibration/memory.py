@@ -20,7 +20,7 @@ _KEEP_BYTES = 1 << 30
 """A layer's weights are read once if they take no more. Otherwise each sequence streams them."""
 _SIDE_BY_SIDE_BYTES = 1 << 30
 """More is taken only by a Hessian that needs it alone."""
-_THREADS_FOR_A_GPU = 4
+_SEQUENCES_ON_A_GPU = 4
 """Enough to feed it. Each takes some of its memory."""
 _CUDA_BYTES = 1 << 30
 """CUDA loads each kernel into this process when it is first used."""
@@ -36,16 +36,18 @@ class Budget:
     """The bytes for holding a layer's weights."""
     hessians: int
 
+    @property
+    def forward_threads(self) -> int:
+        return min(self.threads, _SEQUENCES_ON_A_GPU) if self.device else self.threads
+
 
 def hessian_bytes(columns: int) -> int:
     """The Hessian, which is factored in place, and the strips and inputs that are at work on it."""
     return columns * (4 * columns + 8 * TOKENS_AT_ONCE + 8192)
 
 
-def strip_rows(columns: int, device: str | None) -> int:
+def strip_rows(columns: int) -> int:
     """Enough that products outweigh the Python between them."""
-    if device:
-        return max(1024, (1 << 25) // columns)
     return max(256, (1 << 19) // columns)
 
 
@@ -56,7 +58,7 @@ class Needs:
         self._device = device
         widths = {matrix.linear.weight.columns for matrix in matrices}
         self._hessian = max(map(hessian_bytes, widths), default=0)
-        rounding = max((_strip_size(each, device) for each in matrices), default=0)
+        rounding = max((_strip_size(each) for each in matrices), default=0)
         running = max(map(len, sequences)) * activations(config)
         self._per_thread = max(running * F32.itemsize, rounding * _BYTES_PER_WEIGHT) + THREAD_BYTES
         self._fixed = sum(map(len, sequences)) * carried(config) * F32.itemsize + LIBRARY_BYTES
@@ -76,14 +78,14 @@ class Needs:
         more_threads = int(min(threads - 1, spare / self._per_thread))
         if self._on_gpu:
             share = import_extra("torch", "torch").cuda.mem_get_info()[0] // 3
-            return Budget(min(1 + more_threads, _THREADS_FOR_A_GPU), self._device, share, share)
+            return Budget(1 + more_threads, self._device, share, share)
         rest = self._hessian + spare - more_threads * self._per_thread
         return Budget(1 + more_threads, self._device, int(min(rest, _KEEP_BYTES)), int(min(rest, _SIDE_BY_SIDE_BYTES)))
 
 
-def _strip_size(matrix: Deferred, device: str | None) -> int:
+def _strip_size(matrix: Deferred) -> int:
     weight = matrix.linear.weight
-    return min(weight.rows // len(matrix.linear.distinct_inputs), strip_rows(weight.columns, device)) * weight.columns
+    return min(weight.rows // len(matrix.linear.distinct_inputs), strip_rows(weight.columns)) * weight.columns
 
 
 def carried(config: Config) -> int:

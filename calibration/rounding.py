@@ -107,7 +107,7 @@ class LayerRounding:
         strips = [
             functools.partial(_write_rows, matrix, strip, factored)
             for (matrix, rows), factored in work
-            for strip in _strips(rows, strip_rows(matrix.linear.weight.columns, self.budget.device))
+            for strip in _strips(rows, strip_rows(matrix.linear.weight.columns))
         ]
         with blas_threads(1):
             list(pool.map(lambda write_strip: write_strip(), strips))

@@ -7,7 +7,8 @@ cancel what U carries over from the columns before it, and what it still misses 
 Groups go whole, the most important first, and so do the columns within each. So a group's scale can be searched when
 its turn comes, on the weights as they are by then, and the file needs no index of the order.
 
-It runs on numpy's arrays or on torch's tensors, whichever the Hessian is.
+The Hessian may be torch's, on a GPU, which then factors it and does the products between panels. The groups are
+searched on the processor all the same: they go column by column, and a GPU would spend its time starting kernels.
 """
 
 from __future__ import annotations
@@ -55,6 +56,8 @@ class _Group(NamedTuple):
 class _Panel(NamedTuple):
     columns: slice
     groups: list[_Group]
+    shares: Array
+    """Those among its own columns."""
 
 
 class Factored(NamedTuple):
@@ -167,10 +170,11 @@ def _panel_of(root: Array, columns: slice, members: Sequence[tuple[int, slice]])
     xp = namespace(root)
     groups = []
     for index, own in members:
-        pivots = root[own, own].diagonal()
-        groups.append(_Group(index, own, (pivots * pivots)[None], root[own, own] / pivots[:, None]))
+        block = to_numpy(root[own, own])
+        pivots = block.diagonal()
+        groups.append(_Group(index, own, (pivots * pivots)[None], block / pivots[:, None]))
         root[own, : own.start] = xp.linalg.inv(root[own, own]) @ root[own, : own.start]
-    return _Panel(columns, groups)
+    return _Panel(columns, groups, to_numpy(root[columns, columns]))
 
 
 def round_rows(encoder: Encoder, rows: range, factored: Factored) -> Fields:
@@ -187,8 +191,7 @@ def round_rows(encoder: Encoder, rows: range, factored: Factored) -> Fields:
     del groups
     prior = _prior(encoder.matrix, rows, factored.tokens)
     in_order = take_columns(weights, factored.order), take_columns(prior, factored.order)
-    arrays = (beside(factored.shares, each) for each in (*in_order, units))
-    levels, scale_codes, offset_codes = _sweep(search, factored, *arrays)
+    levels, scale_codes, offset_codes = _sweep(search, factored, *in_order, units)
     if grid.is_per_row:
         scale_codes = units[0]
     return encoder.encode(Found(take_columns(levels, np.argsort(factored.order)), scale_codes, offset_codes), units)
@@ -204,19 +207,20 @@ def _prior(matrix: Tensor, rows: range, tokens: int) -> Array:
 
 def _sweep(search: GroupSearch, factored: Factored, weights: Array, prior: Array, units: Array) -> Found:
     """Round group after group. `weights` are in the order of rounding, and each turns into its error."""
-    xp = namespace(weights)
-    levels = xp.empty_like(weights)
-    codes = xp.empty_like(units)
-    for columns, groups in factored.panels:
+    levels = np.empty_like(weights)
+    codes = np.empty_like(units)
+    errors = beside(factored.shares, weights)
+    for columns, groups, shares in factored.panels:
         start = columns.start
-        targets = weights[:, columns] + weights[:, :start] @ factored.shares[columns, :start].T
+        targets = weights[:, columns] + to_numpy(errors[:, :start] @ factored.shares[columns, :start].T)
         for index, own, importance, feedback in groups:
-            earlier = slice(start, own.start)
-            target = weights[:, earlier] @ factored.shares[own, earlier].T
-            target += targets[:, own.start - start : own.stop - start]
+            in_panel = slice(own.start - start, own.stop - start)
+            target = weights[:, start : own.start] @ shares[in_panel, : in_panel.start].T
+            target += targets[:, in_panel]
             found = search(target, importance * prior[:, own], units[:, :, index], feedback)
             weights[:, own] -= search.values(found, units[:, :, index])
             levels[:, own] = found.levels
             codes[0, :, index] = found.scale_codes
             codes[1, :, index] = found.offset_codes
-    return Found(to_numpy(levels), *to_numpy(codes))
+        errors[:, columns] = beside(errors, weights[:, columns])
+    return Found(levels, *codes)

@@ -21,7 +21,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...tensors import kernels
-from ...tensors.arrays import beside, namespace
 from ...tensors.dtypes import F32, Array
 from .number_sets import HUGE, ONE, Numbers
 
@@ -65,9 +64,9 @@ class GroupSearch:
         """Round fp32 `weights`, [groups, size]. The groups take the rows of `importance` in turn, over and over.
 
         `units` is [2, groups], for scales and offsets. `feedback[k, j]` is the share of column j's error that column k
-        takes on. `lanes` bounds the width of the vectors that C may use. With none, or for torch, arrays do the work.
+        takes on. `lanes` bounds the width of the vectors that C may use. With none, numpy does the work.
         """
-        if not (_search_in_c and lanes and isinstance(weights, np.ndarray)):
+        if not (_search_in_c and lanes):
             with np.errstate(all="ignore"):
                 return _InArrays(self, weights, importance, units, feedback).search()
         levels = np.empty(weights.shape, F32)
@@ -114,26 +113,25 @@ class _InArrays:
     def __init__(
         self, job: GroupSearch, weights: Array, importance: Array, units: Array, feedback: Array | None
     ) -> None:
-        self.xp = xp = namespace(weights)
         self.job = job
         self.units = units
         self.feedback = feedback
-        self.table = beside(weights, np.array(job.table, F32))
-        self.low = xp.amin(weights, 1).clip(max=0)
-        self.high = xp.amax(weights, 1).clip(min=0)
-        columns = xp.stack(list(weights.T))
-        self.importance = xp.tile(importance.T, (1, len(weights) // len(importance)))
+        self.table = np.array(job.table, F32)
+        self.low = np.amin(weights, 1).clip(max=0)
+        self.high = np.amax(weights, 1).clip(min=0)
+        columns = np.ascontiguousarray(weights.T)
+        self.importance = np.tile(importance.T, (1, len(weights) // len(importance)))
         self.targets = self._with_carries(columns)
-        self.ones = self._with_carries(xp.ones_like(columns[:, :1]))
+        self.ones = self._with_carries(np.ones_like(columns[:, :1]))
         self.ones_ones: Any = sum(worth * one * one for worth, one in zip(self.importance, self.ones, strict=True))
 
     def search(self) -> Found:
-        xp, job = self.xp, self.job
+        job = self.job
         start = self._first_guesses()
         tried = self._tried(start)
         for _ in range(job.polishes):
             best = self._best(tried)
-            tried = xp.concatenate([best, self._tried(_Choice(*best[1:5]))], axis=1)
+            tried = np.concatenate([best, self._tried(_Choice(*best[1:5]))], axis=1)
         best = self._best(tried)
         final = _Choice(*best[1:5])
         levels, _ = self._round(final if self.feedback is None else _Choice(*best[5:]))
@@ -143,29 +141,28 @@ class _InArrays:
         """A stack of the error, the choice that leaves it, and the choice that gave the levels."""
         _, sums = self._round(start)
         error, choice = self._refit(start, sums) if self.job.refits else (sums.error, start)
-        tried: Array = self.xp.stack([error, *choice, *start])
+        tried: Array = np.stack([error, *choice, *start])
         return tried
 
     def _best(self, tried: Array) -> Array:
-        best = self.xp.nan_to_num(tried[0], nan=np.inf).argmin(0)
-        return tried[:, best, beside(tried, np.arange(len(best)))][:, None]
+        best = np.nan_to_num(tried[0], nan=np.inf).argmin(0)
+        return tried[:, best, np.arange(len(best))][:, None]
 
     def _first_guesses(self) -> _Choice:
-        xp, job = self.xp, self.job
-        bottom, top = beside(self.low, np.array(job.trials, F32)).T[:, :, None]
+        job = self.job
+        bottom, top = np.array(job.trials, F32).T[:, :, None]
         if job.offset:
             choice = self._with_scale((self.high - self.low) * (1 / (top - bottom)))
             return self._with_offset(choice, (choice.scale * (bottom + top) - (self.low + self.high)) * 0.5)
         is_flipped = (self.high > -self.low) & job.is_signed
-        by_bottom = xp.where(is_flipped, self.high, self.low) * (1 / bottom)
-        by_top = xp.where(is_flipped, self.low, self.high) * (1 / top)
-        return self._with_scale(xp.where(abs(by_bottom) >= abs(by_top), by_bottom, by_top))
+        by_bottom = np.where(is_flipped, self.high, self.low) * (1 / bottom)
+        by_top = np.where(is_flipped, self.low, self.high) * (1 / top)
+        return self._with_scale(np.where(abs(by_bottom) >= abs(by_top), by_bottom, by_top))
 
     def _round(self, choice: _Choice) -> tuple[Array, _Sums]:
-        xp = self.xp
         steps = self._inverse(choice.scale)
-        levels = xp.stack([steps] * len(self.targets))
-        sums = xp.zeros_like(xp.stack([steps] * len(_Sums._fields)))
+        levels = np.empty((len(self.targets), *steps.shape), F32)
+        sums = np.zeros((len(_Sums._fields), *steps.shape), F32)
         for column, (importance, one) in enumerate(zip(self.importance, self.ones, strict=True)):
             target = self.targets[column] + choice.offset * one
             carry = self._carried(levels, column)
@@ -184,25 +181,24 @@ class _InArrays:
 
     def _refit(self, start: _Choice, sums: _Sums) -> tuple[Array, _Choice]:
         """The error that is left by the scale and offset that fit the same levels best, and those two."""
-        xp = self.xp
         per_one = self._inverse(self.ones_ones)
         mean_level = sums.levels_ones * per_one
         spread = sums.levels_levels - mean_level * sums.levels_ones
         wanted = (sums.rest_levels - mean_level * sums.rest_ones) * self._inverse(spread)
         wanted = wanted.clip(-_MOST_GROWTH * abs(start.scale), _MOST_GROWTH * abs(start.scale))
-        choice = self._with_scale(start.scale + xp.where(spread > sums.levels_levels * 1e-5, wanted, 0))
+        choice = self._with_scale(start.scale + np.where(spread > sums.levels_levels * 1e-5, wanted, 0))
         growth = choice.scale - start.scale
         if self.job.offset:
             choice = self._with_offset(choice, start.offset + (growth * mean_level - sums.rest_ones * per_one))
         shift = choice.offset - start.offset
         change = growth * (growth * sums.levels_levels - 2 * sums.rest_levels)
         change += shift * (shift * self.ones_ones + 2 * (sums.rest_ones - growth * sums.levels_ones))
-        picked = (xp.where(change < 0, new, old) for new, old in zip(choice, start, strict=True))
-        return sums.error + xp.where(change < 0, change, 0), _Choice(*picked)
+        picked = (np.where(change < 0, new, old) for new, old in zip(choice, start, strict=True))
+        return sums.error + np.where(change < 0, change, 0), _Choice(*picked)
 
     def _with_scale(self, wanted: Array) -> _Choice:
         code = self.job.scales.snap(wanted * self._inverse(self.units[0]))
-        zeros = self.xp.zeros_like(code)
+        zeros = np.zeros_like(code)
         return _Choice(code, zeros, code * self.units[0], zeros)
 
     def _with_offset(self, choice: _Choice, wanted: Array) -> _Choice:
@@ -213,7 +209,7 @@ class _InArrays:
     def _level_of(self, steps: Array) -> Array:
         if not self.job.table:
             return self.job.codes.snap(steps)
-        places: Array = self.xp.searchsorted((self.table[:-1] + self.table[1:]) * 0.5, steps)
+        places: Array = np.searchsorted((self.table[:-1] + self.table[1:]) * 0.5, steps)
         return self.table[places]
 
     def _with_carries(self, columns: Array) -> Sequence[Array]:
@@ -226,5 +222,5 @@ class _InArrays:
         return (self.feedback[column, :column] @ values[:column].reshape(column, -1)).reshape(values.shape[1:])
 
     def _inverse(self, values: Array) -> Array:
-        inverses: Array = self.xp.where(abs(values) > 1 / HUGE, 1 / values, 0)
+        inverses: Array = np.where(abs(values) > 1 / HUGE, 1 / values, 0)
         return inverses

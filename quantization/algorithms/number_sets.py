@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import ml_dtypes
+import numpy as np
 
-from ...tensors.arrays import namespace
 from ...tensors.dtypes import E8M0, F32, I8, Array, DType
 from ..grid import FP4, Codes
 
@@ -24,11 +24,10 @@ class Numbers(NamedTuple):
 
     def snap(self, values: Array) -> Array:
         """The nearest to each fp32 value. Adding a large number and taking it away again drops the low bits."""
-        xp = namespace(values)
         values = values.clip(self.low, self.high)
         step = self.least_step
         if self.precision:
-            powers = (values.view(xp.int32) & 0x7F800000).view(xp.float32)
+            powers = (values.view(np.int32) & 0x7F800000).view(np.float32)
             step = (powers * self.precision).clip(min=step)
         large = step * 1.5 * 2**23
         return (values + large) - large
