@@ -16,32 +16,23 @@ import weightcast
 
 from .harness import Bench
 
-QUICK_AREAS = ("export", "tmpfs", "vocabulary", "mixtures", "threads")
 AREAS = (
-    *QUICK_AREAS,
-    *(
-        "by_name",
-        "layouts",
-        "trainers",
-        "trtllm",
-        "gguf",
-        "gguf_mixes",
-        "onnx",
-        "lora",
-        "quantize",
-        "calibration",
-        "calibration_memory",
-    ),
-    *("scale", "limits", "verify", "digests", "plan", "pipelines", "registry"),
-    *("engine", "engine_experts", "engine_depth", "accuracy", "costs", "rounding", "quantizers"),
+    *("export", "tmpfs", "vocabulary", "mixtures", "threads", "scale", "limits", "plan"),
+    *("by_name", "layouts", "trainers", "trtllm", "gguf", "onnx", "lora"),
+    *("verify", "digests", "pipelines", "registry"),
+    *("quantize", "calibration", "calibration_memory", "device"),
+    *("costs", "rounding", "quantizers", "gguf_mixes", "loss_by_size"),
+    *("engine", "engine_experts", "engine_depth", "accuracy"),
 )
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument("areas", nargs="*", metavar="AREA", help=f"any of {', '.join(AREAS)}; default: all")
-parser.add_argument("--quick", action="store_true", help=f"the main rows of {', '.join(QUICK_AREAS)}, in five minutes")
+parser.add_argument("--quick", action="store_true", help="only the main rows of each area, on small inputs")
 parser.add_argument("--runs", type=int, help="runs of each command (default: 3, or 1 with --quick)")
 parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures to this file")
-parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the figures of `export` into this SVG or PNG file")
+parser.add_argument(
+    "--charts", type=Path, metavar="FOLDER", help="draw `export` and `loss_by_size` into SVG files here"
+)
 parser.add_argument(
     "--folder",
     type=Path,
@@ -58,8 +49,9 @@ for module in pkgutil.iter_modules(weightcast.__path__):
         compileall.compile_dir(Path(weightcast.__path__[0], module.name), quiet=1)
 
 bench = Bench(arguments.folder.resolve(), arguments.runs or (1 if arguments.quick else 3), quick=arguments.quick)
+areas = arguments.areas or AREAS
 try:
-    for area in arguments.areas or (QUICK_AREAS if arguments.quick else AREAS):
+    for area in areas:
         print(f"\n{area}", flush=True)
         bench.clear()
         importlib.import_module(f".{area}", __package__).run(bench)
@@ -67,7 +59,7 @@ finally:
     shutil.rmtree(bench.out, ignore_errors=True)
     if arguments.json:
         arguments.json.write_text(json.dumps(bench.results, indent=2))
-if arguments.chart:
+if arguments.charts:
     from .chart import draw
 
-    draw(bench.results, arguments.chart)
+    draw(bench.results, areas, arguments.charts)

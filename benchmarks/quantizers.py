@@ -26,7 +26,6 @@ OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": HF_HUB_CACHE}
 
 
 def run(bench: Bench) -> None:
-    subprocess.run([ROOT / "scripts/install-environment", "quantizer-peers"], check=True)
     os.environ["XDG_CACHE_HOME"] = str(bench.folder / "cache")
     for model in GROUPS:
         ours = exported(bench, model, "hf", "int4-group", "gptq")["kl_divergence"]
@@ -62,6 +61,7 @@ def resources(bench: Bench, source: Path) -> None:
 
 def peer_command(bench: Bench, tool: str, model: str, group: int) -> Command:
     """It also writes the very sequences that `--calibrate builtin` takes, for the tool to read."""
+    subprocess.run([ROOT / "scripts/install-environment", "quantizer-peers"], check=True)
     source, sequences = weightcast.load(model), bench.out / "sequences.json"
     sample = read_sample(builtin_text(source.require_tokenizer(model)), source, TOKENS)
     sequences.write_text(json.dumps(sample.sequences))
