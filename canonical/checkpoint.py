@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from ..common.fields import Fields
 from ..tensors.dtypes import BF16, F16, F32, F64, U8, DType
 from ..tensors.reading import Readable
 from ..tensors.tensor import Tensor
@@ -70,6 +71,10 @@ class Checkpoint:
     tokenizer: Tokenizer | None = None
     generation: Generation = field(default_factory=Generation)
     """With `tokenizer`, what the folder's own files say. A model that has others was given them by the user."""
+
+    @property
+    def fields(self) -> Fields:
+        return Fields(self.config, f"The config of {self.where}")
 
     @property
     def is_wrapper(self) -> bool:

@@ -11,7 +11,6 @@ from typing import Any
 from ...canonical.checkpoint import Checkpoint
 from ...canonical.model import Model
 from ...common.errors import UnsupportedError
-from ...common.fields import Fields
 from ...runtime_formats.quantized import decode, is_quantized, undeclared
 from ...runtime_formats.quantized.declaration import SIDE_FILES, refuse_rounding_at_run_time, stated_in
 from ...storage.location import Location
@@ -34,7 +33,7 @@ _HEAD = re.compile(
 def merge_checkpoint(model: Model, checkpoint: Checkpoint, adapter: Adapter) -> Model:
     """A quantised checkpoint stays so if the adapter changes only its plain tensors, as in gpt-oss's attention."""
     if not is_quantized(checkpoint.tensors):  # Its consumer would round the adapter's change away.
-        refuse_rounding_at_run_time(stated_in(Fields(checkpoint.config, f"The config of {checkpoint.where}")))
+        refuse_rounding_at_run_time(stated_in(checkpoint.fields))
     try:
         merged = read_again(model, _merged(checkpoint, adapter))
         return replace(merged, quantization=model.quantization)
@@ -51,15 +50,11 @@ def merge_checkpoint(model: Model, checkpoint: Checkpoint, adapter: Adapter) -> 
 
 
 def _dequantised(checkpoint: Checkpoint, folder: Location | None) -> tuple[Checkpoint, list[str]]:
-    found = decode(
-        checkpoint.tensors,
-        Fields(checkpoint.config, "The config"),
-        folder,
-        checkpoint.where,
-        by_name=not checkpoint.reading,
-    )
+    reading = checkpoint.reading
+    found = decode(checkpoint.tensors, checkpoint.fields, folder, checkpoint.where, by_name=reading is None)
+    floats, _ = found.floats_for(reading.slots if reading else {})
     files = (*checkpoint.weight_files, *SIDE_FILES)
-    plain = replace(checkpoint, config=undeclared(checkpoint.config), tensors=found.floats, weight_files=files)
+    plain = replace(checkpoint, config=undeclared(checkpoint.config), tensors=floats, weight_files=files)
     return plain, list(found.losses())
 
 

@@ -233,3 +233,24 @@ def test_verify_demands_equal_bits(part, tmp_path):
     with pytest.raises(weightcast.VerificationError) as failure:
         weightcast.verify(out)
     assert "was to be kept" in str(failure.value.report.steps["values"])
+
+
+def assert_merges(source, base, module, delta_of, folder):
+    """`delta_of` turns the adapter's [out, in] update into the form of the unquantised weight."""
+    name = f"{module}.weight"
+    delta = delta_of(adapter_for(folder / "lora", {module: delta_of(base[name]).shape})[name])
+    weightcast.export(source, folder / "floats", "hf", lora=folder / "lora", dtype="fp32", verify=True)
+    np.testing.assert_allclose(tensors_in(folder / "floats")[name].numpy(), base[name] + delta, atol=1e-6)
+    weightcast.export(source, folder / "kept", "hf", lora=folder / "lora", quant="keep", verify=True)
+
+
+def test_an_adapter_is_merged_into_a_quantised_model_whose_floats_are_transposed(tmp_path):
+    base = quantizers.gptq(tiny("gpt2", n_layer=1, n_inner=320).path, tmp_path / "source")
+    assert_merges(tmp_path / "source", base, "transformer.h.0.mlp.c_fc", np.transpose, tmp_path)
+
+
+def test_an_adapter_is_merged_into_an_early_gptq_model_with_biases_of_zero(tmp_path):
+    folder, base = made("gptq")
+    source = shutil.copytree(folder, tmp_path / "source")
+    edit_tensors(source / "model.safetensors", lambda tensors: tensors.update({f"{DOWN}.bias": torch.zeros(192)}))
+    assert_merges(source, base, DOWN, np.asarray, tmp_path)
