@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 
 import numpy as np
 
@@ -171,13 +172,14 @@ class Mapped(Tensor):
 
 
 class Recoded(Tensor):
-    """An element-wise function of codes, in their own dtype where `Tensor.map` would widen them."""
+    """An element-wise function of tensors of one shape, in their own dtypes where `Tensor.map` would widen them."""
 
-    def __init__(self, parent: Tensor, dtype: DType, function: Callable[[Array], Array]) -> None:
-        super().__init__(parent.shape, dtype, [parent])
-        self.parent, self.function = parent, function
+    def __init__(self, parent: Tensor, dtype: DType, function: Callable[..., Array], *others: Tensor) -> None:
+        super().__init__(parent.shape, dtype, [parent, *others])
+        self.function = function
 
     def produce(self, row: int, column: int, out: Array) -> None:
-        with scratch(out.shape, self.parent.dtype) as block:
-            self.parent.read_into(block, row, column)
-            np.copyto(out, self.function(block), casting="unsafe")
+        with ExitStack() as stack:
+            blocks = [stack.enter_context(scratch(out.shape, each.dtype)) for each in self.parents]
+            read(Request(each, row, column, block) for each, block in zip(self.parents, blocks, strict=True))
+            np.copyto(out, self.function(*blocks), casting="unsafe")

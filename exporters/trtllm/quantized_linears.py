@@ -15,9 +15,10 @@ from ...quantization.packing.bit_fields import pack_fields, pack_int4, shifted
 from ...quantization.quantized_tensor import QuantizedTensor
 from ...quantization.stage import quantize
 from ...quantization.views import as_quantized
-from ...tensors.compose import concat, full, split, stack
+from ...tensors.compose import full, split, stack
 from ...tensors.dtypes import F32, I8, Array
-from ...tensors.tensor import Tensor
+from ...tensors.measured import peak_of
+from ...tensors.tensor import Recoded, Tensor
 from ..schemes import kv_scales
 from . import kept
 from .choices import Choices
@@ -74,7 +75,8 @@ class QuantizedLinears:
         codes = shifted(weight.codes, -UINT4_MIDDLE, I8) if weight.zeros else weight.codes
         stored = {"weight": pack_int4(codes), "weights_scaling_factor": weight.scales.astype(F32)}
         if self._quantization.has_zeros and takes_zeros:
-            offsets = _Offsets(weight.zeros, weight.scales) if weight.zeros else full(weight.scales.shape, 0, F32)
+            scales = weight.scales
+            offsets = Recoded(weight.zeros, F32, _offsets, scales) if weight.zeros else full(scales.shape, 0, F32)
             stored["zero"] = offsets.astype(self._dtype)
         return stored
 
@@ -86,7 +88,7 @@ class QuantizedLinears:
         fused, quantization, tp = [self._weights[name] for name in names], self._quantization, self._ranks.tp
         more: dict[str, Shards] = {}
         if quantization.scheme and quantization.scheme.needs_data:
-            more["activation_scaling_factor"] = [_largest([each.input_scales[0] for each in fused])] * tp
+            more["activation_scaling_factor"] = [peak_of([each.input_scales[0] for each in fused]).reshape(1)] * tp
             scales = [scale.astype(F32).reshape(1) for each in fused if (scale := each.tensor_scale)]
             scale_name = "weights_scaling_factor_2" if quantization.is_fp4 else "weights_scaling_factor"
             more[scale_name] = self._of_own_experts(scales) if names[0] in self._of_experts else scales * tp
@@ -109,29 +111,9 @@ class QuantizedLinears:
 
     def kv_scale(self, layer: int) -> Tensor:
         """Keys and values have one scale."""
-        return _largest(self._kv_scales[layer]) if layer in self._kv_scales else full((1,), 1, F32)
+        return peak_of(self._kv_scales[layer]).reshape(1) if layer in self._kv_scales else full((1,), 1, F32)
 
 
-def _largest(numbers: Sequence[Tensor]) -> Tensor:
-    return _Largest(concat([number.astype(F32).reshape(1) for number in numbers]))
-
-
-class _Largest(Tensor):
-    def __init__(self, numbers: Tensor) -> None:
-        super().__init__((1,), F32, [numbers])
-        self.numbers = numbers
-
-    def produce(self, row: int, column: int, out: Array) -> None:
-        out[...] = self.numbers.numpy().max()
-
-
-class _Offsets(Tensor):
-    """The layer computes (code - 8) * scale + offset, so this stands for a zero point."""
-
-    def __init__(self, zero_points: Tensor, scales: Tensor) -> None:
-        super().__init__(scales.shape, F32, [zero_points, scales])
-        self.zero_points, self.scales = zero_points, scales
-
-    def produce(self, row: int, column: int, out: Array) -> None:
-        self.scales.read_into(out, row, column)
-        out *= np.float32(8) - self.zero_points[row : row + len(out), column : column + out.shape[1]].numpy(F32)
+def _offsets(zero_points: Array, scales: Array) -> Array:
+    """The layer computes (code - 8) * scale + offset, so an offset stands for a zero point."""
+    return np.asarray((UINT4_MIDDLE - zero_points.astype(F32)) * scales.astype(F32))

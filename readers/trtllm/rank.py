@@ -8,7 +8,7 @@ import numpy as np
 
 from ...canonical.parts.tensor_spec import Shape
 from ...common.errors import InputError, UnsupportedError
-from ...quantization.grid import FP8, INT4, UINT4, Grid, grid_of
+from ...quantization.grid import FP8, INT4, UINT4, UINT4_MIDDLE, Grid, grid_of
 from ...quantization.packing.bit_fields import shifted, unpack_fields, unpack_int4
 from ...quantization.quantized_tensor import QuantizedTensor
 from ...quantization.schemes import FP8_TENSOR, NVFP4, SCHEMES
@@ -17,7 +17,7 @@ from ...storage.location import Location
 from ...tensors.compose import split
 from ...tensors.dtypes import E4M3, F32, I8, U8, Array
 from ...tensors.stored import Stored
-from ...tensors.tensor import Tensor
+from ...tensors.tensor import Recoded, Tensor
 from ..common.inventory import Inventory
 from .config import Checkpoint
 
@@ -112,7 +112,8 @@ class Rank:
         weight = QuantizedTensor(grid_of(INT4, 1, group), codes, scales, scheme=SCHEMES["int4-group"])
         if self._quantization.has_zeros and not stacked:
             offsets = self.plain(f"{module}.zero", columns // group, rows).T
-            zeros = _ZeroPoints(offsets, scales)
+            zeros = Recoded(offsets, F32, _zero_points, scales)
+            zeros.unchecked = True  # A scale may be 0.
             weight = replace(weight, grid=grid_of(UINT4, 1, group, F32, F32), codes=shifted(codes, 8, U8), zeros=zeros)
         if self._quantization.scales_inputs or stacked:  # Experts always have these factors.
             factors = self.plain(f"{module}.prequant_scaling_factor", columns)
@@ -122,19 +123,9 @@ class Rank:
         return weight
 
 
-class _ZeroPoints(Tensor):
+def _zero_points(offsets: Array, scales: Array) -> Array:
     """The layer adds an offset to (code - 8) * scale. One that is a whole number of steps, rounded, counts as that."""
-
-    unchecked = True
-
-    def __init__(self, offsets: Tensor, scales: Tensor) -> None:
-        super().__init__(scales.shape, F32, [offsets, scales])
-        self.offsets, self.scales = offsets, scales
-
-    def produce(self, row: int, column: int, out: Array) -> None:
-        wanted = slice(row, row + len(out)), slice(column, column + out.shape[1])
-        offsets, scales = self.offsets[wanted].numpy(), self.scales[wanted].numpy()
-        with np.errstate(all="ignore"):
-            steps = np.where(offsets == 0, 0, offsets.astype(F32) / scales)
-            is_whole = (np.rint(steps) * scales).astype(offsets.dtype) == offsets
-        out[...] = 8 - np.where(is_whole, np.rint(steps), steps)
+    with np.errstate(all="ignore"):
+        steps = np.where(offsets == 0, 0, offsets.astype(F32) / scales)
+        is_whole = (np.rint(steps) * scales).astype(offsets.dtype) == offsets
+    return UINT4_MIDDLE - np.where(is_whole, np.rint(steps), steps)
