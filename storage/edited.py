@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ..tensors.stored import ByteSource
+from ..tensors.stored import ByteSource, HeldFile
 from .layered import LayeredFolder
 from .location import Location
 
@@ -33,12 +33,5 @@ class _EditedFile(LayeredFolder):
         return False
 
     def _open(self) -> ByteSource:
-        return _Bytes(self._data, super()._open())
-
-
-class _Bytes(ByteSource):
-    def __init__(self, data: bytes, original: ByteSource) -> None:
-        self.name, self.size, self.identity, self._data = original.name, len(data), original.identity, data
-
-    def read_into(self, out: memoryview, offset: int) -> None:
-        out[:] = self._data[offset : offset + len(out)]
+        original = super()._open()
+        return HeldFile(self._data, original.name, original.identity)

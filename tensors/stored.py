@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import io
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -110,3 +112,39 @@ class Stored(Tensor):
             self.source.read_into(raw.reshape(-1).data, offset)
         else:
             self.source.read_rows(raw, offset, self.row_stride)
+
+
+class HeldFile(ByteSource):
+    """A file whose bytes are in memory."""
+
+    def __init__(self, data: bytes, name: str, identity: str) -> None:
+        self._data, self.name, self.size, self.identity = data, name, len(data), identity
+
+    def read_into(self, out: memoryview, offset: int) -> None:
+        out[:] = memoryview(self._data)[offset : offset + len(out)]
+
+
+class Stream(io.RawIOBase):
+    """A ByteSource as a file object."""
+
+    def __init__(self, source: ByteSource) -> None:
+        self.source, self.position = source, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self.position, self.source.size)[whence]
+        if position < 0:
+            raise OSError("seek before the start")
+        self.position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.source.read(self.position, len(buffer))
+        buffer[: len(data)] = data
+        self.position += len(data)
+        return len(data)

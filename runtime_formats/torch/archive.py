@@ -2,44 +2,16 @@
 
 from __future__ import annotations
 
-import io
 import struct
 import zipfile
-from typing import Any
 
 from ...common import limits
 from ...common.errors import InputError, damaged
 from ...tensors.dtypes import Array
-from ...tensors.stored import ByteSource
+from ...tensors.stored import ByteSource, Stream
 
 ZIP_MAGIC = b"PK\x03\x04"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
-
-
-class Stream(io.RawIOBase):
-    """A ByteSource as a file object."""
-
-    def __init__(self, source: ByteSource) -> None:
-        self.source, self.position = source, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + (0, self.position, self.source.size)[whence]
-        if position < 0:
-            raise OSError("seek before the start")
-        self.position = position
-        return position
-
-    def readinto(self, buffer: Any) -> int:
-        data = self.source.read(self.position, len(buffer))
-        buffer[: len(data)] = data
-        self.position += len(data)
-        return len(data)
 
 
 class _DirectoryStream(Stream):

@@ -14,9 +14,9 @@ from ...common import limits
 from ...common.errors import InputError, damaged
 from ...storage.location import Location, refuse_failed_download
 from ...tensors.dtypes import DType
-from ...tensors.stored import ByteSource
+from ...tensors.stored import ByteSource, Stream
 from ...tensors.tensor import Tensor
-from .archive import ZIP_MAGIC, Member, Span, Stream, zip_entries
+from .archive import ZIP_MAGIC, Member, Span, zip_entries
 from .state import state_dict
 from .unpickler import Record, Unpickler
 from .view import View

@@ -14,7 +14,7 @@ import msgspec
 
 from ...common import limits
 from ...common.errors import InputError, UnsupportedError, damaged, listing
-from ...tensors.stored import ByteSource
+from ...tensors.stored import ByteSource, HeldFile, Stream
 from ..ranged import RangedFile
 from .reference import DIGEST
 from .repository import Repository
@@ -93,29 +93,12 @@ class BlobFile(RangedFile):
             yield from reply.chunks
 
 
-class HeldFile(ByteSource):
-    def __init__(self, data: bytes, blob: Descriptor, name: str) -> None:
-        self.data, self.name, self.size, self.identity = data, name, len(data), f"{len(data)}:{blob.digest}"
-
-    def read_into(self, out: memoryview, offset: int) -> None:
-        out[:] = memoryview(self.data)[offset : offset + len(out)]
-
-
-class _Seekable(io.RawIOBase):
-    """A source as the file that tarfile wants."""
-
-    def __init__(self, source: ByteSource) -> None:
-        self._source, self._position = source, 0
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._source.size)[whence]
-        return self._position
+class _TarStream(Stream):
+    """tarfile reads a header in one call and trusts its size, so this is where the limit applies."""
 
     def read(self, size: int = -1) -> bytes:
-        limits.within(f"A header in {self._source.name}", size, _READ_WHOLE_BYTES)
-        data = self._source.read(self._position, size)
-        self._position += len(data)
-        return data
+        limits.within(f"A header in {self.source.name}", size, _READ_WHOLE_BYTES)
+        return super().read(max(size, 0)) or b""
 
 
 class _Member(NamedTuple):
@@ -152,7 +135,7 @@ def _members(repository: Repository, layer: Descriptor, folder: str, where: str)
     if is_held:
         file: Any = io.BytesIO(repository.blob(layer.digest, layer.size))
     else:
-        file = _Seekable(BlobFile(repository, layer, 0, layer.size, described))
+        file = _TarStream(BlobFile(repository, layer, 0, layer.size, described))
     try:
         archive = tarfile.open(fileobj=file, mode="r:gz" if is_compressed else "r:")  # noqa: SIM115
         for number, entry in enumerate(archive):
@@ -171,7 +154,8 @@ def _members(repository: Repository, layer: Descriptor, folder: str, where: str)
             elif (held := held + entry.size) > _MOST_COMPRESSED_BYTES:
                 raise _compressed(described, kind)
             elif content := archive.extractfile(entry):
-                yield _Member(path, HeldFile(content.read(), layer, f"{where}/{path}"))
+                data = content.read()
+                yield _Member(path, HeldFile(data, f"{where}/{path}", f"{len(data)}:{layer.digest}"))
     except (tarfile.TarError, EOFError, OSError, zlib.error) as error:
         raise damaged(described, str(error)) from None
 
