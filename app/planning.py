@@ -54,7 +54,7 @@ def _parsed(name: str, value: Any, declared: Mapping[str, Any]) -> Any:
         if kind:
             return kind(value)
         if choices and value not in choices:
-            raise ValueError(f"one of {', '.join(choices)}")
+            raise ValueError(f"one of {', '.join(choices)}" if len(choices) > 1 else choices[0])
     except ValueError as error:
         raise InputError(f"{flag} must be {error}, not {value}.") from None
     return value

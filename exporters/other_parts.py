@@ -6,7 +6,6 @@ from collections.abc import Collection, Mapping
 
 from ..canonical.checkpoint import Checkpoint
 from ..canonical.model import DecoderModel
-from ..common.fields import Fields
 from ..families.drafts import is_draft
 from ..runtime_formats.quantized import decode, is_quantized
 from ..tensors.tensor import Tensor
@@ -43,4 +42,4 @@ def floats_of(model: DecoderModel, names: Collection[str]) -> Mapping[str, Tenso
     tensors = {name: whole.tensors[name] for name in names}
     if not is_quantized(tensors):
         return tensors
-    return decode(tensors, Fields(whole.config, f"The config of {whole.where}"), model.folder, whole.where).floats
+    return decode(tensors, whole.fields, model.folder, whole.where).floats

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,23 +37,21 @@ UNCALIBRATED_CACHE = Coded(
 )
 
 
-def parse_scheme(value: object, offered: Iterable[str]) -> str:
-    """The value of --quant, if it is among those that a target offers."""
-    names, spelled = list(offered), str(value).lower().replace("_", "-")
-    if advice := _OF_OTHER_TOOLS.get(spelled):
-        raise UnsupportedError(
-            f"--quant {value} is a method of other tools, whose result --quant keep carries over. {advice}. "
-            f"weightcast writes {', '.join(names)}."
-        )
-    if (name := _OTHER_NAMES.get(spelled, spelled)) not in names:
-        raise ValueError(f"one of {', '.join(names)}")
-    return name
+def quant_option(help: str, names: Sequence[str]) -> Any:
+    """Declare `--quant` for a target that offers these values. It knows what other tools call them."""
 
+    def parse(value: object) -> str:
+        spelled = str(value).lower().replace("_", "-")
+        if advice := _OF_OTHER_TOOLS.get(spelled):
+            raise UnsupportedError(
+                f"--quant {value} is a method of other tools, whose result --quant keep carries over. {advice}. "
+                f"weightcast writes {', '.join(names)}."
+            )
+        if (name := _OTHER_NAMES.get(spelled, spelled)) not in names:
+            raise ValueError(f"one of {', '.join(names)}")
+        return name
 
-def _parse_kv_cache(value: Any) -> str:
-    if value != "fp8":
-        raise ValueError("fp8")
-    return str(value)
+    return option(None, help, kind=parse, choices=names)
 
 
 def _calibration_text(value: Any) -> str | tuple[Any, ...]:
@@ -164,7 +162,7 @@ class BudgetOptions(RoundingOptions):
 class QuantOptions(RoundingOptions):
     """Those of the targets for GPU servers, which may round activations and the kv cache too."""
 
-    kv_cache: str | None = option(None, "Quantise the kv cache.", kind=_parse_kv_cache, choices=("fp8",))
+    kv_cache: str | None = option(None, "Quantise the kv cache.", choices=("fp8",))
 
     @property
     def _needs_ranges(self) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from typing import Any
 
 from ...canonical.features import FEATURES
 from ...canonical.model import DecoderModel, Model
@@ -20,22 +19,18 @@ from ..base import Exporter
 from ..schemes import AUTO, UNCALIBRATED_CACHE, kv_scales
 from ..travel import is_tokenizer_file
 from .as_stored import as_stored
-from .contents import Contents
 from .engines import Folder, commands, dtype_warnings, refuse_unloadable, serving_notes
 from .form import prepare, refuse_mlx_towers, stored_form
 from .options import HfOptions
 from .pytorch_backend import server_files
 from .quant.arrangement import dtypes_for
 from .quant.choice import keeps, quantized_checkpoint
-from .quant.headers import header_metadata
-from .quant.keep import keep
+from .quant.keep import header_metadata, restore_codes
 from .quant.mixing import mix_linears
 from .quant.moving import move
 from .quant.rounding import round_linears
-from .respelled import config_file, fit, respelled
+from .respelled import fit, respelled
 from .shards import weight_files
-
-__all__ = ["EXPORTER", "config_file", "fit"]
 
 
 def check(model: Model, options: HfOptions) -> list[str]:
@@ -62,21 +57,17 @@ def _asked_dtype(model: Model, options: HfOptions) -> DType | None:
     return asked if is_fitting else BF16
 
 
-def _modelopt_file(contents: Contents) -> Any:
-    file = contents.files.get(MODELOPT_FILE)
-    return parse_json(file, MODELOPT_FILE) if isinstance(file, bytes) else None
-
-
 def plan(model: Model, options: HfOptions, name: str) -> Plan:
     asked, checkpoint, is_kept = _asked_dtype(model, options), stored_form(model, options), keeps(model, options)
     dtype = options.dtype_for(model) if asked is None else asked
     contents = as_stored(model, checkpoint, asked) if checkpoint else respelled(model.as_decoder(), asked, dtype)
     if options.engine:  # No scheme helps an engine that lacks the model's class.
         refuse_unloadable(Folder.of(portable_config(contents.config), Form(FLOATS, FLOATS), {}), options.engine)
-    is_copied = is_kept and quantized_checkpoint(model) is not None
+    copied = quantized_checkpoint(model) if is_kept else None
     units: list[Unit] = []
-    if is_copied:
-        keep(contents, model, is_as_stored=checkpoint is not None)
+    if copied:
+        if copied is not checkpoint:  # It is not simply the source as that is stored.
+            restore_codes(copied, contents, model)
     elif is_kept:
         move(contents, model, options.engine, dtype)
     elif options.quant == AUTO:
@@ -86,10 +77,12 @@ def plan(model: Model, options: HfOptions, name: str) -> Plan:
     has_tokenizer = any(map(is_tokenizer_file, contents.files))
     notes = [] if has_tokenizer else ["The source has no tokenizer, so none is written. --tokenizer PATH adds one."]
     config = portable_config(contents.config)
-    folder = Folder.of(config, declared_form(config, _modelopt_file(contents)), contents.tensors)
+    side = contents.files.get(MODELOPT_FILE)
+    form = declared_form(config, parse_json(side, MODELOPT_FILE) if isinstance(side, bytes) else None)
+    folder = Folder.of(config, form, contents.tensors)
     if options.engine:
         refuse_unloadable(folder, options.engine)
-    if options.rounds_to or (options.engine and not is_copied):
+    if options.rounds_to or (options.engine and not copied):
         contents.warnings += dtype_warnings(folder, options.engine, dtype)
     # Python reads Infinity, which some configs hold.
     files = {"config.json": (json.dumps(config, indent=2, default=str) + "\n").encode(), **contents.files}
@@ -100,11 +93,11 @@ def plan(model: Model, options: HfOptions, name: str) -> Plan:
         chosen["quant"] = "keep"
     if model.checkpoint and model.checkpoint.is_wrapper:
         chosen["modalities"] = "all" if checkpoint else "text"
-
+    metadata = header_metadata(model, copied) if copied else {}
     return Plan(
         [
             *(OutputFile(path, [data]) for path, data in files.items()),
-            *weight_files(contents.take_rounded(), options.max_shard_size, header_metadata(model) if is_copied else {}),
+            *weight_files(contents.take_rounded(), options.max_shard_size, metadata),
         ],
         lambda path: commands(path, model, folder, contents.files, options.engine),
         warnings=contents.warnings,

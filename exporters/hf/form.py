@@ -12,12 +12,12 @@ from ...runtime_formats import mlx
 from ...runtime_formats.quantized import without_losses
 from ...runtime_formats.text import read_fields
 from ...storage.location import Location
-from ..base import Options
+from .options import HfOptions
 from .quant.choice import keeps, undoes, with_floats
 from .quant.moving import unpacked_for
 
 
-def stored_form(model: Model, options: Options) -> Checkpoint | None:
+def stored_form(model: Model, options: HfOptions) -> Checkpoint | None:
     """The checkpoint to write under its own names. None if the model is to be written by its family."""
     checkpoint = model.as_stored
     if checkpoint is None:
@@ -31,13 +31,13 @@ def stored_form(model: Model, options: Options) -> Checkpoint | None:
     return None if is_respelled and not keeps(model, options) else checkpoint
 
 
-def prepare(model: Model, options: Options) -> Model:
+def prepare(model: Model, options: HfOptions) -> Model:
     """What only the canonical model loses is no loss to a folder that keeps its source's form."""
     checkpoint, is_kept = stored_form(model, options), keeps(model, options)
     if is_kept:
         model = replace(model, warnings=without_losses(model.warnings))
-    if is_kept and (engine := getattr(options, "engine", None)):
-        model = unpacked_for(model, engine)
+    if is_kept and options.engine:
+        model = unpacked_for(model, options.engine)
     if model.checkpoint and _has_foreign_tokenizer(model, model.checkpoint):
         model = replace(model, tokenizer=None)
     if checkpoint is None:

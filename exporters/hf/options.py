@@ -7,10 +7,8 @@ from dataclasses import dataclass
 from ...common.fields import byte_count
 from ...quantization.schemes import offered_by
 from ..base import engine_option, option
-from ..schemes import AUTO, BudgetOptions, QuantOptions, parse_scheme
+from ..schemes import AUTO, BudgetOptions, QuantOptions, quant_option
 from ..serving.cells import engines_for
-
-_QUANT = ("keep", "none", *offered_by("hf"), AUTO)
 
 
 @dataclass(frozen=True)
@@ -19,9 +17,7 @@ class HfOptions(QuantOptions, BudgetOptions):
     max_shard_size: int = option(
         5 * 10**9, "The most weights in one file, such as 500MB. Default: 5GB.", kind=byte_count
     )
-    quant: str | None = option(
-        None,
+    quant: str | None = quant_option(
         "Keep a quantised source's codes, dequantise them, or round them. fp8-static, nvfp4 and auto need data.",
-        kind=lambda value: parse_scheme(value, _QUANT),
-        choices=_QUANT,
+        ("keep", "none", *offered_by("hf"), AUTO),
     )

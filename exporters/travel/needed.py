@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping
 from ...canonical.checkpoint import Checkpoint
 from ...canonical.model import ByNameModel, Model
 from ...common.errors import InputError
-from ...common.fields import Fields
 from ...runtime_formats.manifest import FOLDER_MANIFEST
 from ...runtime_formats.quantized import is_in_force
 from ...runtime_formats.safetensors import read_safetensors
@@ -41,8 +40,7 @@ def model_files(model: Model, config: Mapping[str, object]) -> list[str]:
         if path in _WRITTEN_ANEW or path in checkpoint.weight_files or kinds.is_other_copy(path):
             return False
         if kinds.declares_quantization(path):  # One that is left over would stop consumers.
-            config = Fields(checkpoint.config, "The config")
-            return isinstance(model, ByNameModel) or is_in_force(checkpoint.tensors, config)
+            return isinstance(model, ByNameModel) or is_in_force(checkpoint.tensors, checkpoint.fields)
         return not (kinds.is_tokenizer_file(path) and has_other_tokenizer(model))
 
     names = [name for name in visible_names(folder) if may_travel(name) and not kinds.is_of_training(name)]

@@ -4,26 +4,28 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import replace
+from functools import partial
 
 from ...canonical.config import Config
-from ...canonical.model import DecoderModel
+from ...canonical.model import Check, DecoderModel
 from ...canonical.parts.attention import Attention
 from ...canonical.parts.mlp import Mlp
 from ...common.coded import Coded
 from ...runtime_formats.plan import Plan, small_files
+from ...runtime_formats.quantized import without_losses
 from ...runtime_formats.safetensors import safetensors_file
 from ...runtime_formats.text import json_bytes
 from ...tensors.dtypes import F32, name_of
 from ..base import Exporter
 from ..companions import companion_files
+from ..schemes import UNCALIBRATED_CACHE, kv_scales
 from ..server_options import SERVER_FILE, windows
 from ..travel import has_tokenizer
 from . import kept
 from .architectures import FEATURES
-from .choices import Choices, choose, valid_tp
+from .choices import Choices, choose, settled, valid_tp
 from .config import checkpoint_config
-from .keeping import settled
 from .objections import FIXED_EPSILON
 from .options import TrtllmOptions
 from .quantization import RankQuantization
@@ -41,7 +43,10 @@ _NO_TOKENIZER = "The source has no tokenizer, so none lies beside the ranks. Giv
 
 def _prepare(model: DecoderModel, options: TrtllmOptions) -> DecoderModel:
     refuse_latent_attention(model.config)
-    return kept.prepare(model, settled(model, options))
+    if settled(model, options).quant != "keep":
+        return model
+    checks: tuple[Check, ...] = (*model.checks, partial(kept.refuse_experts_zero_points, model))
+    return replace(model, checks=checks, warnings=without_losses(model.warnings))
 
 
 def _check(model: DecoderModel, options: TrtllmOptions) -> Iterator[str]:
@@ -50,25 +55,20 @@ def _check(model: DecoderModel, options: TrtllmOptions) -> Iterator[str]:
     if any(mlp.activation == "gelu-erf" for mlp in config.find_all(Mlp)):
         message = "TensorRT-LLM has only the tanh form of GELU, which differs from this model's by up to 0.0005."
         yield Coded("tanh-gelu", message)
-    yield from _epsilon_caveats(config)
+    norm = config.first(Attention).qk_norm
+    if norm and norm.kind == "rms" and not math.isclose(norm.eps, FIXED_EPSILON):
+        message = f"TensorRT-LLM's q and k norms use an epsilon of {FIXED_EPSILON:g}, not this model's {norm.eps:g}."
+        yield Coded("trtllm-norm-epsilon", message)
     if sizes := windows(config):
         yield Coded(
             "trtllm-sliding-window",
             f"The engine gets its sliding window from {SERVER_FILE}, which the printed trtllm-serve line passes. "
             f"Run in any other way, it is exact only up to {min(sizes)} tokens.",
         )
-    yield from choices.quantization.caveats(
-        bool(model.quantization.measurements.ranges or model.quantization.kv_scales)
-    )
-    if kept.keeps(model, options):
+    if options.kv_cache and not kv_scales(model):
+        yield UNCALIBRATED_CACHE
+    if options.quant == "keep":
         yield from kept.caveats(choices.adapt(model), choices.quantization)
-
-
-def _epsilon_caveats(config: Config) -> Iterator[Coded]:
-    norm = config.first(Attention).qk_norm
-    if norm and norm.kind == "rms" and not math.isclose(norm.eps, FIXED_EPSILON):
-        message = f"TensorRT-LLM's q and k norms use an epsilon of {FIXED_EPSILON:g}, not this model's {norm.eps:g}."
-        yield Coded("trtllm-norm-epsilon", message)
 
 
 def _plan(model: DecoderModel, options: TrtllmOptions, name: str) -> Plan:
@@ -110,10 +110,6 @@ def _chosen(config: Config, choices: Choices) -> dict[str, object]:
     return {"dtype": name_of(choices.dtype), "parallel_embedding": axis, **experts, **is_kept}
 
 
-def _facts(model: DecoderModel) -> dict[str, Any]:
-    return {"tp": valid_tp(model.config, RankQuantization())}
-
-
 EXPORTER = Exporter(
     name="trtllm",
     summary="A TensorRT-LLM checkpoint for trtllm-build (up to release 1.2.1; for 1.3 use hf).",
@@ -126,6 +122,6 @@ EXPORTER = Exporter(
         "weightcast export trtllm Mixtral-8x7B/ ckpt/ --tp 4 --moe-ep 4",
         "weightcast export trtllm Llama-3.1-8B/ ckpt/ --quant fp8 --kv-cache fp8",
     ),
-    facts=_facts,
+    facts=lambda model: {"tp": valid_tp(model.config, RankQuantization())},
     prepare=_prepare,
 )

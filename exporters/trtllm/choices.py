@@ -10,6 +10,7 @@ from ...canonical.features import features_of
 from ...canonical.model import DecoderModel
 from ...common.errors import InputError, UnsupportedError, listing
 from ...quantization.stage import Rounding
+from ...runtime_formats.quantized import is_in_force
 from ...tensors.dtypes import DType
 from . import kept
 from .architecture import Architecture
@@ -36,6 +37,23 @@ class Choices:
         return rewrite.fold_attention_scale(model) if self.quantization.is_fp8_by_row else model
 
 
+def settled(model: DecoderModel, options: TrtllmOptions) -> TrtllmOptions:
+    """The options with --quant keep, wherever TensorRT-LLM has a layer that takes every code as it is."""
+    if options.quant or options.dtype == "fp32":
+        return options
+    keeping = replace(options, quant="keep")
+    if model.layout == "trtllm":
+        return options if kept.changed_matrices(model) else keeping
+    if model.checkpoint is None or not is_in_force(model.checkpoint.tensors, model.checkpoint.fields):
+        return options
+    try:
+        adapted = choose(model, keeping).adapt(model)
+        kept.refuse_experts_zero_points(model)
+    except UnsupportedError:
+        return options
+    return options if kept.changed_matrices(adapted) else keeping
+
+
 def choose(model: DecoderModel, options: TrtllmOptions) -> Choices:
     options.refuse_contradictions(model)
     config, candidates = model.config, _quantizations(model, options)
@@ -54,7 +72,7 @@ def choose(model: DecoderModel, options: TrtllmOptions) -> Choices:
 
 
 def _quantizations(model: DecoderModel, options: TrtllmOptions) -> list[RankQuantization]:
-    if kept.keeps(model, options):
+    if options.quant == "keep":
         return kept.kept_quantizations(model, options.kv_cache)
     excluded = excluded_by(options.quant_exclude, model)
     return [RankQuantization(options.rounds_to, options.kv_cache, group, excluded=excluded) for group in GROUP_SIZES]
@@ -88,6 +106,15 @@ def _way_out(config: Config, mapping: Mapping, quantization: RankQuantization) -
 
 
 def _architecture(model: DecoderModel, options: TrtllmOptions, quantization: RankQuantization) -> Architecture:
+    """The best class that takes the model in this scheme."""
+
+    def refusal(reason: str, advice: str) -> UnsupportedError:
+        if quantization.is_kept:
+            return kept.refusal(reason)
+        return UnsupportedError(f"--quant {scheme}: {reason}. {advice}")
+
+    scheme = quantization.scheme
+    experts = model.config.layers[-1].experts
     fitting = architectures_for(model)
     name = fitting[0].name
     if options.pp > 1 and not (fitting := [each for each in fitting if each.pipelines]):
@@ -95,33 +122,20 @@ def _architecture(model: DecoderModel, options: TrtllmOptions, quantization: Ran
     if quantization.is_fp8_by_row:
         is_plain = not {"qk-norm", "qkv-clip", "scaled-alibi", "alibi-max-bias"}.intersection(features_of(model.config))
         fitting = [each for each in fitting if each.takes_rowwise_fp8 and is_plain]
-    if objection := _objection(model, quantization, name, options.pp, is_able=bool(fitting)):
-        reason, advice = objection
-        if quantization.is_kept:
-            raise kept.refusal(reason)
-        raise UnsupportedError(f"--quant {quantization.scheme}: {reason}. {advice}")
-    return fitting[0]
-
-
-def _objection(
-    model: DecoderModel, quantization: RankQuantization, name: str, pp: int, is_able: bool
-) -> tuple[str, str] | None:
-    """Why the class cannot have this scheme, and what to do instead."""
-    scheme = quantization.scheme
-    if not is_able:
-        reason = (
-            f"a scale for each row makes TensorRT-LLM use simpler layers, which cannot compute this model in {name}"
+    if not fitting:
+        raise refusal(
+            f"a scale for each row makes TensorRT-LLM use simpler layers, which cannot compute this model in {name}",
+            "Use --quant int8-wo or --quant fp8-static.",
         )
-        return reason, "Use --quant int8-wo or --quant fp8-static."
-    if quantization.is_fp4 and model.config.layers[-1].experts:
-        return "the builder's loader takes no experts in NVFP4", "Use --quant fp8-static, or `export hf`."
-    if quantization.is_int4_in_groups and (experts := model.config.layers[-1].experts) and experts.shared:
-        return "the builder has no int4 in groups for a mixture with a shared expert", "Use --quant int4-wo."
+    if quantization.is_fp4 and experts:
+        raise refusal("the builder's loader takes no experts in NVFP4", "Use --quant fp8-static, or `export hf`.")
+    if quantization.is_int4_in_groups and experts and experts.shared:
+        raise refusal("the builder has no int4 in groups for a mixture with a shared expert", "Use --quant int4-wo.")
     if quantization.excluded and (quantization.is_fp8_by_row or not quantization.is_stored):
-        return f"in {scheme} the builder leaves no single module in floats", "Use --quant fp8-static."
-    if quantization.excluded and pp > 1:
-        return "modules that stay in floats cannot be named across pipeline stages", "Use --pp 1."
-    return None
+        raise refusal(f"in {scheme} the builder leaves no single module in floats", "Use --quant fp8-static.")
+    if quantization.excluded and options.pp > 1:
+        raise refusal("modules that stay in floats cannot be named across pipeline stages", "Use --pp 1.")
+    return fitting[0]
 
 
 def _expert_groups(config: Config, options: TrtllmOptions) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain
 
 from ...canonical.model import DecoderModel
@@ -16,11 +16,9 @@ from ...quantization.quantized_tensor import QuantizedTensor, quantized_under
 from ...quantization.schemes import NVFP4, SCHEMES, Scheme
 from ...quantization.stage import quantize, shared_scales
 from ...quantization.views import as_quantized, comes_from_codes, is_off_its_grid
-from ...runtime_formats.quantized import without_losses
 from ...tensors.compose import concat
 from ...tensors.dtypes import F32
 from ...tensors.tensor import Tensor
-from .options import TrtllmOptions
 from .quantization import GROUP_SIZES, RankQuantization
 from .units import units_of
 
@@ -32,39 +30,22 @@ def refusal(reason: str) -> UnsupportedError:
     )
 
 
-def keeps(model: DecoderModel, options: TrtllmOptions) -> bool:
-    return options.quant == "keep"
-
-
-def prepare(model: DecoderModel, options: TrtllmOptions) -> DecoderModel:
-    if not keeps(model, options):
-        return model
-    return replace(model, checks=(*model.checks, *checks(model)), warnings=without_losses(model.warnings))
-
-
-def checks(model: DecoderModel) -> list[_Symmetric]:
-    """What only the values tell of whether the codes can be kept."""
-    experts = [model[spec.name] for spec in model.config.tensors() if spec.expert is not None]
-    return [_Symmetric(experts)] if any(each.zeros for each in quantized_under(experts)) else []
-
-
 def changed_matrices(model: DecoderModel) -> list[str]:
     """The layers' quantised matrices that an adapter or a folded scale has taken off their grid."""
     matrices = {spec.name: model[spec.name] for unit in units_of(model.config) for spec in unit.specs}
     return [name for name, each in matrices.items() if is_off_its_grid(each)]
 
 
-@dataclass(frozen=True)
-class _Symmetric:
-    experts: Sequence[Tensor]
-
-    def __call__(self) -> tuple[()]:
-        for expert in self.experts:
+def refuse_experts_zero_points(model: DecoderModel) -> tuple[()]:
+    """A check, since only the values tell whether zero points say anything."""
+    experts = (model[spec.name] for spec in model.config.tensors() if spec.expert is not None)
+    for expert in experts:
+        if any(each.zeros for each in quantized_under([expert])):
             fused = [Linear("", expert)]
             found = joined(fused, quantize(fused, policy([fused])))
             if found and found.zeros and (found.zeros.numpy() != UINT4_MIDDLE).any():
                 raise refusal(f"its experts have no zero points, and {expert.label} needs them")
-        return ()
+    return ()
 
 
 def kept_quantizations(model: DecoderModel, kv_cache: str | None) -> list[RankQuantization]:

@@ -12,10 +12,6 @@ from .architecture import Keys
 _UNNORMALIZED, _RENORMALIZED, _SPARSE_MIXER, _BY_GROUPS, _BY_GROUPS_RENORMALIZED = range(5)
 
 
-def constant(**values: Any) -> Keys:
-    return lambda config: values
-
-
 def llama_biases(config: Config) -> dict[str, Any]:
     layer = config.layers[0]
     return {"attn_bias": layer.attention.qkv_bias, "mlp_bias": layer.mlp.bias}
@@ -58,7 +54,7 @@ def _routing(router: Router) -> dict[str, Any]:
 
 def qwen(kind: str) -> Keys:
     """The class reads seq_length, but only log-n attention uses it."""
-    return constant(qwen_type=kind, seq_length=8192)
+    return lambda config: {"qwen_type": kind, "seq_length": 8192}
 
 
 def qwen_experts(config: Config) -> dict[str, Any]:

@@ -10,9 +10,7 @@ from ...common.fields import count
 from ...quantization.schemes import offered_by
 from ...tensors.dtypes import F16, F32, DType
 from ..base import option
-from ..schemes import QuantOptions, parse_scheme
-
-_QUANT = ("keep", "none", *offered_by("trtllm"))
+from ..schemes import QuantOptions, quant_option
 
 
 @dataclass(frozen=True)
@@ -24,11 +22,8 @@ class TrtllmOptions(QuantOptions):
     )
     moe_tp: int | None = option(None, "Slices of each expert. Default: tp / moe-ep.", kind=count)
     moe_ep: int | None = option(None, "Groups of experts. Default: tp / moe-tp, or else 1.", kind=count)
-    quant: str | None = option(
-        None,
-        "Round the layers' matrices, or keep the source's codes.",
-        kind=lambda value: parse_scheme(value, _QUANT),
-        choices=_QUANT,
+    quant: str | None = quant_option(
+        "Round the layers' matrices, or keep the source's codes.", ("keep", "none", *offered_by("trtllm"))
     )
 
     def dtype_with(self, model: DecoderModel, is_quantised: bool) -> DType:

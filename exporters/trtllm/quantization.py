@@ -9,7 +9,6 @@ from typing import Any
 from ...canonical.config import Config
 from ...quantization.grid import FP4, FP8
 from ...quantization.schemes import Scheme
-from ..schemes import UNCALIBRATED_CACHE
 from ..serving.cells import cell, gpu_notes
 from .mapping import Mapping
 
@@ -80,10 +79,6 @@ class RankQuantization:
             if size % (tile * ranks):
                 asked = f"Keeping the source's {self.scheme}" if self.is_kept else f"--quant {self.scheme}"
                 yield f"{asked} needs {what} ({size}) to be a multiple of {tile} x {ranks} ranks"
-
-    def caveats(self, has_kv_scales: bool) -> Iterator[str]:
-        if self.kv_cache and not has_kv_scales:
-            yield UNCALIBRATED_CACHE
 
     def notes(self) -> Iterator[str]:
         if self.scheme and self.scheme.by_builder:

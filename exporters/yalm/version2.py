@@ -82,12 +82,8 @@ def ext_features(config: Config) -> list[str]:
     return sorted(features_of(config), key=FEATURES.index)
 
 
-def ext_config(config: Config) -> dict[str, Any]:
-    """For a model with no feature beyond `FEATURES`."""
-    return _object(config)
-
-
-def _object(part: Part) -> dict[str, Any]:
+def ext_config(part: Part) -> dict[str, Any]:
+    """The object of a config, or of any part of it. The model has no feature beyond `FEATURES`."""
     stored = {key: _value(getattr(part, key)) for key in _entry(KEYS, part).split()}
     if isinstance(part, Sublayer):
         stored["op"] = {"kind": _entry(_OP_KINDS, part.op)} | stored["op"]
@@ -97,7 +93,7 @@ def _object(part: Part) -> dict[str, Any]:
 def _value(value: Any) -> Any:
     if isinstance(value, tuple):
         return [_value(each) for each in value]
-    return _object(value) if isinstance(value, Part) else value
+    return ext_config(value) if isinstance(value, Part) else value
 
 
 def _entry(table: dict[type[Part], str], part: Part) -> str:

@@ -63,8 +63,10 @@ class Decoded:
         weights = {name: module.weight for name, module in self.modules.items()}
         return self.plain | weights if weights else self.plain
 
-    def floats_for(self, slots: Mapping[str, Any]) -> tuple[dict[str, Tensor], list[Tensor]]:
+    def floats_for(self, slots: Mapping[str, Any]) -> tuple[Mapping[str, Tensor], list[Tensor]]:
         """The `floats` as a family with these slots stores them, and the biases that it has no place for."""
+        if not self.modules:
+            return self.floats, []
         tensors = dict(self.floats)
         linears = [name for name, module in self.modules.items() if module.is_out_by_in and name in slots]
         tensors |= {name: tensors[name].T for name in linears if slots[name].is_transposed}

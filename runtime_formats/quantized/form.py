@@ -95,7 +95,7 @@ def _compressed(groups: Fields) -> Form:
         group.section("input_activations").get("strategy", text, None),
     )
     scheme = _COMPRESSED_SCHEMES.get(key, OTHER)
-    if scheme == "fp8-block":
+    if scheme in SCHEMES and SCHEMES[scheme].weights.is_in_squares:
         return Form(scheme if weights.raw("block_structure") == [128, 128] else OTHER, COMPRESSED, 128)
     size = weights.raw("group_size")
     return Form(scheme, COMPRESSED, size if isinstance(size, int) and size > 0 else None)

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from ....canonical.model import DecoderModel
 from ....common.errors import InputError, UnsupportedError, listing
-from ....common.fields import Fields
 from ....runtime_formats.gguf.writer import Value
 from ....tensors.dtypes import F16, F32, DType
 from ....tensors.tensor import Tensor
@@ -54,7 +53,7 @@ def projector_of(model: DecoderModel) -> Projector | None:
     if tower is None or whole is None:
         return None
     stored = floats_of(model, tower_names(model))
-    sources = Sources(model, Fields(whole.config, f"The config of {whole.where}"), dict(_renamed(stored, tower)))
+    sources = Sources(model, whole.fields, dict(_renamed(stored, tower)))
     keys: dict[str, Value] = {
         "general.architecture": "clip",
         "general.type": "mmproj",

@@ -9,7 +9,6 @@ from dataclasses import replace
 from ....canonical.checkpoint import Checkpoint
 from ....canonical.model import DecoderModel, Model
 from ....common.errors import UnsupportedError, listing
-from ....common.fields import Fields
 from ....families.naming import Slot
 from ....quantization.conversion import convert, simplified
 from ....quantization.grid import Grid
@@ -17,9 +16,10 @@ from ....quantization.quantized_tensor import QuantizedTensor, quantized_under
 from ....quantization.views import as_quantized, comes_from_codes, is_off_its_grid
 from ....runtime_formats.quantized import Decoded, decode, is_in_force, undeclared
 from ....runtime_formats.quantized.declaration import SIDE_FILES, stated_in
+from ....storage.location import Location
 from ....tensors.dtypes import F32
 from ....tensors.tensor import Tensor
-from ...base import Options
+from ..options import HfOptions
 from ..respelled import fit
 from .linears import find_linears
 
@@ -29,33 +29,31 @@ INSTEAD = "Use --quant none for floats."
 def quantized_checkpoint(model: Model) -> Checkpoint | None:
     """The quantised Hugging Face checkpoint that the model comes from, if any."""
     checkpoint = model.quantization.base or model.checkpoint
-    if checkpoint and is_in_force(checkpoint.tensors, Fields(checkpoint.config, "The config")):
-        return checkpoint
-    return None
+    return checkpoint if checkpoint and is_in_force(checkpoint.tensors, checkpoint.fields) else None
 
 
-def keeps(model: Model, options: Options) -> bool:
+def keeps(model: Model, options: HfOptions) -> bool:
     """By default codes are kept, unless an adapter changed them: rounding again would take most of that change away."""
-    quant, checkpoint = getattr(options, "quant", None), quantized_checkpoint(model)
-    if quant == "keep":
+    checkpoint = quantized_checkpoint(model)
+    if options.quant == "keep":
         return bool(checkpoint) or comes_from_codes(model.tensors.values())
-    if quant:
+    if options.quant:
         return False
     if checkpoint:
         return not _has_changed_codes(model)
-    if getattr(options, "engine", None) and model.checkpoint and comes_from_codes(model.checkpoint.tensors.values()):
+    if options.engine and model.checkpoint and comes_from_codes(model.checkpoint.tensors.values()):
         return True  # `unpacked_for` has taken them out of their layout.
     return model.layout == "trtllm" and _has_layers_for_codes(model)
 
 
-def undoes(model: Model, options: Options) -> bool:
+def undoes(model: Model, options: HfOptions) -> bool:
     """Whether the checkpoint is to lose its codes and its declaration. One that is left over would stop consumers."""
     if keeps(model, options):
         return False
-    if getattr(options, "quant", None):
+    if options.quant:
         return True
     checkpoint = model.checkpoint if isinstance(model, DecoderModel) else None
-    return bool(checkpoint and stated_in(Fields(checkpoint.config, "The config")).values)
+    return bool(checkpoint and stated_in(checkpoint.fields).values)
 
 
 def _has_changed_codes(model: Model) -> bool:
@@ -112,14 +110,13 @@ def scheme_name(weight: QuantizedTensor) -> str:
     return {4: "int4-group", 8: "int8"}.get(grid.codes.bits, "")
 
 
-def decoded(model: Model, checkpoint: Checkpoint) -> Decoded:
-    config = Fields(checkpoint.config, "The config")
-    return decode(checkpoint.tensors, config, model.folder, checkpoint.where, by_name=checkpoint.reading is None)
+def decoded(checkpoint: Checkpoint, folder: Location | None) -> Decoded:
+    return decode(checkpoint.tensors, checkpoint.fields, folder, checkpoint.where, by_name=checkpoint.reading is None)
 
 
 def with_floats(model: Model, checkpoint: Checkpoint) -> Model:
     """The model with a checkpoint that holds no codes and declares none."""
-    found = decoded(model, checkpoint)
+    found = decoded(checkpoint, model.folder)
     files = (*checkpoint.weight_files, *SIDE_FILES)
     floats, _ = found.floats_for(checkpoint.reading.slots if checkpoint.reading else {})
     plain = replace(checkpoint, config=undeclared(checkpoint.config), tensors=floats, weight_files=files)

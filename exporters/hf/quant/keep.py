@@ -1,14 +1,16 @@
-"""`--quant keep` for a model that cannot simply be copied: it has an adapter merged, or other names."""
+"""`--quant keep` in the source's own layout: what it takes beyond copying the tensors."""
 
 from __future__ import annotations
 
+import json
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from itertools import chain
 from typing import Any
 
 from ....canonical.checkpoint import Checkpoint
-from ....canonical.model import Model
+from ....canonical.model import DecoderModel, Model
 from ....common.coded import Coded
 from ....common.errors import UnsupportedError, listing
 from ....quantization.policy import Linear
@@ -17,24 +19,24 @@ from ....runtime_formats.quantized import DECLARING_KEYS
 from ....runtime_formats.quantized.declaration import SIDE_FILES
 from ....runtime_formats.quantized.module import Module, Stored
 from ....runtime_formats.quantized.module_names import HOLDER, cut_holder, without_holder
+from ....runtime_formats.safetensors import read_safetensors
 from ....runtime_formats.text import json_bytes, read_json
 from ....tensors.tensor import Tensor
 from ..contents import Contents
-from .choice import INSTEAD, decoded, quantized_checkpoint
+from .choice import INSTEAD, decoded
 from .linears import fused_name
 from .storing import replace_weights
 
-
-def keep(contents: Contents, model: Model, is_as_stored: bool) -> None:
-    """Bring the source's quantisation back into `contents`, unless that is the source as it is stored."""
-    base = quantized_checkpoint(model)
-    if base and (not is_as_stored or base is not model.checkpoint):
-        _in_form_of(base, contents, model)
+_LISTED = "tensor_names"
+"""torchao's list, in JSON, of the tensors that a header describes."""
 
 
-def _in_form_of(base: Checkpoint, contents: Contents, model: Model) -> None:
-    """Copy the modules that are unchanged, and round the others into the form that they had."""
-    found = decoded(model, base)
+def restore_codes(base: Checkpoint, contents: Contents, model: Model) -> None:
+    """For a model with an adapter merged, or with other names than its quantised `base`.
+
+    Copies the modules that are unchanged, and rounds the others into the form that they had.
+    """
+    found = decoded(base, model.folder)
     is_text_alone = base.is_wrapper and "text_config" not in contents.config
     left_out = set(base.reading.left_out) if base.reading and is_text_alone else set()
 
@@ -102,3 +104,20 @@ def _declare_as(base: Checkpoint, contents: Contents, model: Model, is_text_alon
     for name in SIDE_FILES:
         if model.folder and (model.folder / name).is_file():
             contents.files[name] = json_bytes(renamed(read_json(model.folder / name)))
+
+
+def header_metadata(model: Model, checkpoint: Checkpoint) -> dict[str, str]:
+    """That of all the source's files, if it is known by name only. Schemes such as torchao's need it."""
+    if model.folder is None or isinstance(model, DecoderModel):
+        return {}
+    metadata: dict[str, str] = {}
+    lists = set()
+    for name in checkpoint.weight_files:
+        if name.endswith(".safetensors"):
+            metadata |= read_safetensors(model.folder / name).metadata
+            lists.add(metadata.get(_LISTED, "[]"))
+    if len(lists) > 1:
+        metadata[_LISTED] = json.dumps(sorted({name for each in lists for name in re.findall(r'"([^"]+)"', each)}))
+    if checkpoint.is_wrapper:
+        return metadata
+    return {cut_holder(key, HOLDER): cut_holder(value, HOLDER) for key, value in metadata.items()}

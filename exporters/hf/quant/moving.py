@@ -14,7 +14,7 @@ from ....common.errors import UnsupportedError
 from ....quantization.conversion import convert
 from ....quantization.grid import INT4, UINT4_MIDDLE
 from ....quantization.packing.bit_fields import shifted
-from ....quantization.quantized_tensor import QuantizedTensor, read_rows
+from ....quantization.quantized_tensor import QuantizedTensor
 from ....quantization.schemes import SCHEMES
 from ....quantization.stage import shared_scales
 from ....runtime_formats.quantized import scales_warning, without_losses
@@ -45,7 +45,7 @@ def unpacked_for(model: Model, engine: str) -> Model:
     if model.quantization.base:
         raise _refusal(engine, "the adapter changes the quantised matrices")
     try:
-        found = decoded(model, checkpoint)
+        found = decoded(checkpoint, model.folder)
     except UnsupportedError:  # The finished folder is refused, with the engines that do load it.
         return model
     if not found.modules:
@@ -70,18 +70,15 @@ def move(contents: Contents, model: Model, engine: str | None, dtype: DType) -> 
     kept = kept_weights(contents.tensors, contents.slots)
     if engine:
         kept = _with_shared_scales(kept, contents, engine)
-    example = next(iter(kept.values()))
+    first = next(iter(kept))
     kinds = kinds_of(contents.config, contents.tensors)
-    arranged = arrange(scheme_name(example), engine, kinds, experts_stored(kept), is_kept=True)
+    arranged = arrange(scheme_name(kept[first]), engine, kinds, experts_stored(kept), is_kept=True)
     if engine:
         kept = {name: _as_engine_holds(name, weight, arranged, dtype) for name, weight in kept.items()}
-        next(
-            iter(kept.values())
-        ).scales.numpy()  # Most refusals show in any matrix, and so come before a byte is written.
+        kept[first].scales.numpy()  # Most refusals show in any matrix, and so come before a byte is written.
     kv_scales = model.quantization.kv_scales if arranged.layout.declares_kv_cache else {}
-    store(
-        contents, arranged.layout, {name: {name: weight} for name, weight in kept.items()}, kv_scales, bool(kv_scales)
-    )
+    modules = {name: {name: weight} for name, weight in kept.items()}
+    store(contents, arranged.layout, modules, kv_scales, kv_cache=bool(kv_scales))
 
 
 def _refusal(engine: str, reason: str, advice: str = "") -> UnsupportedError:
@@ -151,23 +148,14 @@ def _in_integers(name: str, weight: QuantizedTensor, arranged: Arrangement, dtyp
             raise _refusal(engine, reason, advice)
         return rounded
 
+    def if_symmetric(scales: Array, zeros: Array) -> Array:
+        if (zeros != UINT4_MIDDLE).any():
+            raise _refusal(engine, f"it applies no zero points, and {name} is not symmetric")
+        return scales
+
     scales: Tensor = weight.scales if weight.scales.dtype == dtype else Recoded(weight.scales, dtype, held)
     grid = replace(weight.grid, scales=dtype)
     if not (weight.zeros and isinstance(arranged.layout, ModelOpt)):
         return replace(weight, grid=grid, scales=scales)
-    refusal = _refusal(engine, f"it applies no zero points, and {name} is not symmetric")
-    scales = _IfSymmetric(scales, weight.zeros, refusal)
+    scales = Recoded(scales, dtype, if_symmetric, weight.zeros)
     return QuantizedTensor(replace(grid, codes=INT4, zeros=None), shifted(weight.codes, -UINT4_MIDDLE, I8), scales)
-
-
-class _IfSymmetric(Tensor):
-    """The scales. Reading them raises `refusal` unless their zero points say nothing."""
-
-    def __init__(self, scales: Tensor, zeros: Tensor, refusal: UnsupportedError) -> None:
-        super().__init__(scales.shape, scales.dtype, [scales, zeros])
-        self.scales, self.zeros, self.refusal = scales, zeros, refusal
-
-    def produce(self, row: int, column: int, out: Array) -> None:
-        if (read_rows(self.zeros, range(row, row + len(out))) != UINT4_MIDDLE).any():
-            raise self.refusal
-        self.scales.read_into(out, row, column)
