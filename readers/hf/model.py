@@ -71,7 +71,7 @@ def read_again(model: Model, changed: Checkpoint) -> Model:
     """`model` with another checkpoint, such as one that an adapter was merged into."""
     reading = model.checkpoint.reading if model.checkpoint else None
     kept = [warning for warning in model.warnings if not reading or warning not in reading.losses]
-    read = read_checkpoint(changed, Fields(changed.config, f"The config of {changed.where}"), model.folder)
+    read = read_checkpoint(changed, changed.fields, model.folder)
     told = {warning.code for warning in kept if isinstance(warning, Coded)}
     news = [warning for warning in read.warnings if not isinstance(warning, Coded) or warning.code not in told]
     return replace(

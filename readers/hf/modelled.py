@@ -16,8 +16,8 @@ from ...runtime_formats.quantized import decode
 from ...storage.location import Location
 from ..common.assemble import Expected, best_naming
 from .classes import refuse_own_class
-from .quantized import assemble_decoded
 from .tasks import refuse_other_tasks
+from .tensors import assemble_hf
 
 
 def is_known_in_full(fields: Fields) -> bool:
@@ -42,7 +42,7 @@ def read_modelled(checkpoint: Checkpoint, fields: Fields, folder: Location | Non
     config = family.read_config(fields)
     found = decode(checkpoint.tensors, fields, folder, checkpoint.where)
     naming, slots = expected = best_naming(family.namings, config, found.floats)
-    model = assemble_decoded(family, config, expected, found, checkpoint.where)
+    model = assemble_hf(family, config, expected, found, checkpoint.where)
     losses = (*model.warnings, *_own_code_warning(fields, family))
     left_out = tuple(name for name in naming.all_left_out(checkpoint.tensors) if name not in slots)
     can_be_rewritten = not (left_out or checkpoint.is_wrapper or has_own_code(fields))

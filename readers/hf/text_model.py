@@ -26,7 +26,7 @@ def text_model_of(model: Model) -> Model:
     checkpoint = model.as_stored
     if checkpoint is None or not checkpoint.is_wrapper:
         return model
-    fields = Fields(checkpoint.config, f"The config of {checkpoint.where}")
+    fields = checkpoint.fields
     wrapper, family = _declaration(fields)
     inner = fields.section(TEXT_CONFIG).values
     config = {key: checkpoint.config[key] for key in _INHERITED if checkpoint.config.get(key) is not None}
@@ -52,7 +52,7 @@ def lacks_other_parts(model: Model) -> bool:
     checkpoint = model.as_stored
     if checkpoint is None or not checkpoint.is_wrapper or checkpoint.reading is None:
         return False
-    wrapper = family_for(Fields(checkpoint.config, checkpoint.where)).wrapper
+    wrapper = family_for(checkpoint.fields).wrapper
     return wrapper is not None and not any(re.match(wrapper.others, name) for name in checkpoint.reading.left_out)
 
 

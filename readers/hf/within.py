@@ -30,7 +30,7 @@ _AS_IT_IS = "`weightcast export hf` takes it as it is."
 
 def decoder_within(model: ByNameModel) -> DecoderModel:
     """With `wrapper` or `pooling` set. Raises UnsupportedError if there is none."""
-    fields = Fields(model.checkpoint.config, f"The config of {model.checkpoint.where}")
+    fields = model.checkpoint.fields
     if wrapped_family(fields):
         return replace(text_model_of(model).as_decoder(), wrapper=model.checkpoint)
     if is_bidirectional(fields) or _ENCODER.search(model.family or ""):

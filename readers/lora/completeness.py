@@ -8,8 +8,7 @@ from dataclasses import dataclass
 
 from ...common.coded import Coded
 from ...common.errors import InputError, listing
-from ...tensors.dtypes import F32
-from ...tensors.tensor import Tensor
+from ...runtime_formats.checks import is_zero
 from .adapter import Adapter
 from .names import key_of
 from .places import Parameters
@@ -87,13 +86,9 @@ class Untrained:
     def __call__(self) -> Iterator[str]:
         held = (change.tensors for change in self.adapter.changes.values())
         factors = [tensors[role] for tensors in held for role in _START_AT_ZERO if role in tensors]
-        if factors and all(map(_is_zero, factors)):
+        if factors and all(map(is_zero, factors)):
             yield Coded(
                 "lora-alpha-zero",
                 f"Each low-rank update of {self.adapter.where} has a factor of zeros, as before training, "
                 "so they change nothing.",
             )
-
-
-def _is_zero(factor: Tensor) -> bool:
-    return not any(block.any() for _, block in factor.blocks(F32))

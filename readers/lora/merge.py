@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from ...canonical.model import Check, DecoderModel, Model
 from ...common.errors import InputError, listing
-from ...common.fields import Fields
 from ...families import family_named
 from ...storage.location import Location
 from ..common.saved_over_base import laid_over
@@ -59,7 +58,7 @@ def _refuse_other_config(base: Model, folder: Location) -> None:
     stored = held_config([base.folder]) if trained and base.folder else None
     if not (trained and stored and differences(trained.fields, stored.fields)):
         return
-    if found := differences(trained.fields, Fields(base.checkpoint.config, "The config")):
+    if found := differences(trained.fields, base.checkpoint.fields):
         raise InputError(
             f"The adapter was trained with another config than the source's: in {folder / NAME}, {listing(found)}. "
             "Give the source those values with --set KEY=VALUE. If that file is not the adapter's, remove it."

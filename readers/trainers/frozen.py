@@ -10,7 +10,6 @@ from ...canonical.checkpoint import Checkpoint
 from ...canonical.model import Model
 from ...common.coded import Coded
 from ...common.errors import UnsupportedError, listing
-from ...common.fields import Fields
 from ...families.naming import Slot
 from ...runtime_formats.quantized import decode, is_quantized
 from ...storage.location import Location
@@ -55,7 +54,7 @@ class Base:
         if not is_quantized(stored.tensors):
             return stored.tensors
         with suppress(UnsupportedError):
-            return decode(stored.tensors, Fields(stored.config, "The config"), self.folder, stored.where).floats
+            return decode(stored.tensors, stored.fields, self.folder, stored.where).floats
         return None
 
     def note(self, taken: Mapping[str, Tensor]) -> str:
