@@ -186,6 +186,7 @@ def _ollama_computes(model: Model) -> bool:
 def _verdict(model: Model, target: str) -> Verdict:
     exporter = registry.exporter(target)
     try:
+        model = exporter.narrow(model)
         caveats = exporter.judge(model, exporter.options())
         if exporter.suffix and model.tokenizer is None:  # A single file may have to hold one.
             exporter.plan(model, exporter.options(), f"model{exporter.suffix}")

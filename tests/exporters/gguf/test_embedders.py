@@ -141,3 +141,8 @@ def test_what_llama_cpp_would_compute_otherwise_is_refused(tmp_path):
         with pytest.raises(UnsupportedError, match=named):
             weightcast.export(source, tmp_path / "e.gguf", "gguf")
         weightcast.export(source, tmp_path / "folder", "hf", dry_run=True)
+
+
+def test_inspect_gives_the_verdict_on_an_embedding_model():
+    found = weightcast.inspect(embedder("lasttoken"))
+    assert found.depth == "by name" and found.targets["gguf"].facts == {"architecture": "qwen3"}

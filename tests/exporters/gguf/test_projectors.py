@@ -143,3 +143,9 @@ def test_a_tower_that_lacks_a_tensor_is_refused(tmp_path):
     edit_tensors(source / "model.safetensors", lambda tensors: tensors.pop("model.visual.blocks.1.attn.proj.bias"))
     with pytest.raises(InputError, match="3 whole layers"):
         weightcast.export(source, tmp_path / "m.gguf", "gguf")
+
+
+def test_inspect_gives_the_verdict_on_a_wrapper_that_is_known_by_name():
+    found = weightcast.inspect(with_tower("idefics3").path)
+    assert found.depth == "by name" and found.targets["gguf"].facts == {"architecture": "llama"}
+    assert "q4_k_m" in found.engines["llama.cpp"]
