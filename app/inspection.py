@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +22,7 @@ from ..common.fields import count
 from ..exporters.gguf.fit import fit
 from ..exporters.gguf.mixes import MIXES
 from ..exporters.gguf.ollama import fit_for_ollama
-from ..exporters.hf.pytorch_backend import LISTED
+from ..exporters.hf.pytorch_backend import LISTED, class_of
 from ..exporters.hf.quant.offers import quants_by_engine
 from ..exporters.serving.cells import engines_for
 from ..families import family_named
@@ -133,9 +134,8 @@ def inspect(
 
 
 def _architecture(model: Model) -> str | None:
-    stated = model.checkpoint.config.get("architectures") if model.checkpoint else None
-    if isinstance(stated, list) and stated:
-        return str(stated[0])
+    if model.checkpoint and (stated := class_of(model.checkpoint.config)):
+        return stated
     family = family_named(model.family) if isinstance(model, DecoderModel) else None
     return family.architecture if family else None
 
@@ -169,18 +169,10 @@ def _engines(model: Model, targets: Mapping[str, Verdict]) -> dict[str, tuple[st
         engines |= quants_by_engine(model)
     if targets["gguf"].verdict != "refused":
         engines["llama.cpp"] = ("none", *MIXES)
-        if _ollama_computes(model):
+        with suppress(InputError):  # By the layers alone. The tokenizer would take longer than all the rest.
+            fit_for_ollama(fit(model.as_whole()), splitting=None, notes=[], is_asked_for=True)
             engines["ollama"] = engines["llama.cpp"]
     return engines
-
-
-def _ollama_computes(model: Model) -> bool:
-    """By the model's layers. Its tokenizer is not looked at, which would take longer than all the rest."""
-    try:
-        fit_for_ollama(fit(registry.exporter("gguf").narrow(model)), splitting=None, notes=[], is_asked_for=True)
-    except InputError:
-        return False
-    return True
 
 
 def _verdict(model: Model, target: str) -> Verdict:

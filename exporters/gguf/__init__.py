@@ -16,6 +16,7 @@ from ...tensors import dtypes
 from ...tensors.compose import from_array
 from ..base import Exporter, engine_option, option
 from ..schemes import AUTO, BudgetOptions
+from ..serving.cells import engines_for
 from ..travel.card import card_of
 from .about import about_keys
 from .architecture import JUDGED_BY_RULES
@@ -51,7 +52,7 @@ def _block_type(value: object) -> str:
 
 @dataclass(frozen=True)
 class GgufOptions(BudgetOptions):
-    engine: str | None = engine_option(("llama.cpp", "ollama"))
+    engine: str | None = engine_option(engines_for("gguf"))
     quant: str | None = option(
         None,
         "One of llama.cpp's mixes, such as q4_k_m; the best mix for a budget; the source's codes; or floats.",

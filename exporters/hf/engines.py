@@ -43,10 +43,7 @@ class Folder:
     def of(cls, config: Mapping[str, Any], form: Form, tensors: Mapping[str, Tensor]) -> Folder:
         """The table knows experts as weightcast writes them, and not the stacks that another tool quantised."""
         objection = experts_refusal(config, tensors)
-        if form.scheme == FLOATS:
-            kind = "other-stacks" if config.get("model_type") == "dbrx" else "dense"  # No other limit holds for floats.
-            return cls(config, form, (kind,), trtllm_objection=objection)
-        tensors = with_one_expert(tensors)
+        tensors = {} if form.scheme == FLOATS else with_one_expert(tensors)  # For floats, the config tells enough.
         coded = [name for name, tensor in tensors.items() if tensor.dtype not in WIDE_FLOATS]
         known = (name for name in coded if form.layout == GPT_OSS or not is_in_a_stack(name))
         weights = (name for name, tensor in tensors.items() if name.endswith(".weight") and tensor.dtype in WIDE_FLOATS)

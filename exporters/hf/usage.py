@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ..travel import is_tokenizer_file
+from .pytorch_backend import class_of
 
 _START = "import sys, transformers; "
 _GENERATE = 'print(transformers.pipeline("text-generation", sys.argv[1]{})("Once upon a time", max_new_tokens=20))'
@@ -19,8 +20,8 @@ _EMBED = (
 def loading_code(config: Mapping[str, Any], files: Collection[str]) -> str:
     """One line of Python for the folder that has this config and these other files."""
     has_tokenizer = any(map(is_tokenizer_file, files))
-    classes, own = config.get("architectures"), config.get("auto_map")
-    name = str(classes[0]) if isinstance(classes, list) and classes else "AutoModelForCausalLM"
+    own = config.get("auto_map")
+    name = class_of(config) or "AutoModelForCausalLM"
     own_classes = [key for key in own if key.startswith("AutoModel")] if isinstance(own, dict) else []
     own_classes = [key for key in own_classes if str(config["auto_map"][key]).endswith(f".{name}")] or own_classes
     trust = ", trust_remote_code=True" if any(name.endswith(".py") for name in files) or own_classes else ""

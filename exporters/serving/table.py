@@ -100,6 +100,7 @@ _HALVES = ("bf16", "fp16")
 _MARLIN_GROUPS = (128, 64, 32)
 _SERVERS = ("vllm", "sglang")
 _ROUNDED = offered_by("hf")
+_IN_GGUF = (FLOATS, *offered_by("gguf"))
 _MODELOPT_ALONE = ("NVFP4_AWQ", "W4A8_AWQ", "W4A8_NVFP4_FP8", "W4A8_MXFP4_FP8", "W4A8_MXFP4_MXFP8", "MIXED_PRECISION")
 """Algorithms that weightcast has no scheme for, and can only copy."""
 
@@ -160,10 +161,10 @@ ROWS = (
     Row("trtllm-build", ["fp8-static"], ["ranks"], _WITH_FP8),
     Row("trtllm-build", ["nvfp4"], ["ranks"], _BLACKWELL),
     Row("trtllm-build", ["int4-group", "int8-wo", "int4-wo", "gptq", "awq"], ["ranks"], _BEFORE_BLACKWELL),
-    Row("llama.cpp", [FLOATS, *offered_by("gguf")], ["gguf"]),
+    Row("llama.cpp", _IN_GGUF, ["gguf"]),
     Row(
         "ollama",
-        [FLOATS, *offered_by("gguf")],
+        _IN_GGUF,
         ["gguf"],
         remark="Ollama before 0.30 does not compute DeepSeek V3 with its own tokenizer, so that is refused.",
     ),
@@ -176,7 +177,7 @@ _STACKS_ONLY = "knows these experts only as stacks"
 _of_experts = partial(Limit, experts=QUANTISED)
 
 LIMITS = (
-    Limit(["vllm"], [FLOATS, *_ROUNDED], ["other-stacks"], "does not load DBRX, or any known model with such stacks"),
+    Limit(["vllm"], [FLOATS, *_ROUNDED], ["other-stacks"], "does not load DBRX"),
     _of_experts(_HF_ENGINES, ["mxfp4"], ["gpt-oss"], layouts=[GPT_OSS]),
     _of_experts(_HF_ENGINES, _but("mxfp4"), ["gpt-oss"], "needs gpt-oss's experts in mxfp4"),
     _of_experts(_HF_ENGINES, _ROUNDED, ["other-stacks"], _STACKS_ONLY),
@@ -202,7 +203,7 @@ LIMITS = (
     _of_experts(["transformers"], _ROUNDED, ["stacks"], _STACKS_ONLY, misreads=True),
     _of_experts(["transformers"], ["nvfp4", "nvfp4-wo"], _AS_MODULES, "drops experts' global scales", misreads=True),
     # Ollama
-    Limit(["ollama"], [FLOATS, *offered_by("gguf")], ["llama4"], "takes Llama 4's RMS norms for layer norms"),
+    Limit(["ollama"], _IN_GGUF, ["llama4"], "before 0.30 takes Llama 4's RMS norms for layer norms"),
 )
 
 _MODULES = ("dense", "fused", "latent", "recurrent", *_AS_MODULES)
@@ -238,7 +239,7 @@ RUN: dict[str, dict[str, Sequence[str]]] = {
         "fp8-static": ("dense", "fused", "experts"),
         "int4-wo": ("dense", "experts"),
     },
-    "llama.cpp": {FLOATS: [kind for kind in KINDS if kind != "ungated"]},
+    "llama.cpp": dict.fromkeys(_IN_GGUF, tuple(KINDS)),
     "ollama": {FLOATS: [kind for kind in KINDS if kind not in ("ungated", "llama4")]},
 }
 """By engine and scheme, the kinds of model whose exports the engine has computed, in a test or a sweep."""

@@ -212,3 +212,12 @@ def test_by_name_a_quantisers_scales_go_with_its_codes(tmp_path):
     edit_json(tmp_path / "source" / "config.json", model_type="new_model")
     weightcast.export(tmp_path / "source", tmp_path / "out", "hf", quant="none", verify=True)
     assert tensors_in(tmp_path / "out").keys() == tensors_in(model_of("llama").path).keys()
+
+
+def test_inspect_and_export_agree_that_vllm_loads_other_stacks_than_dbrx_s_in_floats(tmp_path):
+    source = shutil.copytree(tiny().path, tmp_path / "source")
+    edit_json(source / "config.json", model_type="aria_text")
+    stack = {"model.layers.0.mlp.experts.fc1.weight": torch.zeros(2, 32, 64)}
+    edit_tensors(source / "model.safetensors", lambda tensors: tensors | stack)
+    weightcast.export(source, tmp_path / "out", "hf", engine="vllm", dry_run=True)
+    assert "none" in weightcast.inspect(source).engines["vllm"]

@@ -14,6 +14,8 @@ from ....canonical.tokenizer.chat import for_chats
 from ....common.coded import Coded
 from ....common.errors import InputError, UnsupportedError, listing
 from ....runtime_formats.plan import OutputFile, Plan
+from ....runtime_formats.quantized.form import FLOATS
+from ...serving.cells import cell
 from ...travel.card import card_of, licence_texts
 from ..fit import Fit, fit
 from ..statement import Misfit
@@ -55,12 +57,14 @@ def fit_for_ollama(found: Fit, splitting: object, notes: list[str], is_asked_for
     is_mendable = mended is not found.model
     if is_asked_for and is_mendable:
         found = fit(mended)
+    finding = cell("ollama", FLOATS, [name]).refusal  # The table's kinds llama4 and gpt-oss are architectures.
     try:
         state_for_ollama(name, found.model.config, found.statement, splitting)
     except Misfit as misfit:
         finding = f"Before {RUNS_LLAMA_SERVER}, Ollama does not compute this model: its {name} {misfit}."
-        if is_asked_for:
-            raise UnsupportedError(f"{finding} For a later release, use --for llama.cpp.") from None
+    if finding and is_asked_for:
+        raise UnsupportedError(f"{finding} For a later release, use --for llama.cpp.")
+    if finding:
         notes.append(f"{finding} --for ollama mends that." if is_mendable else finding)
     return found
 

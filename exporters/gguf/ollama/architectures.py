@@ -14,7 +14,7 @@ from ....canonical.model import DecoderModel
 from ....canonical.parts.attention import Attention
 from ....canonical.parts.rope import YarnScaling
 from ..rope import MAGNITUDE
-from ..statement import Misfit, Rule, Statement, require
+from ..statement import Rule, Statement, require
 
 RUNS_LLAMA_SERVER = "0.30.0"
 OWN_TEMPLATES = {"gemma4": "<|turn>", "nemotron_h": "<|im_start|>", "nemotron_h_moe": "<|im_start|>"}
@@ -93,15 +93,10 @@ def _glm4moe(config: Config, statement: Statement) -> None:
     require(config.first(Attention).qkv_bias, "needs biases for q, k and v")
 
 
-def _llama4(config: Config, statement: Statement) -> None:
-    raise Misfit("takes its RMS norms for layer norms, and has no table of rope frequencies")
-
-
 _RULES: dict[str, Rule] = {
     **dict.fromkeys(_CANCELS_YARN_MAGNITUDE, _no_magnitude),
     "mistral3": _mistral3,
     "gemma3": _gemma3,
     "deepseek2": _deepseek2,
     "glm4moe": _glm4moe,
-    "llama4": _llama4,
 }

@@ -17,6 +17,7 @@ from ...serving.table import QUANTISED
 from .linears import USUAL_STACKS, experts_module, is_in_a_stack
 
 _LATER_EXPERT = re.compile(r"\.experts\.[1-9]")
+_WHATEVER_THE_NAMES = {"phi3": "fused", "dbrx": "other-stacks"}
 _BY_MODEL_TYPE = {
     "gpt_oss": "gpt-oss",
     "llama4": "llama4",
@@ -34,8 +35,8 @@ def kinds_of(config: Mapping[str, Any], names: Collection[str]) -> tuple[str, ..
     """`names` are those of the folder's tensors."""
     kinds = []
     model_type = str(config.get("model_type"))
-    if model_type == "phi3":
-        kinds.append("fused")
+    if model_type in _WHATEVER_THE_NAMES:
+        kinds.append(_WHATEVER_THE_NAMES[model_type])
     if any(".kv_b_proj." in name for name in names):
         kinds.append("latent")
     if any(name.endswith(".A_log") for name in names):
@@ -43,7 +44,7 @@ def kinds_of(config: Mapping[str, Any], names: Collection[str]) -> tuple[str, ..
     if expert := next(filter(experts_module, names), None):
         known = (kind for start, kind in _BY_MODEL_TYPE.items() if model_type.startswith(start))
         kinds.append(next(known, None) or _kind_of_experts(expert, names, config))
-    return tuple(kinds) or ("dense",)
+    return tuple(dict.fromkeys(kinds)) or ("dense",)
 
 
 def _kind_of_experts(example: str, names: Collection[str], config: Mapping[str, Any]) -> str:

@@ -10,9 +10,10 @@ from typing import Any
 from ....canonical.model import DecoderModel, Model
 from ....common.errors import InputError
 from ....quantization.schemes import SCHEMES, offered_by
-from ....runtime_formats.quantized.form import FLOATS
+from ....runtime_formats.quantized.form import FLOATS, Form
 from ....tensors.dtypes import BF16
-from ...serving.cells import cell, engines_for
+from ...serving.cells import engines_for
+from ..engines import Folder
 from ..form import stored_form
 from ..options import HfOptions
 from ..pytorch_backend import class_refusal
@@ -37,7 +38,7 @@ def quants_by_engine(model: Model) -> dict[str, tuple[str, ...]]:
             return
         if source and not source.refusal(engine):
             yield "keep"
-        if not cell(engine, FLOATS, kinds, [FLOATS]).refusal:
+        if not Folder.of(config, Form(FLOATS, FLOATS), {}).refusal(engine):
             yield "none"
         for scheme in map(SCHEMES.__getitem__, offered_by("hf") if shapes else ()):
             try:
