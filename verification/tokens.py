@@ -53,21 +53,15 @@ def require_tokenizer(export: Export, source: Model, theirs: Tokenizer) -> Step:
 def _tokenizer_faults(ours: Tokenizer, theirs: Tokenizer, rows: int | None, has_merges: bool) -> Iterator[str]:
     if fault := first_difference(ours.spellings, theirs.spellings[:rows]):
         yield f"{ours.origin}: token {fault}"
-    if has_merges and not _are_one_file(ours, theirs) and not _have_equal_merge_lines(ours, theirs):
+    have_equal_merges = has_merges and (_are_one_file(ours, theirs) or _have_equal_merge_lines(ours, theirs))
+    if has_merges and not have_equal_merges:
         with suppress(UnsupportedError):  # Not every kind of tokenizer has merges.
             if fault := first_difference(ours.each_merge(), theirs.each_merge()):
                 yield f"{ours.origin}: merge {fault}"
     if ours.kind == "tokenizer.json":
         yield from _lost_steps(ours, theirs)
-    ours = ours.for_texts(texts_for(theirs, rows))
-    for text in texts_for(theirs, rows):
-        if fault := first_difference(ours.encode(text), theirs.encode(text)):
-            yield f"{ours.origin}: in the text {text[:30]!r}, the id at place {fault}"
-            break
-        ids = theirs.encode(text)
-        if (got := ours.decode(ids)) != (wanted := theirs.decode(ids)):
-            yield f"{ours.origin}: its decoder gives {got[:30]!r}, where the source's gives {wanted[:30]!r}."
-            break
+    if not (have_equal_merges and _besides_merges(ours) == _besides_merges(theirs)):
+        yield from _encoding_faults(ours, theirs, texts_for(theirs, rows))
     for stage in ("truncation", "padding"):  # Our own encoding switches both off, and the consumer's does not.
         if ours.pipeline.get(stage) and ours.pipeline.get(stage) != theirs.pipeline.get(stage):
             yield f"{ours.origin}: it has a {stage} that the source's lacks."
@@ -76,6 +70,23 @@ def _tokenizer_faults(ours: Tokenizer, theirs: Tokenizer, rows: int | None, has_
             yield f"{ours.origin}: the {name} token has the id {ours.roles[role]}, not {theirs.roles[role]}."
     if ours.chat_template != theirs.chat_template:
         yield f"{ours.origin}: the chat template is {'not that of the source' if ours.chat_template else 'missing'}."
+
+
+def _besides_merges(tokenizer: Tokenizer) -> tuple[object, ...]:
+    """All else that decides its ids. Where that is equal too, the export's tokenizer need not be loaded."""
+    return tokenizer.spellings, tokenizer.pipeline, tokenizer.adds_bos, tokenizer.bos_id
+
+
+def _encoding_faults(ours: Tokenizer, theirs: Tokenizer, texts: list[str]) -> Iterator[str]:
+    ours = ours.for_texts(texts)
+    for text in texts:
+        ids = theirs.encode(text)
+        if fault := first_difference(ours.encode(text), ids):
+            yield f"{ours.origin}: in the text {text[:30]!r}, the id at place {fault}"
+            return
+        if (got := ours.decode(ids)) != (wanted := theirs.decode(ids)):
+            yield f"{ours.origin}: its decoder gives {got[:30]!r}, where the source's gives {wanted[:30]!r}."
+            return
 
 
 def _lost_steps(ours: Tokenizer, theirs: Tokenizer) -> Iterator[str]:
