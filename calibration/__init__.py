@@ -37,6 +37,7 @@ from .rounding import LayerRounding
 from .sample import Sample
 
 Progress = Callable[[int, int], None]
+_GONE = "What calibration measured is gone from the cache folder. Run the same command again."
 _IN_A_LAYER = re.compile(r"layers\.(\d+)\.")
 
 
@@ -56,7 +57,7 @@ class Calibration:
     def _importance(self, name: str) -> Importance | None:
         findings = self._findings(self._layer_of(name))
         if findings is None:
-            raise StorageError("What calibration measured is gone from the cache folder. Run the same command again.")
+            raise StorageError(_GONE)
         return findings.importance.get(name)
 
     def _load_findings(self, layer: int) -> Findings | None:
@@ -107,17 +108,10 @@ class Calibration:
         by_layer = defaultdict(list)
         for matrix in _unrounded(matrices):
             by_layer[self._layer_of(matrix.linear.inputs[0])].append(matrix)
-        in_bf16 = bf16_products.AVAILABLE and self._model.dtype == BF16
-        arithmetic = Arithmetic(budget.device, in_bf16)
-        forward = Layerwise(self._model, self.sample.sequences, budget.forward_threads, Hooks(), arithmetic)
-        if saved := self._folder.load(f"hidden-{done}"):
-            forward.arrays = dict(saved.arrays)
-        else:
-            done = 0
         progress(done, self.layers)
         running: deque[tuple[LayerRounding, Callable[[], None]]] = deque()
         for layer in range(done, self.layers):
-            rounding = self._measure(forward, layer, by_layer[layer], budget)
+            rounding = self._measure(layer, by_layer[layer], budget)
             running.append((rounding, workers.start(rounding)))
             while running and (len(running) >= workers.at_once or layer + 1 == self.layers):
                 rounding, wait = running.popleft()
@@ -128,15 +122,24 @@ class Calibration:
                 done += 1
                 progress(done, self.layers)
 
-    def _measure(self, forward: Layerwise, layer: int, matrices: Sequence[Deferred], budget: Budget) -> LayerRounding:
-        """Advance `forward` by a layer, save what that found, and return the rounding that can now be done."""
+    def _measure(self, layer: int, matrices: Sequence[Deferred], budget: Budget) -> LayerRounding:
+        """Run a layer, save what that found, and return the rounding that can now be done.
+
+        What passes from layer to layer waits in the cache folder, so that the Hessians can have its memory.
+        """
         assert self._folder
         file = InputsFile(self._folder.path / f"inputs-{layer}")
         recorder = Recorder(file, {name for matrix in matrices for name in matrix.linear.distinct_inputs})
-        forward.hooks = Hooks(recorder.on_input, recorder.on_cache)
+        hooks = Hooks(recorder.on_input, recorder.on_cache)
+        arithmetic = Arithmetic(budget.device, in_bf16=bf16_products.AVAILABLE and self._model.dtype == BF16)
+        forward = Layerwise(self._model, self.sample.sequences, budget.forward_threads, hooks, arithmetic)
         specs = [spec for spec in self._model.config.tensors() if spec.layer == layer]
         if layer == 0:
             forward.embed()
+        elif saved := self._folder.load(f"hidden-{layer}"):
+            forward.arrays = dict(saved.arrays)
+        else:
+            raise StorageError(_GONE)
         forward.run_layer(layer, keeps=sum(self._model[spec.name].nbytes for spec in specs) <= budget.weights)
         if layer + 1 == self.layers:
             forward.reach_head()

@@ -79,6 +79,7 @@ def hessian_of(
         else:
             add = functools.partial(_add_in_fp32, hessian, widened(to_device(x, device)))
         list(each_strip(add, strips))
+        del add  # It holds a copy of the batch.
     list(each_strip(functools.partial(_mirror, hessian), strips))
     return hessian
 

@@ -16,7 +16,6 @@ import numpy as np
 from ..common.arithmetic import ceil_div
 from ..common.errors import StorageError
 from ..engines.forward.threads import blas_threads
-from ..jobs.container import usable_cores
 from ..quantization.algorithms import gptq
 from ..quantization.statistics import LEAST_TOKENS, LOOKUP_WEIGHT
 from ..storage.local import LocalFile
@@ -27,9 +26,6 @@ from .cache import ELSEWHERE
 from .deferred import Deferred
 from .hessians import Chunk, hessian_of
 from .memory import Budget, hessian_bytes, strip_rows
-
-_WORTH_THREADS = 2048
-"""The columns from which BLAS's own threads speed up factoring."""
 
 
 class _Input(NamedTuple):
@@ -65,11 +61,11 @@ class LayerRounding:
         if not self.inputs.is_file():
             raise StorageError(f"A worker cannot see {self.inputs.parent}. {ELSEWHERE} that all machines share.")
         threads, by_input = min(threads, self.budget.threads), self._by_input()
-        with worker_pool(threads) as pool, worker_pool(threads) as factoring:
+        with blas_threads(1), worker_pool(threads) as pool, worker_pool(threads) as factoring:
             scarce = [each for each in by_input if each.tokens < LEAST_TOKENS]
             self._write([(rows, None) for each in scarce for rows in by_input.pop(each)], pool)
             for batch in self._batches(sorted(by_input), threads):
-                self._round({each: by_input[each] for each in batch}, threads, pool, factoring)
+                self._round({each: by_input[each] for each in batch}, pool, factoring)
             list(pool.map(Deferred.seal, self.matrices))
 
     def _by_input(self) -> dict[_Input, list[_Rows]]:
@@ -92,14 +88,12 @@ class LayerRounding:
             while batch := list(itertools.islice(alike, count)):
                 yield batch
 
-    def _round(self, batch: Mapping[_Input, list[_Rows]], threads: int, pool: Executor, factoring: Executor) -> None:
-        with blas_threads(1):
-            hessians = [self._hessian(each, pool) for each in batch]
-        tokens = [each.tokens for each in batch]
-        grids = [users[0].matrix.encoder.grid for users in batch.values()]
-        for_each = min(threads, usable_cores()) // len(batch) if len(hessians[0]) >= _WORTH_THREADS else 1
-        with blas_threads(for_each or 1):
-            factors = list(factoring.map(gptq.factor, hessians, tokens, grids))
+    def _round(self, batch: Mapping[_Input, list[_Rows]], pool: Executor, factoring: Executor) -> None:
+        def factor(of: _Input, hessian: Array) -> gptq.Factored:
+            grid = batch[of][0].matrix.encoder.grid
+            return gptq.factor(hessian, of.tokens, grid, None if self.budget.device else pool)
+
+        factors = list(factoring.map(factor, batch, [self._hessian(each, pool) for each in batch]))
         self._write([(rows, each) for users, each in zip(batch.values(), factors, strict=True) for rows in users], pool)
 
     def _write(self, work: Sequence[tuple[_Rows, gptq.Factored | None]], pool: Executor) -> None:
@@ -109,8 +103,7 @@ class LayerRounding:
             for (matrix, rows), factored in work
             for strip in _strips(rows, strip_rows(matrix.linear.weight.columns))
         ]
-        with blas_threads(1):
-            list(pool.map(lambda write_strip: write_strip(), strips))
+        list(pool.map(lambda write_strip: write_strip(), strips))
 
     def _hessian(self, of: _Input, pool: Executor) -> Array:
         file = LocalFile(self.inputs)

@@ -54,7 +54,7 @@ def head_input(config: Config, x: Array, weights: Weights) -> Array:
 def run_head(config: Config, x: Array, weights: Weights) -> Array:
     """The logits of what leaves the last layer."""
     matrix = "embed.weight" if config.head.tied else "head.weight"
-    logits = weights.product(matrix, head_input(config, x, weights), by_tokens=True)
+    logits = weights.product(matrix, head_input(config, x, weights))
     if config.head.bias:
         logits += weights.whole("head.bias")
     logits *= config.head.scale

@@ -34,7 +34,7 @@ class Layerwise:
         arithmetic: Arithmetic = EXACT,
     ) -> None:
         self._model, self._sequences, self._threads, self._arithmetic = model, sequences, threads, arithmetic
-        self.hooks = hooks
+        self._hooks = hooks
         self.spans = list(itertools.starmap(slice, itertools.pairwise([0, *itertools.accumulate(map(len, sequences))])))
         """The rows of each sequence."""
         self.arrays: dict[str, Array] = {}
@@ -61,7 +61,7 @@ class Layerwise:
         keeps_picks = any(latent.reuses_picks for latent in config.find_all(LatentAttention))
 
         def run(rows: slice, ids: list[int], weights: Weights) -> None:
-            state = State(self.hooks)
+            state = State(self._hooks)
             state.ids, state.length = ids, len(ids)
             state.positions = np.arange(state.length)
             state.cache = {name: self._load(name, rows) for name in list(self.arrays) if name.startswith("layers.")}
@@ -91,7 +91,7 @@ class Layerwise:
         """After the last layer: show the hook what the lm_head would multiply, without the cost of any logits."""
 
         def run(rows: slice, ids: list[int], weights: Weights) -> None:
-            self.hooks.on_input(HEAD, head_input(self._model.config, self._load(_HIDDEN, rows), weights))
+            self._hooks.on_input(HEAD, head_input(self._model.config, self._load(_HIDDEN, rows), weights))
 
         self._for_each_sequence(run)
 
@@ -109,7 +109,7 @@ class Layerwise:
     @contextmanager
     def _weights(self, keeps: bool = False) -> Iterator[Weights]:
         with blas_threads(1), worker_pool(self._threads) as pool:
-            yield Weights(self._model, self.hooks, keeps, pool, self._arithmetic)
+            yield Weights(self._model, self._hooks, keeps, pool, self._arithmetic)
 
     def _load(self, name: str, index: slice | tuple[slice, int]) -> Array:
         return to_device(self.arrays[name][index], self._arithmetic.device)

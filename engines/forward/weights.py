@@ -11,12 +11,14 @@ import numpy as np
 
 from ...canonical.model import DecoderModel
 from ...canonical.parts.norm import Norm
+from ...storage.local import LocalFile
 from ...storage.stopping import check_stop
 from ...tensors import bf16_products, kernels
 from ...tensors.arrays import namespace, to_device, widened
 from ...tensors.compose import from_array
 from ...tensors.dtypes import BF16, F16, F32, Array, DType
 from ...tensors.scratch import scratch
+from ...tensors.stored import Stored
 from ...tensors.tensor import Tensor
 
 _BLOCK_BYTES = 4 << 20
@@ -77,46 +79,42 @@ class Weights:
             normed += self.whole(f"{module}.bias")
         return normed
 
-    def product(self, name: str, x: Array, by_tokens: bool = False) -> Array:
-        """x @ weight.T. With `by_tokens`, each token's results are sure to lie together in memory."""
+    def product(self, name: str, x: Array) -> Array:
+        """x @ weight.T."""
         check_stop()
         x = self._hooks.on_input(name, x)
         if self._device or (self._keeps and not self._pool):
             direct: Array = x @ self.whole(name).T
             return direct
         weight = self._model[name]
-        if self._keeps:
+        is_local = isinstance(weight, Stored) and isinstance(weight.source, LocalFile)
+        if self._keeps and not is_local:  # The system's cache gives a local file's blocks as fast as memory does.
             weight = from_array(self._read(name, weight.dtype))
         if self._in_bf16 and weight.columns % 2 == 0:
-            return self._bf16_product(weight, x)
-        # It is computed as its transpose, so that each block of the weight fills whole rows.
-        columns, result = np.ascontiguousarray(x.T), np.empty((weight.rows, len(x)), F32, "F" if by_tokens else "C")
-        self._by_blocks(weight, F32, len(x), lambda rows, block: np.matmul(block, columns, out=result[rows]))
-        return result.T
+            packed = bf16_products.packed(x)
+            return self._by_blocks(weight, BF16, len(x), lambda block, out: _bf16_product(block, packed, out))
+        columns = np.empty(x.shape[::-1], F32)
+        kernels.transpose(np.ascontiguousarray(x, F32), columns)
+        return self._by_blocks(weight, F32, len(x), lambda block, out: np.matmul(block, columns, out=out))
 
-    def _bf16_product(self, weight: Tensor, x: Array) -> Array:
-        packed, result = bf16_products.packed(x), np.empty((len(x), weight.rows), F32)
-
-        def multiply(rows: slice, block: Array) -> None:
-            with scratch((len(block), len(x)), F32) as sums:
-                sums.fill(0)
-                bf16_products.add_product(sums, block, packed)
-                kernels.transpose(sums, result[:, rows])
-
-        self._by_blocks(weight, BF16, len(x), multiply)
-        return result
-
-    def _by_blocks(self, weight: Tensor, dtype: DType, tokens: int, use: Callable[[slice, Array], object]) -> None:
+    def _by_blocks(
+        self, weight: Tensor, dtype: DType, tokens: int, multiply: Callable[[Array, Array], object]
+    ) -> Array:
+        """`multiply` gives a block's product with a column for each token, which is the faster way round."""
         step = max(1, _BLOCK_BYTES // (max(weight.columns, 4 * tokens) * F32.itemsize))
+        result = np.empty((tokens, weight.rows), F32)
 
-        def read_and_use(top: int) -> None:
-            rows = slice(top, min(top + step, weight.rows))
-            with scratch((rows.stop - top, weight.columns), dtype) as block, np.errstate(all="ignore"):
+        def fill(top: int) -> None:
+            height = min(step, weight.rows - top)
+            with scratch((height, weight.columns), dtype) as block, scratch((height, tokens), F32) as sums:
                 weight.read_into(block, top)
-                use(rows, block)
+                with np.errstate(all="ignore"):
+                    multiply(block, sums)
+                kernels.transpose(sums, result[:, top : top + height])
 
-        side_by_side = self._pool.map if self._pool and weight.rows > step else map
-        list(side_by_side(read_and_use, range(0, weight.rows, step)))
+        each = self._pool.map if self._pool and weight.rows > step else map
+        list(each(fill, range(0, weight.rows, step)))
+        return result
 
     def rows(self, name: str, indices: Sequence[int]) -> Array:
         return to_device(self._model[name].take(indices).numpy(F32), self._device)
@@ -133,3 +131,8 @@ class Weights:
             if (name, dtype) not in self._kept:
                 self._kept[name, dtype] = to_device(self._model[name].numpy(dtype), self._device)
             return self._kept[name, dtype]
+
+
+def _bf16_product(block: Array, packed: Array, out: Array) -> None:
+    out.fill(0)
+    bf16_products.add_product(out, block, packed)

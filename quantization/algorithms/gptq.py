@@ -14,6 +14,7 @@ searched on the processor all the same: they go column by column, and a GPU woul
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +31,7 @@ from .trials import searching, with_given_scales
 
 _PANEL = 256
 """About so many columns are factored at once, and then get the errors of all earlier ones by one product."""
+_STRIP = 512
 _RUN = 32
 """So many are rounded at once where a whole row has one scale."""
 _GIANT = 1000
@@ -101,8 +103,8 @@ def damped(diagonal: Array, tokens: int) -> tuple[Array, float]:
     return diagonal / F32.type(unit) + F32.type(damping), trust / unit
 
 
-def factor(hessian: Array, tokens: int, grid: Grid) -> Factored:
-    """Factor an fp32 Hessian of so many tokens, in its own memory."""
+def factor(hessian: Array, tokens: int, grid: Grid, pool: Executor | None = None) -> Factored:
+    """Factor an fp32 Hessian of so many tokens, in its own memory. A `pool` takes strips of the large products."""
     diagonal, trust = damped(to_numpy(hessian.diagonal()), tokens)
     groups = _in_order(diagonal, group_of(grid))
     order = np.concatenate([columns for _, columns in groups])
@@ -112,7 +114,7 @@ def factor(hessian: Array, tokens: int, grid: Grid) -> Factored:
     hessian[places, places] = beside(hessian, diagonal[order])
     cuts = list(_panels(groups))
     for columns, _ in reversed(cuts):
-        _eliminate(hessian, columns)
+        _eliminate(hessian, columns, pool)
     panels = [_panel_of(hessian, columns, members) for columns, members in cuts]
     return Factored(tokens, diagonal, order, hessian, panels)
 
@@ -155,11 +157,17 @@ def _panels(groups: Sequence[tuple[int, Array]]) -> Iterator[tuple[slice, list[t
             members = []
 
 
-def _eliminate(hessian: Array, columns: slice) -> None:
+def _eliminate(hessian: Array, columns: slice, pool: Executor | None) -> None:
     """Turn these rows into those of the lower triangular R with H = R^T R, given that the rows below them are."""
     xp = namespace(hessian)
     rows, below = hessian[columns, : columns.stop], hessian[columns.stop :]
-    rows -= below[:, columns].T @ below[:, : columns.stop]
+    width = _STRIP if pool else columns.stop
+
+    def subtract(start: int) -> None:
+        strip = slice(start, min(start + width, columns.stop))
+        rows[:, strip] -= below[:, columns].T @ below[:, strip]
+
+    list((pool.map if pool else map)(subtract, range(0, columns.stop, width)))
     root = xp.flip(xp.linalg.cholesky(xp.flip(rows[:, columns], (0, 1))), (0, 1))
     rows[:, : columns.start] = xp.linalg.inv(root) @ rows[:, : columns.start]
     rows[:, columns] = root.T

@@ -61,9 +61,9 @@ def hessians(monkeypatch):
     """Those that GPTQ is given, with their tokens."""
     given, factor = [], gptq.factor
 
-    def noting(hessian, tokens, grid):
+    def noting(hessian, tokens, *more):
         given.append((hessian.copy(), tokens))
-        return factor(hessian, tokens, grid)
+        return factor(hessian, tokens, *more)
 
     monkeypatch.setattr(gptq, "factor", noting)
     return given
