@@ -126,7 +126,7 @@ def decode_blocks(name: str, blocks: Array, values: Array, path: str = PATHS[0])
 
 
 def move_bits(source: Array, target: Array, moves: Array, path: str = PATHS[0]) -> None:
-    """In each row of two byte matrices, OR some bits of `source` into `target`.
+    """In each row of two byte matrices, OR some bits of `source` into `target`. Whole bytes are copied.
 
     A move is (first byte in source, lowest bit there, the same two in target, number of bytes, number of bits).
     """
@@ -134,7 +134,8 @@ def move_bits(source: Array, target: Array, moves: Array, path: str = PATHS[0]) 
         native.move_bits(source, target, moves)
         return
     for first, shift, start, place, count, width in moves.tolist():
-        target[:, start : start + count] |= (source[:, first : first + count] >> shift & 2**width - 1) << place
+        kept = target[:, start : start + count] if width < 8 else 0
+        target[:, start : start + count] = kept | (source[:, first : first + count] >> shift & 2**width - 1) << place
 
 
 def add_product(out: Array, left: Array, right: Array, lanes: int = 16) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 from ...common.errors import InputError
 from ...tensors import kernels
 from ...tensors.dtypes import F32, U8, Array
+from ...tensors.scratch import scratch
 from ...tensors.tensor import Tensor
 from ..grid import Grid
 from ..packing.yalm_tiles import GROUP, LEAST_SCALE, ROWS, SCALE_SHIFT, scale_of
@@ -19,12 +20,14 @@ _round_in_c = getattr(kernels.native, "quarter_steps", None)
 
 def round_in_quarter_steps(matrix: Tensor, grid: Grid, weights: Array, top: int, wanted: str) -> dict[str, Array]:
     height, width = weights.shape
-    padded = np.empty((height + -height % ROWS, width + -width % GROUP), F32)
-    padded[height:], padded[:, width:] = 0, 0
-    kernels.convert(weights, padded[:height, :width])
-    codes = np.empty(padded.shape, U8)
-    scales, zeros = np.empty((2, len(padded), padded.shape[1] // GROUP), F32)
-    if not (_round_in_c or _round_in_numpy)(padded, codes, scales, zeros):
+    shape = height + -height % ROWS, width + -width % GROUP
+    codes = np.empty(shape, U8)
+    scales, zeros = np.empty((2, shape[0], shape[1] // GROUP), F32)
+    with scratch(shape, F32) as padded:
+        padded[height:], padded[:, width:] = 0, 0
+        kernels.convert(weights, padded[:height, :width])
+        is_found = (_round_in_c or _round_in_numpy)(padded, codes, scales, zeros)
+    if not is_found:
         raise InputError(
             f"{matrix.label or 'A matrix'} has neighbouring weights that lie about 1,000 or more apart, "
             "which int4 cannot hold. Use --quant int8."

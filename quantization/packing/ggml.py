@@ -58,6 +58,8 @@ class BlockType:
         self.moves = {field: np.array(moves[field], np.int32) for field in sorted(moves)}
         """By field, as `kernels.move_bits` takes them. The codes come first."""
         self.values = max(first + length for first, *_, length, _ in moves["codes"])
+        self.offsets = {field: offset for field in moves if (offset := self._offset(field)).any()}
+        self.shares_bytes = any(width < 8 for field in moves.values() for *_, width in field)
 
     @functools.cached_property
     def scheme(self) -> Scheme:
@@ -66,7 +68,7 @@ class BlockType:
             return Scheme(f"ggml-{self.name.lower()}", self.grid)
         return schemes.SCHEMES[self.name.lower()]
 
-    def offset(self, field: str) -> Array:
+    def _offset(self, field: str) -> Array:
         """What is added to a field's bytes. Signed codes of fewer than 8 bits get half their range."""
         if field == "minimums":  # Q4_1 and Q5_1 add theirs, so its sign bit is flipped.
             return np.array([0, 0x80], U8)
@@ -150,12 +152,13 @@ class Blocks(Packed):
         super().__init__(quantized, quantized.columns // self.kind.values * self.kind.nbytes)
 
     def pack(self, rows: range, out: Array) -> None:
-        out[...] = 0
+        if self.kind.shares_bytes:
+            out[...] = 0
         blocks = out.reshape(-1, self.kind.nbytes)
         for name, moves in self.kind.moves.items():
             field = self.field(name, rows).view(U8).reshape(len(blocks), -1)
-            if (offset := self.kind.offset(name)).any():
-                field = field + offset
+            if name in self.kind.offsets:
+                field = field + self.kind.offsets[name]
             kernels.move_bits(field, blocks, moves)
 
 
@@ -171,7 +174,7 @@ class _Field(Tensor):
         found = np.zeros((len(out), self.columns), self.dtype)
         field = found.view(U8).reshape(len(blocks), -1)
         kernels.move_bits(blocks, field, self.kind.moves[self.name][:, [2, 3, 0, 1, 4, 5]].copy())
-        field -= self.kind.offset(self.name)
+        field -= self.kind.offsets.get(self.name, 0)
         out[...] = found[:, column : column + out.shape[1]]
 
 

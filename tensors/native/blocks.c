@@ -16,6 +16,7 @@
 #define EACH(I, COUNT) KEEP_LOOP for (int I = 0; I < (COUNT); I++)
 #define BYTES const uint8_t *__restrict
 #define FLOATS float *__restrict
+#define SIGN 0x80000000u
 
 enum { SMALL = 32, LARGE = 256, TILE = 64 };
 
@@ -111,50 +112,71 @@ INLINE void decode_q6_k(BYTES block, FLOATS out) {
     }
 }
 
+INLINE uint32_t bits_at(const float *value) {
+    uint32_t bits;
+    memcpy(&bits, value, sizeof bits);
+    return bits;
+}
+
+INLINE int32_t larger(int32_t a, int32_t b) { return a > b ? a : b; }
+
+/* The largest of each block's bits, as signed integers, after `keep` and `flip`. Halving a whole tile again and again
+ * finds them with whole vectors. */
+INLINE void largest_bits(const FLOATS values, size_t count, uint32_t keep, uint32_t flip, int32_t *__restrict largest) {
+    int32_t by_4[TILE * 8], by_8[TILE * 4], by_16[TILE * 2];
+#define KEY(i) (int32_t)((bits_at(values + at * SMALL + (i)) & keep) ^ flip)
+    for (size_t at = 0; at < count; at++)
+        EACH(i, 8) by_4[8 * at + i] = larger(larger(KEY(i), KEY(i + 8)), larger(KEY(i + 16), KEY(i + 24)));
+    for (size_t i = 0; i < 4 * count; i++) by_8[i] = larger(by_4[2 * i], by_4[2 * i + 1]);
+    for (size_t i = 0; i < 2 * count; i++) by_16[i] = larger(by_8[2 * i], by_8[2 * i + 1]);
+    for (size_t i = 0; i < count; i++) largest[i] = larger(by_16[2 * i], by_16[2 * i + 1]);
+}
+
+/* Scales that are too small to invert are 0 in fp16. A mask stands for `?:`, as in cast.c. */
+INLINE void invert(const FLOATS scales, size_t count, FLOATS inverses) {
+    for (size_t at = 0; at < count; at++) {
+        float inverse = 1 / scales[at];
+        inverses[at] = from_bits(bits_at(&inverse) & -(uint32_t)(fabsf(scales[at]) >= FLT_MIN));
+    }
+}
+
 /* Without their signs, floats are ordered as their bits are. */
-INLINE float peak_of(const float *values) {
-    int32_t peak = 0;
-    EACH(i, SMALL) {
-        int32_t bits;
-        memcpy(&bits, values + i, sizeof bits);
-        bits &= INT32_MAX;
-        peak = bits > peak ? bits : peak;
-    }
-    return from_bits(peak);
-}
-
-/* The first value of the largest size, with its sign. */
-INLINE float extreme_of(const float *values) {
-    float peak = peak_of(values);
-    int first = SMALL;
-    EACH(i, SMALL) {
-        int place = i | (fabsf(values[i]) == peak ? 0 : SMALL);
-        first = place < first ? place : first;
-    }
-    return peak > 0 ? values[first] : 0;
-}
-
-/* A scale too small to invert is 0 in fp16. */
-INLINE float inverse_of(float scale) { return fabsf(scale) >= FLT_MIN ? 1 / scale : 0; }
-
-/* The scales come first in a loop of their own, so that no block waits for its divisions. */
 INLINE void round_q8_0(const FLOATS values, size_t count, int8_t *__restrict codes, FLOATS scales) {
-    for (size_t at = 0; at < count; at++) scales[at] = peak_of(values + at * SMALL) / 127;
+    int32_t peaks[TILE];
+    float inverses[TILE];
+    largest_bits(values, count, INT32_MAX, 0, peaks);
+    for (size_t at = 0; at < count; at++) scales[at] = from_bits(peaks[at]) / 127;
+    invert(scales, count, inverses);
     for (size_t at = 0; at < count; at++, values += SMALL, codes += SMALL) {
-        float inverse = inverse_of(scales[at]);
         EACH(i, SMALL) { /* The float below 0.5 makes truncation round halves away from zero, and nothing else up. */
-            float code = values[i] * inverse;
+            float code = values[i] * inverses[at];
             codes[i] = (int8_t)(int32_t)(code + copysignf(0.49999997f, code));
         }
     }
 }
 
+/* The first value of that size. */
+INLINE float first_of_size(const float *values, float size) {
+    int place = 0;
+    while (place < SMALL - 1 && fabsf(values[place]) != size) place++;
+    return values[place];
+}
+
+/* A block's scale is its first value of the largest size, divided by -8. */
 INLINE void round_q4_0(const FLOATS values, size_t count, int8_t *__restrict codes, FLOATS scales) {
-    for (size_t at = 0; at < count; at++) scales[at] = extreme_of(values + at * SMALL) / -8;
+    int32_t above[TILE], below[TILE]; /* The largest sizes on each side of zero, or less than 0 if there are none. */
+    float inverses[TILE];
+    largest_bits(values, count, UINT32_MAX, 0, above);
+    largest_bits(values, count, UINT32_MAX, SIGN, below);
+    for (size_t at = 0; at < count; at++)
+        scales[at] = from_bits(below[at] > larger(above[at], 0) ? below[at] | SIGN : larger(above[at], 0)) / -8;
+    for (size_t at = 0; at < count; at++)
+        if (above[at] == below[at] && above[at] > 0)
+            scales[at] = first_of_size(values + at * SMALL, from_bits(above[at])) / -8;
+    invert(scales, count, inverses);
     for (size_t at = 0; at < count; at++, values += SMALL, codes += SMALL) {
-        float inverse = inverse_of(scales[at]);
         EACH(i, SMALL) {
-            int32_t code = (int32_t)(values[i] * inverse + 8.5f) - 8;
+            int32_t code = (int32_t)(values[i] * inverses[at] + 8.5f) - 8;
             codes[i] = (int8_t)(code < 7 ? code : 7);
         }
     }
@@ -230,12 +252,20 @@ int wc_ggml_nearest(const struct wc_path *path, const char *source, enum wc_form
             memcpy(target + row * target_stride + move->start + done, &to, sizeof to);                                 \
         }
 
+/* The same for whole bytes, which share their place with nothing. */
+#define COPY(COUNT)                                                                                                    \
+    for (; move->width == 8 && count - done >= COUNT; done += COUNT)                                                   \
+        for (size_t row = 0; row < rows; row++)                                                                        \
+            memcpy(target + row * target_stride + move->start + done,                                                  \
+                   source + row * source_stride + move->first + done, COUNT);
+
 void wc_move_bits(const struct wc_move *given, const uint8_t *__restrict source, size_t source_stride,
                   uint8_t *__restrict target, size_t target_stride, size_t rows) {
     const struct wc_move own = *given, *move = &own;
     size_t count = move->count, done = 0;
     int shift = move->shift, place = move->place;
     uint64_t mask = ((1u << move->width) - 1) * 0x0101010101010101u;
+    COPY(32) COPY(16) COPY(2) COPY(1)
 #ifdef __GNUC__
     typedef uint64_t two_words __attribute__((vector_size(16)));
     MOVE(two_words)

@@ -1,6 +1,8 @@
 /* Each loop over `r` runs across the 16 rows of a tile, and becomes vector code. No sum is ever reordered. */
 #include "quarter_steps.h"
 
+#include "transpose.h"
+
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
@@ -35,8 +37,8 @@ INLINE int32_t index_above(float scale) {
     return bits < LEAST_SCALE ? LEAST_SCALE : bits;
 }
 
-/* Returns whether every row found a scale. */
-INLINE int search(float x[GROUP][ROWS], int32_t *best_index, float *best_zero) {
+/* Returns whether every row found a scale. `has_rint` says that the processor rounds a vector in one instruction. */
+INLINE int search(float x[GROUP][ROWS], int32_t *best_index, float *best_zero, int has_rint) {
     float low[ROWS] = {0}, high[ROWS] = {0}, best_error[ROWS];
     for (int c = 0; c < GROUP; c++) {
         EACH_ROW {
@@ -57,8 +59,10 @@ INLINE int search(float x[GROUP][ROWS], int32_t *best_index, float *best_zero) {
         }
         for (int c = 0; c < GROUP; c++) {
             EACH_ROW {
+                float steps = x[c][r] * inverse[r];
                 for (int quarter = 0; quarter < 4; quarter++) {
-                    float code = x[c][r] * inverse[r] + quarter / 4.f, miss = code - nearest(code);
+                    float code = quarter ? steps + quarter / 4.f : steps;
+                    float miss = code - (has_rint ? rintf(code) : nearest(code));
                     errors[quarter][r] += miss * miss;
                 }
             }
@@ -87,38 +91,38 @@ struct dense { /* Contiguous matrices of `rows` by `groups` groups. */
     size_t rows, groups;
 };
 
-INLINE int round_block(const struct dense *m, size_t first) {
-    float x[GROUP][ROWS], zero[ROWS];
+INLINE int round_block(const struct dense *m, size_t first, int has_rint) {
+    float x[GROUP][ROWS], zero[ROWS], inverse[ROWS];
     int32_t index[ROWS];
-    for (int r = 0; r < ROWS; r++)
-        for (int c = 0; c < GROUP; c++) x[c][r] = m->weights[(first + r * m->groups) * GROUP + c];
-    if (!search(x, index, zero)) return 0;
-    for (int r = 0; r < ROWS; r++) {
-        size_t at = first + r * m->groups;
-        const float *__restrict weights = m->weights + at * GROUP;
-        uint8_t *__restrict codes = m->codes + at * GROUP;
-        float inverse = 1 / scale_of(index[r]);
-        m->scales[at] = scale_of(index[r]), m->zeros[at] = zero[r];
-        KEEP_LOOP for (int c = 0; c < GROUP; c++) {
-            int32_t code = (int32_t)nearest(weights[c] * inverse + zero[r]);
-            codes[c] = (uint8_t)(code < 0 ? 0 : code > 15 ? 15 : code);
+    uint32_t words[GROUP / 4][ROWS] = {{0}}; /* The codes of four columns, the first in the lowest byte. */
+    size_t stride = m->groups * GROUP;
+    wc_transpose((const char *)(m->weights + first * GROUP), 4 * stride, (char *)x, sizeof *x, ROWS, GROUP, 4);
+    if (!search(x, index, zero, has_rint)) return 0;
+    EACH_ROW inverse[r] = 1 / scale_of(index[r]);
+    for (int c = 0; c < GROUP; c++) {
+        EACH_ROW {
+            int32_t code = (int32_t)nearest(x[c][r] * inverse[r] + zero[r]);
+            words[c / 4][r] |= (uint32_t)(code < 0 ? 0 : code > 15 ? 15 : code) << c % 4 * 8;
         }
     }
+    wc_transpose((const char *)words, sizeof *words, (char *)m->codes + first * GROUP, stride, GROUP / 4, ROWS, 4);
+    EACH_ROW m->scales[first + r * m->groups] = scale_of(index[r]), m->zeros[first + r * m->groups] = zero[r];
     return 1;
 }
 
-#define DEFINE_ROUNDING(name)                                                                                      \
+#define DEFINE_ROUNDING(name, has_rint)                                                                            \
     static int name(const struct dense *m) {                                                                       \
         int found = 1;                                                                                             \
         for (size_t row = 0; row < m->rows; row += ROWS)                                                           \
-            for (size_t group = 0; group < m->groups; group++) found &= round_block(m, row * m->groups + group);   \
+            for (size_t group = 0; group < m->groups; group++)                                                     \
+                found &= round_block(m, row * m->groups + group, has_rint);                                        \
         return found;                                                                                              \
     }
 
-DEFINE_ROUNDING(round_portably)
+DEFINE_ROUNDING(round_portably, 0)
 #if defined(__x86_64__) && defined(__GNUC__)
-__attribute__((target("avx2"))) DEFINE_ROUNDING(round_with_avx2)
-__attribute__((target("avx512f"))) DEFINE_ROUNDING(round_with_avx512)
+__attribute__((target("avx2"))) DEFINE_ROUNDING(round_with_avx2, 1)
+__attribute__((target("avx512f"))) DEFINE_ROUNDING(round_with_avx512, 1)
 #endif
 
 static int round_all(const struct dense *m) {
