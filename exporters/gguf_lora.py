@@ -15,7 +15,7 @@ from ..common.errors import InputError, UnsupportedError, listing
 from ..runtime_formats.gguf.writer import Value, gguf_files
 from ..runtime_formats.plan import Plan
 from ..tensors import dtypes
-from ..tensors.compose import pad, stack, zeros
+from ..tensors.compose import pad, stack
 from ..tensors.tensor import Tensor
 from ..tensors.updates import Factors, NotLowRankError, Updates
 from . import gguf
@@ -134,16 +134,10 @@ def _base_of(model: DecoderModel, updates: Updates) -> DecoderModel:
 def _factors(tensor: Tensor, updates: Updates) -> Factors:
     """Those of a matrix; or of a stack of experts, as stacks of one rank."""
     if len(tensor.shape) == 2:
-        return next(_of_each([tensor], updates))
-    pairs = list(_of_each([tensor[expert] for expert in range(tensor.shape[0])], updates))
+        return updates.factors(tensor) or Factors.zero(tensor)
+    pairs = [_factors(tensor[expert], updates) for expert in range(tensor.shape[0])]
     rank = max(pair.a.rows for pair in pairs)
     return Factors(stack([pad(b, rank, axis=1) for b, _ in pairs]), stack([pad(a, rank) for _, a in pairs]))
-
-
-def _of_each(matrices: list[Tensor], updates: Updates) -> Iterator[Factors]:
-    for matrix in matrices:
-        nothing = Factors(zeros((matrix.rows, 1), dtypes.F32), zeros((1, matrix.columns), dtypes.F32))
-        yield updates.factors(matrix) or nothing
 
 
 EXPORTER = Exporter(

@@ -21,6 +21,11 @@ class Factors(NamedTuple):
     b: Tensor
     a: Tensor
 
+    @classmethod
+    def zero(cls, matrix: Tensor) -> Factors:
+        """Those of rank 1 that leave `matrix` as it is."""
+        return cls(zeros((matrix.rows, 1), F32), zeros((1, matrix.columns), F32))
+
 
 class NotLowRankError(Exception):
     """The message is a noun for what the adapter did instead."""

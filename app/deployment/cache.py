@@ -86,17 +86,12 @@ def _indexer_key(op: Attention | LatentAttention | CompressedAttention) -> int:
     return op.indexer.head_dim if op.indexer else 0
 
 
-def _keys_and_values(kv_heads: int, head_dim: int, tp: int) -> LayerCache:
-    """With fewer kv heads than GPUs, each GPU keeps a copy of one."""
-    return LayerCache(2 * ceil_div(kv_heads, tp) * head_dim * _CACHE_BYTES)
-
-
 def _from_keys(keys: Fields, tp: int) -> list[LayerCache]:
     layers, heads = keys.get("num_hidden_layers", count), keys.get("num_attention_heads", count)
     if rank := keys.get("kv_lora_rank", integer, 0):
         return [LayerCache((rank + keys.get("qk_rope_head_dim", integer, 0)) * _CACHE_BYTES)] * layers
     kv_heads = keys.get("num_key_value_heads", count, heads)
     head_dim = keys.get("head_dim", integer, 0) or keys.get("hidden_size", count) // heads
-    attention = _keys_and_values(kv_heads, head_dim, tp)
+    attention = LayerCache(2 * ceil_div(kv_heads, tp) * head_dim * _CACHE_BYTES)  # Each GPU has at least one kv head.
     types = keys.get("layer_types", list_of(text), ("full_attention",) * layers)
     return [LayerCache() if kind == "linear_attention" else attention for kind in types]

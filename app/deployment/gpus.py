@@ -56,7 +56,7 @@ class Gpus:
 
     @property
     def generation(self) -> str | None:
-        """As `quantization.schemes` names it. None if TensorRT-LLM no longer runs on it."""
+        """As the table of engines names it. None if TensorRT-LLM no longer runs on it."""
         firsts = {120: "rtx-blackwell", 100: "blackwell", 90: "hopper", 89: "ada", 80: "ampere"}
         return next((name for first, name in firsts.items() if self.sm >= first), None)
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from ...canonical.model import DecoderModel
 from ...canonical.parts.tensor_spec import TensorSpec
 from ...common.errors import InputError, UnsupportedError, listing
-from ...tensors.compose import concat, pad, zeros
-from ...tensors.dtypes import F32, DType
+from ...tensors.compose import concat, pad
+from ...tensors.dtypes import DType
 from ...tensors.tensor import Tensor
 from ...tensors.updates import Factors, NotLowRankError, Updates
 from ..trtllm.architecture import Architecture
@@ -74,7 +74,9 @@ def _group(layer: int, group: Group, matrices: Mapping[str, list[Tensor]], updat
     if any(pair for pairs in found.values() for pair in pairs):
         for module, pairs in found.items():
             yield Entry(
-                layer, module, [pair or _none(matrix) for pair, matrix in zip(pairs, joined[module], strict=True)]
+                layer,
+                module,
+                [pair or Factors.zero(matrix) for pair, matrix in zip(pairs, joined[module], strict=True)],
             )
 
 
@@ -85,10 +87,6 @@ def _factors(matrix: Tensor, updates: Updates) -> Factors | None:
         raise UnsupportedError(
             f"The adapter uses {error} ({matrix.label}), and weightcast serves only plain LoRA unmerged. {MERGE}"
         ) from None
-
-
-def _none(matrix: Tensor) -> Factors:
-    return Factors(zeros((matrix.rows, 1), F32), zeros((1, matrix.columns), F32))
 
 
 def _at_rank(pair: Factors, rank: int, dtype: DType) -> Factors:

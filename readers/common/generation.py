@@ -9,6 +9,8 @@ from typing import Any
 
 from ...canonical.generation import Generation
 from ...common.fields import Fields, boolean, integer, list_of, number
+from ...runtime_formats.text import read_fields
+from ...storage.location import Location
 
 _NOT_SETTINGS = ("bos_token_id", "eos_token_id", "pad_token_id", "transformers_version")
 NEUTRAL_SAMPLING: dict[str, Any] = {
@@ -63,3 +65,8 @@ def _is_set(value: Any) -> bool:
         return json.dumps(value, allow_nan=False) != "null"
     except (TypeError, ValueError):
         return False
+
+
+def generation_file(folder: Location) -> Fields | None:
+    name = "generation_config.json"
+    return read_fields(folder / name) if name in folder.names() else None

@@ -12,7 +12,7 @@ from ...runtime_formats.text import read_fields
 from ...storage.location import Location
 from ...tensors.tensor import Tensor
 from ..base import Overrides, Reader
-from .generation import generation_file
+from ..common.generation import generation_file
 from .misplaced import TOWER
 from .model import read_model
 from .weights import ENTRIES, SUFFIXES, WeightFiles, entry_file, read_weight_files

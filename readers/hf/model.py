@@ -10,6 +10,7 @@ from dataclasses import replace
 from ...canonical.checkpoint import Checkpoint
 from ...canonical.generation import Generation
 from ...canonical.model import ByNameModel, DecoderModel, Model
+from ...canonical.tokenizer import Tokenizer
 from ...common.coded import Coded
 from ...common.errors import InputError, UnsupportedError, listing, suggestion
 from ...common.fields import Fields, text
@@ -23,7 +24,6 @@ from ..common.wrapped_names import unwrap
 from ..tokenizers import find_tokenizer
 from .bounds import with_bounds_unchecked
 from .classes import other_class
-from .generation import with_main_stop_first
 from .misplaced import in_their_places
 from .modelled import has_own_code, is_known_in_full, read_modelled
 from .tasks import is_bare
@@ -56,7 +56,7 @@ def read_model(
         if not (model.checkpoint and model.checkpoint.reading and model.checkpoint.reading.is_respelled):
             warnings += _take_as_given(overrides, config, fields, model)
     tokenizer = find_tokenizer(folder) if folder else None
-    ids = with_main_stop_first(ids, tokenizer)
+    ids = _with_main_stop_first(ids, tokenizer)
     assert model.checkpoint
     checkpoint = replace(model.checkpoint, tokenizer=tokenizer, generation=ids)
     if not is_published and checkpoint.reading and _needs_published_names(model, checkpoint):
@@ -191,3 +191,12 @@ def _take_as_given(overrides: Overrides, stored: Fields, fields: Fields, model: 
 def _dotted_keys(values: Mapping[str, object]) -> set[str]:
     nested = ((key, value) for key, value in values.items() if isinstance(value, Mapping))
     return {*values, *(f"{key}.{inner}" for key, value in nested for inner in _dotted_keys(value))}
+
+
+def _with_main_stop_first(generation: Generation, tokenizer: Tokenizer | None) -> Generation:
+    """Of several stop ids, the tokenizer's own ends a turn: Llama 3.1 lists it last."""
+    if tokenizer and len(generation.stop_ids) > 1:
+        with suppress(InputError):  # A damaged tokenizer is reported where it is needed, and may yet be replaced.
+            eos = tokenizer.eos_id
+            return replace(generation, stop_ids=tuple(sorted(generation.stop_ids, key=lambda id: id != eos)))
+    return generation

@@ -10,8 +10,8 @@ from ...canonical.model import Model
 from ...common.fields import Fields, integer, list_of
 from ...storage.layered import LayeredFolder
 from ...storage.location import Location
+from ..common.generation import generation_file
 from ..common.saved_over_base import files_over, is_text_file, with_tokens_of
-from ..hf.generation import generation_file
 from ..tokenizers import find_tokenizer
 from .config import NAME, Described
 from .folders import weight_files

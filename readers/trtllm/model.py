@@ -15,9 +15,8 @@ from ...runtime_formats.quantized import dequantised_warning, scales_warning
 from ...runtime_formats.text import read_fields
 from ...storage.location import Location
 from ..base import Overrides
-from ..common.generation import read_generation
+from ..common.generation import generation_file, read_generation
 from ..common.overrides import apply_overrides
-from ..hf.generation import generation_file
 from ..tokenizers import find_tokenizer
 from .config import Checkpoint, read_checkpoint_config
 from .families import as_its_family_stores_it

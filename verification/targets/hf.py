@@ -17,7 +17,7 @@ from ...common.fields import Fields, boolean, integer, list_of, text
 from ...exporters.hf.repairs import KINDS
 from ...families import family_for, portable_config
 from ...families.drafts import with_true_counts
-from ...readers.hf.generation import generation_file
+from ...readers.common.generation import generation_file
 from ...runtime_formats.checks import AGAIN, differing_blocks
 from ...runtime_formats.quantized import DECLARING_KEYS
 from ...tensors.dtypes import E4M3, E5M2
