@@ -66,7 +66,7 @@ class BlockType:
         """That of blocks which are read. ggml's FP4 types differ from the GPU servers' schemes of those names."""
         if self.grid.codes == FP4:
             return Scheme(f"ggml-{self.name.lower()}", self.grid)
-        return schemes.SCHEMES[self.name.lower()]
+        return schemes.SCHEMES.get(self.name.lower(), Scheme(self.name.lower(), self.grid))
 
     def _offset(self, field: str) -> Array:
         """What is added to a field's bytes. Signed codes of fewer than 8 bits get half their range."""
