@@ -25,7 +25,7 @@ class Numbers(NamedTuple):
     def snap(self, values: Array) -> Array:
         """The nearest to each fp32 value. Adding a large number and taking it away again drops the low bits."""
         values = values.clip(self.low, self.high)
-        step = self.least_step
+        step: Array | float = self.least_step
         if self.precision:
             powers = (values.view(np.int32) & 0x7F800000).view(np.float32)
             step = (powers * self.precision).clip(min=step)
