@@ -80,7 +80,7 @@ def _check(model: DecoderModel, options: GgufOptions) -> Iterable[str]:
 def _plan(model: DecoderModel, options: GgufOptions, name: str) -> Plan:
     dtype, tokenizer = options.dtype_for(model), model.require_tokenizer("gguf")
     found = fit(model)
-    notes = [f"Architecture: {found.architecture.name}."]
+    notes: list[str] = []
     if options.engine == "ollama" and not model.pooling:
         tokenizer = tokenizer_for_ollama(tokenizer, found.architecture.name, notes)
     text = text_statement(model, tokenizer)
@@ -118,7 +118,7 @@ def _plan(model: DecoderModel, options: GgufOptions, name: str) -> Plan:
         others.usage,
         read_early=[*in_keys, *of_the_hash],
         warnings=[*text.caveats, *stored.warnings],
-        notes=[*notes, *stored.notes],
+        notes=[f"Architecture: {architecture.name}.", *notes, *stored.notes],
         chosen=chosen,
         sampling=(*SAMPLING, "top_k", "do_sample"),
         tokenizer_settings=["add_eos_token", *(f"chat template {name}" for name in tokenizer.named_templates)],

@@ -38,14 +38,15 @@ def _as_published(model_type, tensors):
 
 
 @functools.cache
-def with_tower(model_type):
-    """As `models.tiny`."""
+def with_tower(model_type, case=None, **changes):
+    """As `models.tiny`. `case` is another language model's, and `changes` are to its keys."""
     from tokenizers import Tokenizer
     from transformers import AutoConfig, AutoModelForImageTextToText
 
-    case, rest = json.loads(json.dumps(TOWERS[model_type]))
+    usual, rest = json.loads(json.dumps(TOWERS[model_type]))
+    case = case or usual
     inner, text = (CASES | MORE_CASES)[case]
-    text = text | CHANGES.get(case, {}) | (MROPE | {"head_dim": 24} if model_type == "qwen3_vl" else {})
+    text = text | CHANGES.get(case, {}) | changes | (MROPE | {"head_dim": 24} if model_type == "qwen3_vl" else {})
     text = json.loads(json.dumps(text if model_type == "qwen3_vl" else text | {"model_type": inner}))
     config = AutoConfig.for_model(model_type, text_config=text, **rest)
     made = with_random_weights(AutoModelForImageTextToText.from_config(config, attn_implementation="eager"), model_type)

@@ -52,11 +52,11 @@ def tokenizer_for_ollama(tokenizer: Tokenizer, architecture: str, notes: list[st
 
 def fit_for_ollama(found: Fit, splitting: object, notes: list[str], is_asked_for: bool) -> Fit:
     """The fit with Ollama's keys. Tensors are changed, or the model refused, only if Ollama `is_asked_for`."""
-    name = found.architecture.name
-    mended = rewritten(found.model, name)
+    mended = rewritten(found.model, found.architecture.name)
     is_mendable = mended is not found.model
     if is_asked_for and is_mendable:
         found = fit(mended)
+    name = found.architecture.name
     finding = cell("ollama", FLOATS, [name]).refusal  # The table's kinds llama4 and gpt-oss are architectures.
     try:
         state_for_ollama(name, found.model.config, found.statement, splitting)
@@ -84,7 +84,10 @@ def with_modelfile(
     caveats = list(_caveats(architecture, tokenizer))
     needs = list(_needs_of_files(plan, architecture, splitting))
     if projector and architecture not in TAKE_A_PROJECTOR:
-        needs.append(f"take no projector beside a {architecture} model, so for those add --modalities text")
+        raise UnsupportedError(
+            f"Before {RUNS_LLAMA_SERVER}, Ollama fails with a projector beside this model. Add --modalities text for "
+            "the language model alone. For a later release, use --for llama.cpp."
+        )
     turns = None
     if tokenizer.chat_template and architecture not in OWN_TEMPLATES and not model.pooling:
         turns = derive_turns(tokenizer)

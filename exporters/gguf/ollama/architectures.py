@@ -7,6 +7,7 @@ llama.cpp for the rest. Every mend leaves the file right for llama.cpp too.
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from ....canonical import rewrite
 from ....canonical.config import Config
@@ -20,8 +21,8 @@ RUNS_LLAMA_SERVER = "0.30.0"
 OWN_TEMPLATES = {"gemma4": "<|turn>", "nemotron_h": "<|im_start|>", "nemotron_h_moe": "<|im_start|>"}
 """No Modelfile can switch these off. Each is given with what starts its turns."""
 _QWEN = ("qwen3", "qwen3moe", "qwen3next", "qwen35", "qwen35moe")
-TAKE_A_PROJECTOR = ("llama", "gemma3")
-"""With a projector, earlier releases leave their own engine for an older llama.cpp, which knows fewer models."""
+TAKE_A_PROJECTOR = ("llama", "gemma3", "mistral3")
+"""With a projector, earlier releases leave their own engine for an older llama.cpp, which fails with the others."""
 OWN_SPLITTING = {
     **dict.fromkeys((*_QWEN, "nemotron_h", "nemotron_h_moe"), "qwen2"),
     "mistral3": "tekken",
@@ -33,11 +34,15 @@ WIDER_WINDOWS = ("gemma3", "gemma4", "gpt-oss")
 """It lets their sliding windows see one token more."""
 
 _CANCELS_YARN_MAGNITUDE = (*_QWEN, "lfm2")
+_WITHOUT_THE_TOWER = {"qwen3vl": "qwen3", "qwen3vlmoe": "qwen3_moe"}
+"""The family that computes the same for text."""
 _SCALED_GEMMA3_LAYERS = (34, 48, 62)
 
 
 def rewritten(model: DecoderModel, architecture: str) -> DecoderModel:
-    """The same model, with tensors that Ollama computes rightly."""
+    """The same model, in a form that Ollama computes rightly."""
+    if architecture in _WITHOUT_THE_TOWER:
+        return rewrite.fold_yarn_magnitude(replace(model, family=_WITHOUT_THE_TOWER[architecture]))
     if architecture in _CANCELS_YARN_MAGNITUDE:
         return rewrite.fold_yarn_magnitude(model)
     if architecture == "glm4moe":
@@ -93,7 +98,12 @@ def _glm4moe(config: Config, statement: Statement) -> None:
     require(config.first(Attention).qkv_bias, "needs biases for q, k and v")
 
 
+def _qwen3vl(config: Config, statement: Statement) -> None:
+    raise Misfit("needs the tower in the model's own file")
+
+
 _RULES: dict[str, Rule] = {
+    **dict.fromkeys(_WITHOUT_THE_TOWER, _qwen3vl),
     **dict.fromkeys(_CANCELS_YARN_MAGNITUDE, _no_magnitude),
     "mistral3": _mistral3,
     "gemma3": _gemma3,

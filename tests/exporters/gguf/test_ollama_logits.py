@@ -1,12 +1,10 @@
 """Tiny models in Ollama, against transformers. WEIGHTCAST_SWEEP=all runs every family, not only the mended ones."""
 
 import os
-import re
 import shutil
 
 import numpy as np
 import pytest
-from tokenizers import Tokenizer
 
 import weightcast
 from oracles import llama_cpp
@@ -14,14 +12,9 @@ from oracles.ollama import OllamaError
 from support.exports import edit_json
 from support.gguf_cases import ALL, REFUSED, for_llama_cpp
 from support.models import IDS, ORIGINAL
+from support.ollama_logits import TOLERANCE, error_in
 from weightcast.exporters.gguf.splitting import SPLITTERS
 
-TEXT = "x7+b-3*q/9=k.4,z;1:w!8?j(5)v[2]m%6&t#0@y$c^d~e|f<g>h"
-"""Each of its characters is a token, however it is split."""
-TOLERANCE = 0.05
-"""Ollama keeps keys and values in fp16."""
-_IS_SHOWN = re.compile(r"[ -;=-~]+")
-"""Ollama holds back half a letter, and what may start a stop string."""
 YARN = {"rope_scaling": ORIGINAL | {"rope_type": "yarn", "factor": 8.0}}
 
 
@@ -50,19 +43,6 @@ SWEEP = {case: (case, {}) for case in ALL if case not in REFUSED and case not in
 }
 IS_SWEEP = os.environ.get("WEIGHTCAST_SWEEP") == "all"
 CASES = MENDED | (SWEEP if IS_SWEEP else {})
-
-
-def error_in(ollama, modelfile, source, most_tokens=None):
-    """The largest among the 20 likeliest log-probabilities, after as much of the text as Ollama gives them for."""
-    tokenizer = Tokenizer.from_file(str(source.path / "tokenizer.json"))
-    ids = tokenizer.encode(TEXT).ids[:most_tokens]
-    logits = source.logits(ids).astype(np.float64)
-    likeliest = [tokenizer.decode([id]) for id in logits.argmax(1)]
-    last = max(index for index, text in enumerate(likeliest) if _IS_SHOWN.fullmatch(text))
-    reply = ollama.generate(ollama.create(modelfile), TEXT[: last + 1])
-    assert reply["prompt_eval_count"] == last + 1
-    truth = np.sort(logits[last] - np.log(np.exp(logits[last]).sum()))[::-1][:20]
-    return np.abs([entry["logprob"] for entry in reply["logprobs"][0]["top_logprobs"]] - truth).max()
 
 
 def fails_in(ollama, file, source):
