@@ -18,6 +18,7 @@ from .card import Card
 from .checkpoint import Checkpoint
 from .config import Config
 from .generation import Generation
+from .parts.layer import Layer
 from .pooling import Pooling
 from .quantization import Quantization
 
@@ -130,8 +131,8 @@ class DecoderModel(Model):
     config: Config
     pooling: Pooling | None = None
     """Set for an embedding model or a reranker, which generates no text."""
-    draft: DraftLayer | None = None
-    """A GGUF file's. That of a Hugging Face folder stays in its checkpoint."""
+    drafts: tuple[DraftLayer, ...] = ()
+    """A GGUF file's. Those of a Hugging Face folder stay in its checkpoint."""
     wrapper: Checkpoint | None = None
     """The model with vision that it was taken out of, if no family reads that as a whole."""
     _checked: tuple[Config, Mapping[str, Tensor]] | None = None
@@ -203,15 +204,21 @@ class DraftLayer:
     """
 
     decoder: DecoderModel
-    """Its one layer and its final norm, with the model's embedding and lm_head. All gains are whole."""
+    """Its one layer and its final norm, with the model's embedding and an lm_head. All gains are whole."""
     projection: Tensor
     embedding_norm: Tensor
     hidden_norm: Tensor
+    has_own_head: bool
+
+    @property
+    def layer(self) -> Layer:
+        return self.decoder.config.layers[0]
 
     @property
     def tensors(self) -> dict[str, Tensor]:
         """Its own."""
-        own = {name: each for name, each in self.decoder.tensors.items() if not name.startswith(("embed.", "head."))}
+        shared = ("embed.",) if self.has_own_head else ("embed.", "head.")
+        own = {name: each for name, each in self.decoder.tensors.items() if not name.startswith(shared)}
         joint = {"projection": self.projection, "embedding_norm": self.embedding_norm, "hidden_norm": self.hidden_norm}
         return own | joint
 

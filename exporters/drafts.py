@@ -1,72 +1,83 @@
-"""A model's draft layer, from the tensors of a Hugging Face folder and back to them."""
+"""A model's draft layers, from the tensors of a Hugging Face folder and back to them."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from ..canonical import rewrite
-from ..canonical.draft import draft_config
+from ..canonical.checkpoint import text_section
+from ..canonical.config import Config
+from ..canonical.draft import draft_config, has_window
 from ..canonical.model import DecoderModel, DraftLayer
+from ..canonical.parts.compressed_attention import CompressedAttention
+from ..common.fields import Fields, list_of, number, text
 from ..families import Family, family_named
-from ..families.drafts import DRAFT_NAMES
-from ..families.naming import Naming, Slot
+from ..families.drafts import DRAFTS, Drafts
+from ..families.rules import FULL, SLIDING
 from ..tensors.tensor import Tensor
 from .other_parts import draft_names, floats_of
 
+_LAYER_TYPES = "mtp_layer_types"
 
-def draft_of(model: DecoderModel) -> DraftLayer | None:
-    """None if the model has none, or if its tensors are not exactly those of one layer in a known form."""
-    family, stored_names = family_named(model.family), draft_names(model)
-    if model.draft or not stored_names or family is None or family.model_type not in DRAFT_NAMES:
-        return model.draft
+
+def drafts_of(model: DecoderModel) -> Sequence[DraftLayer]:
+    """Empty if the model has none, or if their tensors are not exactly those of layers in a known form."""
+    family, names = family_named(model.family), draft_names(model)
+    if model.drafts or not names or family is None or family.model_type not in DRAFTS:
+        return model.drafts
+    form, stored = DRAFTS[family.model_type], floats_of(model, names)
+    for naming in family.namings:  # Their experts may be apart where the model's are stacked.
+        drafts, known = [], set()
+        for index, config in enumerate(_configs(model, form)):
+            own = form.numbered(index, model)
+            slots = own.slots(naming, config)
+            if not (draft := own.read(stored, slots, config, model)):
+                break
+            drafts.append(draft)
+            known |= {*slots, *own.joint_names, *(own.stem + name for name in form.copies.values())}
+        if known >= stored.keys():
+            return drafts
+    return ()
+
+
+def _configs(model: DecoderModel, form: Drafts) -> Iterator[Config]:
+    """That of each draft layer that the model may have. A config may say which of them have the window."""
     assert model.checkpoint and model.checkpoint.reading
-    read_as = model.checkpoint.reading.config
-    names, config = DRAFT_NAMES[family.model_type].numbered(len(read_as.layers)), draft_config(read_as)
-    stored = {name: each for name, each in floats_of(model, stored_names).items() if name not in names.copies.values()}
-    size, norms = config.hidden_size, (names.embedding_norm, names.hidden_norm, names.final_norm)
-    joint = {names.projection: (size, 2 * size), **dict.fromkeys(norms, (size,))}
-    for naming in family.namings:  # Its experts may be apart where the model's are stacked.
-        slots = _layer_slots(naming, model, names.layer)
-        if {name: each.shape for name, each in stored.items()} == joint | {n: s.shape for n, s in slots.items()}:
-            break
-    else:
-        return None
-    tensors = {name: each for name, each in model.tensors.items() if not name.startswith("layers.")}
-    tensors["final_norm.weight"] = stored[names.final_norm]
-    for name, slot in slots.items():
-        tensors |= slot.read(stored[name])
-    decoder = DecoderModel(tensors, model.layout, config=config.with_head(tied=model.config.head.tied))
-    shift = _gain_shift(decoder)
-    embedding_norm, hidden_norm = (_shifted(stored[name], shift) for name in norms[:2])
-    return DraftLayer(rewrite.fold_norm_offset(decoder), stored[names.projection], embedding_norm, hidden_norm)
+    config = model.checkpoint.reading.config
+    fields = Fields(text_section(model.checkpoint.config), model.checkpoint.where)
+    kinds = fields.get("layer_types", list_of(text), ())[len(config.layers) :]
+    kinds = kinds or fields.get(_LAYER_TYPES, list_of(text), ())
+    theta = None
+    if config.find(CompressedAttention):
+        theta = fields.get("rope_theta", number, 1e4)
+    for index in range(form.most):
+        is_local = kinds[index] == SLIDING if index < len(kinds) else form.is_local
+        if found := draft_config(config, is_local=is_local, is_dense=form.is_dense, theta=theta):
+            yield found
 
 
-def stored_draft(draft: DraftLayer, model: DecoderModel, family: Family) -> tuple[str, dict[str, Tensor]]:
-    """The config key that counts it, and its tensors as `family` stores them beside `model`."""
-    names, shift = DRAFT_NAMES[family.model_type].numbered(len(model.config.layers)), -_gain_shift(model)
-    decoder = rewrite.with_norm_offset(draft.decoder, bool(shift))
-    slots = _layer_slots(family.namings[0], model, names.layer)
+def stored_drafts(drafts: Sequence[DraftLayer], model: DecoderModel, family: Family) -> dict[str, Tensor]:
+    """As `family` stores them beside `model`."""
+    tensors: dict[str, Tensor] = {}
     ends = rewrite.untie(model)
-    return names.count_key, {
-        names.embedding_norm: _shifted(draft.embedding_norm, shift),
-        names.hidden_norm: _shifted(draft.hidden_norm, shift),
-        names.projection: draft.projection,
-        **{name: slot.write(decoder.tensors) for name, slot in slots.items()},
-        names.final_norm: decoder["final_norm.weight"],
-        **{name: ends[canonical] for canonical, name in names.copies.items()},
-    }
+    for index, draft in enumerate(drafts):
+        own = DRAFTS[family.model_type].numbered(index, model)
+        tensors |= own.write(draft, family.namings[0], model)
+        tensors |= {own.stem + name: ends[canonical] for canonical, name in own.copies.items()}
+    return tensors
 
 
-def _layer_slots(naming: Naming, model: DecoderModel, prefix: str) -> Mapping[str, Slot]:
-    slots = replace(naming, base="", layer=prefix).slots(draft_config(model.config))
-    return {name: slots[name] for name in slots if name.startswith(prefix)}
-
-
-def _gain_shift(model: DecoderModel) -> int:
-    """What is added to a stored gain to make it whole."""
-    return int(bool(model.config.final_norm and model.config.final_norm.offset))
-
-
-def _shifted(gain: Tensor, shift: int) -> Tensor:
-    return gain.map(lambda values: values + shift) if shift else gain
+def draft_keys(drafts: Sequence[DraftLayer], model: DecoderModel, family: Family) -> dict[str, Any]:
+    """What the model's config.json says of them."""
+    form, layers = DRAFTS[family.model_type], tuple(draft.layer for draft in drafts)
+    keys: dict[str, Any] = {form.count_key: len(drafts)}
+    is_local = [has_window(layer.ops[0]) for layer in layers]
+    if form.shared_keys:
+        longer = replace(model.config, layers=model.config.layers + layers)
+        written = {key: value for rule in family.rules for key, value in rule.write(longer).items()}
+        keys |= {key: written[key] for key in form.shared_keys}
+    elif set(is_local) != {form.is_local}:
+        keys[_LAYER_TYPES] = [SLIDING if each else FULL for each in is_local]
+    return keys

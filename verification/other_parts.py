@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -10,9 +10,9 @@ import ml_dtypes
 import numpy as np
 
 from ..canonical.checkpoint import original_dtype
-from ..canonical.model import DecoderModel, Model
+from ..canonical.model import DecoderModel, DraftLayer, Model
 from ..common.errors import InputError, listing
-from ..exporters.drafts import draft_of
+from ..exporters.drafts import drafts_of
 from ..exporters.gguf.pooling import with_asked_pooling
 from ..quantization.views import comes_from_codes
 from ..tensors.dtypes import BF16, F16, F32
@@ -55,11 +55,15 @@ def _compared(export: Export, source: DecoderModel, rules: TargetRules) -> Itera
     if ours.pooling or source.pooling:
         yield "pooling", list(_pooling_faults(export, source))
     is_as_stored = ours.checkpoint and source.checkpoint  # Then the draft layer has been compared by name.
-    if not is_as_stored and (draft := draft_of(ours)):
-        theirs = draft_of(source)
-        yield "draft layer", list(tensor_faults(draft.tensors, theirs.tensors if theirs else {}, "The draft layer"))
+    if not is_as_stored and (drafts := drafts_of(ours)):
+        theirs = _tensors_of(drafts_of(source))
+        yield "draft layer", list(tensor_faults(_tensors_of(drafts), theirs, "The draft layer"))
     if rules.check_further_files:
         yield from rules.check_further_files(export, source)
+
+
+def _tensors_of(drafts: Sequence[DraftLayer]) -> dict[str, Tensor]:
+    return {f"{index}.{name}": each for index, draft in enumerate(drafts) for name, each in draft.tensors.items()}
 
 
 def _pooling_faults(export: Export, source: DecoderModel) -> Iterator[str]:

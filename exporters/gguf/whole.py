@@ -1,22 +1,23 @@
-"""What an export holds besides the decoder: pooling, a draft layer, and the towers' file."""
+"""What an export holds besides the decoder: pooling, draft layers, and the towers' file."""
 
 from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from ...canonical.model import DraftLayer
 from ...common.coded import Coded
 from ...common.errors import listing
 from ...runtime_formats.gguf.layout import draft_name, projector_name
 from ...runtime_formats.gguf.writer import Value, gguf_files
 from ...runtime_formats.plan import OutputFile, Plan
 from ...tensors.tensor import Tensor
-from ..drafts import draft_of
+from ..drafts import drafts_of
 from ..other_parts import draft_names, names_beside, tower_names
 from ..schemes import RoundingOptions
-from .draft import IN_A_FILE_OF_ITS_OWN, IN_THE_MODELS_FILE, draft_keys, draft_tensors
+from .draft import IN_A_FILE_OF_THEIR_OWN, IN_THE_MODELS_FILE, NEVER_RUN, draft_keys, draft_tensors
 from .fit import Fit
 from .pooling import pooling_entries, pooling_note
 from .projector import projector_of
@@ -64,16 +65,18 @@ def other_parts(
         parts.keys, parts.tensors = pooling_entries(model.pooling, architecture)
         parts.command = ["llama-server", "--embeddings" if model.pooling.classifier is None else "--reranking"]
         parts.notes.append(pooling_note(model.pooling))
-    takes_draft = architecture in (*IN_THE_MODELS_FILE, *IN_A_FILE_OF_ITS_OWN) and engine != "ollama"
-    if takes_draft and not model.pooling and (draft := draft_of(model)):
-        own = draft_keys(found.statement.keys, len(model.config.layers))
-        changed = {f"{architecture}.{key}": value for key, value in own.items()}
-        tensors = draft_tensors(draft, found, options)
+    drafts = drafts_of(model)
+    if reason := _why_no_drafts(found, drafts, engine):
+        if drafts or draft_names(model):
+            parts.notes.append(f"The draft layers are left out, as {reason}. The model's text is the same.")
+    else:
+        changed, tensors = draft_keys(drafts, found), draft_tensors(drafts, found, options)
         if architecture in IN_THE_MODELS_FILE:
             parts.keys, parts.tensors = changed, tensors
         else:
             (parts.draft,) = gguf_files(draft_name(stem), {**keys, **changed}, tensors)
-        parts.command += ["--spec-type", "draft-mtp"]
+        if architecture not in NEVER_RUN:
+            parts.command += ["--spec-type", "draft-mtp"]
         written.update(draft_names(model))
         parts.left_out = []
     if options.modalities != "text" and (projector := projector_of(model)):
@@ -84,3 +87,13 @@ def other_parts(
     if written:
         parts.left_out = [name for name in names_beside(model) if name not in written]
     return parts
+
+
+def _why_no_drafts(found: Fit, drafts: Sequence[DraftLayer], engine: str | None) -> str | None:
+    if found.model.pooling:
+        return "this model generates no text"
+    if engine == "ollama":
+        return "Ollama does not draft with them"
+    if found.architecture.name not in (*IN_THE_MODELS_FILE, *IN_A_FILE_OF_THEIR_OWN):
+        return f"llama.cpp has no place for them in a {found.architecture.name} model"
+    return None if drafts else "they are not in the form that this family publishes"

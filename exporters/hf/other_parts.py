@@ -5,24 +5,24 @@ from __future__ import annotations
 from ...canonical.model import DecoderModel, Model
 from ...canonical.pooling import Pooling
 from ...families import Family
-from ...families.drafts import COUNTS, DRAFT_NAMES, false_counts, with_true_counts
+from ...families.drafts import COUNTS, DRAFTS, false_counts, with_true_counts
 from ...runtime_formats.text import json_bytes
 from ...tensors.dtypes import F32, DType
-from ..drafts import draft_of, stored_draft
+from ..drafts import draft_keys, drafts_of, stored_drafts
 from ..other_parts import tower_names
 from .contents import Contents
 
 _MODES = {"mean": "mean_tokens", "first": "cls_token", "last": "lasttoken"}
 
 
-def add_draft(contents: Contents, model: DecoderModel, family: Family, dtype: DType) -> None:
-    draft = draft_of(model) if family.model_type in DRAFT_NAMES else None
-    if draft is None:
+def add_drafts(contents: Contents, model: DecoderModel, family: Family, dtype: DType) -> None:
+    drafts = drafts_of(model) if family.model_type in DRAFTS else ()
+    if not drafts:
         return
-    count_key, tensors = stored_draft(draft, model, family)
-    contents.config[count_key] = 1
+    tensors = stored_drafts(drafts, model, family)
+    contents.config |= draft_keys(drafts, model, family)
     contents.tensors |= tensors
-    contents.dtypes |= {name: F32 if name.endswith("_correction_bias") else dtype for name in tensors}
+    contents.dtypes |= {name: dtype if name.endswith(".weight") else F32 for name in tensors}
     contents.settled += [] if tower_names(model) else ["text-model-only"]
 
 

@@ -18,7 +18,7 @@ from ...tensors.dtypes import DType
 from ..travel import declares_quantization
 from .casting import dtype_of, dtype_of_slot
 from .contents import Contents
-from .other_parts import add_draft, add_pooling, correct_draft_count
+from .other_parts import add_drafts, add_pooling, correct_draft_count
 from .repairs import KINDS
 from .side_files import side_files, token_ids_for_config
 
@@ -45,7 +45,7 @@ def respelled(model: DecoderModel, asked: DType | None, usual: DType) -> Content
     config = _config(model, _with_unread_keys(keys, model, family), usual)
     files = {name: file for name, file in side_files(model, config).items() if not declares_quantization(name)}
     contents = Contents(config, tensors, dtypes, files, slots, notes)
-    add_draft(contents, model, family, usual)
+    add_drafts(contents, model, family, usual)
     if model.pooling:
         add_pooling(contents, model.pooling, model.config.hidden_size, usual)
     correct_draft_count(contents, model)

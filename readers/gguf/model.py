@@ -19,7 +19,7 @@ from ..common.assemble import Expected, as_one_rank, assemble
 from ..common.overrides import apply_overrides
 from .architectures import ARCHITECTURES
 from .card import read_card
-from .draft import read_draft, tensors_beside
+from .draft import read_drafts
 from .file import ModelFile
 from .names import in_slot_shapes, names_in
 from .ollama import OTHER_MODALITIES
@@ -63,8 +63,8 @@ def as_computed(file: ModelFile) -> DecoderModel:
         config, Expected(naming, slots), tensors, where=file.origin, layout="gguf", family=architecture.family
     )
     model = replace(model, warnings=(*model.warnings, *warnings), source_dtype=_dtype(file))
-    draft = read_draft(everything if file.blocks > file.layers else tensors_beside(file), model, naming)
-    return with_text(replace(model, pooling=pooling, draft=draft, checks=(*model.checks, *checks)), file)
+    drafts = read_drafts(file, everything, model, naming)
+    return with_text(replace(model, pooling=pooling, drafts=drafts, checks=(*model.checks, *checks)), file)
 
 
 def _leave_out_other_parts(file: ModelFile) -> Iterator[str]:

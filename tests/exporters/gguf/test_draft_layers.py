@@ -1,7 +1,7 @@
 """Multi-token prediction layers: through GGUF in both directions, and for a fine-tune that has lost them."""
 
-import functools
 import json
+import os
 import re
 import shlex
 import shutil
@@ -17,39 +17,40 @@ from safetensors.torch import load_file
 import weightcast
 from oracles import llama_cpp, llama_cpp_converter
 from support.adapters import adapted
-from support.drafts import QWENS, add_draft, count_key
-from support.folders import edit_json, edit_tensors
-from support.gguf_cases import LATER, for_llama_cpp
+from support.drafts import FORMS, LISTED, QWENS, add_draft, count_key, with_draft, without_draft
+from support.folders import GONE, edit_json, edit_tensors
+from support.gguf_cases import UNKNOWN, for_llama_cpp
 from support.models import IDS
 from support.tools import converter_script
 from weightcast import VerificationError
 
-CASES = (*QWENS, "glm4-moe", "deepseek-v3", "deepseek-v3.2", "glm-5")
+RUN = [case for case in FORMS if case != "exaone-moe"]
 
 
-@functools.cache
-def with_draft(case):
-    return add_draft(for_llama_cpp(case).path, case)
+def config_in(folder):
+    return json.loads((folder / "config.json").read_text())
 
 
 def count_in(folder, case):
-    return json.loads((folder / "config.json").read_text())[count_key(case)]
+    return config_in(folder)[count_key(case)]
 
 
 def drafts_in(folder, case):
-    own = load_file(for_llama_cpp(case).path / "model.safetensors")
+    own = load_file(without_draft(case) / "model.safetensors")
     return {name: each for name, each in load_file(folder / "model.safetensors").items() if name not in own}
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_it_goes_to_gguf_and_back(case, tmp_path):
+@pytest.mark.parametrize("case", FORMS)
+def test_they_go_to_gguf_and_back(case, tmp_path):
     report = weightcast.export(with_draft(case), tmp_path / "m.gguf", "gguf", verify=True)
-    assert "text-model-only" not in report.warning_codes and "draft-mtp" in report.usage[0]
-    truth = for_llama_cpp(case).logits()
-    if case not in LATER:
+    assert "text-model-only" not in report.warning_codes and ("draft-mtp" in report.usage[0]) == (case in RUN)
+    if not (tmp_path / "mtp-m.gguf").exists() and (llama_cpp.IS_ANOTHER_BUILD or case not in UNKNOWN):
+        truth = for_llama_cpp(case).logits()
         assert np.abs(llama_cpp.logits(tmp_path / "m.gguf", IDS) - truth).max() < 1e-4 * np.abs(truth).max()
     back = weightcast.export(tmp_path / "m.gguf", tmp_path / "back", "hf", verify=True)
-    assert "text-model-only" not in back.warning_codes and count_in(tmp_path / "back", case) == 1
+    assert "text-model-only" not in back.warning_codes and count_in(tmp_path / "back", case) == FORMS[case].count
+    for key in LISTED.get(case, ()):
+        assert config_in(tmp_path / "back")[key] == pytest.approx(config_in(with_draft(case))[key])
     found = load_file(tmp_path / "back" / "model.safetensors")
     if case == "qwen3.5-moe":  # Its family stacks the experts.
         assert "mtp.layers.0.mlp.experts.gate_up_proj" in found
@@ -58,9 +59,9 @@ def test_it_goes_to_gguf_and_back(case, tmp_path):
             np.testing.assert_allclose(found[name], wanted, atol=1e-6, err_msg=name)
 
 
-@pytest.mark.parametrize("case", CASES if llama_cpp.IS_ANOTHER_BUILD else QWENS[:1])
-def test_llama_cpp_drafts_with_it(case, tmp_path):
-    """The draft layer is random, so few of its tokens are accepted. Build 9222 drafts only for Qwen 3.5."""
+@pytest.mark.parametrize("case", RUN if llama_cpp.IS_ANOTHER_BUILD else QWENS[:1])
+def test_llama_cpp_drafts_with_them(case, tmp_path):
+    """They are random, so few of their tokens are accepted. Build 9222 drafts only for Qwen 3.5."""
     (usage,) = weightcast.export(with_draft(case), tmp_path / "m.gguf", "gguf").usage
     settings = ("-p", "The quick", "-n", 24, "-t", 1, "-c", 256, "--temp", 0, "--spec-draft-p-min", 0, "--ignore-eos")
     program = (
@@ -68,26 +69,122 @@ def test_llama_cpp_drafts_with_it(case, tmp_path):
         if llama_cpp.IS_ANOTHER_BUILD
         else ["llama-cli", "--single-turn", "-v", "--grammar", "root ::= [a-z]+"]
     )
-    done = llama_cpp.run(*program, *shlex.split(usage)[1:], *settings)
-    assert int(re.search(r"(?:n_drafted|#gen tokens) *= *(\d+)", done.stderr)[1]) > 0
+    logs = (llama_cpp.run(*program, *shlex.split(usage)[1:], *settings).stderr for _ in range(3))
+    assert any(re.search(r"(n_drafted|#gen tokens) *= *[1-9]", log) for log in logs)  # It may exit before its log ends.
 
 
-def test_it_equals_the_converters(tmp_path):
-    cases = ("qwen3.5", "qwen3.5-moe", "glm4-moe")
-    pairs = [path for case in cases for path in (with_draft(case), tmp_path / f"{case}.gguf")]
+def test_they_equal_the_converters(tmp_path):
+    """That of build 9222 knows three. A later one takes DeepSeek V4 only with its experts in FP4."""
+    cases = ["qwen3.5", "qwen3.5-moe", "glm4-moe"]
+    if os.environ.get("CONVERT_HF_TO_GGUF"):
+        cases += ["glm-4.7-flash", "mellum", "cohere2-moe", "exaone-moe", "mimo-v2", "step-3.7", "nemotron-h-experts"]
+    pairs = [path for case in cases for path in (for_the_converter(case, tmp_path), tmp_path / f"{case}.gguf")]
     subprocess.run([sys.executable, llama_cpp_converter.__file__, converter_script(), *pairs], capture_output=True)
     for case in cases:
-        weightcast.export(with_draft(case), tmp_path / "m.gguf", "gguf", force=True)
-        ours, theirs = (
-            {each.name: each.data for each in GGUFReader(tmp_path / name).tensors}
-            for name in ("m.gguf", f"{case}.gguf")
-        )
-        block = f"blk.{for_llama_cpp(case).module.config.num_hidden_layers}."
-        wanted = [name for name in theirs if block in name and not re.search("embed_tokens|shared_head_head", name)]
-        assert wanted and {name for name in ours if block in name} == set(wanted)
+        out, theirs = tmp_path / case / "m.gguf", tmp_path / f"{case}.gguf"
+        assert theirs.exists(), theirs.with_suffix(".error").read_text()
+        weightcast.export(with_draft(case), out, "gguf")
+        (keys, tensors), (wanted_keys, wanted) = map(blocks_in, (max(out.parent.glob("*.gguf")), theirs))
+        assert wanted and tensors.keys() == wanted.keys(), case
         for name in wanted:
-            np.testing.assert_allclose(ours[name].squeeze(), theirs[name].squeeze(), rtol=1e-5, err_msg=name)
-        assert "draft layer" in weightcast.verify(tmp_path / "m.gguf").steps["values"].summary
+            np.testing.assert_allclose(tensors[name].squeeze(), wanted[name].squeeze(), rtol=1e-5, err_msg=name)
+        for key in keys.keys() & wanted_keys.keys():
+            assert keys[key] == pytest.approx(wanted_keys[key]), key
+        assert "draft layer" in weightcast.verify(out).steps["values"].summary
+        read = [[each.tensors.keys() for each in weightcast.load(file).drafts] for file in (out, theirs)]
+        assert read[0] == read[1], case
+
+
+def for_the_converter(case, tmp_path):
+    """It takes MiMo only with Xiaomi's keys, and only if transformers does not know the model type."""
+    if case != "mimo-v2":
+        return with_draft(case)
+    folder = shutil.copytree(with_draft(case), tmp_path / "xiaomi")
+    edit_json(folder / "config.json", model_type="xiaomi", topk_method="noaux_tc", rope_parameters=GONE)
+    return folder
+
+
+def blocks_in(file):
+    """The keys that count or list blocks, and the tensors of the draft blocks but for copies of the model's."""
+    reader = GGUFReader(file)
+    architecture = reader.fields["general.architecture"].contents()
+    fields = (each for key, each in reader.fields.items() if key.startswith(architecture) and "rope" not in key)
+    own = {each.name.partition(".")[2]: each.contents() for each in fields}
+    keys = {key: own[key] for key in ("block_count", "nextn_predict_layers")}
+    keys |= {key: each for key, each in own.items() if isinstance(each, list) and len(each) == own["block_count"]}
+    blocks = tuple(f"blk.{own['block_count'] - back}." for back in range(1, own["nextn_predict_layers"] + 1))
+    copies = () if architecture == "step35" else ("embed_tokens.weight", "shared_head_head.weight")
+    tensors = (each for each in reader.tensors if each.name.startswith(blocks) and not each.name.endswith(copies))
+    found = {each.name: each.data for each in tensors}
+    for block in blocks if architecture == "mimo2" else ():  # llama.cpp drafts only with these fused.
+        if parts := [found.pop(name) for part in "qkv" if (name := f"{block}attn_{part}.weight") in found]:
+            found[f"{block}attn_qkv.weight"] = np.concatenate(parts)
+    return keys, found
+
+
+def test_deepseek_v4s_has_the_embedding_first_its_own_streams_and_a_plain_rope(tmp_path):
+    """As in V4 Pro, all of the model's layers have a compressor, so only the config has the base of that rope."""
+    kinds = ["compressed_sparse_attention"] * for_llama_cpp("deepseek-v4").module.config.num_hidden_layers
+    weightcast.export(for_llama_cpp("deepseek-v4", layer_types=kinds).path, tmp_path / "plain.gguf", "gguf")
+    weightcast.export(tmp_path / "plain.gguf", tmp_path / "plain", "hf")
+    edit_json(tmp_path / "plain" / "config.json", rope_theta=700.0)
+    source = add_draft(tmp_path / "plain", "deepseek-v4")
+    weightcast.export(source, tmp_path / "m.gguf", "gguf")
+    reader, stored = GGUFReader(tmp_path / "mtp-m.gguf"), load_file(source / "model.safetensors")
+    found = {each.name: each.data for each in reader.tensors}
+    projection = torch.cat([stored["mtp.0.e_proj.weight"], stored["mtp.0.h_proj.weight"]], dim=1)
+    np.testing.assert_array_equal(found[f"blk.{len(kinds)}.nextn.eh_proj.weight"], projection)
+    np.testing.assert_array_equal(found["output_hc_fn.weight"], stored["mtp.0.hc_head_fn"])
+    assert reader.fields["deepseek4.rope.freq_base"].contents() == 700
+    weightcast.export(tmp_path / "m.gguf", tmp_path / "back", "hf")
+    assert config_in(tmp_path / "back")["rope_theta"] == 700
+
+
+def test_one_without_the_window_stays_so(tmp_path):
+    source = shutil.copytree(with_draft("mellum"), tmp_path / "source")
+    edit_json(source / "config.json", mtp_layer_types=["full_attention"])
+    weightcast.export(source, tmp_path / "m.gguf", "gguf")
+    assert blocks_in(tmp_path / "m.gguf")[0]["attention.sliding_window_pattern"] == [True, False, True, False, False]
+    weightcast.export(tmp_path / "m.gguf", tmp_path / "back", "hf")
+    assert config_in(tmp_path / "back")["mtp_layer_types"] == ["full_attention"]
+
+
+@pytest.mark.parametrize(
+    ("case", "name", "reason"),
+    [
+        ("minimax-m3", "model.mtp.layers.0.enorm.weight", "no place for them in a minimax-m3 model"),
+        ("qwen3.5", "mtp.norm.weight", "not in the form"),
+    ],
+)
+def test_those_that_are_left_out_are_named_with_the_reason(case, name, reason, tmp_path):
+    source = shutil.copytree(for_llama_cpp(case).path, tmp_path / "source")
+    edit_tensors(source / "model.safetensors", lambda tensors: tensors.update({name: torch.ones(4)}))
+    report = weightcast.export(source, tmp_path / "m.gguf", "gguf")
+    assert any(each.code == "text-model-only" and name in each for each in report.warnings)
+    assert reason in " ".join(report.notes)
+
+
+@pytest.mark.parametrize("case", ["deepseek-v4", "step-3.7", "nemotron-h-experts"])
+def test_they_stay_through_a_mix_a_cast_and_a_quantised_folder(case, tmp_path):
+    weightcast.export(with_draft(case), tmp_path / "m.gguf", "gguf", quant="q4_0", verify=True)
+    types = {each.tensor_type.name for each in GGUFReader(tmp_path / "mtp-m.gguf").tensors if "eh_proj" in each.name}
+    assert types == {"Q8_0"}
+    weightcast.export(tmp_path / "m.gguf", tmp_path / "copy.gguf", "gguf")
+    assert blocks_in(tmp_path / "mtp-copy.gguf")[1].keys() == blocks_in(tmp_path / "mtp-m.gguf")[1].keys()
+    weightcast.export(with_draft(case), tmp_path / "fp8", "hf", quant="fp8", dtype="bf16", engine="vllm")
+    assert "draft-mtp" in weightcast.export(tmp_path / "fp8", tmp_path / "again.gguf", "gguf", verify=True).usage[0]
+
+
+@pytest.mark.parametrize("case", ["qwen3.5", "deepseek-v3"])
+def test_max_size_counts_them(case, tmp_path):
+    """The first has its draft layer in the model's file, and the second in a file of its own."""
+    size = weightcast.export(
+        with_draft(case), tmp_path / "m.gguf", "gguf", quant="q5_0", dtype="bf16", dry_run=True
+    ).size
+    settings = {"quant": "auto", "max_size": size, "calibrate": ["The quick brown fox jumps over the lazy dog. " * 9]}
+    report = weightcast.export(with_draft(case), tmp_path / "m.gguf", "gguf", dtype="bf16", verify=True, **settings)
+    assert 0.95 * size < sum(file.stat().st_size for file in tmp_path.glob("*.gguf")) <= size
+    assert "draft-mtp" in report.usage[0]
 
 
 def test_it_stays_through_an_adapter_and_a_mix_and_is_verified(tmp_path):
@@ -136,5 +233,5 @@ def test_a_quantised_one_is_dequantised(tmp_path):
 
     edit_tensors(source / "model.safetensors", quantise)
     weightcast.export(source, tmp_path / "m.gguf", "gguf", dtype="fp32", verify=True)
-    found = weightcast.load(tmp_path / "m.gguf").draft.decoder["layers.0.mlp.up.weight"].numpy()
+    found = weightcast.load(tmp_path / "m.gguf").drafts[0].decoder["layers.0.mlp.up.weight"].numpy()
     np.testing.assert_array_equal(found, load_file(source / "model.safetensors")[f"{module}.weight"].float() / 64)

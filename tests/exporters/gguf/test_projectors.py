@@ -1,6 +1,8 @@
 """The `mmproj` file of a model with vision, against llama.cpp's converter and against llama.cpp itself."""
 
 import copy
+import functools
+import re
 import shutil
 import subprocess
 import sys
@@ -129,6 +131,19 @@ def test_a_model_that_is_known_by_name_is_calibrated(tmp_path):
     options = {"quant": "q4_0", "calibrate": ["The quick brown fox jumps over the lazy dog. " * 9], "verify": True}
     report = weightcast.export(with_tower("idefics3").path, tmp_path / "m.gguf", "gguf", **options)
     assert report.options["rounding"] == "gptq" and len(report.files) == 2
+
+
+@pytest.mark.parametrize("model_type", ["idefics3", "qwen3_vl"])
+def test_max_size_counts_the_projector(model_type, tmp_path):
+    source, out = with_tower(model_type).path, tmp_path / "m.gguf"
+    export = functools.partial(weightcast.export, source, out, "gguf", dtype="bf16", force=True)
+    with pytest.raises(InputError, match="in its smallest types") as refusal:
+        export(quant="auto", max_size=1000)
+    least = int(re.search(r"(\d+) or more", str(refusal.value))[1])
+    for size in (least, export(quant="q5_0", dry_run=True).size):
+        export(quant="auto", max_size=size, verify=True)
+        files = list(tmp_path.glob("*.gguf"))
+        assert len(files) == 2 and 0.97 * size < sum(file.stat().st_size for file in files) <= size
 
 
 def test_another_tower_is_refused_until_modalities_text(tmp_path):
