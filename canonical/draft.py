@@ -8,9 +8,7 @@ from .config import Config
 from .parts.attention import Attention
 from .parts.base import Op
 from .parts.compressed_attention import CompressedAttention
-from .parts.delta_net import DeltaNet
 from .parts.latent_attention import LatentAttention
-from .parts.mamba2 import Mamba2
 from .parts.mlp import Mlp
 from .parts.rope import Rope
 
@@ -42,4 +40,4 @@ def has_window(op: Op) -> bool:
 
 
 def _attends(op: Op) -> bool:
-    return op.MIXES_TOKENS and not isinstance(op, DeltaNet | Mamba2)
+    return isinstance(op, Attention | LatentAttention | CompressedAttention)

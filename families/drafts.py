@@ -37,10 +37,11 @@ _AFTER_THE_LAST = Drafts(
     {"final_norm": "shared_head.norm"},
     copies={"embed.weight": "embed_tokens.weight", "head.weight": "shared_head.head.weight"},
 )
+_QWEN = replace(_OWN_MODULE, count_key="mtp_num_hidden_layers")
+_QWEN4 = replace(_QWEN, projections=["fc_embedding", "fc_hidden"])
 DRAFTS = {
-    **dict.fromkeys(
-        ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"), replace(_OWN_MODULE, count_key="mtp_num_hidden_layers")
-    ),
+    **dict.fromkeys(("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"), _QWEN),
+    **dict.fromkeys(("qwen4_text", "qwen4_exp_text", "qwen4_moe_text"), _QWEN4),
     **dict.fromkeys(("deepseek_v3", "deepseek_v32", "cohere2_moe"), _AFTER_THE_LAST),
     **dict.fromkeys(("glm4_moe", "glm4_moe_lite", "glm_moe_dsa"), _AFTER_THE_LAST),
     "mellum": replace(_OWN_MODULE, is_local=True),

@@ -10,6 +10,7 @@ import numpy as np
 from ...canonical.draft import has_window
 from ...canonical.model import DraftLayer
 from ...canonical.parts.compressed_attention import CompressedAttention
+from ...canonical.parts.indexers import PooledIndexer
 from ...canonical.parts.layer import Layer
 from ...families.naming import Naming
 from ...quantization.policy import Linear
@@ -23,7 +24,7 @@ from .matrices import stored_matrices
 from .names import FUSED_QKV, MLP_NORM_AS_POST_ATTENTION
 from .tensors import Matrix, named_tensors
 
-IN_THE_MODELS_FILE = ("qwen35", "qwen35moe", "glm4moe", "mellum", "cohere2moe", "exaone-moe")
+IN_THE_MODELS_FILE = ("qwen35", "qwen35moe", "qwen4exp", "glm4moe", "mellum", "cohere2moe", "exaone-moe")
 IN_A_FILE_OF_THEIR_OWN = (
     *("qwen3next", "deepseek2", "deepseek32", "deepseek4", "glm-dsa"),
     *("mimo2", "step35", "nemotron_h_moe"),
@@ -38,7 +39,7 @@ _BY_LAYER: dict[str, Callable[[Layer], float]] = {
     "attention.head_count": lambda layer: layer.attention.heads,
     "attention.head_count_kv": lambda layer: layer.attention.kv_heads,
     _WINDOWS: lambda layer: has_window(layer.ops[0]),
-    "attention.compress_ratios": lambda layer: 0,
+    "attention.compress_ratios": lambda layer: sum(each.block for each in layer.find_all(PooledIndexer)),
     "swiglu_clamp_exp": lambda layer: layer.mlp.limit or 0,
     "swiglu_clamp_shexp": lambda layer: layer.mlp.limit or 0,
 }
@@ -63,7 +64,7 @@ def draft_tensors(drafts: Sequence[DraftLayer], found: Fit, options: RoundingOpt
 
     A file of their own also has the model's embedding, final norm and lm_head.
     """
-    tensors = {"output_norm.weight": found.model["final_norm.weight"].astype(F32)}
+    tensors: dict[str, Tensor] = {}
     weights: dict[str, Tensor] = {}
     for block, draft in enumerate(drafts, start=len(found.model.config.layers)):
         own, matrices = named_tensors(draft.decoder, _names(draft, found.architecture, block))
@@ -75,6 +76,8 @@ def draft_tensors(drafts: Sequence[DraftLayer], found: Fit, options: RoundingOpt
     if found.architecture.name in IN_THE_MODELS_FILE:
         tensors = {name: each for name, each in tensors.items() if name.startswith("blk.")}
         weights = {name: each for name, each in weights.items() if name.startswith("blk.")}
+    else:
+        tensors["output_norm.weight"] = found.model["final_norm.weight"].astype(F32)
     uncalibrated = [Matrix(Linear(name, weight, (), unit=name), ()) for name, weight in weights.items()]
     quant = options.quant if options.quant in (None, "keep", "none") else "q8_0"
     return tensors | stored_matrices(uncalibrated, found, RoundingOptions(dtype=options.dtype, quant=quant)).tensors
@@ -86,6 +89,8 @@ def _names(draft: DraftLayer, architecture: Architecture, block: int) -> Naming:
         modules["head"] = f"blk.{block}.nextn.shared_head_head"
     if architecture.name == "mimo2":  # Its graph for drafts takes q, k and v only as one matrix.
         modules |= {"final_norm": f"blk.{block}.layer_output_norm", **FUSED_QKV}
+    if architecture.name == "qwen4exp":
+        modules |= {f"final_streams.{end}": f"blk.{block}.nextn.hc_head_{end}" for end in ("norm", "down", "up")}
     if architecture.name == "nemotron_h_moe":  # Its other blocks have one sublayer each.
         modules |= MLP_NORM_AS_POST_ATTENTION
     return replace(architecture.names.having(modules), first_layer=block)

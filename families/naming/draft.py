@@ -9,6 +9,8 @@ from typing import Self
 from ...canonical import rewrite
 from ...canonical.config import Config
 from ...canonical.model import DecoderModel, DraftLayer
+from ...canonical.parts.norm import Norm
+from ...canonical.parts.streams import GatedStreams
 from ...tensors.compose import concat, split
 from ...tensors.tensor import Tensor
 from . import Naming, Slot, Slots
@@ -52,7 +54,9 @@ class DraftNaming:
         size, has_own_head = config.hidden_size, "head" in self.modules
         projections, norms = self.joint_names[2:], self.joint_names[:2]
         shapes = {name: slot.shape for name, slot in slots.items()}
-        shapes |= dict.fromkeys(projections, (size, 2 * size // len(projections))) | dict.fromkeys(norms, (size,))
+        shapes |= dict.fromkeys(projections, (size, 2 * size // len(projections)))
+        streams = config.find(GatedStreams)  # Each of these has its own gains.
+        shapes |= {norms[0]: (size,), norms[1]: (size * streams.count if streams else size,)}
         if any(name not in stored or stored[name].shape != shape for name, shape in shapes.items()):
             return None
         config = config.with_head(tied=model.config.head.tied and not has_own_head)
@@ -77,7 +81,7 @@ class DraftNaming:
 
 def _gain_shift(config: Config) -> int:
     """What is added to a stored gain to make it whole."""
-    return int(bool(config.final_norm and config.final_norm.offset))
+    return int(any(norm.offset for norm in config.find_all(Norm)))
 
 
 def _shifted(gain: Tensor, shift: int) -> Tensor:

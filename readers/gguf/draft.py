@@ -16,11 +16,13 @@ from .file import ModelFile
 from .names import in_slot_shapes
 
 _FINAL_NORM = {"final_norm": "nextn.shared_head_norm"}
+_FINAL_STREAMS = {f"final_streams.{end}": f"nextn.hc_head_{end}" for end in ("norm", "down", "up")}
 _HEAD = "nextn.shared_head_head"
 _USUAL = DraftNaming("blk.{number}.", _FINAL_NORM, projections=["nextn.eh_proj"], norms=("nextn.enorm", "nextn.hnorm"))
 _NAMINGS = {
     **dict.fromkeys(("qwen35", "qwen35moe", "qwen3next", "glm4moe", "mellum", "cohere2moe"), _USUAL),
     **dict.fromkeys(("deepseek2", "deepseek32", "deepseek4", "glm-dsa"), _USUAL),
+    "qwen4exp": replace(_USUAL, modules=_FINAL_STREAMS),
     "exaone-moe": replace(_USUAL, is_dense=True),
     "mimo2": replace(_USUAL, is_dense=True, most=3),
     "step35": replace(_USUAL, modules=_FINAL_NORM | {"head": _HEAD}, is_dense=True, most=3),

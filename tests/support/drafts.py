@@ -14,7 +14,7 @@ from support.gguf_cases import for_llama_cpp
 from support.tools import lasting_folder
 from support.with_vision import with_vision
 
-QWENS = ("qwen3.5", "qwen3.5-moe", "qwen3-next")
+QWENS = ("qwen3.5", "qwen3.5-moe", "qwen3-next", "qwen4-exp")
 
 
 class Form(NamedTuple):
@@ -41,6 +41,13 @@ _DENSE_AND_LOCAL = {r"model\.layers\.0\.(?=mlp|input_)": "", r"model\.layers\.1\
 FORMS = {
     **dict.fromkeys((*QWENS, "mellum"), _QWEN),
     **dict.fromkeys(("glm4-moe", "deepseek-v3", "deepseek-v3.2", "glm-5", "glm-4.7-flash"), _DEEPSEEK),
+    "qwen4-exp": Form(
+        "mtp.",
+        {_LAST: "layers.0.", r"model\.(?=hyper_connection_mixer)": ""}
+        | {r"model\.hyper_connection_mixer\.hc_norm": "pre_fc_norm_hidden"},
+        ("fc_embedding", "fc_hidden"),
+        ("pre_fc_norm_embedding",),
+    ),
     "cohere2-moe": _DEEPSEEK._replace(copies=()),
     "exaone-moe": _QWEN._replace(like={r"model\.layers\.0\.": "layers.0."}),
     "mimo-v2": Form(
@@ -105,7 +112,7 @@ def add_draft(folder, case):
 @functools.cache
 def without_draft(case):
     """transformers saves some families otherwise than their makers do, whose way `export hf` has for a GGUF file."""
-    if case not in ("mimo-v2", "step-3.7", "nemotron-h-experts", "deepseek-v4"):
+    if case not in ("mimo-v2", "step-3.7", "nemotron-h-experts", "deepseek-v4", "qwen4-exp"):
         return for_llama_cpp(case).path
     folder, source = lasting_folder(), with_vision(case) if case == "step-3.7" else for_llama_cpp(case)
     weightcast.export(source.path, folder / "m.gguf", "gguf", modalities="text")

@@ -15,7 +15,7 @@ from ....canonical.model import DecoderModel
 from ....canonical.parts.attention import Attention
 from ....canonical.parts.rope import YarnScaling
 from ..rope import MAGNITUDE
-from ..statement import Rule, Statement, require
+from ..statement import Misfit, Rule, Statement, require
 
 RUNS_LLAMA_SERVER = "0.30.0"
 OWN_TEMPLATES = {"gemma4": "<|turn>", "nemotron_h": "<|im_start|>", "nemotron_h_moe": "<|im_start|>"}

@@ -18,8 +18,8 @@ import weightcast
 from oracles import llama_cpp, llama_cpp_converter
 from support.adapters import adapted
 from support.drafts import FORMS, LISTED, QWENS, add_draft, count_key, with_draft, without_draft
-from support.folders import GONE, edit_json, edit_tensors
-from support.gguf_cases import UNKNOWN, for_llama_cpp
+from support.folders import edit_json, edit_tensors
+from support.gguf_cases import LATER, UNKNOWN, for_llama_cpp
 from support.models import IDS
 from support.tools import converter_script
 from weightcast import VerificationError
@@ -44,7 +44,7 @@ def drafts_in(folder, case):
 def test_they_go_to_gguf_and_back(case, tmp_path):
     report = weightcast.export(with_draft(case), tmp_path / "m.gguf", "gguf", verify=True)
     assert "text-model-only" not in report.warning_codes and ("draft-mtp" in report.usage[0]) == (case in RUN)
-    if not (tmp_path / "mtp-m.gguf").exists() and (llama_cpp.IS_ANOTHER_BUILD or case not in UNKNOWN):
+    if not (tmp_path / "mtp-m.gguf").exists() and (llama_cpp.IS_ANOTHER_BUILD or case not in (*LATER, *UNKNOWN)):
         truth = for_llama_cpp(case).logits()
         assert np.abs(llama_cpp.logits(tmp_path / "m.gguf", IDS) - truth).max() < 1e-4 * np.abs(truth).max()
     back = weightcast.export(tmp_path / "m.gguf", tmp_path / "back", "hf", verify=True)
@@ -78,6 +78,7 @@ def test_they_equal_the_converters(tmp_path):
     cases = ["qwen3.5", "qwen3.5-moe", "glm4-moe"]
     if os.environ.get("CONVERT_HF_TO_GGUF"):
         cases += ["glm-4.7-flash", "mellum", "cohere2-moe", "exaone-moe", "mimo-v2", "step-3.7", "nemotron-h-experts"]
+        cases += ["qwen4-exp"]
     pairs = [path for case in cases for path in (for_the_converter(case, tmp_path), tmp_path / f"{case}.gguf")]
     subprocess.run([sys.executable, llama_cpp_converter.__file__, converter_script(), *pairs], capture_output=True)
     for case in cases:
@@ -96,11 +97,14 @@ def test_they_equal_the_converters(tmp_path):
 
 
 def for_the_converter(case, tmp_path):
-    """It takes MiMo only with Xiaomi's keys, and only if transformers does not know the model type."""
-    if case != "mimo-v2":
+    """It takes these only with their makers' keys, which transformers respells if it knows the model type."""
+    if case not in ("mimo-v2", "step-3.7", "nemotron-h-experts"):
         return with_draft(case)
-    folder = shutil.copytree(with_draft(case), tmp_path / "xiaomi")
-    edit_json(folder / "config.json", model_type="xiaomi", topk_method="noaux_tc", rope_parameters=GONE)
+    folder = shutil.copytree(with_draft(case), tmp_path / f"{case}-source")
+    config = config_in(folder) | {"topk_method": "noaux_tc", "mamba_d_head": 1, "n_shared_experts": 1}
+    config.pop("rope_parameters", None)
+    hidden = {"model_type": "unknown", "architectures": config["architectures"], "text_config": config}
+    (folder / "config.json").write_text(json.dumps(hidden))
     return folder
 
 
@@ -119,6 +123,11 @@ def blocks_in(file):
     for block in blocks if architecture == "mimo2" else ():  # llama.cpp drafts only with these fused.
         if parts := [found.pop(name) for part in "qkv" if (name := f"{block}attn_{part}.weight") in found]:
             found[f"{block}attn_qkv.weight"] = np.concatenate(parts)
+    for name in [name for name in found if "down_inject" in name]:  # llama.cpp takes Qwen 4's fused or apart.
+        down, inject = np.split(found.pop(name), [-own["hyper_connection.count"]])
+        found |= {name.replace("_inject", ""): down, name.replace("_down", ""): inject}
+    if architecture == "nemotron_h_moe":  # The converter reorders the rows of q and k for a rope that it lacks.
+        found |= {name: np.sort(found[name], axis=0) for name in found if re.search(r"attn_[qk]\.", name)}
     return keys, found
 
 
@@ -138,6 +147,30 @@ def test_deepseek_v4s_has_the_embedding_first_its_own_streams_and_a_plain_rope(t
     assert reader.fields["deepseek4.rope.freq_base"].contents() == 700
     weightcast.export(tmp_path / "m.gguf", tmp_path / "back", "hf")
     assert config_in(tmp_path / "back")["rope_theta"] == 700
+
+
+def test_deepseek_v4s_keeps_the_codes_of_its_experts(tmp_path):
+    """They are published in MXFP4, and its other matrices in FP8."""
+    source = shutil.copytree(with_draft("deepseek-v4"), tmp_path / "source")
+
+    def quantise(tensors):
+        for name in [name for name in tensors if re.match(r"mtp\.0\.(ffn\.experts\.\d+\.w[13]|[eh]_proj)", name)]:
+            rows, columns = tensors[name].shape
+            if "experts" in name:
+                tensors[name] = torch.randint(-128, 128, (rows, columns // 2), dtype=torch.int8)
+                blocks = (rows, columns // 32)
+            else:
+                tensors[name] = (tensors[name] * 64).to(torch.float8_e4m3fn)
+                blocks = (-(-rows // 128), -(-columns // 128))
+            tensors[name.removesuffix("weight") + "scale"] = torch.full(blocks, 1 / 64).to(torch.float8_e8m0fnu)
+
+    edit_tensors(source / "model.safetensors", quantise)
+    declared = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    edit_json(source / "config.json", expert_dtype="fp4", quantization_config=declared | {"scale_fmt": "ue8m0"})
+    for quant in (None, "q4_k_m"):
+        weightcast.export(source, tmp_path / "m.gguf", "gguf", quant=quant, force=True, verify=True)
+        tensors = GGUFReader(tmp_path / "mtp-m.gguf").tensors
+        assert {each.tensor_type.name for each in tensors if "up_exps" in each.name} == {"MXFP4"}
 
 
 def test_one_without_the_window_stays_so(tmp_path):

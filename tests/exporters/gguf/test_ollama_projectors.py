@@ -2,6 +2,7 @@
 
 import base64
 import functools
+import os
 import shutil
 import struct
 import zlib
@@ -15,6 +16,7 @@ from support.ollama_logits import TOLERANCE, error_in
 from support.towers import with_tower
 from support.with_vision import with_vision
 
+IS_SWEEP = os.environ.get("WEIGHTCAST_SWEEP") == "all"
 GEMMA = {"num_hidden_layers": 6, "layer_types": ("sliding_attention",) * 5 + ("full_attention",)}
 RUN = {
     "idefics3": lambda: with_tower("idefics3"),
@@ -45,7 +47,7 @@ def without_template(source, tmp_path):
     return folder
 
 
-@pytest.mark.parametrize("name", RUN)
+@pytest.mark.parametrize("name", RUN if IS_SWEEP else ["ministral3"])
 def test_ollama_computes_the_text_and_takes_an_image(name, ollama, tmp_path):
     source = RUN[name]()
     weightcast.export(source.path, tmp_path / "m.gguf", "gguf", engine="ollama")
@@ -54,7 +56,7 @@ def test_ollama_computes_the_text_and_takes_an_image(name, ollama, tmp_path):
     assert ask(images=[grey_png(56, 0)])["logprobs"] != ask(images=[grey_png(56, 255)])["logprobs"]
 
 
-@pytest.mark.parametrize("name", REFUSED)
+@pytest.mark.parametrize("name", REFUSED if IS_SWEEP else ["qwen3-vl"])
 def test_a_projector_that_it_fails_with_is_refused_until_modalities_text(name, ollama, tmp_path):
     source, out = REFUSED[name](), tmp_path / "m.gguf"
     folder = without_template(source, tmp_path)
