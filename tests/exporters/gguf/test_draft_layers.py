@@ -98,13 +98,14 @@ def test_they_equal_the_converters(tmp_path):
 
 def for_the_converter(case, tmp_path):
     """It takes these only with their makers' keys, which transformers respells if it knows the model type."""
-    if case not in ("mimo-v2", "step-3.7", "nemotron-h-experts"):
+    if case not in ("mimo-v2", "step-3.7", "nemotron-h-experts", "qwen4-exp"):
         return with_draft(case)
     folder = shutil.copytree(with_draft(case), tmp_path / f"{case}-source")
     config = config_in(folder) | {"topk_method": "noaux_tc", "mamba_d_head": 1, "n_shared_experts": 1}
-    config.pop("rope_parameters", None)
+    if case == "mimo-v2":
+        del config["rope_parameters"]
     hidden = {"model_type": "unknown", "architectures": config["architectures"], "text_config": config}
-    (folder / "config.json").write_text(json.dumps(hidden))
+    (folder / "config.json").write_text(json.dumps(hidden).replace("indexed_attention", "full_attention"))
     return folder
 
 
