@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import json
 import os
 import subprocess
@@ -15,8 +16,7 @@ import weightcast
 from weightcast.calibration.sample import read_sample
 from weightcast.engines.user_text import UserText
 
-from .harness import Bench, summary, timed, warm
-from .models import llama
+from .harness import Bench, Run, is_installed, summary, timed, warm
 from .quantize import PROSE, calibration_flags
 
 TOKENS = int(os.environ.get("WEIGHTCAST_BENCH_CALIBRATION_TOKENS", "512"))
@@ -49,11 +49,27 @@ print(time.perf_counter() - started)
 
 
 def run(bench: Bench) -> None:
-    source = llama(bench.folder)
-    for tokens in (512, 2048):  # The first is one sequence, which must still keep all cores busy.
-        speed(bench, source, tokens)
-    if not bench.quick:
+    source = bench.model
+    with_one_sequence(bench, source)
+    if is_installed("transformers", importlib.util.find_spec("transformers")):
+        for tokens in (512,) if bench.quick else (512, 2048):  # One sequence too must keep all cores busy.
+            speed(bench, source, tokens)
+    if not bench.quick and is_installed("ModelOpt", MODELOPT_PYTHON.exists()):
         against_modelopt(bench, source)
+
+
+def with_one_sequence(bench: Bench, source: Path) -> None:
+    """Threads that have no sequence of their own must not cost CPU time."""
+
+    def cost(*flags: object) -> Run:
+        bench.clear()
+        warm(source)
+        command = bench.command("hf", source, "--quant", "fp8-static", *calibration_flags(512), *flags)
+        return timed(command, env=os.environ | {"XDG_CACHE_HOME": str(bench.out / "cache")})
+
+    one, every = cost("--threads", 1), cost()
+    ratios = {"times_cpu": every.cpu_seconds / one.cpu_seconds, "times_seconds": every.seconds / one.seconds}
+    bench.report("one sequence, against --threads 1", "1x the CPU", **ratios, cpu_seconds=every.cpu_seconds)
 
 
 def speed(bench: Bench, source: Path, tokens: int) -> None:

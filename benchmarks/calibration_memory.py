@@ -17,6 +17,8 @@ EXPERTS = QWEN3_235B | {"hidden_size": 3072, "moe_intermediate_size": 1024, "num
 
 
 def run(bench: Bench) -> None:
+    if bench.quick:
+        return measure(bench, "a few layers of the 1.17B model", bench.model)
     measure(bench, "two layers of Llama 3.1 70B", llama(bench.folder, "llama-70b-2", **LLAMA_70B, num_hidden_layers=2))
     measure(bench, "one layer of 256 experts", cached(bench.folder / "experts-256", _write_experts))
 

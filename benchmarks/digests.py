@@ -5,11 +5,10 @@ from __future__ import annotations
 from pathlib import Path
 
 from .harness import Bench, files_in, timed, warm
-from .models import llama
 
 
 def run(bench: Bench) -> None:
-    source = llama(bench.folder)
+    source = bench.model
     for target in ("hf", "opennmt"):  # Once each, since hashing the model may take half a minute.
         plain, hashed = (_seconds(bench, target, source, *flags) for flags in ((), ("--sha256",)))
         warm(bench.out)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import importlib.util
 import json
 import os
 import random
@@ -14,11 +15,12 @@ from pathlib import Path
 from weightcast import load
 from weightcast.calibration.sample import HELD_OUT
 
-from .harness import WEIGHTCAST, Bench, Run, summary, timed, warm
-from .lora import write_adapter
-from .models import LLAMA_1B, cached, llama, llama_shapes, write_safetensors
+from .harness import WEIGHTCAST, Bench, Run, is_installed, summary, timed, warm
+from .lora import adapter
+from .models import LLAMA_1B, llama, llama_shapes, write_safetensors
 
 TEXT_TOKENS = 500
+QUICK_EXPORTS = 3
 TRANSFORMERS = """
 import sys, torch, transformers
 for folder in sys.argv[2:]:
@@ -53,48 +55,59 @@ WIDTH_70B = {
 
 def run(bench: Bench) -> None:
     against_a_plain_export(bench)
-    on_text(bench)
+    if is_installed("transformers", importlib.util.find_spec("transformers")):
+        on_text(bench)
     with_a_tiktoken_table(bench)
-    at_70b_width(bench)
+    if not bench.quick:
+        at_70b_width(bench)
 
 
 def against_a_plain_export(bench: Bench) -> None:
-    source, plain = llama(bench.folder), bench.out / "plain"
     exports = {
         "fp16": ("hf", "--dtype", "fp16"),
         "fp8-block": ("hf", "--quant", "fp8-block"),
         "q4_0": ("gguf", "--quant", "q4_0"),
+        "bf16": ("hf",),
+        "q4_k_m": ("gguf", "--quant", "q4_k_m"),
         "int4-group": ("hf", "--quant", "int4-group"),
         "yalm int4": ("yalm", "--quant", "int4"),
-        "a LoRA": ("hf", "--lora", cached(bench.folder / "lora-16", write_adapter)),
+        "a LoRA": ("hf", "--lora", adapter(bench)),
     }
-    for name, (target, *flags) in exports.items():
+    for name, (target, *flags) in list(exports.items())[: QUICK_EXPORTS if bench.quick else None]:
         bench.clear()
-        timed(bench.command(target, source, *flags))
-        warm(source)
-        warm(bench.out)
-        ours, baselines = [], []
-        for _ in range(bench.runs):
-            baselines.append(timed([WEIGHTCAST, "export", "hf", source, plain]))
-            shutil.rmtree(plain)
-            ours.append(timed([WEIGHTCAST, "verify", bench.output(target)]))
-        _report(bench, f"verify 1.17B, {name}", "4x a plain export", summary(ours), summary(baselines))
+        timed(bench.command(target, bench.model, *flags))
+        time_verify(bench, name, bench.output(target))
     bench.clear()
 
 
+def time_verify(bench: Bench, name: str, export: Path) -> None:
+    warm(bench.model)
+    warm(export)
+    ours, baselines = [], []
+    for _ in range(bench.runs):
+        baselines.append(timed([WEIGHTCAST, "export", "hf", bench.model, bench.out / "plain"]))
+        shutil.rmtree(bench.out / "plain")
+        ours.append(timed([WEIGHTCAST, "verify", export]))
+    _report(bench, f"verify, {name}", "4x a plain export", summary(ours), summary(baselines))
+
+
 def on_text(bench: Bench) -> None:
-    source, out, text = llama(bench.folder), bench.output("hf"), bench.out / "text.txt"
+    source, out, text = bench.model, bench.output("hf"), bench.out / "text.txt"
     bench.clear()
     timed(bench.command("hf", source, "--dtype", "fp16"))
     tokenizer = load(source).require_tokenizer("verify")
     text.write_text(tokenizer.decode(tokenizer.encode(HELD_OUT.read_text("utf-8"))[:TEXT_TOKENS]), "utf-8")
     warm(source)
     warm(out)
-    ours, theirs = [], []
+    commands = {"verify": ["verify", out, "--verify-text", text], "compare": ["compare", source, out, "--text", text]}
+    ours: dict[str, list[Run]] = {name: [] for name in commands}
+    theirs = []
     for _ in range(bench.runs):
-        ours.append(timed([WEIGHTCAST, "verify", out, "--verify-text", text]))
+        for name, command in commands.items():
+            ours[name].append(timed([WEIGHTCAST, *command]))
         theirs.append(timed([sys.executable, "-c", TRANSFORMERS, TEXT_TOKENS, source, out]))
-    _report(bench, f"verify 1.17B on {TEXT_TOKENS} tokens", "1x transformers", summary(ours), summary(theirs))
+    for name, runs in ours.items():
+        _report(bench, f"{name} on {TEXT_TOKENS} tokens", "1x transformers", summary(runs), summary(theirs))
     bench.clear()
 
 

@@ -25,7 +25,8 @@ SCRIPTS = {
 
 
 def run(bench: Bench) -> None:
-    for name, target, changes in (*((target, target, {}) for target in TARGETS), ("by name", "hf", UNKNOWN)):
+    rows = [*((target, target, {}) for target in TARGETS), ("by name", "hf", UNKNOWN)]
+    for name, target, changes in rows[:1] if bench.quick else rows:
         export, verify = _measure(bench, target, _model(bench.folder, 1, changes))
         figures = {"megabytes": export.megabytes, "seconds": export.seconds}
         figures |= {"verify_megabytes": verify.megabytes, "verify_seconds": verify.seconds}
