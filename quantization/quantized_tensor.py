@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
@@ -12,7 +13,7 @@ from ..common.arithmetic import ceil_div
 from ..common.errors import InputError
 from ..tensors import kernels
 from ..tensors.compose import repeat_rows
-from ..tensors.dtypes import F32, FLOATS, Array, DType
+from ..tensors.dtypes import F32, Array, DType
 from ..tensors.reading import Readable, Request
 from ..tensors.scratch import scratch
 from ..tensors.tensor import Tensor
@@ -42,6 +43,7 @@ class QuantizedTensor(Tensor):
     """The same floats by a faster way, if the packing that it was read from has one."""
 
     unchecked = True
+    expansion = F32.itemsize
 
     def __post_init__(self) -> None:
         super().__init__(self.codes.shape, F32, (self.codes, self.scales, *filter(None, (self.zeros, self.minimums))))
@@ -70,9 +72,9 @@ class QuantizedTensor(Tensor):
         rows, right = range(row, row + len(out)), column + out.shape[1]
         groups = column_groups(self.order, self.group, self.scales.columns, column, right)
         scales = read_rows(self.row_scales, rows)
-        zeros = read_rows(self.zeros, rows) if self.zeros else np.zeros_like(scales)
+        zeros = read_rows(self.zeros, rows) if self.zeros else np.zeros(scales.shape, F32)
         levels = self.grid.codes.levels.numpy(F32) if self.grid.codes.levels else None
-        with scratch(out.shape, F32 if self.codes.dtype in FLOATS else self.codes.dtype) as codes:
+        with scratch(out.shape, self.codes.dtype if self.codes.dtype.itemsize == 1 else F32) as codes:
             self.codes.read_into(codes, row, column)
             kernels.dequantize(codes, levels, groups, zeros, scales, out)
         if self.minimums:
@@ -93,11 +95,16 @@ def read_rows(tensor: Tensor, rows: range, dtype: DType = F32) -> Array:
 def column_groups(order: Tensor | None, group: int, count: int, left: int, right: int) -> Array:
     """For each column from `left` to `right`, which of a row's `count` groups it is in."""
     if order is None:
-        return np.arange(left, right) // group
+        return _groups_by_place(group, left, right)
     groups = order[left:right].numpy()
     if not 0 <= groups.min() <= groups.max() < count:
         raise InputError(f"{order.label} names a group that has no scale. Download the file again.")
     return groups
+
+
+@functools.lru_cache(32)
+def _groups_by_place(group: int, left: int, right: int) -> Array:
+    return np.arange(left, right) // group
 
 
 def from_fields(

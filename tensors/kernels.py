@@ -27,6 +27,7 @@ def load_extension(name: str, package: str | None) -> ModuleType | None:
 native = load_extension("._kernels", __package__)
 _FORMATS = {F32: 0, F16: 1, BF16: 2, E5M2: 3, E4M3: 4}
 _KINDS_OF_CODES, _INDICES = {U8: 0, I8: 1, F32: 2}, 3
+_BYTES = np.arange(256, dtype=U8)
 _UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 
 PATHS: tuple[str, ...] = (*(native.PATHS if native else ()), "numpy")
@@ -138,6 +139,17 @@ def move_bits(source: Array, target: Array, moves: Array, path: str = PATHS[0]) 
         target[:, start : start + count] = kept | (source[:, first : first + count] >> shift & 2**width - 1) << place
 
 
+def split_nibbles(source: Array, run: int, path: str = PATHS[0]) -> Array:
+    """A byte for each nibble of a contiguous byte matrix: the low ones of `run` bytes (1 or 4), then their high."""
+    target = np.empty((len(source), 2 * source.shape[1]), U8)
+    if native and path != "numpy":
+        native.split_nibbles(source, target, run)
+    else:
+        runs = source.reshape(-1, 1, run)
+        np.concatenate([runs & 15, runs >> 4], axis=1, out=target.reshape(-1, 2, run))
+    return target
+
+
 def add_product(out: Array, left: Array, right: Array, lanes: int = 16) -> None:
     """out += left @ right for contiguous fp32 matrices, summing the rounded products in order.
 
@@ -159,13 +171,14 @@ def dequantize(
 
     A code is a byte or an fp32 number. It is its own level, unless there are `levels` for it to index.
     """
+    if codes.dtype not in _KINDS_OF_CODES:  # fp8
+        codes, levels = bits(codes), _BYTES.view(codes.dtype).astype(F32)
     if native and path != "numpy":
-        ends = np.append(np.flatnonzero(groups[1:] != groups[:-1]) + 1, len(groups))
-        runs = np.column_stack([ends, groups[ends - 1]]).astype(np.uint32).reshape(1, -1)
         kind, table = _KINDS_OF_CODES[codes.dtype], np.empty((1, 256), F32)
         if levels is not None:
-            kind, table = _INDICES, levels.take(np.arange(256)[None], mode="clip")
-        native.dequantize(PATHS.index(path), kind, bits(codes), runs, table, zeros, scales, bits(target))
+            kind, table = _INDICES, levels.take(_BYTES[None], mode="clip")
+        by_column = np.asarray(groups, np.int64)[None]
+        native.dequantize(PATHS.index(path), kind, bits(codes), by_column, table, zeros, scales, bits(target))
         return
     values = codes if levels is None else levels.take(codes, mode="clip")
     with np.errstate(over="ignore", invalid="ignore"):

@@ -38,6 +38,8 @@ class Readable:
     """The tensors that its values come from."""
     unchecked = False
     """Whether `produce` returns outside data, in which NaN must be looked for."""
+    expansion = 1
+    """How many times larger its values are than what `produce` reads, so that it can still read a whole block."""
 
     def __init__(self, shape: Sequence[int], dtype: DType, parents: Sequence[Readable] = (), label: str = "") -> None:
         self.shape, self.rows, self.columns = as_matrix(tuple(shape))
@@ -139,6 +141,7 @@ def _serve(group: list[Request]) -> None:
     width = max(request.column + request.out.shape[1] for request in group) - left
     step = min(len(first_out), max(1, tensor.block_bytes // (width * tensor.dtype.itemsize)))
     if len(group) == 1 and first_out.dtype == tensor.dtype and first_out.flags.c_contiguous:
+        step *= tensor.expansion
         for start in range(0, len(first_out), step):
             block = first_out[start : start + step]
             tensor.produce(first_row + start, left, block)

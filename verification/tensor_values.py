@@ -52,7 +52,9 @@ def compare_tensors(
     def compare(name: str) -> Comparison:
         return _compare(export, name, stored[name], expected[name], name in folded)
 
-    return list(pool.map(compare, stored.tensors))
+    largest_first = sorted(stored.tensors, key=lambda name: -stored[name].size)  # So that all threads end together.
+    found = dict(zip(largest_first, pool.map(compare, largest_first), strict=True))
+    return [found[name] for name in stored.tensors]
 
 
 def how_close(compared: Collection[Comparison]) -> str:

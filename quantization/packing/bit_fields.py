@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ...common.arithmetic import ceil_div
+from ...tensors import kernels
 from ...tensors.dtypes import I8, U8, Array, DType
 from ...tensors.scratch import scratch
 from ...tensors.tensor import Recoded, Tensor
@@ -39,10 +40,7 @@ def _unpack(raw: Array, bits: int) -> Array:
     if bits == 8:
         return raw
     if bits == 4:
-        pairs = raw.astype(np.uint16)
-        pairs |= pairs << 4
-        pairs &= 0x0F0F
-        return pairs.view(U8)
+        return kernels.split_nibbles(raw, run=1)
     stream = np.unpackbits(raw, axis=1, bitorder="little")
     stream = stream[:, : stream.shape[1] // bits * bits].reshape(len(raw), -1, bits)
     fields = stream[:, :, 0].copy()

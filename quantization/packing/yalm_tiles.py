@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from ...common.arithmetic import ceil_div
+from ...tensors import kernels
 from ...tensors.dtypes import F32, U8, Array, DType
 from ...tensors.tensor import Tensor
 from ..quantized_tensor import QuantizedTensor, from_fields
@@ -71,8 +72,7 @@ class _Field(Tensor):
         blocks = stored.reshape(len(stored), -1, _BLOCK_BYTES)
         if self.name == "codes":
             words = blocks[..., :_CODE_BYTES].view(np.uint32).reshape(len(stored), -1, ROWS).transpose(0, 2, 1)
-            eights = words.astype(np.uint64, order="C")
-            found = ((eights | eights << 28) & 0x0F0F0F0F0F0F0F0F).view(U8)
+            found = kernels.split_nibbles(words.copy().view(U8).reshape(len(stored), -1), run=4)
         else:
             grids = blocks[..., _CODE_BYTES:].view(np.uint16).transpose(0, 2, 1)
             found = scale_of((grids >> 6) + LEAST_SCALE) if self.name == "scales" else (grids & 63) / F32.type(4)

@@ -84,7 +84,38 @@ static PyObject *move_bits(PyObject *self, PyObject *args) {
     return released(valid, Py_None, &source, &target, &moves);
 }
 
+/* Each WORD of `count` bytes becomes two: its low nibbles, then its high ones. */
+#define SPLIT(WORD)                                                                                                    \
+    for (size_t at = 0; at < count; at += sizeof(WORD)) {                                                              \
+        WORD word;                                                                                                     \
+        memcpy(&word, source + at, sizeof word);                                                                       \
+        const WORD low = word & (WORD)0x0f0f0f0f, high = word >> 4 & (WORD)0x0f0f0f0f;                                 \
+        memcpy(target + 2 * at, &low, sizeof low);                                                                     \
+        memcpy(target + 2 * at + sizeof low, &high, sizeof high);                                                      \
+    }
+
+static void split(const char *__restrict source, char *__restrict target, size_t count, int run) {
+    if (run == 1) SPLIT(uint8_t)
+    if (run == 4) SPLIT(uint32_t)
+}
+
+static PyObject *split_nibbles(PyObject *self, PyObject *args) {
+    struct matrix source, target;
+    int run;
+    if (!PyArg_ParseTuple(args, "O&O&i", readable, &source, writable, &target, &run)) return NULL;
+    size_t count = source.rows * source.columns;
+    int valid = (run == 1 || run == 4) && count % run == 0 && is_whole(&source) && is_whole(&target) &&
+                target.rows * target.columns == 2 * count;
+    Py_BEGIN_ALLOW_THREADS
+    if (valid) split(source.data, target.data, count, run);
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&source.buffer);
+    PyBuffer_Release(&target.buffer);
+    return valid ? Py_NewRef(Py_None) : PyErr_Format(PyExc_ValueError, "shapes or formats do not match");
+}
+
 PyMethodDef wc_block_methods[] = {
+    {"split_nibbles", split_nibbles, METH_VARARGS, "split_nibbles(source, target, run)"},
     {"decode_blocks", decode_blocks, METH_VARARGS, "decode_blocks(path, type, blocks, values) -> whether it knows the type"},
     {"ggml_nearest", ggml_nearest, METH_VARARGS, "ggml_nearest(path, values, format, bits, codes, scales) -> whether it fits"},
     {"move_bits", move_bits, METH_VARARGS, "move_bits(source, target, moves)"},

@@ -168,19 +168,24 @@ static int has_shape(const struct matrix *matrix, size_t rows, size_t columns, s
 }
 
 static PyObject *dequantize(PyObject *self, PyObject *args) {
-    struct matrix codes, listed, levels, zeros, scales, target;
+    struct matrix codes, groups, levels, zeros, scales, target;
     Py_ssize_t path;
     int kind;
-    if (!PyArg_ParseTuple(args, "niO&O&O&O&O&O&", &path, &kind, readable, &codes, readable, &listed, readable, &levels,
+    if (!PyArg_ParseTuple(args, "niO&O&O&O&O&O&", &path, &kind, readable, &codes, readable, &groups, readable, &levels,
                           readable, &zeros, readable, &scales, writable, &target))
         return NULL;
-    size_t rows = target.rows, columns = target.columns, count = listed.columns / 2;
-    const struct wc_run *runs = (const struct wc_run *)listed.data;
-    int valid = fits(path, WC_F32, &target) && 0 <= kind && kind < WC_KINDS_OF_CODES &&
-                has_shape(&codes, rows, columns, kind == WC_FLOATS ? 4 : 1) && has_shape(&listed, 1, 2 * count, 4) &&
+    size_t rows = target.rows, columns = target.columns, count = 0;
+    const int64_t *group_of = (const int64_t *)groups.data;
+    struct wc_run *runs = PyMem_New(struct wc_run, columns);
+    int valid = runs && fits(path, WC_F32, &target) && 0 <= kind && kind < WC_KINDS_OF_CODES &&
+                has_shape(&codes, rows, columns, kind == WC_FLOATS ? 4 : 1) && has_shape(&groups, 1, columns, 8) &&
                 has_shape(&levels, 1, 256, 4) && has_shape(&zeros, rows, scales.columns, 4) &&
                 has_shape(&scales, rows, zeros.columns, 4);
-    for (size_t run = 0; valid && run < count; run++) valid = runs[run].end <= columns && runs[run].group < scales.columns;
+    for (size_t end = 1; valid && end <= columns; end++) {
+        if (end < columns && group_of[end] == group_of[end - 1]) continue;
+        valid = (uint64_t)group_of[end - 1] < scales.columns;
+        runs[count++] = (struct wc_run){(uint32_t)end, (uint32_t)group_of[end - 1]};
+    }
     if (valid) {
         Py_BEGIN_ALLOW_THREADS
         for (size_t row = 0; row < rows; row++)
@@ -189,8 +194,9 @@ static PyObject *dequantize(PyObject *self, PyObject *args) {
                           (const float *)(scales.data + row * scales.stride), target.data + row * target.stride);
         Py_END_ALLOW_THREADS
     }
-    struct matrix *all[] = {&codes, &listed, &levels, &zeros, &scales, &target};
+    struct matrix *all[] = {&codes, &groups, &levels, &zeros, &scales, &target};
     for (int i = 0; i < 6; i++) PyBuffer_Release(&all[i]->buffer);
+    PyMem_Free(runs);
     return valid ? Py_NewRef(Py_None) : mismatch();
 }
 
@@ -218,7 +224,7 @@ static PyMethodDef methods[] = {
     {"peaks", peaks, METH_VARARGS, "peaks(path, source, format, group, target)"},
     {"quantize", quantize, METH_VARARGS, "quantize(path, source, format, group, scales, target, fp8)"},
     {"nvfp4", nvfp4, METH_VARARGS, "nvfp4(path, source, format, global_scale, target, wants_codes)"},
-    {"dequantize", dequantize, METH_VARARGS, "dequantize(path, kind, codes, runs, levels, zeros, scales, target)"},
+    {"dequantize", dequantize, METH_VARARGS, "dequantize(path, kind, codes, groups, levels, zeros, scales, target)"},
     {"add_product", add_product, METH_VARARGS, "add_product(out, left, right, lanes)"},
     {"quarter_steps", wc_quarter_steps, METH_VARARGS, "quarter_steps(weights, codes, scales, zeros) -> whether it could"},
 #ifdef __GNUC__

@@ -109,6 +109,13 @@ def test_every_path_dequantises_every_kind_of_code(path, dtype, levels):
     np.testing.assert_array_equal(target, (values - zeros[:, groups]) * scales[:, groups])
 
 
+@pytest.mark.parametrize("path", kernels.PATHS)
+def test_every_path_splits_nibbles_in_runs(path):
+    packed = np.tile(np.array([0x10, 0x32, 0x54, 0xF6], np.uint8), (2, 19))
+    assert kernels.split_nibbles(packed, 1, path).tolist() == [[0, 1, 2, 3, 4, 5, 6, 15] * 19] * 2
+    assert kernels.split_nibbles(packed, 4, path).tolist() == [[0, 2, 4, 6, 1, 3, 5, 15] * 19] * 2
+
+
 def test_int4_pairs_rows_with_the_even_one_in_the_low_nibble():
     values = np.array([[1, -8, 7], [-1, 7, -8], [0, 2, -3], [5, -6, 4]], I8)
     packed = pack_int4(from_array(values))

@@ -1,5 +1,6 @@
 import pickle
 import shutil
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from support.cli import run
 from support.exports import NAMES, edit_json, edit_safetensors, foreign_copy, source_of
 from support.models import CASES, CONTEXT, FAMILIES, tiny, write_tokenizer
 from weightcast.canonical import rewrite
+from weightcast.engines.forward import NumpySession
 from weightcast.verification import transformers_reference
 from weightcast.verification.distance import distance
 
@@ -203,6 +205,15 @@ def test_without_a_source_the_rest_is_listed_as_not_checked(tmp_path):
     report = weightcast.verify(tmp_path / "m.yalm")
     assert list(statuses(report).values()) == ["passed", "passed", *["not checked"] * 3]
     assert "source=" in report.steps["values"].summary
+
+
+@pytest.mark.parametrize(("flags", "passes"), [({}, 1), ({"dtype": "fp16"}, 2)])
+def test_an_export_that_equals_its_source_is_run_once(flags, passes, tmp_path, monkeypatch):
+    weightcast.export(tiny().path, tmp_path / "out", "hf", **flags)
+    sessions = Mock(wraps=NumpySession)
+    monkeypatch.setattr("weightcast.verification.logits.NumpySession", sessions)
+    error = weightcast.verify(tmp_path / "out").steps["logits"].figures["max_error"]
+    assert (sessions.call_count, error > 0) == (passes, passes == 2)
 
 
 def test_nan_is_found_without_a_source(tmp_path):
