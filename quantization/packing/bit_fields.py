@@ -6,9 +6,10 @@ import numpy as np
 
 from ...common.arithmetic import ceil_div
 from ...tensors import kernels
+from ...tensors.compose import Joined, concat
 from ...tensors.dtypes import I8, U8, Array, DType
 from ...tensors.scratch import scratch
-from ...tensors.tensor import Recoded, Tensor
+from ...tensors.tensor import Recoded, Slice, Tensor
 
 
 def shifted(codes: Tensor, addend: int, dtype: DType) -> Tensor:
@@ -81,9 +82,25 @@ def _pack(fields: Array, bits: int) -> Array:
 
 def pack_fields(fields: Tensor, bits: int, dtype: DType = U8) -> Tensor:
     """The inverse of `unpack_fields`. Zeros fill up the last word of a row."""
-    if isinstance(fields, _Fields) and (fields.bits, fields.words.dtype) == (bits, dtype):
-        return fields.words
-    return _Words(fields, bits, dtype)
+    return _stored_words(fields, bits, dtype) or _Words(fields, bits, dtype)
+
+
+def _stored_words(fields: Tensor, bits: int, dtype: DType) -> Tensor | None:
+    """The very words that `fields` were unpacked from, if those were since cut and joined only between words."""
+    word_bits = 8 * dtype.itemsize
+    if len(fields.shape) != 2 or fields.columns * bits % word_bits:
+        return None
+    if isinstance(fields, _Fields):
+        return fields.words if (fields.bits, fields.words.dtype) == (bits, dtype) else None
+    if isinstance(fields, Joined):
+        found = (_stored_words(part, bits, dtype) for part in fields.parts)
+        parts = [words.reshape(words.rows, words.columns) for words in found if words]
+        return concat(parts, fields.axis) if len(parts) == len(fields.parts) else None
+    if isinstance(fields, Slice) and not fields.column * bits % word_bits:
+        words = _stored_words(fields.parent, bits, dtype)
+        shape = fields.rows, fields.columns * bits // word_bits
+        return words and Slice(words, fields.row, fields.column * bits // word_bits, shape)
+    return None
 
 
 class _RowPairs(Tensor):

@@ -17,6 +17,7 @@ from weightcast.tensors import kernels
 from weightcast.tensors.compose import concat, from_array, split, stack
 from weightcast.tensors.dtypes import BF16, E4M3, F16, F32, I32, U8
 from weightcast.tensors.measured import peak_of
+from weightcast.tensors.reading import ancestry
 
 
 def matrix(dtype=F32, shape=(300, 1120), seed=0):
@@ -154,3 +155,18 @@ def test_a_slice_of_a_slice_of_a_stack_needs_only_its_own_expert():
     experts = [on_grid("fp8-block", matrix()), on_grid("int8", matrix(seed=1))]
     view = stack(experts).reshape(600, 1120)[100:][200:][10:90, 3:]
     np.testing.assert_array_equal(as_quantized(view).numpy(), experts[1].numpy()[10:90, 3:])
+
+
+@pytest.mark.parametrize(("bits", "dtype"), [(4, U8), (4, np.dtype(np.int32)), (3, np.dtype(np.int32))])
+def test_fields_that_are_cut_and_joined_between_words_are_not_packed_again(bits, dtype):
+    values = np.random.default_rng(0).integers(0, 2**bits, (6, 96), U8)
+    words = from_array(pack_fields(from_array(values), bits, dtype).numpy())
+    fields = unpack_fields(words, bits)
+
+    def cut(matrix, join, left):
+        return join([join([matrix[4:, left : left + 32], matrix[:2, :64]], 1), matrix[2:5]], 0)
+
+    for left, is_copied in ((32, True), (1, False)):
+        packed = pack_fields(cut(fields, concat, left), bits, dtype)
+        assert (fields not in set(ancestry([packed]))) == is_copied
+        np.testing.assert_array_equal(unpack_fields(packed, bits).numpy(), cut(values, np.concatenate, left))
