@@ -136,8 +136,9 @@ class Measuring:
                 with resources.workers(budget.threads, budget.device, has_tasks=bool(matrices)) as workers:
                     calibration.run(matrices, done, budget, workers, report)
         if self.model.quantization.measurements.ranges or self.model.origin.loras:
+            waiting = dict.fromkeys(each for each in _tensors_in(plan) if isinstance(each, Measured))
             with worker_pool(min(resources.cores, MOST_THREADS)) as pool:
-                list(pool.map(Measured.value, (each for each in _tensors_in(plan) if isinstance(each, Measured))))
+                list(pool.map(Measured.value, waiting))
         return notes
 
     def checksums(self, plan: Plan) -> dict[str, str]:

@@ -13,8 +13,8 @@ from .models import LLAMA_1B, Shapes, cached, copy_tokenizer, llama_shapes
 Entry = tuple[str, str, tuple[int, ...]]
 """A tensor's name, dtype and shape."""
 
-SHARD_BYTES = 17 * 10**9
-"""That of Kimi K2's files."""
+SHARD_BYTES, KIMI_SHARD_BYTES = 4 * 10**9, 17 * 10**9
+"""The sizes of Qwen's published files, and of Kimi K2's."""
 ITEM_BYTES = {"F8_E4M3": 1, "BF16": 2, "F32": 4}
 
 LLAMA_405B = LLAMA_1B | {
@@ -80,7 +80,7 @@ def qwen3_235b(folder: Path, name: str, **changes: Any) -> Path:
 def kimi_k2(folder: Path, name: str, **changes: Any) -> Path:
     """In FP8 with a scale for each block, as it is published."""
     config = KIMI_K2 | changes
-    return _sparse(folder / name, config, _kimi(config))
+    return _sparse(folder / name, config, _kimi(config), KIMI_SHARD_BYTES)
 
 
 def qwen3_moe_tensors(config: Mapping[str, Any]) -> Iterator[Entry]:
@@ -149,10 +149,10 @@ def _in_fp8(shapes: Shapes) -> Iterator[Entry]:
         yield f"{name}_scale_inv", "F32", tuple(math.ceil(size / 128) for size in shape)
 
 
-def _sparse(path: Path, config: Mapping[str, Any], entries: Iterator[Entry]) -> Path:
+def _sparse(path: Path, config: Mapping[str, Any], entries: Iterator[Entry], shard_bytes: int = SHARD_BYTES) -> Path:
     def build(path: Path) -> None:
         homes = {}
-        for number, (header, size) in enumerate(_shards(entries)):
+        for number, (header, size) in enumerate(_shards(entries, shard_bytes)):
             text, name = json.dumps(header).encode(), f"model-{number:05}.safetensors"
             with (path / name).open("wb") as file:
                 file.write(len(text).to_bytes(8, "little") + text)
@@ -165,12 +165,12 @@ def _sparse(path: Path, config: Mapping[str, Any], entries: Iterator[Entry]) -> 
     return cached(path, build)
 
 
-def _shards(entries: Iterator[Entry]) -> Iterator[tuple[dict[str, Any], int]]:
+def _shards(entries: Iterator[Entry], shard_bytes: int) -> Iterator[tuple[dict[str, Any], int]]:
     """The header of each file, and the size of its data."""
     header: dict[str, Any] = {}
     size = 0
     for name, dtype, shape in entries:
-        if size > SHARD_BYTES:
+        if size > shard_bytes:
             yield header, size
             header, size = {}, 0
         span = [size, size := size + ITEM_BYTES[dtype] * math.prod(shape)]

@@ -10,17 +10,19 @@ from ..quantization.quantized_tensor import quantized_under
 from ..quantization.views import is_view_of_quantized
 from ..runtime_formats.plan import Plan
 from ..tensors.reading import ancestry
-from ..tensors.tensor import Tensor, Transposed
+from ..tensors.tensor import Cast, Tensor, Transposed
 
 
 def refuse_unused(model: Model, plan: Plan, target: str) -> None:
     """Every tensor of the model must be among those that the plan's bytes come from."""
     written = (each for file in plan.files for each in file.segments if isinstance(each, Tensor))
-    reached = ancestry(chain(written, plan.read_early))
+    uncast = (each.parent if isinstance(each, Cast) else each for each in written)  # It halves what is remembered.
+    reached = set(ancestry(chain(uncast, plan.read_early)))
 
     def is_used(tensor: Tensor) -> bool:
-        """Transposing a transposed tensor gives its parent, and so passes it by."""
-        return tensor in reached or (isinstance(tensor, Transposed) and tensor.parent in reached) or is_kept(tensor)
+        """Transposing a transposed tensor gives its parent, and so passes it by. Casts were passed by above."""
+        is_passed_by = isinstance(tensor, Transposed | Cast) and tensor.parent in reached
+        return tensor in reached or is_passed_by or is_kept(tensor)
 
     def is_kept(tensor: Tensor) -> bool:
         """A plan that copies a quantised weight takes its stored codes, and passes the floats by."""

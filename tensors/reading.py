@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -103,15 +103,16 @@ def as_matrix(shape: tuple[int, ...]) -> tuple[tuple[int, ...], int, int]:
     return (shape, math.prod(shape[:-1]), shape[-1]) if len(shape) > 1 else (shape, math.prod(shape), 1)
 
 
-def ancestry(tensors: Iterable[Readable]) -> Collection[Readable]:
-    """`tensors`, and all that their values come from. Each comes once."""
-    waiting, seen = list(tensors), {}
+def ancestry(tensors: Iterable[Readable]) -> Iterator[Readable]:
+    """`tensors`, and all that their values come from. Only one without parents may come more than once."""
+    waiting, seen = list(tensors), set()
     while waiting:
         tensor = waiting.pop()
         if tensor not in seen:
-            seen[tensor] = True
-            waiting += tensor.parents
-    return seen.keys()
+            yield tensor
+            if tensor.parents:
+                seen.add(tensor)
+                waiting += tensor.parents
 
 
 def read(requests: Iterable[Request]) -> None:

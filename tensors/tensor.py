@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 
@@ -148,10 +150,24 @@ class Taken(Tensor):
         return scattered
 
 
+def _of_parent(name: str) -> Any:
+    return property(attrgetter(f"parent.{name}"))
+
+
 class Cast(Tensor):
+    """It stores only what differs from its parent, since a large mixture has hundreds of thousands."""
+
+    shape = _of_parent("shape")
+    rows = _of_parent("rows")
+    columns = _of_parent("columns")
+    block_bytes = _of_parent("block_bytes")
+
     def __init__(self, parent: Tensor, dtype: DType) -> None:
-        super().__init__(parent.shape, dtype, (parent,))
-        self.parent = parent
+        self.parent, self.dtype = parent, dtype
+
+    @property
+    def parents(self) -> Sequence[Readable]:  # type: ignore[override]
+        return (self.parent,)
 
     def route(self, row: int, column: int, out: Array) -> Iterable[Request] | None:
         # A request in a third dtype must not skip this rounding.

@@ -59,10 +59,12 @@ class Updates:
             return tensor
         if isinstance(tensor, LowRankSum):
             return self.base(tensor.base)
+        if isinstance(tensor, Cast):
+            return Cast(self.base(tensor.parent), tensor.dtype)
         before = copy.copy(tensor)
         if isinstance(before, Joined):
             before.parents = before.parts = [self.base(part) for part in before.parts]
-        elif isinstance(before, Slice | Taken | Transposed | Cast):
+        elif isinstance(before, Slice | Taken | Transposed):
             before.parent = self.base(before.parent)
             before.parents = [before.parent]
         else:
