@@ -14,7 +14,6 @@ from ...runtime_formats.text import read_fields
 from ...storage.location import Location
 from .options import HfOptions
 from .quant.choice import keeps, undoes, with_floats
-from .quant.moving import unpacked_for
 
 
 def stored_form(model: Model, options: HfOptions) -> Checkpoint | None:
@@ -37,6 +36,8 @@ def prepare(model: Model, options: HfOptions) -> Model:
     if is_kept:
         model = replace(model, warnings=without_losses(model.warnings))
     if is_kept and options.engine:
+        from .quant.moving import unpacked_for
+
         model = unpacked_for(model, options.engine)
     if model.checkpoint and _has_foreign_tokenizer(model, model.checkpoint):
         model = replace(model, tokenizer=None)

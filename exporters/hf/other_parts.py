@@ -8,7 +8,6 @@ from ...families import Family
 from ...families.drafts import COUNTS, DRAFTS, false_counts, with_true_counts
 from ...runtime_formats.text import json_bytes
 from ...tensors.dtypes import F32, DType
-from ..drafts import draft_keys, drafts_of, stored_drafts
 from ..other_parts import tower_names
 from .contents import Contents
 
@@ -16,7 +15,11 @@ _MODES = {"mean": "mean_tokens", "first": "cls_token", "last": "lasttoken"}
 
 
 def add_drafts(contents: Contents, model: DecoderModel, family: Family, dtype: DType) -> None:
-    drafts = drafts_of(model) if family.model_type in DRAFTS else ()
+    if family.model_type not in DRAFTS:
+        return
+    from ..drafts import draft_keys, drafts_of, stored_drafts
+
+    drafts = drafts_of(model)
     if not drafts:
         return
     tensors = stored_drafts(drafts, model, family)

@@ -8,10 +8,9 @@ from collections.abc import Callable
 from ...canonical.tokenizer import Spec, Tokenizer, kimi
 from ...canonical.tokenizer.respelling import with_stated_tokens
 from ...common.errors import InputError
-from ...runtime_formats.sentencepiece import is_sentencepiece, parse_sentencepiece
 from ...runtime_formats.text import read_json
 from ...storage.location import Location
-from . import ranks, sentencepiece, tokenizer_json, vocab_merges
+from . import ranks, tokenizer_json, vocab_merges
 from .sidecars import Sidecars
 
 _MODEL_FILE = re.compile(r".*\.(model(\.v\d\w*)?|spm|tiktoken)")
@@ -55,6 +54,8 @@ def _json_file(file: Location, sidecars: Sidecars) -> Tokenizer:
 
 def _model_file(file: Location, sidecars: Sidecars) -> Tokenizer:
     """Sentencepiece and tiktoken files both go by the name tokenizer.model."""
+    from ...runtime_formats.sentencepiece import is_sentencepiece, parse_sentencepiece
+    from . import sentencepiece
 
     def kind() -> str:
         return "sentencepiece" if is_sentencepiece(file.read_bytes()) else "tiktoken"
@@ -82,8 +83,12 @@ def _converted(
 
 def _sentencepiece_copy(file: Location) -> dict[str, bytes]:
     """Some consumers want the sentencepiece file itself. The tokenizer is whole without it, so a bad one is left."""
+    if not file.is_file():
+        return {}
+    from ...runtime_formats.sentencepiece import is_sentencepiece
+
     try:
-        data = file.read_bytes() if file.is_file() else b""
+        data = file.read_bytes()
     except InputError:
         return {}
     return {"tokenizer.model": data} if is_sentencepiece(data) else {}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,8 @@ def from_object(tokenizer: Any) -> Tokenizer:
     if isinstance(tokenizer, Tokenizer):
         return tokenizer
     origin = f"the {type(tokenizer).__name__} object"
+    import tempfile
+
     with tempfile.TemporaryDirectory(prefix="weightcast-") as folder:
         _save(tokenizer, Path(folder))
         if (saved := find_tokenizer(LocalLocation(folder))) is None:

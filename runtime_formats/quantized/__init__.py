@@ -19,7 +19,6 @@ from ...common.fields import Fields
 from ...storage.location import Location
 from ...tensors.dtypes import E4M3, E5M2
 from ...tensors.tensor import Tensor
-from .bitsandbytes import take_bitsandbytes
 from .declaration import (
     Declaration,
     declares_kv_cache,
@@ -29,11 +28,6 @@ from .declaration import (
     refuse_rounding_at_run_time,
     stated_in,
 )
-from .fp4 import take_mxfp4, take_nvfp4
-from .fp8 import take_fp8
-from .gptq_awq import take_gptq_or_awq
-from .integers import take_integers
-from .modelopt_int4 import take_modelopt_int4
 from .module import Module
 
 DECLARING_KEYS = ("quantization_config", "compression_config", "expert_dtype")
@@ -160,6 +154,13 @@ def decode(
     if not is_quantized(stored):
         refuse_rounding_at_run_time(stated_in(config))
         return Decoded(plain, {}, run_time_scales, Declaration())
+    from .bitsandbytes import take_bitsandbytes
+    from .fp4 import take_mxfp4, take_nvfp4
+    from .fp8 import take_fp8
+    from .gptq_awq import take_gptq_or_awq
+    from .integers import take_integers
+    from .modelopt_int4 import take_modelopt_int4
+
     declared = read_declaration(config, folder)
     refuse_by_tensor_names(stored, where)
     modules = {
