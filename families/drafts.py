@@ -59,6 +59,7 @@ DRAFTS = {
         {"final_norm": "transformer.shared_head.norm", "head": "transformer.shared_head.output"},
         is_dense=True,
         most=step3p5.DRAFTING_LAYERS,
+        is_local=True,
         shared_keys=["layer_types", "rope_theta", "partial_rotary_factors", "swiglu_limits", "swiglu_limits_shared"],
     ),
     "nemotron_h": Drafts(  # Its attention is layer 0, and its experts are layer 1.
@@ -96,5 +97,9 @@ def _stated(section: Mapping[str, Any]) -> list[str]:
 
 
 def _without_drafts(section: Mapping[str, Any]) -> dict[str, Any]:
-    parts = {key: _without_drafts(value) for key, value in section.items() if isinstance(value, Mapping)}
-    return {**section, **parts, **dict.fromkeys(_stated(section), 0)}
+    changed: dict[str, Any] = dict.fromkeys(_stated(section), 0)
+    changed |= {key: _without_drafts(value) for key, value in section.items() if isinstance(value, Mapping)}
+    form, layers = DRAFTS.get(str(section.get("model_type"))), section.get("num_hidden_layers")
+    if form and isinstance(layers, int):  # transformers refuses lists that go on through layers which are not counted.
+        changed |= {key: listed[:layers] for key in form.shared_keys if isinstance(listed := section.get(key), list)}
+    return {**section, **changed}

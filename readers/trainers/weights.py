@@ -9,11 +9,11 @@ from typing import Any
 
 from ...canonical.checkpoint import text_section
 from ...canonical.config import Config
-from ...canonical.model import Check
+from ...canonical.model import Check, DecoderModel
 from ...common.errors import InputError, UnsupportedError, listing
 from ...common.fields import Fields
 from ...families import Family, family_for
-from ...families.drafts import is_draft
+from ...families.drafts import DRAFTS, is_draft
 from ...runtime_formats.checks import Same, differing_blocks
 from ...runtime_formats.quantized import is_quantized
 from ...tensors.tensor import Tensor
@@ -72,7 +72,8 @@ class RunWeights:
             return self._translated(dialect, family, config)
         if not is_generator(fields):
             return self._by_name(self._stored(), fields)
-        return self._modelled(self._completed(self._stored(), family, config), fields)
+        tensors = self._modelled(self._completed(self._stored(), family, config), fields)
+        return tensors | self._drafts_of_base(tensors, fields, family, config)
 
     def _stored(self) -> dict[str, Tensor]:
         stored, warnings = unwrap(self.saved.first_slices, self.where)
@@ -117,6 +118,21 @@ class RunWeights:
             return without_a_base(stored, fields.values)
         self.has_the_bases_experts = has_stacked_experts(stored)
         return matched.tensors | self._from_base(matched, fields, takes_head=False)
+
+    def _drafts_of_base(
+        self, tensors: Mapping[str, Tensor], fields: Fields, family: Family, config: Config
+    ) -> dict[str, Tensor]:
+        """For a run that `_modelled` left without them: its names differ from the base's, or its config counts none."""
+        if not self.base or family.model_type not in DRAFTS or is_quantized(tensors):
+            return {}
+        base = self.base.model
+        is_alike = isinstance(base, DecoderModel) and len(base.config.layers) == len(config.layers)
+        if not is_alike or base.family != family.model_type or any(is_draft(name, fields.values) for name in tensors):
+            return {}
+        naming, floats = best_naming(family.namings, config, tensors)[0].adapted(config), self.base.floats() or {}
+        return self._noted(
+            {name: floats[name] for name in naming.all_left_out(floats) if is_draft(name, fields.values)}
+        )
 
     def _by_name(self, stored: dict[str, Tensor], fields: Fields) -> dict[str, Tensor]:
         if self.base and self.saved.sizes_unknown:

@@ -20,6 +20,7 @@ TOWERS = {
     "gemma4": ("gemma4", {"vision_config": _GEMMA4 | {"use_clipped_linears": True}, "audio_config": _AUDIO}),
     "qwen3_vl": ("qwen3", {"vision_config": _QWEN | {"deepstack_visual_indexes": [1, 2]}}),
     "qwen3_5": ("qwen3.5", {"vision_config": _QWEN}),
+    "qwen4_exp": ("qwen4-exp", {"vision_config": _QWEN}),
     "mistral3": ("mistral", {"vision_config": _SIGLIP | {"hidden_act": "silu", "model_type": "pixtral"}}),
     "idefics3": ("llama", {"vision_config": _SIGLIP, "pad_token_id": 0}),
     "llava": ("llama", {"vision_config": _SIGLIP}),

@@ -114,7 +114,7 @@ GEMMA3 = Tower(
 )
 SMOLVLM = Tower(_siglip_modules("vision_model") | {"connector.modality_projection.proj": "mm.model.fc"}, _smolvlm)
 
-# Qwen3-VL and Qwen 3.5
+# Qwen3-VL, Qwen 3.5 and Qwen 4
 
 
 def _qwen(sources: Sources) -> Keys:
@@ -328,7 +328,7 @@ TOWERS = {
     "gemma3": GEMMA3,
     "gemma4": GEMMA4,
     "mistral3": PIXTRAL,
-    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), QWEN),
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "qwen4_exp", "qwen4_moe"), QWEN),
     **dict.fromkeys(("idefics3", "smolvlm"), SMOLVLM),
 }
 """By the model type of the whole model."""

@@ -13,6 +13,7 @@ import pytest
 import torch
 from gguf import GGUFReader
 from safetensors.torch import load_file
+from transformers import AutoConfig
 
 import weightcast
 from oracles import llama_cpp, llama_cpp_converter
@@ -22,6 +23,7 @@ from support.folders import edit_json, edit_tensors
 from support.gguf_cases import LATER, UNKNOWN, for_llama_cpp
 from support.models import IDS
 from support.tools import converter_script
+from support.with_vision import with_vision
 from weightcast import VerificationError
 
 RUN = [case for case in FORMS if case != "exaone-moe"]
@@ -243,6 +245,20 @@ def test_a_fine_tune_gets_its_bases_or_a_count_of_none(case, tmp_path):
     assert count_in(tmp_path / "whole", case) == 1
     assert drafts_in(tmp_path / "whole", case).keys() == drafts_in(with_draft(case), case).keys()
     assert "draft-mtp" in weightcast.export(tuned, tmp_path / "m.gguf", "gguf", config=with_draft(case)).usage[0]
+
+
+@pytest.mark.parametrize("case", ["mimo-v2", "deepseek-v4", "nemotron-h-experts", "qwen4-exp", "step-3.7"])
+def test_it_gets_them_though_transformers_saved_other_names_and_keys(case, tmp_path):
+    tuned = with_vision(case) if case == "step-3.7" else for_llama_cpp(case)
+    report = weightcast.export(tuned.path, tmp_path / "m.gguf", "gguf", config=with_draft(case), modalities="text")
+    assert "frozen-from-base" in report.warning_codes and "draft-mtp" in report.usage[0]
+
+
+def test_without_them_steps_lists_end_with_the_model(tmp_path):
+    source = shutil.copytree(without_draft("step-3.7"), tmp_path / "source")
+    shutil.copy(with_draft("step-3.7") / "config.json", source)
+    weightcast.export(source, tmp_path / "out", "hf", verify=True)
+    assert len(AutoConfig.from_pretrained(tmp_path / "out").layer_types) == 3
 
 
 @pytest.mark.parametrize("case", ["qwen3.5", "glm4-moe"])

@@ -25,6 +25,8 @@ from weightcast import InputError, UnsupportedError, VerificationError
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 WRITTEN = [model_type for model_type in TOWERS if model_type != "llava"]
+if not llama_cpp.IS_ANOTHER_BUILD:
+    WRITTEN.remove("qwen4_exp")
 
 
 def tensors_of(file):
