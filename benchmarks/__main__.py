@@ -18,7 +18,7 @@ from .harness import Bench
 
 AREAS = (
     *("export", "tmpfs", "vocabulary", "mixtures", "threads", "scale", "limits", "plan"),
-    *("by_name", "layouts", "trainers", "trtllm", "gguf", "whole", "onnx", "lora"),
+    *("by_name", "layouts", "trainers", "trtllm", "gguf", "whole", "onnx", "lora", "api"),
     *("verify", "digests", "pipelines", "registry"),
     *("quantize", "calibration", "calibration_memory", "device"),
     *("costs", "rounding", "quantizers", "gguf_mixes", "loss_by_size"),

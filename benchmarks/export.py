@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import os
+import statistics
+import subprocess
 import sys
+import time
 from pathlib import Path
 
 from .harness import WEIGHTCAST, Bench, Command, is_installed
@@ -27,8 +30,25 @@ def run(bench: Bench) -> None:
     ours = {name: bench.command(kind, source, "--dtype", "fp16", *flags) for name, (kind, *flags) in EXPORTS.items()}
     rivals = {} if bench.quick else _other_converters(source, bench.out)
     bench.against_cp(source, ours | rivals, target=TARGET)
+    for name in ("hf", "trtllm", "yalm", "gguf", "opennmt", "onnx"):
+        seconds = statistics.median(_until_staged(bench, ours[name]) for _ in range(bench.runs))
+        bench.report(f"{name}, before the first byte", "0.2 s", seconds=seconds)
     bench.seconds("--help", "0.2 s", [WEIGHTCAST, "--help"])
     bench.seconds("inspect", "1 s", [WEIGHTCAST, "inspect", source])
+
+
+def _until_staged(bench: Bench, command: Command) -> float:
+    """The seconds until the export makes its staging folder, which it does once it is planned."""
+    bench.clear()
+    started = time.perf_counter()
+    with subprocess.Popen(list(map(str, command)), stderr=subprocess.DEVNULL) as export:
+        while not os.listdir(bench.out):
+            if export.poll() is not None:
+                raise RuntimeError(f"{command} failed")
+            time.sleep(0.002)
+        seconds = time.perf_counter() - started
+        export.kill()
+    return seconds
 
 
 def _other_converters(source: Path, out: Path) -> dict[str, Command]:

@@ -22,6 +22,8 @@ from .harness import WEIGHTCAST, Bench, Run, size_of, summary, timed
 from .models import llama
 
 KILLS, QUICK_KILLS = 50, 3
+TRANSFERS = ("hf", "trtllm --tp 4 --parallel-embedding vocab", "trtllm --tp 4")
+"""The first two write as many bytes as they read. The last writes the embedding four times."""
 Files = dict[str, bytes]
 
 # boto3's own transfers, with their default of ten threads. Each file is deleted before it need reach the disk.
@@ -55,8 +57,11 @@ def run(bench: Bench) -> None:
 
 def transfer(bench: Bench, store: Store, model: Path) -> None:
     source, size = store.upload(model, "source"), size_of(model)
-    export = [WEIGHTCAST, "export", "trtllm", source, "s3://outputs/model", "--tp", 4, "--dtype", "fp16"]
     plain = [sys.executable, "-c", PLAIN_COPY, BUCKET, "source/", "outputs", bench.out / "copy"]
+    exports = {
+        name: [WEIGHTCAST, "export", *name.split(), source, "s3://outputs/model", "--dtype", "fp16"]
+        for name in (TRANSFERS[:1] if bench.quick else TRANSFERS)
+    }
 
     def once(command: list[object], **popen: object) -> Run:
         store.client.create_bucket(Bucket="outputs")
@@ -64,20 +69,17 @@ def transfer(bench: Bench, store: Store, model: Path) -> None:
         store.client.delete_bucket(Bucket="outputs")  # Only this makes SeaweedFS free the room at once.
         return result
 
-    ours, copies = map(summary, zip(*((once(export), once(plain)) for _ in range(bench.runs)), strict=True))
-    with Proxy(store.port) as proxy:
-        once(export, env=os.environ | aws_settings(proxy.endpoint))
-    read = sum(request.sent for request in proxy.requests if request.path.startswith(f"/{BUCKET}/source/"))
-    bench.report(
-        f"S3 to S3, {size / 1e9:.2f} GB, trtllm tp 4, fp16",
-        "1.5x a download and upload, 1.1x the bytes, 512 MB",
-        times_plain=ours.seconds / copies.seconds,
-        times_source_read=read / size,
-        megabytes=ours.megabytes,
-        seconds=ours.seconds,
-        plain_seconds=copies.seconds,
-        megabytes_per_cpu_second=size / 1e6 / ours.cpu_seconds,
-    )
+    turns = [[once(command) for command in (plain, *exports.values())] for _ in range(bench.runs)]
+    copies, *runs = map(summary, zip(*turns, strict=True))
+    for name, ours in zip(exports, runs, strict=True):
+        figures = {"times_plain": ours.seconds / copies.seconds, "megabytes": ours.megabytes, "seconds": ours.seconds}
+        figures |= {"plain_seconds": copies.seconds, "megabytes_per_cpu_second": size / 1e6 / ours.cpu_seconds}
+        bench.report(f"S3 to S3, {size / 1e9:.2f} GB, {name}", "1.1x a download and upload, 512 MB", **figures)
+    if not bench.quick:
+        with Proxy(store.port) as proxy:
+            once(exports[TRANSFERS[-1]], env=os.environ | aws_settings(proxy.endpoint))
+        read = sum(request.sent for request in proxy.requests if request.path.startswith(f"/{BUCKET}/source/"))
+        bench.report(f"bytes read for {TRANSFERS[-1]}", "1.1x", times_source_read=read / size)
 
 
 def kills(bench: Bench, name: str, source: Path, place: Callable[[str], str], read: Callable[[str], Files]) -> None:

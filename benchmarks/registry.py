@@ -7,11 +7,11 @@ import shutil
 import sys
 from pathlib import Path
 
-from .harness import WEIGHTCAST, Bench, is_installed, timed, warm
+from .harness import WEIGHTCAST, Bench, Run, is_installed, timed, warm
 
 
 def run(bench: Bench) -> None:
-    if not all(is_installed(program, shutil.which(program)) for program in ("buildah", "docker-registry")):
+    if not is_installed("docker-registry", shutil.which("docker-registry")):
         return
     sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
     from support.registries import docker_registry
@@ -19,18 +19,24 @@ def run(bench: Bench) -> None:
     source = bench.model
     bench.clear()
     warm(source)
-    (bench.out / "Containerfile").write_text("FROM scratch\nCOPY model /models\n")
     (bench.out / "registry").mkdir()
     with docker_registry(folder=bench.out / "registry") as host:
         ours = timed([WEIGHTCAST, "export", "hf", source, f"oci://{host}/ours:v1", "--dtype", "fp16"])
-        buildah = "buildah --root storage --runroot run --storage-driver vfs"
-        steps = (
-            shlex.join(map(str, bench.command("hf", source, "--dtype", "fp16"))),
-            "mkdir context && mv model Containerfile context",
-            f"{buildah} build --isolation chroot --pull-never --tag theirs context",
-            f"{buildah} push --tls-verify=false --disable-compression theirs docker://{host}/theirs:v1",
-        )
-        theirs = timed(["sh", "-c", " && ".join(steps)], cwd=bench.out)
+        figures = {"seconds": ours.seconds, "cpu_seconds": ours.cpu_seconds, "megabytes": ours.megabytes}
+        if not bench.quick and is_installed("buildah", shutil.which("buildah")):
+            theirs = _with_buildah(bench, host)
+            figures |= {"buildah_seconds": theirs.seconds, "times_buildah": ours.seconds / theirs.seconds}
     bench.clear()
-    figures = {"seconds": ours.seconds, "buildah_seconds": theirs.seconds, "megabytes": ours.megabytes}
-    bench.report("hf into a registry", "0.5x buildah, 256 MB", times_buildah=ours.seconds / theirs.seconds, **figures)
+    bench.report("hf into a registry", "0.5x buildah, 256 MB", **figures)
+
+
+def _with_buildah(bench: Bench, host: str) -> Run:
+    (bench.out / "Containerfile").write_text("FROM scratch\nCOPY model /models\n")
+    buildah = "buildah --root storage --runroot run --storage-driver vfs"
+    steps = (
+        shlex.join(map(str, bench.command("hf", bench.model, "--dtype", "fp16"))),
+        "mkdir context && mv model Containerfile context",
+        f"{buildah} build --isolation chroot --pull-never --tag theirs context",
+        f"{buildah} push --tls-verify=false --disable-compression theirs docker://{host}/theirs:v1",
+    )
+    return timed(["sh", "-c", " && ".join(steps)], cwd=bench.out)

@@ -1,4 +1,4 @@
-"""Every target into memory, where no disk sets the pace; and how the ratio moves at ten times the bytes."""
+"""Every target into memory, where no disk sets the pace; and how the ratio moves with the size."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ MEMORY = Path("/dev/shm")
 TARGETS = ("hf", "trtllm", "yalm", "gguf", "opennmt", "onnx")
 SPLIT_EMBEDDING = ("--parallel-embedding", "vocab")
 GOAL = "1.0x"
-LAYERS = (4, 80)
-"""They make 0.76 and 7.5 GB. Ten times the usual model does not fit into memory twice."""
+LAYERS = (4, 40)
+"""They make 0.76 and 3.9 GB."""
 
 
 class _InMemory(Bench):
