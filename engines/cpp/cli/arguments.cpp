@@ -19,7 +19,7 @@ const char kUsage[] = R"(Usage: weightcast-engine MODEL.yalm (-i TEXT | -f FILE)
   -s SEED      makes sampling repeatable
   -T TOKENS    a context shorter than the model's
   -j THREADS   default: every available processor
-  -k KERNELS   avx512-vnni, avx512, avx2, neon-dot, neon or portable (default: the fastest that is there)
+  -k KERNELS   avx512-zen5, avx512-vnni, avx512, avx2, neon-dot, neon or portable (default: the fastest here)
   -d cpu       the device; there is no other
 
 Example: weightcast-engine model.yalm -i "The capital of France is" -t 0 -n 20

@@ -23,7 +23,9 @@ Engine::Engine(const std::string& path, const EngineOptions& options)
     : loaded_(std::make_unique<Loaded>(path)),
       tokenizer(loaded_->tokenizer),
       session(loaded_->model.decoder, make_cpu_backend(loaded_->model.decoder, options.threads, options.kernels),
-              options.context) {}
+              options.context) {
+  loaded_->file.preload();
+}
 
 Engine::~Engine() = default;
 

@@ -64,7 +64,8 @@ TEST(every_bit_pattern_widens_exactly) {
 
 TEST(matmul_is_right_for_ragged_shapes_in_every_format) {
   ThreadPool pool(3);
-  const size_t shapes[][3] = {{1, 1, 1}, {1, 53, 130}, {3, 101, 64}, {7, 13, 515}, {70, 5, 19}, {6, 1501, 3}};
+  const size_t shapes[][3] = {{1, 1, 1},   {1, 53, 130}, {3, 101, 64},  {7, 13, 515},
+                              {70, 5, 19}, {6, 1501, 3}, {27, 150, 192}};
   for (Format format : {Format::kFp32, Format::kFp16, Format::kBf16, Format::kFp8, Format::kInt8}) {
     for (const auto& [tokens, rows, columns] : shapes) {
       const RandomMatrix weights(format, rows, columns);
@@ -80,6 +81,33 @@ TEST(matmul_is_right_for_ragged_shapes_in_every_format) {
         std::vector<float> y(expected.size(), NAN);
         Matmul(*kernels, pool).run({{layer, x.data(), tokens, y.data()}});
         for (size_t i = 0; i < y.size(); ++i) CHECK(std::abs(y[i] - expected[i]) < 1e-4);
+      }
+    }
+  }
+}
+
+// Rows and tokens range from 2^-30 to 2^30, and the first of each is zero. The last tokens are not finite.
+TEST(a_batch_is_as_precise_at_any_size_and_keeps_what_is_not_finite) {
+  constexpr size_t kCount = 16, kColumns = 128, kFinite = kCount - 2;
+  const auto size_of = [](size_t row) { return row ? std::ldexp(1.f, 4 * int(row) - 32) : 0; };
+  std::vector<float> floats = noise(kCount * kColumns), x = noise(kCount * kColumns);
+  RandomMatrix codes(Format::kInt8, kCount, kColumns);
+  for (size_t i = 0; i < x.size(); ++i) floats[i] *= size_of(i / kColumns), x[i] *= size_of(i / kColumns);
+  for (size_t i = 0; i < codes.scales.size(); ++i) codes.scales[i] = size_of(i * kGroup / kColumns) / 128;
+  x[kFinite * kColumns + 5] = NAN;
+  x.back() = INFINITY;
+  ThreadPool pool(1);
+  const Matrix exact{Format::kFp32, kCount, kColumns, reinterpret_cast<const char*>(floats.data())};
+  for (const Matrix& matrix : {exact, codes.matrix}) {
+    for (const Kernels* kernels : supported_kernels()) {
+      std::vector<float> y(kCount * kCount);
+      Matmul(*kernels, pool).run({{Linear{matrix, {}}, x.data(), kCount, y.data()}});
+      for (size_t i = 0; i < y.size(); ++i) {
+        const size_t token = i / kCount, row = i % kCount;
+        double expected = 0;
+        for (size_t k = 0; k < kColumns; ++k) expected += weight_at(matrix, row, k) * x[token * kColumns + k];
+        if (token < kFinite) CHECK(std::abs(y[i] - expected) <= 1e-5 * size_of(token) * size_of(row));
+        if (token >= kFinite) CHECK(!std::isfinite(y[i]));
       }
     }
   }

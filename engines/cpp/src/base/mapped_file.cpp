@@ -24,6 +24,15 @@ MappedFile::MappedFile(const std::string& path) {
   close(descriptor);
   if (!regular) fail(path, ": not a regular file");
   if (data_ == MAP_FAILED) fail(path, ": cannot be mapped: ", std::strerror(cause));
+#ifdef MADV_HUGEPAGE
+  madvise(data_, size_, MADV_HUGEPAGE);  // Only a hint, which not every file system takes.
+#endif
+}
+
+void MappedFile::preload() const {
+  const auto page = size_t(sysconf(_SC_PAGESIZE));
+  if (size_ / page > size_t(sysconf(_SC_PHYS_PAGES)) / 2) return;
+  for (size_t at = 0; at < size_; at += page) static_cast<void>(char(static_cast<const volatile char*>(data_)[at]));
 }
 
 MappedFile::~MappedFile() {

@@ -15,6 +15,10 @@ class MappedFile {
 
   std::string_view bytes() const { return {static_cast<const char*>(data_), size_}; }
 
+  // Reads the file in order, which is faster than the scattered page faults of a first prompt. It does nothing to a
+  // file of over half the memory.
+  void preload() const;
+
  private:
   void* data_ = nullptr;
   size_t size_ = 0;

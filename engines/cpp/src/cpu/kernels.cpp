@@ -10,7 +10,8 @@
 
 namespace weightcast {
 
-extern const Kernels kAvx512VnniKernels, kAvx512Kernels, kAvx2Kernels, kNeonDotKernels, kNeonKernels, kPortableKernels;
+extern const Kernels kAvx512Zen5Kernels, kAvx512VnniKernels, kAvx512Kernels, kAvx2Kernels, kNeonDotKernels,
+    kNeonKernels, kPortableKernels;
 
 namespace {
 
@@ -32,6 +33,9 @@ std::vector<const Kernels*> supported_kernels() {
   // Every processor with AVX2 and FMA has F16C, which not every compiler can ask about.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) {
+      // Zen 5 is the first of AMD's with this extension.
+      if (__builtin_cpu_is("amd") && __builtin_cpu_supports("avx512vp2intersect"))
+        supported.push_back(&kAvx512Zen5Kernels);
       if (__builtin_cpu_supports("avx512vnni")) supported.push_back(&kAvx512VnniKernels);
       supported.push_back(&kAvx512Kernels);
     }

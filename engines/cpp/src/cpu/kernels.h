@@ -8,9 +8,8 @@
 
 namespace weightcast {
 
-// The columns in one panel of widened weights. A panel stays in the first-level cache while tokens stream past it.
-inline constexpr size_t kPanelDepth = 256;
-inline constexpr size_t kInt4Sums = 2 * kBlockRows;
+// The most rows whose sums a kernel keeps for each token of a batch.
+inline constexpr size_t kPanelRows = 64;
 
 // One token's inputs to a block of int4 weights: each is `scale` times a code, and together they add up to `sum`.
 struct Int8Group {
@@ -43,20 +42,24 @@ struct RecurrenceStep {
   float *state, *out;
 };
 
+// A way to multiply a batch by weights. It takes the inputs in groups of its own type.
+struct Multiplier {
+  size_t group_columns, group_bytes;
+  // Turns x[tokens, count] into a group for each token, which zeros fill up.
+  void (*pack)(Strided<const float> x, size_t tokens, size_t count, void* groups);
+  // y[tokens, rows] = x[groups in a row, tokens] times the weights. `sums` has room for kPanelRows floats a token.
+  void (*multiply)(const Matrix& weights, const void* x, size_t tokens, float* sums, Strided<float> y);
+};
+
 // Every loop whose speed matters, compiled for one instruction set.
 struct Kernels {
   std::string_view name;
-  size_t tile_rows, tile_tokens;
+  Multiplier panels, int4;  // panels take every other format
 
   // y = weights x. This and `widen` take every format but int4.
   void (*matvec)(const Matrix& weights, const float* x, float* y);
   // Converts `count` weights of a row to floats. `column` is a multiple of kGroup.
   void (*widen)(const Matrix& weights, size_t row, size_t column, size_t count, float* out);
-  // sums[tile_rows, tile_tokens] += panel[tile_rows, kPanelDepth] x[depth, tile_tokens], over the first `depth`
-  // columns. Meanwhile it fetches the `ahead_count` addresses in `ahead`, spread out so that no arithmetic waits for
-  // them.
-  void (*tile)(const float* panel, const float* x, size_t depth, float* sums, const char* const* ahead,
-               size_t ahead_count);
   // For small matrices. No result depends on the rows that it is computed with.
   void (*add_product)(const FloatProduct& product);
   void (*recur)(const RecurrenceStep& step);
@@ -64,10 +67,6 @@ struct Kernels {
   void (*softmax)(float* x, size_t count);
   // x = x sigmoid(linear x + cubic x³), which is SiLU and two kinds of GELU
   void (*swish)(float* x, size_t count, float linear, float cubic);
-  // Rounds x[tokens, count] into a group for each token, which zeros fill up.
-  void (*round_to_int8)(Strided<const float> x, size_t tokens, size_t count, Int8Group* groups);
-  // y[tokens, rows] = x[blocks in a tile, tokens] times int4 weights. `sums` has room for kInt4Sums floats a token.
-  void (*multiply_int4)(const Matrix& weights, const Int8Group* x, size_t tokens, float* sums, Strided<float> y);
 };
 
 // Those that this processor can run, fastest first.

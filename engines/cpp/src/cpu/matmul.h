@@ -12,8 +12,7 @@ namespace weightcast {
 // Applies linear layers to batches of tokens, on all threads. The weights are read where they lie in the mapped file.
 //
 // A few tokens are bound by memory, and read the weights straight into dot products. A larger batch is bound by
-// arithmetic: each panel of weights is widened to floats once, and multiplied by tokens that lie across the lanes of a
-// vector. int4 weights meet inputs that are rounded to int8, however many tokens there are.
+// arithmetic, and goes to a Multiplier. int4 always does.
 class Matmul {
  public:
   struct Product {
@@ -29,14 +28,15 @@ class Matmul {
   void run(const std::vector<Product>& products);
 
  private:
-  enum class Method { kDots, kPanels, kIntegers };
-
-  // An input in the form that a method needs. Products that follow each other share it if they can.
+  // Products that follow each other share their input if they can.
   struct Input {
-    Method method;
+    const Multiplier* multiplier;  // null for dot products
     const float* x;
     size_t tokens, columns;
-    size_t offset;  // in transposed_ or rounded_
+    size_t offset;  // in packed_
+
+    size_t groups() const { return multiplier ? ceil_div(columns, multiplier->group_columns) : 0; }
+    size_t bytes_before(size_t group) const { return multiplier ? group * tokens * multiplier->group_bytes : 0; }
   };
 
   struct Task {
@@ -47,19 +47,15 @@ class Matmul {
   };
 
   void plan(const std::vector<Product>& products);
-  void prepare_inputs();
-  void prepare(const Input& input, size_t share, size_t shares);
-  void run_task(const Task& task, float* scratch);
-  void multiply(const Task& task, const float* transposed, size_t tokens, float* scratch) const;
-  void multiply_panel(const Matrix& weights, size_t row, size_t column, const float* transposed, size_t tiles,
-                      float* panel, float* sums) const;
+  void pack_inputs(size_t shares);
+  void run_task(const Task& task, float* sums);
+  char* packed(const Input& input) { return reinterpret_cast<char*>(packed_.data()) + input.offset; }
 
   const Kernels& kernels_;
   ThreadPool& pool_;
   std::vector<Input> inputs_;
   std::vector<Task> tasks_;
-  std::vector<Int8Group> rounded_;
-  Buffer transposed_, scratch_;
+  Buffer packed_, sums_;
 };
 
 }  // namespace weightcast

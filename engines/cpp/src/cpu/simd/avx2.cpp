@@ -8,7 +8,7 @@ namespace weightcast {
 namespace {
 
 using Vec = __m256;
-constexpr size_t kTileRows = 6, kTileVectors = 2, kProductSums = 8, kStripsAtOnce = 1;
+constexpr size_t kTileTokens = 6, kTileVectors = 2, kProductSums = 8, kStripsAtOnce = 1;
 
 inline Vec splat(float value) { return _mm256_set1_ps(value); }
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
@@ -32,6 +32,7 @@ inline Vec load_fp8(const char* from) { return _mm256_cvtph_ps(_mm_unpacklo_epi8
 inline Vec load_int8(const char* from) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(load_64(from))); }
 
 #include "cpu/simd/loops.h"
+#include "cpu/simd/panel_loops.h"
 
 // Each half of a lane adds up 16 products of at most 15 * 127, which fits 16 bits.
 inline IntVec dot_codes(const WordVec* codes, const int8_t* x) {
@@ -47,7 +48,7 @@ inline IntVec dot_codes(const WordVec* codes, const int8_t* x) {
 
 }  // namespace
 
-extern constexpr Kernels kAvx2Kernels = kernels_named("avx2", multiply_int4);
+extern constexpr Kernels kAvx2Kernels = kernels_named("avx2", multiply_int4<>);
 
 }  // namespace weightcast
 WEIGHTCAST_END_TARGET

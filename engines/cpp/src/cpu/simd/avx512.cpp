@@ -15,7 +15,7 @@ namespace weightcast {
 namespace {
 
 using Vec = __m512;
-constexpr size_t kTileRows = 12, kTileVectors = 2, kProductSums = 16, kStripsAtOnce = 2;
+constexpr size_t kTileTokens = 8, kTileVectors = 2, kProductSums = 16, kStripsAtOnce = 2;
 
 inline Vec splat(float value) { return _mm512_set1_ps(value); }
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
@@ -37,6 +37,8 @@ inline Vec load_fp8(const char* from) {
 }
 
 #include "cpu/simd/loops.h"
+#include "cpu/simd/panel_loops.h"
+#include "cpu/simd/winograd_loops.h"
 
 namespace plain {
 
@@ -56,7 +58,7 @@ inline IntVec dot_codes(const WordVec* codes, const int8_t* x) {
 
 }  // namespace
 
-extern constexpr Kernels kAvx512Kernels = kernels_named("avx512", plain::multiply_int4);
+extern constexpr Kernels kAvx512Kernels = kernels_named("avx512", plain::multiply_int4<>);
 
 }  // namespace weightcast
 WEIGHTCAST_END_TARGET
@@ -79,7 +81,8 @@ inline IntVec dot_codes(const WordVec* codes, const int8_t* x) {
 }  // namespace vnni
 }  // namespace
 
-extern constexpr Kernels kAvx512VnniKernels = kernels_named("avx512-vnni", vnni::multiply_int4);
+extern constexpr Kernels kAvx512VnniKernels = kernels_named("avx512-vnni", vnni::multiply_int4<>);
+extern constexpr Kernels kAvx512Zen5Kernels = kernels_named<Winograd, 1>("avx512-zen5", vnni::multiply_int4<1>);
 
 }  // namespace weightcast
 WEIGHTCAST_END_TARGET

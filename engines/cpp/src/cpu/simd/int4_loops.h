@@ -30,7 +30,7 @@ template <size_t Tiles>
 [[gnu::always_inline]] inline void add_blocks(const char* block, size_t distance, const Int8Group* x, size_t tokens,
                                               float* sums) {
   constexpr size_t kStrips = Tiles * kStripsInTile, kAtOnce = std::min(kStrips, kStripsAtOnce),
-                   kAhead = 4 * kBlockBytes;
+                   kAhead = bytes_ahead(Tiles);
 #pragma GCC unroll 4
   for (size_t t = 0; t < Tiles; ++t)
     for (size_t line = 0; line < kBlockBytes; line += kCacheLine) prefetch<1>(block, t * distance + kAhead + line);
@@ -67,19 +67,20 @@ template <size_t Tiles>
                       sums);
   for (size_t t = 0; t < Tiles; ++t) {
     const size_t row = (first + t * step) * kBlockRows, rows = std::min(kBlockRows, weights.rows - row);
-    for (size_t token = 0; token < tokens; ++token)
-      std::copy_n(sums + (token * Tiles + t) * kBlockRows, rows, y[token] + row);
+    for (size_t token = 0; token < tokens; ++token) copy(sums + (token * Tiles + t) * kBlockRows, rows, y[token] + row);
   }
 }
 
-// One token reads four distant streams, as dot_rows does. A batch takes as many tiles as keep its sums in cache.
-void multiply_int4(const Matrix& weights, const Int8Group* x, size_t tokens, float* sums, Strided<float> y) {
-  constexpr size_t kStreams = 4, kBatchTiles = kInt4Sums / kBlockRows;
-  const size_t tiles = ceil_div(weights.rows, kBlockRows), at_once = tokens == 1 ? kStreams : kBatchTiles;
+// One token reads distant streams, as dot_rows does. A batch takes as many tiles as keep its sums in cache.
+template <size_t Streams = kStreams>
+void multiply_int4(const Matrix& weights, const void* groups, size_t tokens, float* sums, Strided<float> y) {
+  constexpr size_t kBatchTiles = 2;
+  const auto* x = static_cast<const Int8Group*>(groups);
+  const size_t tiles = ceil_div(weights.rows, kBlockRows), at_once = tokens == 1 ? Streams : kBatchTiles;
   const size_t step = tiles / at_once;
   for (size_t first = 0; first < step; ++first) {
-    alignas(Vec) float few_sums[kStreams * kBlockRows];
-    if (tokens == 1) multiply_tiles<kStreams>(weights, first, step, x, 1, few_sums, y);
+    alignas(Vec) float few_sums[Streams * kBlockRows];
+    if (tokens == 1) multiply_tiles<Streams>(weights, first, step, x, 1, few_sums, y);
     if (tokens > 1) multiply_tiles<kBatchTiles>(weights, first, step, x, tokens, sums, y);
   }
   for (size_t last = step * at_once; last < tiles; ++last) multiply_tiles<1>(weights, last, 0, x, tokens, sums, y);

@@ -1,6 +1,6 @@
 // The kernels, written once. Each instruction set includes this file in an unnamed namespace, after defining:
 //   Vec                      a vector of floats, with the compiler's own operators
-//   kTileRows, kTileVectors  the block of sums that fits its registers
+//   kTileTokens, kTileVectors  the block of sums that fits its registers
 //   kProductSums             how many vectors of sums add_product may keep
 //   splat, fma               a broadcast, and a * b + c
 //   sum, highest             of the lanes
@@ -11,7 +11,6 @@ constexpr size_t kLanes = sizeof(Vec) / sizeof(float);
 constexpr size_t kCacheLine = 64;
 typedef int32_t IntVec __attribute__((vector_size(sizeof(Vec))));
 typedef uint32_t WordVec __attribute__((vector_size(sizeof(Vec))));
-typedef int8_t ByteVec __attribute__((vector_size(kLanes)));
 
 inline Vec load(const void* from) {
   Vec value;
@@ -19,7 +18,7 @@ inline Vec load(const void* from) {
   return value;
 }
 
-inline void store(float* to, Vec value) { std::memcpy(to, &value, sizeof value); }
+inline void store(void* to, Vec value) { std::memcpy(to, &value, sizeof value); }
 
 // Fewer floats than a vector holds; the other lanes get `fill`.
 inline Vec load_some(const float* from, size_t count, float fill) {
@@ -29,6 +28,13 @@ inline Vec load_some(const float* from, size_t count, float fill) {
 }
 
 inline void store_some(float* to, size_t count, Vec value) { std::memcpy(to, &value, count * sizeof(float)); }
+
+// For short rows, where a call to memcpy would cost more than the copy.
+inline void copy(const float* from, size_t count, float* to) {
+  size_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) store(to + i, load(from + i));
+  if (i < count) std::copy(from + i, from + count, to + i);
+}
 
 inline int32_t four_bytes(const void* from) {
   int32_t bytes;
@@ -45,6 +51,10 @@ inline void prefetch(const char* base, size_t offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset), 0, 4 - CacheLevel);
 }
 
+// Most cores only reach their memory bandwidth on several distant streams at once. Zen 5 is faster on one.
+constexpr size_t kStreams = 4;
+constexpr size_t bytes_ahead(size_t streams) { return streams == 1 ? 8192 : 1024; }
+
 template <Format F>
 inline Vec load_weights(const char* row, size_t column) {
   const char* from = row + column * weight_bytes(F);
@@ -56,12 +66,12 @@ inline Vec load_weights(const char* row, size_t column) {
 }
 
 template <Format F>
-inline Vec group_scale(const Matrix& weights, size_t row, size_t column) {
+inline float group_scale(const Matrix& weights, size_t row, size_t column) {
   float scale = 1;
   if constexpr (F == Format::kInt8)
     std::memcpy(&scale, weights.scales + (row * groups_in(weights.columns) + column / kGroup) * sizeof scale,
                 sizeof scale);
-  return splat(scale);
+  return scale;
 }
 
 template <Format F>
@@ -82,10 +92,10 @@ Vec ragged_dot(const char* group, const float* x, size_t count) {
   return group_dot<F>(padded_group, padded_x);
 }
 
-// The rows first, first + step, ...: one core only reaches its memory bandwidth on several distant streams at once.
+// The rows first, first + step, ...
 template <Format F, size_t Streams>
 inline void dot_rows(const Matrix& weights, size_t first, size_t step, const float* x, float* y) {
-  constexpr size_t kBytes = weight_bytes(F), kAhead = 4096 / Streams;
+  constexpr size_t kBytes = weight_bytes(F), kAhead = bytes_ahead(Streams);
   const size_t columns = weights.columns, whole = columns / kGroup * kGroup;
   Vec totals[Streams] = {};
   for (size_t column = 0; column < whole; column += kGroup) {
@@ -94,7 +104,7 @@ inline void dot_rows(const Matrix& weights, size_t first, size_t step, const flo
       const size_t row = first + s * step;
       const char* group = weights.data + (row * columns + column) * kBytes;
       for (size_t line = 0; line < kGroup * kBytes; line += kCacheLine) prefetch<1>(group, kAhead + line);
-      totals[s] = fma(group_dot<F>(group, x + column), group_scale<F>(weights, row, column), totals[s]);
+      totals[s] = fma(group_dot<F>(group, x + column), splat(group_scale<F>(weights, row, column)), totals[s]);
     }
   }
 #pragma GCC unroll 8
@@ -107,12 +117,11 @@ inline void dot_rows(const Matrix& weights, size_t first, size_t step, const flo
   }
 }
 
-template <Format F>
+template <Format F, size_t Streams>
 void matvec_as(const Matrix& weights, const float* x, float* y) {
-  constexpr size_t kStreams = 4;
-  const size_t step = weights.rows / kStreams;
-  for (size_t row = 0; row < step; ++row) dot_rows<F, kStreams>(weights, row, step, x, y);
-  for (size_t row = step * kStreams; row < weights.rows; ++row) dot_rows<F, 1>(weights, row, 0, x, y);
+  const size_t step = weights.rows / Streams;
+  for (size_t row = 0; row < step; ++row) dot_rows<F, Streams>(weights, row, step, x, y);
+  for (size_t row = step * Streams; row < weights.rows; ++row) dot_rows<F, 1>(weights, row, 0, x, y);
 }
 
 template <Format F>
@@ -129,9 +138,11 @@ void widen_as(const Matrix& weights, size_t row, size_t column, size_t count, fl
 
 using enum Format;
 
+template <size_t Streams>
 void matvec(const Matrix& weights, const float* x, float* y) {
-  static constexpr decltype(&matvec) kByFormat[] = {matvec_as<kFp32>, matvec_as<kFp16>, matvec_as<kBf16>,
-                                                    matvec_as<kFp8>, matvec_as<kInt8>};
+  static constexpr decltype(Kernels::matvec) kByFormat[] = {matvec_as<kFp32, Streams>, matvec_as<kFp16, Streams>,
+                                                            matvec_as<kBf16, Streams>, matvec_as<kFp8, Streams>,
+                                                            matvec_as<kInt8, Streams>};
   kByFormat[int(weights.format)](weights, x, y);
 }
 
@@ -139,28 +150,6 @@ void widen(const Matrix& weights, size_t row, size_t column, size_t count, float
   static constexpr decltype(&widen) kByFormat[] = {widen_as<kFp32>, widen_as<kFp16>, widen_as<kBf16>, widen_as<kFp8>,
                                                    widen_as<kInt8>};
   kByFormat[int(weights.format)](weights, row, column, count, out);
-}
-
-void tile(const float* panel, const float* x, size_t depth, float* sums, const char* const* ahead, size_t ahead_count) {
-  constexpr size_t kTokens = kTileVectors * kLanes, kPrefetchEvery = 4;
-  Vec totals[kTileRows * kTileVectors];
-#pragma GCC unroll 32
-  for (size_t i = 0; i < kTileRows * kTileVectors; ++i) totals[i] = load(sums + i * kLanes);
-  for (size_t k = 0; k < depth; ++k) {
-    if (k % kPrefetchEvery == 0 && k / kPrefetchEvery < ahead_count) prefetch<2>(ahead[k / kPrefetchEvery], 0);
-    Vec tokens[kTileVectors];
-#pragma GCC unroll 4
-    for (size_t v = 0; v < kTileVectors; ++v) tokens[v] = load(x + k * kTokens + v * kLanes);
-#pragma GCC unroll 16
-    for (size_t row = 0; row < kTileRows; ++row) {
-      const Vec weight = splat(panel[row * kPanelDepth + k]);
-#pragma GCC unroll 4
-      for (size_t v = 0; v < kTileVectors; ++v)
-        totals[row * kTileVectors + v] = fma(weight, tokens[v], totals[row * kTileVectors + v]);
-    }
-  }
-#pragma GCC unroll 32
-  for (size_t i = 0; i < kTileRows * kTileVectors; ++i) store(sums + i * kLanes, totals[i]);
 }
 
 template <size_t Rows, size_t Vectors>
@@ -275,34 +264,24 @@ void swish(float* x, size_t count, float linear, float cubic) {
   store_some(x + i, count - i, swish_vector(load_some(x + i, count - i, 0), linear, cubic));
 }
 
-// A NaN or an infinity among the inputs reaches the sum, and so the result.
-inline void round_group(const float* x, Int8Group& group) {
+// A NaN or an infinity among the inputs reaches the scale, and so the result.
+inline void round_to_int8(const float* x, Int8Group& group) {
   constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the lowest bits
-  Vec sizes = {}, poison = {}, totals = {};
-  for (size_t i = 0; i < kBlockColumns; i += kLanes) {
-    sizes = larger(sizes, larger(load(x + i), -load(x + i)));
-    poison += load(x + i) * 0;
-  }
-  const float scale = std::max(highest(sizes) / 127, std::numeric_limits<float>::min());
-  for (size_t i = 0; i < kBlockColumns; i += kLanes) {
-    const Vec rounded = fma(load(x + i), splat(1 / scale), splat(kRounder));
-    const ByteVec codes = __builtin_convertvector(IntVec(rounded), ByteVec);
-    std::memcpy(group.codes + i, &codes, sizeof codes);
-    totals += rounded - kRounder;
-  }
-  group.scale = scale;
-  group.sum = sum(totals + poison) * scale;
+  int32_t peak = 0, total = 0;
+  // As integers, sizes have the order that they have as floats, and NaN is the largest.
+  for (size_t i = 0; i < kBlockColumns; ++i) peak = std::max(peak, four_bytes(x + i) & INT32_MAX);
+  group.scale = std::bit_cast<float>(peak) / 127;
+  const float inverse = 1 / std::max(group.scale, std::numeric_limits<float>::min());
+  for (size_t i = 0; i < kBlockColumns; ++i) group.codes[i] = int8_t(std::bit_cast<int32_t>(x[i] * inverse + kRounder));
+  for (int8_t code : group.codes) total += code;
+  group.sum = float(total) * group.scale;
 }
 
-void round_to_int8(Strided<const float> x, size_t tokens, size_t count, Int8Group* groups) {
-  float padded[kBlockColumns] = {};
+template <class Group, size_t Columns, void PackGroup(const float*, Group&)>
+void pack(Strided<const float> x, size_t tokens, size_t count, void* groups) {
+  float padded[Columns] = {};
   for (size_t token = 0; token < tokens; ++token) {
-    if (count < kBlockColumns) std::copy_n(x[token], count, padded);
-    round_group(count < kBlockColumns ? padded : x[token], groups[token]);
+    if (count < Columns) std::copy_n(x[token], count, padded);
+    PackGroup(count < Columns ? padded : x[token], static_cast<Group*>(groups)[token]);
   }
-}
-
-constexpr Kernels kernels_named(std::string_view name, decltype(Kernels::multiply_int4) int4) {
-  return {name,    kTileRows, kTileVectors * kLanes, matvec, widen, tile, add_product, recur,
-          softmax, swish,     round_to_int8,         int4};
 }

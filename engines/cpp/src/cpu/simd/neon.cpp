@@ -7,7 +7,7 @@ namespace weightcast {
 namespace {
 
 using Vec = float32x4_t;
-constexpr size_t kTileRows = 5, kTileVectors = 4, kProductSums = 16, kStripsAtOnce = 2;
+constexpr size_t kTileTokens = 5, kTileVectors = 4, kProductSums = 16, kStripsAtOnce = 2;
 
 inline Vec splat(float value) { return vdupq_n_f32(value); }
 inline Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
@@ -33,6 +33,7 @@ inline Vec load_int8(const char* from) {
 }
 
 #include "cpu/simd/loops.h"
+#include "cpu/simd/panel_loops.h"
 
 namespace plain {
 
@@ -53,7 +54,7 @@ inline IntVec dot_codes(const WordVec* codes, const int8_t* x) {
 
 }  // namespace
 
-extern constexpr Kernels kNeonKernels = kernels_named("neon", plain::multiply_int4);
+extern constexpr Kernels kNeonKernels = kernels_named("neon", plain::multiply_int4<>);
 
 }  // namespace weightcast
 
@@ -84,7 +85,7 @@ inline IntVec dot_codes(const WordVec* codes, const int8_t* x) {
 }  // namespace dot
 }  // namespace
 
-extern constexpr Kernels kNeonDotKernels = kernels_named("neon-dot", dot::multiply_int4);
+extern constexpr Kernels kNeonDotKernels = kernels_named("neon-dot", dot::multiply_int4<>);
 
 }  // namespace weightcast
 WEIGHTCAST_END_TARGET

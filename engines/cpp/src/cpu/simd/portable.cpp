@@ -6,7 +6,7 @@ namespace {
 
 typedef float Vec __attribute__((vector_size(16)));
 typedef uint32_t Words __attribute__((vector_size(16)));
-constexpr size_t kTileRows = 4, kTileVectors = 2, kProductSums = 8, kStripsAtOnce = 1;
+constexpr size_t kTileTokens = 4, kTileVectors = 2, kProductSums = 8, kStripsAtOnce = 1;
 
 inline Vec splat(float value) { return Vec{value, value, value, value}; }
 inline Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
@@ -33,6 +33,7 @@ inline Vec load_fp8(const char* from) { return from_half(load_words<uint8_t>(fro
 inline Vec load_int8(const char* from) { return __builtin_convertvector(load_words<uint8_t>(from) ^ 0x80, Vec) - 128; }
 
 #include "cpu/simd/loops.h"
+#include "cpu/simd/panel_loops.h"
 
 // Each half of a lane adds up 16 products of at most 15 * 127, which fits 16 bits.
 inline IntVec dot_codes(const WordVec* codes, const int8_t* x) {
@@ -50,6 +51,6 @@ inline IntVec dot_codes(const WordVec* codes, const int8_t* x) {
 
 }  // namespace
 
-extern constexpr Kernels kPortableKernels = kernels_named("portable", multiply_int4);
+extern constexpr Kernels kPortableKernels = kernels_named("portable", multiply_int4<>);
 
 }  // namespace weightcast

@@ -3,9 +3,11 @@
 // What loops.h needs. It is included before any change of target, so that the inline functions of these headers, of
 // which the linker keeps one copy, run on every processor.
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 #include <cstring>
 #include <limits>
+#include <utility>
 
 #include "cpu/kernels.h"
 
