@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +32,8 @@ _SAMPLED_WEIGHTS = 1 << 15
 _CLOSE_ENOUGH = 0.9
 """A search ends at a KL divergence of this share of its bound. The rest is worth a tenth of a bit for each weight."""
 _GUIDED_TRIALS = 4
+_SLOW_PENALTY = 1.75
+"""The loss of a slow scheme counts this many times, so it is chosen only where no fast one is near in size."""
 
 
 class Unit(NamedTuple):
@@ -45,6 +47,8 @@ class Unit(NamedTuple):
     """Their bytes in each scheme that the target takes for them."""
     exact: Scheme | None = None
     """The scheme whose codes the source has, if they can be kept."""
+    slow: Collection[Scheme] = ()
+    """Those that the consumer runs more slowly than their size suggests."""
 
     @property
     def smallest(self) -> Scheme | None:
@@ -55,7 +59,7 @@ class Option(NamedTuple):
     scheme: Scheme | None
     size: int
     loss: float
-    """The KL divergence that it is expected to add."""
+    """The KL divergence that it is expected to add, with the penalty of a slow scheme."""
 
 
 Options = Mapping[str, Sequence[Option]]
@@ -89,7 +93,8 @@ def measured_options(units: Sequence[Unit], divergences: Mapping[tuple[str, ...]
 
 def _options(unit: Unit, losses: Mapping[Scheme | None, float]) -> list[Option]:
     """Without those that are no better than a smaller one."""
-    every = [Option(scheme, size, 0 if scheme == unit.exact else losses[scheme]) for scheme, size in unit.sizes.items()]
+    factors: dict[Scheme | None, float] = {**dict.fromkeys(unit.slow, _SLOW_PENALTY), unit.exact: 0}
+    every = [Option(scheme, size, factors.get(scheme, 1) * losses[scheme]) for scheme, size in unit.sizes.items()]
     options: list[Option] = []
     for option in sorted(every, key=lambda each: (each.size, each.loss)):
         if not options or option.loss < options[-1].loss:

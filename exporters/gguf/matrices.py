@@ -31,6 +31,8 @@ from .tensors import Matrix
 _WRITTEN = {kind.name: kind.scheme for kind in BLOCK_TYPES}
 _FOR_AUTO = ("q2_k", "q3_k", "iq4_xs", "q4_k", "q5_k", "q6_k", "q8_0")
 _FOR_AUTO_IN_ODD_ROWS = ("iq4_nl", "q4_1", "q5_0", "q5_1", "q8_0")
+_SLOW = (SCHEMES["iq4_xs"], SCHEMES["q5_k"])
+"""On x86, llama.cpp decodes these more slowly than Q6_K, which is larger."""
 _ONLY_EXACT_WHEN_KEPT = ("MXFP4", "NVFP4")
 """A model that is published in these was often trained in them. More bits on another grid would only lose."""
 
@@ -132,7 +134,7 @@ def _unit(matrix: Matrix, kept: Mapping[str, Kept], dtype: DType) -> Unit:
     exact = _WRITTEN.get(kept[name].blocks.name) if name in kept else None
     sizes: dict[Scheme | None, int] = {each: _size_in(each, weight) for each in (*schemes, exact) if each}
     sizes[None] = _aligned(weight.size * dtype.itemsize)
-    return Unit(name, [matrix.linear], matrix.holds, sizes, exact)
+    return Unit(name, [matrix.linear], matrix.holds, sizes, exact, _SLOW)
 
 
 def _size_in(scheme: Scheme, weight: Tensor) -> int:

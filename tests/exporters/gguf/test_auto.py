@@ -47,6 +47,20 @@ def test_it_fills_the_size_and_records_the_choice(source, tmp_path):
     assert (again.status, again.choice) == ("skipped", report.choice)
 
 
+def test_at_the_size_of_q4_k_m_few_weights_get_a_type_that_decodes_slowly(source, tmp_path, monkeypatch):
+    named = weightcast.export(source.path, tmp_path / "named.gguf", "gguf", quant="q4_k_m")
+
+    def slow_share(name):
+        weightcast.export(source.path, tmp_path / name, "gguf", quant="auto", max_size=named.size)
+        tensors = gguf.GGUFReader(tmp_path / name).tensors
+        slow = [each for each in tensors if each.tensor_type.name in ("IQ4_XS", "Q5_K")]
+        return sum(each.n_elements for each in slow) / sum(each.n_elements for each in tensors)
+
+    share = slow_share("auto.gguf")
+    monkeypatch.setattr("weightcast.quantization.budget._SLOW_PENALTY", 1)
+    assert share < 0.25 < slow_share("blind.gguf")
+
+
 def test_bits_go_to_the_matrices_that_matter(source, tmp_path):
     """One layer's MLP is made to add next to nothing, which no statistic of its gate and up projections shows."""
     model, muted = weightcast.load(source.path), "layers.1.mlp.down.weight"
