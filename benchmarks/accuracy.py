@@ -42,6 +42,8 @@ def run(bench: Bench) -> None:
         return print(f"This area is left out: it needs the text {LICENCE}.")
     prose = LICENCE.read_text()
     _quantisation(bench, prose[:3000])
+    if bench.quick:
+        return
     for model in (SMOLLM2, GPT2):
         _opennmt_logits(bench, model, prose)
     further = os.environ.get("WEIGHTCAST_BENCH_TOKENIZERS", "").split(os.pathsep)
@@ -63,7 +65,7 @@ def _quantisation(bench: Bench, text: str) -> None:
     loss = torch.nn.functional.cross_entropy(torch.tensor(reference_logits(module, ids)[:-1]), torch.tensor(ids[1:]))
     exact = loss.exp().item()
     bench.report("transformers, fp32", perplexity=exact, tokens=len(ids))
-    for name in EXPORTS:
+    for name in ("yalm --quant int8",) if bench.quick else EXPORTS:
         bench.clear()
         kind, *flags = name.split()
         out = _json(*bench.command(kind, SMOLLM2, *flags))["output"]

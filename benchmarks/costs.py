@@ -39,7 +39,7 @@ EXPORTS = (
 def run(bench: Bench) -> None:
     os.environ["XDG_CACHE_HOME"] = str(bench.folder / "cache")
     with ThreadPoolExecutor(os.cpu_count()) as pool, threadpool_limits(1, "blas"):
-        for name in (SMOLLM2, GRANITE):
+        for name in (SMOLLM2,) if bench.quick else (SMOLLM2, GRANITE):
             costs(bench, name, pool)
 
 
@@ -48,8 +48,14 @@ def costs(bench: Bench, name: str, pool: Executor) -> None:
     source = weightcast.load(name)
     tokens = source.require_tokenizer(name).encode(PROSE.read_text())
     ids = np.array(tokens[: SEQUENCES * LENGTH]).reshape(SEQUENCES, LENGTH)
+    exports = EXPORTS
+    if bench.quick:
+        ids, exports = (
+            ids[:1, :128],
+            [("hf", {"quant": "fp8"}), ("yalm", {"quant": "int4"}), ("gguf", {"quant": "q8_0"})],
+        )
     truths = [log_probabilities(NumpySession(source, 0, pool), row) for row in ids]
-    for target, options in EXPORTS:
+    for target, options in exports:
         bench.clear()
         out = bench.out / ("model" if target in ("hf", "trtllm") else f"model.{target}")
         if (name, options.get("quant")) == (SMOLLM2, "fp8-block"):
@@ -59,8 +65,8 @@ def costs(bench: Bench, name: str, pool: Executor) -> None:
         session = NumpySession(exported, 0, pool, rounding_hooks(exported))
         for row, truth in zip(ids, truths, strict=True):
             ours = log_probabilities(session, row)
-            divergence += float(np.einsum("ij,ij->i", np.exp(truth), truth - ours).mean()) / SEQUENCES
-            agreement += float(np.mean(ours.argmax(axis=1) == truth.argmax(axis=1))) / SEQUENCES
+            divergence += float(np.einsum("ij,ij->i", np.exp(truth), truth - ours).mean()) / len(ids)
+            agreement += float(np.mean(ours.argmax(axis=1) == truth.argmax(axis=1))) / len(ids)
         flags = " ".join(f"--{key} {value}" for key, value in options.items() if key not in CALIBRATION)
         figures = {"megabytes": size_of(bench.out) / 1e6, "kl_divergence": divergence, "top1_agreement": agreement}
         bench.report(f"{name.partition('/')[2]}, {target} {flags}", **figures)

@@ -1,24 +1,20 @@
-"""The C++ engine on the 1.17B model, beside a native llama.cpp, a plain read of memory and numpy's sgemm."""
+"""`weightcast run` on the C++ engine, beside a native llama.cpp, a plain read of memory and numpy's sgemm."""
 
 from __future__ import annotations
 
-import math
 import os
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
-from safetensors import safe_open
 
-from .engine_peer import THREADS, files_of, in_turns, report_rate, report_setting
+from weightcast.engines.native import available_kernels
+
+from .engine_peer import THREADS, compare
 from .harness import Bench
-from .models import LLAMA_1B, llama, llama_shapes
-
-PROMPT_FLOPS = 2 * sum(math.prod(shape) for name, shape in llama_shapes(LLAMA_1B).items() if "_proj" in name)
-"""For each token. Attention and the head are left out, which understates the engine's rate."""
+from .models import SMOLLM2
 
 _SGEMM = """
 import timeit, numpy
@@ -28,26 +24,12 @@ print(2 * 2048**3 / sorted(timeit.repeat(lambda: a @ a, number=1, repeat=7))[3])
 
 
 def run(bench: Bench) -> None:
-    by_bits = {bits: files_of(llama(bench.folder), bits) for bits in (4, 8, 16)}
-    read, sgemm = _read_rate(np.ones(1 << 28, np.uint32)), _sgemm_flops()
-    report_setting(bench)
-    bench.report("plain read of memory", gigabytes_per_second=read / 1e9)
-    bench.report("numpy's sgemm", gigaflops=sgemm / 1e9)
-    for bits, files in by_bits.items():
-        ours, theirs = in_turns(bench, files)
-        for phase, target, share in (
-            ("prompt", "1.25x llama.cpp", {"of_sgemm": ours["prompt"] * PROMPT_FLOPS / sgemm}),
-            ("decoding", "1.15x llama.cpp", {"of_read": ours["decoding"] * _bytes_per_token(files.yalm) / read}),
-        ):
-            report_rate(bench, f"{bits} bits, {phase}", ours[phase], theirs.get(phase), target, **share)
-
-
-def _bytes_per_token(file: Path) -> int:
-    """Every tensor but the embedding, of which a token reads one row."""
-    with safe_open(file, "numpy") as tensors:
-        names = [name for name in tensors.offset_keys() if not name.startswith(("model.embed.", "tokenizer."))]
-        parts = [tensors.get_slice(name) for name in names]
-        return sum(math.prod(part.get_shape()) * {"F32": 4, "F16": 2}.get(part.get_dtype(), 1) for part in parts)
+    bench.report(f"{THREADS} threads, {available_kernels()[0]}")
+    bench.report("plain read of memory", gigabytes_per_second=_read_rate(np.ones(1 << 28, np.uint32)) / 1e9)
+    bench.report("numpy's sgemm", gigaflops=_sgemm_flops() / 1e9)
+    for source in (SMOLLM2,) if bench.quick else (bench.model, "HuggingFaceTB/SmolLM2-360M-Instruct"):
+        for bits in (16, 8, 4):
+            compare(bench, source, bits)
 
 
 def _read_rate(memory: np.ndarray) -> float:

@@ -11,108 +11,60 @@ import json
 import os
 import statistics
 import subprocess
-import time
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
-
-import numpy as np
 
 import weightcast
-from weightcast.engines.native import NativeSession, available_kernels
+from weightcast.calibration.sample import HELD_OUT
 from weightcast.jobs.container import usable_cores
 
-from .harness import Bench
-from .models import cached
+from .harness import WEIGHTCAST, Bench, is_installed
 
-PROMPT, STEPS = 128, 32
+STEPS = 32
 THREADS = usable_cores()
-CONTEXT = 8192
 LLAMA_BENCH = os.environ.get("WEIGHTCAST_BENCH_LLAMA_BENCH")
 _OPTIONS = {
-    16: ({"dtype": "fp16"}, {"dtype": "fp16"}),
-    8: ({"quant": "int8"}, {"quant": "q8_0"}),
-    4: ({"quant": "int4"}, {"quant": "q4_0"}),
+    16: {"yalm": {"dtype": "fp16"}, "gguf": {"dtype": "fp16"}},
+    8: {"yalm": {"quant": "int8"}, "gguf": {"quant": "q8_0"}},
+    4: {"yalm": {"quant": "int4", "rounding": "nearest"}, "gguf": {"quant": "q4_0", "rounding": "nearest"}},
 }
+_GOALS = {"prompt": "2x llama.cpp", "decoding": "1.15x llama.cpp"}
 
 
-class Files(NamedTuple):
-    yalm: Path
-    gguf: Path
-
-
-def files_of(source: Path, bits: int) -> Files:
-    """They are kept beside the source, which spares later runs the exports."""
-
-    def build(folder: Path) -> None:
-        for target, options in zip(Files._fields, _OPTIONS[bits], strict=True):
-            overrides = {"max_position_embeddings": CONTEXT}
-            weightcast.export(source, folder / f"model.{target}", target, overrides=overrides, **options)
-        if bits == 4:
-            _as_llama_cpp_makes_it(folder / "model.gguf")
-
-    folder = cached(source.with_name(f"{source.name}-{bits}-bits"), build)
-    return Files(folder / "model.yalm", folder / "model.gguf")
-
-
-def _as_llama_cpp_makes_it(file: Path) -> None:
-    """Its own Q4_0 has the head in 6 bits, not 8, and so decodes faster. scripts/install-llama-cpp brings the tool."""
-    tool, made = Path(__file__).parents[1] / ".tools/llama.cpp/bin/llama-quantize", file.with_name("made.gguf")
-    subprocess.run([tool, "--allow-requantize", file, made, "Q4_0"], capture_output=True, check=True)
-    made.replace(file)
-
-
-def random_ids(session: NativeSession, count: int) -> list[int]:
-    return np.random.default_rng(count).integers(session.vocab_size, size=count).tolist()
-
-
-def rate_of(session: NativeSession, batches: Iterable[list[int]]) -> float:
-    """Tokens a second, without sampling."""
-    start, tokens = time.perf_counter(), 0
-    for batch in batches:
-        session.feed(batch)
-        tokens += len(batch)
-    return tokens / (time.perf_counter() - start)
-
-
-def decoding_rate(session: NativeSession) -> float:
-    return rate_of(session, [[id] for id in random_ids(session, STEPS)])
-
-
-def peer_rates(file: Path, prompt: int = PROMPT, depth: int = 0, runs: int = 1) -> dict[str, float]:
-    """By phase, the median. Empty without a peer."""
-    if not LLAMA_BENCH:
-        return {}
-    flags = ["-m", file, "-t", THREADS, "-p", prompt, "-n", STEPS, "-d", depth, "-r", runs, "-o", "json"]
-    tests = json.loads(subprocess.run([LLAMA_BENCH, *map(str, flags)], capture_output=True, check=True).stdout)
-    return {"prompt" if test["n_prompt"] else "decoding": statistics.median(test["samples_ts"]) for test in tests}
-
-
-def in_turns(bench: Bench, files: Files) -> tuple[dict[str, float], dict[str, float]]:
-    """Our medians and the peer's. As llama-bench measures: after a warm-up, each phase from an empty cache."""
-    session = NativeSession(files.yalm, THREADS)
-    prompt = [random_ids(session, PROMPT)]
-    rate_of(session, prompt)
-    ours, theirs = defaultdict(list), defaultdict(list)
+def compare(bench: Bench, source: Path | str, bits: int, tokens: int = 128) -> None:
+    """Report a prompt of `tokens`, and decoding after it. Each run is a new process, and the two sides take turns."""
+    bench.clear()
+    for target, options in _OPTIONS[bits].items():
+        weightcast.export(source, bench.output(target), target, overrides={"max_position_embeddings": 8192}, **options)
+    tokenizer = weightcast.load(source).require_tokenizer("A prompt")
+    prompt = tokenizer.decode(tokenizer.encode(2 * HELD_OUT.read_text(encoding="utf-8"))[:tokens])
+    has_peer = is_installed("A native llama-bench", LLAMA_BENCH)
+    ours, theirs = [], []
     for _ in range(bench.runs):
-        session.reset()
-        ours["prompt"].append(rate_of(session, prompt))
-        session.reset()
-        ours["decoding"].append(decoding_rate(session))
-        for phase, rate in peer_rates(files.gguf).items():
-            theirs[phase].append(rate)
-    return _medians(ours), _medians(theirs)
+        ours.append(_our_rates(bench.output("yalm"), prompt))
+        if has_peer:
+            gguf = bench.output("gguf")
+            theirs.append({"prompt": _peer_rate(gguf, "-p", tokens, "-n", 0), "decoding": peer_decoding(gguf, tokens)})
+    for phase, goal in _GOALS.items():
+        figures = {"tokens_per_second": statistics.median(run[phase] for run in ours)}
+        if has_peer:
+            figures["llama_cpp"] = statistics.median(run[phase] for run in theirs)
+            figures["times_llama_cpp"] = figures["tokens_per_second"] / figures["llama_cpp"]
+        bench.report(f"{Path(source).name}, {bits} bits, {tokens} tokens, {phase}", goal, **figures)
 
 
-def _medians(samples: Mapping[str, list[float]]) -> dict[str, float]:
-    return {phase: statistics.median(rates) for phase, rates in samples.items()}
+def _our_rates(file: Path, prompt: str) -> dict[str, float]:
+    command = [WEIGHTCAST, "run", file, "--prompt", prompt, "--max-tokens", str(STEPS + 1), "--json"]
+    result = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    return {"prompt": result["prompt_tokens_per_second"], "decoding": result["tokens_per_second"]}
 
 
-def report_setting(bench: Bench) -> None:
-    bench.report(f"{THREADS} threads, {available_kernels()[0]}" + ("" if LLAMA_BENCH else "; llama.cpp is not named"))
+def peer_decoding(file: Path, depth: int = 0) -> float:
+    """Tokens a second, after `depth` others."""
+    return _peer_rate(file, "-p", 0, "-n", STEPS, "-d", depth)
 
 
-def report_rate(bench: Bench, name: str, ours: float, theirs: float | None, target: str = "", **more: float) -> None:
-    beside = {"llama_cpp": theirs, "times_llama_cpp": ours / theirs} if theirs else {}
-    bench.report(name, target, tokens_per_second=ours, **beside, **more)
+def _peer_rate(file: Path, *test: object) -> float:
+    """llama-bench warms up first, and does not sample."""
+    command = [LLAMA_BENCH, "-m", file, "-t", THREADS, "-r", 1, "-o", "json", *test]
+    (result,) = json.loads(subprocess.run(list(map(str, command)), capture_output=True, check=True).stdout)
+    return float(result["avg_ts"])

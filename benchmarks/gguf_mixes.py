@@ -6,21 +6,28 @@ WEIGHTCAST_BENCH_MODELS may name fewer models, separated by commas. It takes ove
 from __future__ import annotations
 
 import os
+import statistics
 from pathlib import Path
 
-from .engine_peer import peer_rates
-from .gguf_peer import CHUNK_TOKENS, CHUNKS, THREADS, Peer, cost_of, program
-from .harness import Bench, Run, timed
-from .models import SMOLLM2, llama
+from .engine_peer import LLAMA_BENCH, peer_decoding
+from .gguf_peer import CHUNK_TOKENS, CHUNKS, THREADS, Peer, cost_of, found_program, program
+from .harness import Bench, Run, is_installed, timed
+from .models import SMOLLM2
 
 MODELS = (SMOLLM2, "ibm-granite/granite-4.0-350m", "HuggingFaceTB/SmolLM2-360M-Instruct", "EleutherAI/pythia-70m")
 OTHER_MIXES = ("Q3_K_M", "IQ4_XS", "Q5_K_M")
 
 
 def run(bench: Bench) -> None:
+    if not is_installed("llama.cpp", found_program("llama-quantize")):
+        return
+    if bench.quick:
+        peer = Peer(bench.folder, MODELS[-1])
+        _compare(bench, peer, "q4_k_m", "1x", peer.quantized("Q4_K_M", with_imatrix=False), "--quant", "q4_k_m")
+        return
     for model in os.environ.get("WEIGHTCAST_BENCH_MODELS", ",".join(MODELS)).split(","):
         _on_real_model(bench, Peer(bench.folder, model))
-    _against_llama_quantize(bench, llama(bench.folder))
+    _against_llama_quantize(bench, bench.model)
 
 
 def _on_real_model(bench: Bench, peer: Peer) -> None:
@@ -32,9 +39,9 @@ def _on_real_model(bench: Bench, peer: Peer) -> None:
     _report_cost(bench, "  against their steps", "1x, 0.33x", ours, cost_of(peer.floats(), peer.imatrix(), theirs))
     budget = ("--quant", "auto", "--max-size", theirs.stat().st_size)
     _compare(bench, peer, "auto --calibrate", "0.5x; 0.6x for SmolLM2", theirs, *budget, *calibration)
-    if their_rates := peer_rates(theirs, prompt=0, runs=bench.runs):
-        rate = peer_rates(bench.output("gguf"), prompt=0, runs=bench.runs)["decoding"]
-        bench.report("  decoding", "0.95x", tokens_per_second=rate, times_q4_k_m=rate / their_rates["decoding"])
+    if is_installed("A native llama-bench", LLAMA_BENCH):
+        ratios = [peer_decoding(bench.output("gguf")) / peer_decoding(theirs) for _ in range(bench.runs)]
+        bench.report("  decoding", "0.95x", times_q4_k_m=statistics.median(ratios))
     for mix in OTHER_MIXES:
         _compare(bench, peer, f"{mix.lower()} --calibrate", "", peer.quantized(mix, True), "--quant", mix, *calibration)
 

@@ -22,9 +22,13 @@ CHUNK_TOKENS, CHUNKS = 512, 18
 _PROGRAMS = [os.environ.get("WEIGHTCAST_BENCH_LLAMA_CPP", ""), str(Path(__file__).parents[1] / ".tools/llama.cpp/bin")]
 
 
-def program(name: str) -> str:
+def found_program(name: str) -> str | None:
     """From the folder WEIGHTCAST_BENCH_LLAMA_CPP if it is there, else as scripts/install-llama-cpp installs it."""
-    found = shutil.which(name, path=os.pathsep.join(filter(None, _PROGRAMS)))
+    return shutil.which(name, path=os.pathsep.join(filter(None, _PROGRAMS)))
+
+
+def program(name: str) -> str:
+    found = found_program(name)
     if not found:
         raise RuntimeError(f"{name} is missing. Run scripts/install-llama-cpp.")
     return found

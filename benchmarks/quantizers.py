@@ -13,29 +13,35 @@ import weightcast
 from weightcast.calibration.sample import builtin_text, read_sample
 
 from .costs import GRANITE
-from .harness import Bench, Command, timed, warm
+from .harness import Bench, Command, is_installed, timed, warm
 from .models import SMOLLM2, llama
-from .rounding import METHODS, divergence, exported
+from .rounding import calibration_tokens, divergence, exported
 
 ROOT = Path(__file__).parents[1]
 PYTHIA = "EleutherAI/pythia-70m"
 GROUPS = {PYTHIA: 128, SMOLLM2: 64, GRANITE: 128, "HuggingFaceTB/SmolLM2-360M-Instruct": 64}
 """The size that `int4-group` takes for each model."""
-TOKENS = METHODS["gptq"]["calibrate_tokens"]
+PYTHON = ROOT / ".tools/quantizer-peers/bin/python"
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": HF_HUB_CACHE}
 
 
 def run(bench: Bench) -> None:
     os.environ["XDG_CACHE_HOME"] = str(bench.folder / "cache")
+    if bench.quick:
+        has_peer = is_installed("llm-compressor", PYTHON.exists())
+        return losses(bench, PYTHIA, ["llm-compressor"] if has_peer else [])
     for model in GROUPS:
-        ours = exported(bench, model, "hf", "int4-group", "gptq")["kl_divergence"]
-        bench.report(f"{model}, weightcast", "below llm-compressor", kl_divergence=ours)
-        for tool in ("llm-compressor", "AutoRound") if model == PYTHIA else ("llm-compressor",):
-            theirs = peer_divergence(bench, tool, model)
-            bench.report(f"{model}, {tool}", kl_divergence=theirs, ours_times_this=ours / theirs)
+        losses(bench, model, ["llm-compressor", "AutoRound"] if model == PYTHIA else ["llm-compressor"])
     resources(bench, llama(bench.folder, "llama-2-layers", num_hidden_layers=2))
-    if not bench.quick:
-        resources(bench, llama(bench.folder))
+    resources(bench, bench.model)
+
+
+def losses(bench: Bench, model: str, tools: list[str]) -> None:
+    ours = exported(bench, model, "hf", "int4-group", "gptq")["kl_divergence"]
+    bench.report(f"{model}, weightcast", "below llm-compressor", kl_divergence=ours)
+    for tool in tools:
+        theirs = peer_divergence(bench, tool, model)
+        bench.report(f"{model}, {tool}", kl_divergence=theirs, ours_times_this=ours / theirs)
 
 
 def peer_divergence(bench: Bench, tool: str, model: str) -> float:
@@ -49,7 +55,16 @@ def resources(bench: Bench, source: Path) -> None:
     """One run of each whole command, with all cores. Ours gets an empty cache, or it would reuse its calibration."""
     bench.clear()
     warm(source)
-    flags = ("--quant", "int4-group", "--for", "vllm", "--calibrate", "builtin", "--calibrate-tokens", TOKENS)
+    flags = (
+        "--quant",
+        "int4-group",
+        "--for",
+        "vllm",
+        "--calibrate",
+        "builtin",
+        "--calibrate-tokens",
+        calibration_tokens(bench),
+    )
     ours = timed(bench.command("hf", source, *flags), env=os.environ | {"XDG_CACHE_HOME": str(bench.out / "cache")})
     bench.report(f"{source.name}, weightcast", **vars(ours))
     bench.clear()
@@ -63,7 +78,7 @@ def peer_command(bench: Bench, tool: str, model: str, group: int) -> Command:
     """It also writes the very sequences that `--calibrate builtin` takes, for the tool to read."""
     subprocess.run([ROOT / "scripts/install-environment", "quantizer-peers"], check=True)
     source, sequences = weightcast.load(model), bench.out / "sequences.json"
-    sample = read_sample(builtin_text(source.require_tokenizer(model)), source, TOKENS)
+    sample = read_sample(builtin_text(source.require_tokenizer(model)), source, calibration_tokens(bench))
     sequences.write_text(json.dumps(sample.sequences))
-    program = [ROOT / ".tools/quantizer-peers/bin/python", "-P", Path(__file__).with_name("quantizer_peers.py")]
+    program = [PYTHON, "-P", Path(__file__).with_name("quantizer_peers.py")]
     return [*program, tool, model, bench.output("hf"), group, sequences]

@@ -16,27 +16,24 @@ from weightcast.engines.forward import NumpySession
 from .costs import GRANITE, log_probabilities
 from .gguf_peer import Peer
 from .harness import Bench, size_of
-from .models import SMOLLM2, cached
+from .models import SMOLLM2
 
 MODELS = (SMOLLM2, "HuggingFaceTB/SmolLM2-360M-Instruct", GRANITE, "EleutherAI/pythia-70m")
-METHODS = {
-    "nearest": {"rounding": "nearest"},
-    "search": {},
-    "gptq": {"calibrate": "builtin", "calibrate_tokens": 10240},
-}
+METHODS = ("nearest", "search", "gptq")
 GOALS = {(GRANITE, "int4-group", "gptq"): "0.25x", (GRANITE, "nvfp4-wo", "gptq"): "0.38x"}
 SEQUENCES, LENGTH = 4, 384
 
 
 def run(bench: Bench) -> None:
     os.environ["XDG_CACHE_HOME"] = str(bench.folder / "cache")
-    for model in MODELS:
-        for quant in ("int4-group", "nvfp4-wo"):
+    for model in MODELS[-1:] if bench.quick else MODELS:
+        for quant in ("int4-group",) if bench.quick else ("int4-group", "nvfp4-wo"):
             found = {method: exported(bench, model, "hf", quant, method)["kl_divergence"] for method in METHODS}
             for method, own in found.items():
                 goal, ratio = GOALS.get((model, quant, method), ""), own / found["nearest"]
                 bench.report(f"{model}, {quant}, {method}", goal, kl_divergence=own, times_nearest=ratio)
-        yalm_against_llama_cpp(bench, model)
+        if not bench.quick:
+            yalm_against_llama_cpp(bench, model)
 
 
 def yalm_against_llama_cpp(bench: Bench, model: str) -> None:
@@ -50,9 +47,14 @@ def yalm_against_llama_cpp(bench: Bench, model: str) -> None:
     bench.report(f"{model}, yalm int4, gptq", "0.5x", **ours, times_q4_0=ours["kl_divergence"] / theirs)
 
 
+def calibration_tokens(bench: Bench) -> int:
+    return 1024 if bench.quick else 10240
+
+
 def exported(bench: Bench, model: str, target: str, quant: str, method: str) -> dict[str, float]:
     bench.clear()
-    weightcast.export(model, bench.output(target), target, quant=quant, **METHODS[method])
+    data = {"calibrate": "builtin", "calibrate_tokens": calibration_tokens(bench)} if method == "gptq" else {}
+    weightcast.export(model, bench.output(target), target, quant=quant, rounding=method, **data)
     return {"kl_divergence": divergence(bench, model, bench.output(target)), "megabytes": size_of(bench.out) / 1e6}
 
 
@@ -60,7 +62,7 @@ def divergence(bench: Bench, model: str, export: Path) -> float:
     """From the source, over stretches that are spread evenly through the held-out text."""
     source = weightcast.load(model)
     tokens = source.require_tokenizer(model).encode(HELD_OUT.read_text(encoding="utf-8"))
-    starts = np.linspace(0, len(tokens) - LENGTH, SEQUENCES).astype(int)
+    starts = np.linspace(0, len(tokens) - LENGTH, 1 if bench.quick else SEQUENCES).astype(int)
     sequences = [np.array(tokens[start : start + LENGTH]) for start in starts]
     with ThreadPoolExecutor(os.cpu_count()) as pool, threadpool_limits(1, "blas"):
 
@@ -68,9 +70,9 @@ def divergence(bench: Bench, model: str, export: Path) -> float:
             for index, ids in enumerate(sequences):
                 np.save(folder / f"{index}.npy", log_probabilities(NumpySession(source, 0, pool), ids))
 
-        truths = cached(bench.folder / f"held-out-{Path(model).name}", save_truths)
+        truths = bench.cached(f"held-out-{Path(model).name}", save_truths)
         session, total = NumpySession(weightcast.load(export), 0, pool), 0.0
         for index, ids in enumerate(sequences):
             truth = np.load(truths / f"{index}.npy")
             total += float(np.einsum("ij,ij->i", np.exp(truth), truth - log_probabilities(session, ids)).mean())
-    return total / SEQUENCES
+    return total / len(sequences)
