@@ -25,16 +25,12 @@ class NegativeExponential(Step):
         return specs[0].module in self.modules
 
     def write(self, tensor: Tensor, specs: Specs) -> Tensor:
-        return tensor.map(_negative_exponential)
+        return tensor.map(lambda values: -np.exp(values.astype(F64)))
 
     def read(self, tensor: Tensor, specs: Specs) -> Tensor:
         logarithms = tensor.map(_logarithm_of_negative)
         logarithms.unchecked = True
         return logarithms
-
-
-def _negative_exponential(values: Array) -> Array:
-    return np.asarray(-np.exp(values.astype(F64)))
 
 
 def _logarithm_of_negative(values: Array) -> Array:

@@ -100,8 +100,18 @@ class InterleaveGate(ReorderRows):
         return np.arange(len(specs) * width).reshape(-1, 2, width).transpose(0, 2, 1).ravel()
 
 
+class Reshape(Step):
+    """The same values in the same order, in the `shape` that a subclass gives."""
+
+    def write(self, tensor: Tensor, specs: Specs) -> Tensor:
+        return tensor.reshape(*self.shape(tensor.shape, specs))
+
+    def read(self, tensor: Tensor, specs: Specs) -> Tensor:
+        return tensor.reshape(*specs[0].shape)
+
+
 @dataclass(frozen=True)
-class OneRow(Step):
+class OneRow(Reshape):
     """A vector is stored as [1, length]."""
 
     module: str
@@ -112,15 +122,9 @@ class OneRow(Step):
     def shape(self, shape: Shape, specs: Specs) -> Shape:
         return (1, *shape)
 
-    def write(self, tensor: Tensor, specs: Specs) -> Tensor:
-        return tensor.reshape(*self.shape(tensor.shape, specs))
-
-    def read(self, tensor: Tensor, specs: Specs) -> Tensor:
-        return tensor.reshape(*specs[0].shape)
-
 
 @dataclass(frozen=True)
-class Scalars(Step):
+class Scalars(Reshape):
     """These modules' single numbers are stored without an axis."""
 
     modules: Sequence[str]
@@ -131,15 +135,9 @@ class Scalars(Step):
     def shape(self, shape: Shape, specs: Specs) -> Shape:
         return ()
 
-    def write(self, tensor: Tensor, specs: Specs) -> Tensor:
-        return tensor.reshape()
-
-    def read(self, tensor: Tensor, specs: Specs) -> Tensor:
-        return tensor.reshape(1)
-
 
 @dataclass(frozen=True)
-class RowForEachHead(Step):
+class RowForEachHead(Reshape):
     """A norm with a gain for each head is stored as [heads, head size]."""
 
     def applies(self, specs: Specs) -> bool:
@@ -147,12 +145,6 @@ class RowForEachHead(Step):
 
     def shape(self, shape: Shape, specs: Specs) -> Shape:
         return (specs[0].heads, shape[0] // specs[0].heads)
-
-    def write(self, tensor: Tensor, specs: Specs) -> Tensor:
-        return tensor.reshape(*self.shape(tensor.shape, specs))
-
-    def read(self, tensor: Tensor, specs: Specs) -> Tensor:
-        return tensor.reshape(*specs[0].shape)
 
 
 @dataclass(frozen=True)
@@ -202,7 +194,7 @@ class OffsetPositions(Step):
 
 
 @dataclass(frozen=True)
-class StackExperts(Step):
+class StackExperts(Reshape):
     """The experts lie along an extra first axis. A naming has this step for each name without an `{expert}`."""
 
     def applies(self, specs: Specs) -> bool:
@@ -211,9 +203,6 @@ class StackExperts(Step):
     def shape(self, shape: Shape, specs: Specs) -> Shape:
         count = len({spec.expert for spec in specs})
         return (count, shape[0] // count, *shape[1:])
-
-    def write(self, tensor: Tensor, specs: Specs) -> Tensor:
-        return tensor.reshape(*self.shape(tensor.shape, specs))
 
     def read(self, tensor: Tensor, specs: Specs) -> Tensor:
         count, rows, *rest = tensor.shape
@@ -241,7 +230,7 @@ class Transpose(Step):
 
 
 @dataclass(frozen=True)
-class FlattenExperts(Step):
+class FlattenExperts(Reshape):
     """A stack of experts is stored as one tall matrix. It is for namings that stack all their experts."""
 
     def applies(self, specs: Specs) -> bool:
@@ -251,16 +240,13 @@ class FlattenExperts(Step):
         count, rows, *rest = shape
         return (count * rows, *rest)
 
-    def write(self, tensor: Tensor, specs: Specs) -> Tensor:
-        return tensor.reshape(*self.shape(tensor.shape, specs))
-
     def read(self, tensor: Tensor, specs: Specs) -> Tensor:
         count = len({spec.expert for spec in specs})
         return tensor.reshape(count, tensor.shape[0] // count, *tensor.shape[1:])
 
 
 @dataclass(frozen=True)
-class DepthwiseConv(Step):
+class DepthwiseConv(Reshape):
     """torch stores the [channels, width] of a convolution over each channel alone as [channels, 1, width]."""
 
     module: str
@@ -270,12 +256,6 @@ class DepthwiseConv(Step):
 
     def shape(self, shape: Shape, specs: Specs) -> Shape:
         return (shape[0], 1, shape[1])
-
-    def write(self, tensor: Tensor, specs: Specs) -> Tensor:
-        return tensor.reshape(*self.shape(tensor.shape, specs))
-
-    def read(self, tensor: Tensor, specs: Specs) -> Tensor:
-        return tensor.reshape(*specs[0].shape)
 
 
 @dataclass(frozen=True)
