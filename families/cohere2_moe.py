@@ -9,21 +9,13 @@ from typing import Any
 from ..canonical.config import Config
 from ..canonical.parts.experts import Experts
 from ..canonical.parts.mlp import Mlp
-from ..common.errors import UnsupportedError
-from ..common.fields import Fields, boolean, count, integer, number, text
+from ..common.fields import Fields, boolean, count, integer, number
 from . import cohere, deepseek, llama
 from .base.family import Family
 from .rules import FULL, SLIDING, Draft, ExpertLayers, MlpLayerTypes, SharedExperts, Window, dense_first
+from .rules.keys import one_of
 
 DENSE_PATTERN = "prefix_dense_sliding_window_pattern"
-
-
-def _one_of(fields: Fields, key: str, *known: str) -> str:
-    if (word := fields.get(key, text)) not in known:
-        raise UnsupportedError(
-            f"{fields.origin}: weightcast does not know the {key} {word!r}. Known: {', '.join(known)}."
-        )
-    return word
 
 
 def _has_window(fields: Fields, layer: int) -> bool:
@@ -60,9 +52,9 @@ class Routing:
     """It follows `SharedExperts`."""
 
     def read(self, fields: Fields, draft: Draft) -> None:
-        draft["experts.router.score"] = score = _one_of(fields, "expert_selection_fn", "softmax", "sigmoid")
+        draft["experts.router.score"] = score = one_of(fields, "expert_selection_fn", ("softmax", "sigmoid"))
         draft["experts.router.renormalize"] = fields.get("norm_topk_prob", boolean, False) or score == "softmax"
-        strategy = _one_of(fields, "shared_expert_combination_strategy", "sum", "average")
+        strategy = one_of(fields, "shared_expert_combination_strategy", ("sum", "average"))
         draft["experts.averages"] = strategy == "average" and bool(draft.get("experts.shared.width"))
 
     def write(self, config: Config) -> Mapping[str, Any]:

@@ -16,7 +16,7 @@ from . import mpt
 from .base.family import Family
 from .naming import QKV
 from .naming.steps import FlattenExperts, Transpose
-from .rules import Activation, Draft, Key, Requires, Rotary, Section, WholeHeads, positive
+from .rules import Activation, Draft, Key, Requires, Rotary, Section, WholeHeads, Written, positive
 from .rules.rope import rope_sections
 from .rules.stated import is_stated
 
@@ -43,14 +43,6 @@ class NestedBase(Rotary):
         draft.warnings.append(Coded("transformers-differs", message))
 
 
-class BaseInSection:
-    def read(self, fields: Fields, draft: Draft) -> None:
-        pass
-
-    def write(self, config: Config) -> Mapping[str, Any]:
-        return {"rope_theta": config.first(Rope).theta}
-
-
 class ExpertWeights:
     """They are divided by their p-norm, or by nothing. Only a p of 1 is modelled."""
 
@@ -64,6 +56,11 @@ class ExpertWeights:
         return {self.KEY: 1.0 if config.first(Experts).router.renormalize else None}
 
 
+ATTENTION = Section(
+    "attn_config",
+    (Key("kv_n_heads", "attention.kv_heads"), mpt.CLIP, Written("rope_theta", lambda config: config.first(Rope).theta)),
+    {"kv_n_heads": 1},
+)
 FEED_FORWARD = Section(
     "ffn_config",
     (
@@ -94,7 +91,7 @@ DBRX = Family(
     (
         *mpt.SIZES,
         Requires("tie_word_embeddings", False),
-        Section("attn_config", (Key("kv_n_heads", "attention.kv_heads"), mpt.CLIP, BaseInSection()), {"kv_n_heads": 1}),
+        ATTENTION,
         NestedBase(),
         FEED_FORWARD,
         WholeHeads(),

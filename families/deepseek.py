@@ -13,7 +13,7 @@ from ..canonical.parts.experts import Experts
 from ..canonical.parts.latent_attention import LatentAttention
 from ..canonical.parts.rope import YarnScaling, yarn_magnitude
 from ..common.errors import UnsupportedError
-from ..common.fields import Fields, count, number, text
+from ..common.fields import Fields, count, number
 from . import llama
 from .base.family import Family
 from .base.wrapper import BESIDE, WITHIN, Wrapper
@@ -33,6 +33,7 @@ from .rules import (
     grouped_sigmoid_routing,
     sizes,
 )
+from .rules.keys import one_of
 from .rules.rope import rope_sections, scaling_section
 
 
@@ -82,11 +83,7 @@ class GreedyRouting:
     PLAIN, GROUPED = "greedy", "group_limited_greedy"
 
     def read(self, fields: Fields, draft: Draft) -> None:
-        method = fields.get("topk_method", text)
-        if method not in (self.PLAIN, self.GROUPED):
-            raise UnsupportedError(
-                f"{fields.origin}: DeepSeek V2 has no topk_method {method!r}. Known: {self.PLAIN}, {self.GROUPED}."
-            )
+        method = one_of(fields, "topk_method", (self.PLAIN, self.GROUPED))
         if method == self.GROUPED and (groups := fields.get("n_group", count)) > 1:
             draft["experts.router.groups"], draft["experts.router.group_score"] = groups, "best"
             draft["experts.router.active_groups"] = fields.get("topk_group", count)

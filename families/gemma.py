@@ -16,12 +16,9 @@ from .rules.rope import Rotary
 from .rules.rope_by_layer import TwoRopes
 
 
-class ScaledEmbedding:
+class ScaledEmbedding(Rule):
     def read(self, fields: Fields, draft: Draft) -> None:
         draft["embedding.scale"] = draft["hidden_size"] ** 0.5
-
-    def write(self, config: Config) -> Mapping[str, Any]:
-        return {}
 
 
 class QueryScalar:

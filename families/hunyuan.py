@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
-from ..canonical.config import Config
 from ..canonical.parts.rope import Rope
-from ..common.fields import Fields, count
+from ..common.fields import Fields
 from . import llama
 from .base.family import Family
-from .rules import Activation, Draft, ExpertLayers, Requires, Rotary, Rule, Written, changed, positive
+from .rules import Activation, Draft, ExpertLayers, Key, Requires, Rotary, Rule, Written, changed, positive
 from .rules.rope import rope_sections, scaling_section
 
 
@@ -23,16 +19,6 @@ class RopeWithAlpha(Rotary):
             return super().read(fields, draft)
         theta, dims = section.get("rope_theta", positive, fields.get("rope_theta", positive)), draft.head_dim
         draft["attention.rope"] = Rope(theta * section.get("alpha", positive) ** (dims / max(1, dims - 2)), dims)
-
-
-class OneSharedExpert:
-    """All experts are as wide as `intermediate_size`. The keys that are written are for servers."""
-
-    def read(self, fields: Fields, draft: Draft) -> None:
-        draft["experts.shared.width"] = fields.get("intermediate_size", count)
-
-    def write(self, config: Config) -> Mapping[str, Any]:
-        return {"use_mixed_mlp_moe": True, "num_shared_expert": 1}
 
 
 def without_lists(fields: Fields) -> Fields:
@@ -50,6 +36,11 @@ RULES: tuple[Rule, ...] = (
     *llama.ATTENTION_BIAS,
     Requires("use_cla", False),
     Written("use_qk_norm", True),
+)
+SHARED_EXPERT: tuple[Rule, ...] = (
+    Key("intermediate_size", "experts.shared.width"),  # All experts are equally wide.
+    Written("use_mixed_mlp_moe", True),
+    Written("num_shared_expert", 1),
 )
 NORMS = {"attn.q_norm": "self_attn.query_layernorm", "attn.k_norm": "self_attn.key_layernorm"}
 EXPERT_MODULES = NORMS | {"mlp.router": "mlp.gate.wg"} | llama.shared_expert("mlp.shared_mlp")
@@ -70,7 +61,7 @@ HUNYUAN_MOE = Family(
     "hunyuan_v1_moe",
     "HunYuanMoEV1ForCausalLM",
     DEFAULTS | {"num_experts": 1, "moe_topk": 1},
-    (*RULES, ExpertLayers(("num_experts",), "moe_topk"), OneSharedExpert()),
+    (*RULES, ExpertLayers(("num_experts",), "moe_topk"), *SHARED_EXPERT),
     [names.having(EXPERT_MODULES) for names in (llama.SEPARATE_EXPERTS, llama.STACKED_EXPERTS)],
     FIXED,
     upgrade=without_lists,

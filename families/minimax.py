@@ -13,11 +13,12 @@ from ..canonical.parts.indexers import BlockIndexer
 from ..canonical.parts.rope import Rope, rotary_share
 from ..common.errors import UnsupportedError
 from ..common.fields import Fields, count, integer, number
-from . import deepseek, llama
+from . import deepseek, llama, mistral
 from .base.family import Family
 from .base.wrapper import BESIDE, WITHIN, Wrapper
 from .rules import FULL, Activation, Draft, ExpertLayers, Key, MlpLayerTypes, OnlyWith, Requires, Rotary, Rule, changed
 from .rules.experts import SIGMOID_SCORES, by_frequency
+from .rules.keys import Written
 from .rules.rope import rope_sections
 from .rules.rope_scaling import SHARE
 from .rules.window import flag_for_each_layer, layer_types
@@ -45,16 +46,6 @@ def with_rotary_share(fields: Fields) -> Fields:
 def with_flat_sparse_keys(fields: Fields) -> Fields:
     sparse = fields.section(SPARSE_CONFIG)
     return changed(fields, {flat: sparse.raw(own) for flat, own in SPARSE_KEYS.items() if own in sparse})
-
-
-class RotaryDim:
-    """It follows `Rotary`. MiniMax's code and servers go by this key."""
-
-    def read(self, fields: Fields, draft: Draft) -> None:
-        pass
-
-    def write(self, config: Config) -> Mapping[str, Any]:
-        return {"rotary_dim": config.first(Rope).dims}
 
 
 class IndexedLayers:
@@ -99,7 +90,7 @@ RULES: tuple[Rule, ...] = (
     *llama.HEADS,
     llama.RMS_NORM,
     Rotary(partial=True),
-    RotaryDim(),
+    Written("rotary_dim", lambda config: config.first(Rope).dims),  # MiniMax's code and servers go by this key.
     ExpertLayers(("num_local_experts",)),
     # transformers ignores these, and MiniMax's code does not.
     Requires("scoring_func", "sigmoid", written=True),
@@ -108,13 +99,9 @@ RULES: tuple[Rule, ...] = (
 )
 DEFAULTS = llama.DEFAULTS | {"vocab_size": 200064, "head_dim": 128, "rope_theta": 5e6}
 MOE = "block_sparse_moe"
-PUBLISHED = llama.NAMES.having(
+PUBLISHED = mistral.EXPERT_NAMES.having(
     {
-        "mlp.router": f"{MOE}.gate",
         "mlp.selection.bias": f"{MOE}.e_score_correction_bias",
-        **{
-            f"mlp.experts.{name}": f"{MOE}.experts.{{expert}}.w{n}" for name, n in (("gate", 1), ("up", 3), ("down", 2))
-        },
         **llama.shared_expert(f"{MOE}.shared_experts"),
         **{f"attn.indexer.{name}": f"self_attn.index_{name}_proj" for name in "qk"},
         **{f"attn.indexer.{name}_norm": f"self_attn.index_{name}_norm" for name in "qk"},

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
-from ..canonical.config import Config
 from ..common.coded import Coded
 from ..common.fields import Fields, number
 from . import llama, olmo2
 from .base.family import Family
 from .portable import OLMO3_THETA
-from .rules import SLIDING, Activation, Draft, Window, all_but_every
+from .rules import SLIDING, Activation, Draft, Rule, Window, all_but_every
 from .rules.rope_by_layer import TwoRopes
 
 
-class OneBase:
+class OneBase(Rule):
     """Given only the top-level `rope_theta`, transformers 4 takes it for all layers, and 5 for the full ones alone."""
 
     def read(self, fields: Fields, draft: Draft) -> None:
@@ -26,9 +22,6 @@ class OneBase:
                 f"transformers 5 would take {OLMO3_THETA:g} in those with a window."
             )
             draft.warnings.append(Coded("transformers-differs", message))
-
-    def write(self, config: Config) -> Mapping[str, Any]:
-        return {}
 
 
 OLMO3 = Family(

@@ -17,6 +17,7 @@ from .base.family import Family
 from .base.wrapper import WITHIN, Place, Wrapper
 from .rules import FULL, SLIDING, Draft, ExpertLayers, Key, MlpLayerTypes, OnlyWith, Requires, Rotary, changed
 from .rules.experts import SIGMOID_SCORES, by_frequency
+from .rules.keys import Written
 from .rules.rope_scaling import SHARE, write_scaling
 from .rules.window import layer_types
 
@@ -117,16 +118,8 @@ class Limits:
         }
 
 
-class ExpertKeys:
-    """StepFun's spellings, which its code and servers read."""
-
-    def read(self, fields: Fields, draft: Draft) -> None:
-        pass
-
-    def write(self, config: Config) -> Mapping[str, Any]:
-        experts = config.first(Experts)
-        sparse = ",".join(str(index) for index, layer in enumerate(config.layers) if layer.experts)
-        return {"moe_num_experts": experts.count, "moe_top_k": experts.active, "moe_layers_enum": sparse}
+def listed_sparse_layers(config: Config) -> str:
+    return ",".join(str(index) for index, layer in enumerate(config.layers) if layer.experts)
 
 
 def sparse_layers(fields: Fields, layers: int) -> list[bool]:
@@ -179,7 +172,10 @@ STEP3P5 = Family(
                 Key("moe_intermediate_size", "experts.expert.width"),
                 Key("share_expert_dim", "experts.shared.width"),
                 Key("moe_router_scaling_factor", "experts.router.scale", number),
-                ExpertKeys(),
+                # StepFun's spellings, which its code and servers read.
+                Written("moe_num_experts", lambda config: config.first(Experts).count),
+                Written("moe_top_k", lambda config: config.first(Experts).active),
+                Written("moe_layers_enum", listed_sparse_layers),
             ),
         ),
         Limits(),

@@ -127,13 +127,10 @@ class SharedExperts:
         return {self.name: experts.shared.width // experts.expert.width if experts.shared else 0}
 
 
-class _SigmoidScores:
+class _SigmoidScores(Rule):
     def read(self, fields: Fields, draft: Draft) -> None:
         for path, value in SIGMOID_SCORES.items():
             draft[path] = value
-
-    def write(self, config: Config) -> Mapping[str, Any]:
-        return {}
 
 
 def grouped_sigmoid_routing(*more: Rule, count: str = "n_routed_experts") -> Rule:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -29,11 +29,14 @@ ACTIVATIONS = {
 
 
 class Rule(Protocol):
-    """`write` need not check that the config fits the family: the result is read back and compared."""
+    """Ties keys of config.json to a model. A rule that works in only one direction inherits the other."""
 
-    def read(self, fields: Fields, draft: Draft) -> None: ...
+    def read(self, fields: Fields, draft: Draft) -> None:
+        return None
 
-    def write(self, config: Config) -> Mapping[str, Any]: ...
+    def write(self, config: Config) -> Mapping[str, Any]:
+        """It need not check that the config fits the family: the result is read back and compared."""
+        return {}
 
 
 @dataclass(frozen=True)
@@ -86,17 +89,14 @@ class Switch:
 
 
 @dataclass(frozen=True)
-class Written:
-    """A key that says nothing new, but that some consumer needs."""
+class Written(Rule):
+    """A key that says nothing new, but that some consumer needs. `value` may be a function of the config."""
 
     name: str
     value: Any
 
-    def read(self, fields: Fields, draft: Draft) -> None:
-        pass
-
     def write(self, config: Config) -> Mapping[str, Any]:
-        return {self.name: self.value}
+        return {self.name: self.value(config) if callable(self.value) else self.value}
 
 
 @dataclass(frozen=True)
@@ -131,12 +131,8 @@ class Activation:
     names: Mapping[str, str] | None = None
 
     def read(self, fields: Fields, draft: Draft) -> None:
-        names, spelling = self.names or ACTIVATIONS, fields.get(self.name, text)
-        if spelling not in names:
-            raise UnsupportedError(
-                f"{fields.origin}: weightcast does not know the {self.name} {spelling!r}. Known: {listing(names, 20)}."
-            )
-        draft["mlp.activation"] = names[spelling]
+        names = self.names or ACTIVATIONS
+        draft["mlp.activation"] = names[one_of(fields, self.name, names)]
 
     def write(self, config: Config) -> Mapping[str, Any]:
         names = self.names or ACTIVATIONS
@@ -144,11 +140,8 @@ class Activation:
         return {self.name: next(fitting, next(iter(names)))}
 
 
-class WholeHeads:
+class WholeHeads(Rule):
     """transformers 5 wants the heads of some families to divide the hidden size, even if they have their own size."""
-
-    def read(self, fields: Fields, draft: Draft) -> None:
-        pass
 
     def write(self, config: Config) -> Mapping[str, Any]:
         if config.hidden_size % config.first(Attention).heads:
@@ -170,6 +163,15 @@ def sizes(hidden: str, layers: str, heads: str, context: str, group: str = "atte
 
 def epsilon(name: str) -> Key:
     return Key(name, "norm.eps", number)
+
+
+def one_of(fields: Fields, key: str, known: Collection[str]) -> str:
+    """The word that a key holds."""
+    if (word := fields.get(key, text)) not in known:
+        raise UnsupportedError(
+            f"{fields.origin}: weightcast does not know the {key} {word!r}. Known: {listing(known, 20)}."
+        )
+    return word
 
 
 def positive(value: Any) -> float:
