@@ -9,7 +9,6 @@ from typing import Any
 from ..canonical.config import Config
 from ..canonical.parts.experts import Experts
 from ..canonical.parts.rope import Rope
-from ..common.coded import Coded
 from ..common.errors import InputError
 from ..common.fields import Fields
 from . import mpt
@@ -36,11 +35,10 @@ class NestedBase(Rotary):
                 f"rope_theta as {rope.theta}, which 5 takes. Give both the same value with --set."
             )
         draft["attention.rope"] = replace(rope, theta=nested)
-        message = (
+        draft.warn_of_transformers(
             f"{fields.origin} gives its rope base of {nested:g} only in attn_config. It is used, "
             f"but transformers 5 would take {rope.theta:g} from that file."
         )
-        draft.warnings.append(Coded("transformers-differs", message))
 
 
 class ExpertWeights:

@@ -11,7 +11,6 @@ from . import deepseek, llama
 from .base.family import Family
 from .naming.steps import InterleaveRope
 from .rules import (
-    Activation,
     DenseLayersFirst,
     MlpLayerTypes,
     Requires,
@@ -25,9 +24,7 @@ from .rules import (
 from .rules.rope_scaling import SHARE
 
 RULES: tuple[Rule, ...] = (
-    *llama.SHAPES,
-    llama.RMS_NORM,
-    Activation("hidden_act"),
+    *llama.ALL_BUT_ROPE,
     Rotary(partial=True),
     *flag("attention_bias", "attention.qkv_bias"),
 )

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 from ..canonical.config import Config
-from ..common.coded import Coded
 from ..common.fields import Fields, number
 from . import llama
 from .base.family import Family
@@ -39,11 +38,10 @@ class NeoxRope(Rotary):
         for own, usual in NEOX_KEYS.items():
             is_alone = fields.raw(own) is None and section.raw(usual) is None
             if is_alone and (value := fields.get(usual, number)) != GPT_NEOX.defaults[usual]:
-                message = (
+                draft.warn_of_transformers(
                     f"{fields.origin} gives a {usual} of {value:g}, which is used, as in transformers 4. "
                     f"For transformers 5 to use it too, add --set {own}={value}."
                 )
-                draft.warnings.append(Coded("transformers-differs", message))
 
     def write(self, config: Config) -> Mapping[str, Any]:
         values = super().write(config)

@@ -6,7 +6,7 @@ from ..canonical.parts.rope import Rope
 from ..common.fields import Fields
 from . import llama
 from .base.family import Family
-from .rules import Activation, Draft, ExpertLayers, Key, Requires, Rotary, Rule, Written, changed, positive
+from .rules import Draft, ExpertLayers, Key, Requires, Rotary, Rule, Written, changed, positive
 from .rules.rope import rope_sections, scaling_section
 
 
@@ -29,9 +29,7 @@ def without_lists(fields: Fields) -> Fields:
 
 DEFAULTS = llama.DEFAULTS | {"vocab_size": 290943, "rms_norm_eps": 1e-5}
 RULES: tuple[Rule, ...] = (
-    *llama.SHAPES,
-    llama.RMS_NORM,
-    Activation("hidden_act"),
+    *llama.ALL_BUT_ROPE,
     RopeWithAlpha(kinds={kind: kind for kind in ("default", "linear", "dynamic")}),
     *llama.ATTENTION_BIAS,
     Requires("use_cla", False),

@@ -14,7 +14,8 @@ HEADS = (
 )
 SHAPES = (*SIZES, Key("intermediate_size", "mlp.width"), *HEADS)
 RMS_NORM = epsilon("rms_norm_eps")
-DECODER: tuple[Rule, ...] = (*SHAPES, RMS_NORM, Activation("hidden_act"), Rotary())
+ALL_BUT_ROPE: tuple[Rule, ...] = (*SHAPES, RMS_NORM, Activation("hidden_act"))
+DECODER: tuple[Rule, ...] = (*ALL_BUT_ROPE, Rotary())
 ATTENTION_BIAS = flag("attention_bias", "attention.qkv_bias", "attention.out_bias")
 
 DEFAULTS = {

@@ -16,7 +16,7 @@ from .base.family import Family
 from .base.wrapper import BESIDE, Wrapper
 from .naming import Naming
 from .naming.steps import InterleaveRope, Transpose
-from .rules import FULL, Activation, Draft, ExpertLayers, Rotary, layer_types
+from .rules import FULL, Draft, ExpertLayers, Rotary, layer_types
 from .rules.rope_by_layer import RopeLayers, has_rope
 
 CHUNKED = "chunked_attention"
@@ -94,9 +94,7 @@ LLAMA4 = Family(
     | {"num_local_experts": 16, "num_experts_per_tok": 1, "interleave_moe_layer_step": 1}
     | {"use_qk_norm": True, "attn_temperature_tuning": True, "floor_scale": 8192, "attn_scale": 0.1},
     (
-        *llama.SHAPES,
-        llama.RMS_NORM,
-        Activation("hidden_act"),
+        *llama.ALL_BUT_ROPE,
         Rotary(kinds=KINDS),
         *llama.ATTENTION_BIAS,
         RopeLayers(),

@@ -9,7 +9,7 @@ from typing import Any
 from ..canonical.config import Config
 from . import llama
 from .base.family import Family
-from .rules import Activation, ExpertLayers, Key, MlpLayerTypes, Window, flag
+from .rules import ExpertLayers, Key, MlpLayerTypes, Window, flag
 from .rules.rope_by_layer import TwoRopes
 
 
@@ -30,9 +30,7 @@ MELLUM = Family(
     | {"num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 896, "norm_topk_prob": True}
     | {"rope_theta": 5e5, "rope_local_base_freq": 1e4},
     (
-        *llama.SHAPES,
-        llama.RMS_NORM,
-        Activation("hidden_act"),
+        *llama.ALL_BUT_ROPE,
         *llama.ATTENTION_BIAS,
         RopesByLayerType(Window(lambda fields, layer: False), "rope_local_base_freq"),
         ExpertLayers(("num_experts",)),

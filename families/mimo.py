@@ -13,9 +13,9 @@ from ..common.errors import UnsupportedError
 from ..common.fields import Fields, count, number
 from . import deepseek, llama, qwen
 from .base.family import Family
-from .rules import FULL, SLIDING, Activation, Draft, Key, MlpLayerTypes, Requires, Rotary, changed, flag
+from .rules import FULL, SLIDING, Draft, Key, MlpLayerTypes, Requires, Rotary, changed, flag
 from .rules.experts import by_frequency, grouped_sigmoid_routing
-from .rules.rope_scaling import SHARE, write_scaling
+from .rules.rope_scaling import SHARE, rope_parameters
 from .rules.window import flag_for_each_layer, layer_types
 
 MIMO = replace(
@@ -90,8 +90,7 @@ class LocalLayers:
 
     def _rope(self, attention: Attention, context: int) -> dict[str, Any]:
         rope = attention.rope or Rope(1e4, attention.head_dim)
-        scaling = write_scaling(rope.scaling, context) or {"rope_type": "default"}
-        return scaling | {"rope_theta": rope.theta, SHARE: rotary_share(rope.dims, attention.head_dim)}
+        return rope_parameters(rope, context) | {SHARE: rotary_share(rope.dims, attention.head_dim)}
 
 
 MIMO_V2_FLASH = Family(
@@ -104,9 +103,7 @@ MIMO_V2_FLASH = Family(
     | {"n_routed_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 2048}
     | {"n_group": 1, "topk_group": 1, "norm_topk_prob": True},
     (
-        *llama.SHAPES,
-        llama.RMS_NORM,
-        Activation("hidden_act"),
+        *llama.ALL_BUT_ROPE,
         *flag("attention_bias", "attention.qkv_bias"),
         Key("attention_value_scale", "attention.value_scale", number, optional=True),
         LocalLayers(),

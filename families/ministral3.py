@@ -10,7 +10,7 @@ from ..canonical.parts.positions import QueryTemperature
 from ..common.fields import Fields, count, number
 from . import llama, mistral
 from .base.family import Family
-from .rules import Activation, Draft, Rotary, Window
+from .rules import Draft, Rotary, Window
 from .rules.rope import rope_sections, scaled_by_default, scaling_section, with_scaling_keys
 from .rules.rope_scaling import ORIGINAL
 
@@ -42,9 +42,7 @@ MINISTRAL3 = Family(
     | {"vocab_size": 131072, "num_hidden_layers": 34, "head_dim": 128}
     | {"max_position_embeddings": 262144, "rms_norm_eps": 1e-5},
     (
-        *llama.SHAPES,
-        llama.RMS_NORM,
-        Activation("hidden_act"),
+        *llama.ALL_BUT_ROPE,
         RopeAndTemperature(harmless=["max_position_embeddings"]),
         Window(),
     ),

@@ -7,7 +7,6 @@ from typing import Any
 
 from ..canonical.config import Config
 from ..canonical.parts.positions import Alibi
-from ..common.coded import Coded
 from ..common.fields import Fields
 from .base.family import Family
 from .naming import QKV, Naming
@@ -18,11 +17,10 @@ class MaxBias:
     def read(self, fields: Fields, draft: Draft) -> None:
         draft["attention.alibi"] = alibi = Alibi(fields.get("alibi_bias_max", positive, 8.0))
         if alibi != Alibi():
-            message = (
+            draft.warn_of_transformers(
                 f"{fields.origin} gives an alibi_bias_max of {alibi.max_bias:g}, which is used, as in MPT's own code. "
                 f"transformers always takes 8: for its logits, add --set {fields.prefix}alibi_bias_max=8."
             )
-            draft.warnings.append(Coded("transformers-differs", message))
 
     def write(self, config: Config) -> Mapping[str, Any]:
         return {"alibi_bias_max": round(config.first(Alibi).max_bias)}

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from ..common.coded import Coded
 from ..common.fields import Fields, number
 from . import llama, olmo2
 from .base.family import Family
 from .portable import OLMO3_THETA
-from .rules import SLIDING, Activation, Draft, Rule, Window, all_but_every
+from .rules import SLIDING, Draft, Rule, Window, all_but_every
 from .rules.rope_by_layer import TwoRopes
 
 
@@ -17,11 +16,10 @@ class OneBase(Rule):
     def read(self, fields: Fields, draft: Draft) -> None:
         local = fields.section("rope_parameters").section(SLIDING).raw("rope_theta")
         if local is None and (theta := fields.get("rope_theta", number)) != OLMO3_THETA:
-            message = (
+            draft.warn_of_transformers(
                 f"The rope_theta of {fields.origin}, {theta:g}, is used in all layers, as in transformers 4. "
                 f"transformers 5 would take {OLMO3_THETA:g} in those with a window."
             )
-            draft.warnings.append(Coded("transformers-differs", message))
 
 
 OLMO3 = Family(
@@ -29,9 +27,7 @@ OLMO3 = Family(
     "Olmo3ForCausalLM",
     {**olmo2.OLMO2.defaults, "rope_theta": OLMO3_THETA, "sliding_window": 4096},
     (
-        *llama.SHAPES,
-        llama.RMS_NORM,
-        Activation("hidden_act"),
+        *llama.ALL_BUT_ROPE,
         *llama.ATTENTION_BIAS,
         TwoRopes(Window(all_but_every(4)), "rope_theta"),
         OneBase(),

@@ -9,7 +9,7 @@ from ..canonical.config import Config
 from . import llama
 from .base.family import Family
 from .naming import QKV
-from .rules import Activation, Window
+from .rules import Window
 from .rules.rope import Rotary
 from .rules.rope_scaling import ORIGINAL
 
@@ -33,7 +33,7 @@ PHI3 = Family(
     llama.DEFAULTS
     | {"vocab_size": 32064, "hidden_size": 3072, "intermediate_size": 8192, "rms_norm_eps": 1e-5}
     | {"max_position_embeddings": 4096, ORIGINAL: 4096},
-    (*llama.SHAPES, llama.RMS_NORM, Activation("hidden_act"), LongRope(partial=True, kinds=KINDS), Window()),
+    (*llama.ALL_BUT_ROPE, LongRope(partial=True, kinds=KINDS), Window()),
     [llama.NAMES.having(dict.fromkeys(QKV, "self_attn.qkv_proj") | llama.FUSED_MLP)],
     ships_code=True,
 )

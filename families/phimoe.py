@@ -8,12 +8,11 @@ from typing import Any
 
 from ..canonical.config import Config
 from ..canonical.parts.rope import LongRopeScaling
-from ..common.coded import Coded
 from ..common.errors import UnsupportedError
 from ..common.fields import Fields, number
 from . import llama, mistral
 from .base.family import Family
-from .rules import Activation, Draft, ExpertLayers, Key, Requires, Rotary, Window, flag, positive
+from .rules import Draft, ExpertLayers, Key, Requires, Rotary, Window, flag, positive
 from .rules.rope import rope_sections, scaling_section, with_scaling_keys
 from .rules.rope_scaling import ORIGINAL
 
@@ -33,11 +32,10 @@ class StatedMagnitude(Rotary):
             raise UnsupportedError(f"{fields.origin}: short_mscale and long_mscale must be given, and be the same.")
         draft["attention.rope"] = replace(rope, scaling=replace(rope.scaling, magnitude=short))
         if rope.scaling.short != rope.scaling.long:
-            message = (
+            draft.warn_of_transformers(
                 f"Past {rope.scaling.original_context:,} tokens the long rope factors of {fields.origin} are used, as "
                 "in Microsoft's own code. transformers 5 keeps to the short ones in this family."
             )
-            draft.warnings.append(Coded("transformers-differs", message))
 
     def write(self, config: Config) -> Mapping[str, Any]:
         values = super().write(config)
@@ -56,9 +54,7 @@ PHIMOE = Family(
     {**mistral.MIXTRAL.defaults, "vocab_size": 32064, "intermediate_size": 6400}
     | {"num_local_experts": 16, "router_jitter_noise": 0.01},
     (
-        *llama.SHAPES,
-        llama.RMS_NORM,
-        Activation("hidden_act"),
+        *llama.ALL_BUT_ROPE,
         StatedMagnitude(kinds={"default": "default", "longrope": "longrope"}),
         Window(),
         *llama.ATTENTION_BIAS,

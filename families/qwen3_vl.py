@@ -8,12 +8,10 @@ from . import llama, qwen
 from .base.family import Family
 from .base.wrapper import WITHIN, Wrapper
 from .naming.steps import Transpose
-from .rules import Activation, Requires, Rotary, Rule, SparseLayers
+from .rules import Requires, Rotary, Rule, SparseLayers
 
 RULES: tuple[Rule, ...] = (
-    *llama.SHAPES,
-    llama.RMS_NORM,
-    Activation("hidden_act"),
+    *llama.ALL_BUT_ROPE,
     Rotary(harmless=("mrope_section", "mrope_interleaved")),
     *llama.ATTENTION_BIAS,
 )

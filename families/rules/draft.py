@@ -50,6 +50,10 @@ class Draft:
     def get(self, path: str, default: Any = None) -> Any:
         return self._values.get(checked_path(path), default)
 
+    def warn_of_transformers(self, message: str) -> None:
+        """The config is read otherwise than some release of transformers reads it."""
+        self.warnings.append(Coded("transformers-differs", message))
+
     @property
     def head_dim(self) -> int:
         return int(self.get("attention.head_dim") or self["hidden_size"] // self["attention.heads"])

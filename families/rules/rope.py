@@ -12,7 +12,7 @@ from ...canonical.parts.rope import LongRopeScaling, Rope, rotary_share
 from ...common.errors import InputError, UnsupportedError, listing
 from ...common.fields import Fields, number, text
 from .draft import Draft
-from .rope_scaling import ORIGINAL, SHARE, read_scaling, short_context, write_scaling
+from .rope_scaling import ORIGINAL, SHARE, read_scaling, rope_parameters, short_context, write_scaling
 from .stated import changed, is_stated
 
 KINDS = {kind: kind for kind in ("default", "linear", "dynamic", "llama3", "yarn", "longrope")}
@@ -65,8 +65,8 @@ class Rotary:
         plain: dict[str, Any] = {"rope_theta": rope.theta}
         if self.partial:
             plain[SHARE] = rotary_share(rope.dims, head_dim)
-        scaling = write_scaling(rope.scaling, context)
-        values = plain | {"rope_scaling": scaling, "rope_parameters": (scaling or {"rope_type": "default"}) | plain}
+        values = plain | {"rope_scaling": write_scaling(rope.scaling, context)}
+        values["rope_parameters"] = rope_parameters(rope, context) | plain
         if isinstance(rope.scaling, LongRopeScaling):
             values[ORIGINAL] = rope.scaling.original_context  # where transformers 4 looks for it
         return values

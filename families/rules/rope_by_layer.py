@@ -12,7 +12,7 @@ from ...common.errors import InputError
 from ...common.fields import Fields, boolean, count, list_of
 from .draft import Draft
 from .rope import Rotary
-from .rope_scaling import write_scaling
+from .rope_scaling import rope_parameters, write_scaling
 from .window import FULL, SLIDING, Window
 
 
@@ -41,17 +41,15 @@ class TwoRopes:
             sliding = [rope != highest for rope in ropes]
         by_kind = dict(zip(sliding, ropes, strict=True))
         full, local = by_kind.get(False, ropes[0]), by_kind.get(True, ropes[0])
-        scaling = write_scaling(full.scaling, config.context)
         values = {
             **self.window.write(config),
             "layer_types": [SLIDING if each else FULL for each in sliding],
             "rope_theta": full.theta,
-            "rope_scaling": scaling,
+            "rope_scaling": write_scaling(full.scaling, config.context),
             self.local_key: local.theta,
             "rope_parameters": {
-                FULL: (scaling or {"rope_type": "default"}) | {"rope_theta": full.theta},
-                SLIDING: (write_scaling(local.scaling, config.context) or {"rope_type": "default"})
-                | {"rope_theta": local.theta},
+                FULL: rope_parameters(full, config.context),
+                SLIDING: rope_parameters(local, config.context),
             },
         }
         if values["rope_theta"] != full.theta:  # One key cannot hold two bases.

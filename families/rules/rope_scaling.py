@@ -11,6 +11,7 @@ from ...canonical.parts.rope import (
     LinearScaling,
     Llama3Scaling,
     LongRopeScaling,
+    Rope,
     RopeScaling,
     YarnScaling,
     longrope_magnitude,
@@ -100,6 +101,11 @@ def write_scaling(scaling: RopeScaling | None, context: int) -> dict[str, Any] |
     if isinstance(scaling, Llama3Scaling | YarnScaling):
         values[ORIGINAL] = scaling.original_context
     return values
+
+
+def rope_parameters(rope: Rope, context: int) -> dict[str, Any]:
+    """The scaling and the base in one object, as transformers 5 has them."""
+    return (write_scaling(rope.scaling, context) or {"rope_type": "default"}) | {"rope_theta": rope.theta}
 
 
 def _magnitude(magnitude: float, default: float) -> dict[str, float]:
