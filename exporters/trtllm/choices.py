@@ -8,6 +8,7 @@ from ...canonical import rewrite
 from ...canonical.config import Config
 from ...canonical.features import features_of
 from ...canonical.model import DecoderModel
+from ...canonical.parts.attention import Attention
 from ...common.errors import InputError, UnsupportedError, listing
 from ...quantization.stage import Rounding
 from ...runtime_formats.quantized import is_in_force
@@ -15,7 +16,7 @@ from ...tensors.dtypes import DType
 from . import kept
 from .architecture import Architecture
 from .architectures import architectures_for
-from .mapping import Mapping, divisors, head_counts
+from .mapping import Mapping, divisors
 from .options import TrtllmOptions
 from .quantization import GROUP_SIZES, RankQuantization
 from .units import excluded_by
@@ -80,11 +81,8 @@ def _quantizations(model: DecoderModel, options: TrtllmOptions) -> list[RankQuan
 
 def valid_tp(config: Config, quantization: RankQuantization, embedding_axis: int | None = None) -> list[int]:
     """The tp values that work, with some split of the experts if there are any."""
-    return [
-        tp
-        for tp in divisors(head_counts(config)[0])
-        if _valid_moe_ep(config, Mapping(tp, embedding_axis=embedding_axis), quantization)
-    ]
+    mappings = (Mapping(tp, embedding_axis=embedding_axis) for tp in divisors(config.first(Attention).heads))
+    return [mapping.tp for mapping in mappings if _valid_moe_ep(config, mapping, quantization)]
 
 
 def _valid_moe_ep(config: Config, mapping: Mapping, quantization: RankQuantization) -> list[int]:

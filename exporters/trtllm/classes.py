@@ -61,7 +61,7 @@ GEMMA2 = replace(
     families=names("gemma2"),
     needs=names("embedding-scale output-norms"),
     allows=GEMMA.allows | names("attention-scale logit-soft-cap attention-soft-cap"),
-    keys=(keys.llama_biases, gemma.gemma2_keys),
+    keys=(keys.llama_biases, gemma.scales, keys.stating(attn_logit_softcapping="attention.soft_cap")),
     later_norms={
         "attn_out_norm": "post_layernorm",
         "mlp_norm": "pre_feedforward_layernorm",
@@ -74,7 +74,7 @@ GEMMA3 = replace(
     families=names("gemma3_text"),
     needs=GEMMA2.needs | {"qk-norm"},
     allows=GEMMA.allows | names("attention-scale logit-soft-cap mixed-layers"),
-    keys=(keys.llama_biases, gemma.gemma3_keys),
+    keys=(keys.llama_biases, gemma.scales, gemma.two_ropes),
     scalings=names("linear dynamic llama3"),  # With yarn it makes no table for the windowed layers.
 )
 QWEN2 = Architecture(
@@ -149,7 +149,7 @@ GPTJ = replace(
     PHI,
     name="GPTJForCausalLM",
     families=names("gptj"),
-    keys=(keys.gptj,),
+    keys=(keys.stating(rotary_dim="attention.rope.dims"),),
     objections=(*_FIXED_SHAPE, objections.fixed_width, objections.gptj),
     biases=names("mlp head"),
     rotates_neighbours=True,
@@ -159,7 +159,8 @@ GPT_NEOX = replace(
     name="GPTNeoXForCausalLM",
     families=names("gpt_neox"),
     needs=PHI.needs | {"parallel-norms"},
-    keys=(keys.rotary_pct, keys.gpt_neox),
+    # The layers demand this second name for the base, though the table is made from rotary_base.
+    keys=(keys.rotary_pct, keys.stating(rotary_emb_base="attention.rope.theta")),
     objections=(*_FIXED_SHAPE, objections.fixed_width),
     biases=_LAYER_BIASES,
     later_norms={"mlp_norm": "post_attention_layernorm"},
@@ -224,7 +225,7 @@ MPT = Architecture(
     families=names("mpt"),
     needs=_CLASSIC | _ALIBI | _BIASLESS_NORMS,
     allows=_ACTIVATIONS | names("qkv-clip alibi-max-bias"),
-    keys=(keys.joint_bias, keys.clip_qkv, keys.mpt),
+    keys=(keys.joint_bias, keys.clip_qkv, keys.stating(alibi_bias_max="attention.alibi.max_bias")),
     objections=(objections.fixed_epsilon, objections.fixed_width),
     pipelines=False,
     takes_rowwise_fp8=True,

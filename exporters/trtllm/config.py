@@ -7,7 +7,6 @@ from typing import Any
 from ...canonical.config import Config
 from ...canonical.parts.attention import Attention
 from .choices import Choices
-from .mapping import head_counts
 from .rotary import position_keys
 
 _ACTIVATIONS = {"silu": "silu", "gelu-tanh": "gelu", "gelu-erf": "gelu", "relu": "relu", "relu2": "squared-relu"}
@@ -16,7 +15,6 @@ _ACTIVATIONS = {"silu": "silu", "gelu-tanh": "gelu", "gelu-erf": "gelu", "relu":
 def checkpoint_config(config: Config, choices: Choices) -> dict[str, Any]:
     """`config` is that of a model which the chosen class has adapted."""
     attention, mlp = config.first(Attention), config.layers[0].mlp
-    heads, kv_heads = head_counts(config)
     architecture, mapping = choices.architecture, choices.mapping
     ranks = {"world_size": mapping.tp * mapping.pp, "tp_size": mapping.tp, "pp_size": mapping.pp}
     if config.layers[-1].experts:
@@ -29,8 +27,8 @@ def checkpoint_config(config: Config, choices: Choices) -> dict[str, Any]:
         "hidden_size": config.hidden_size,
         "intermediate_size": mlp.width,
         "num_hidden_layers": len(config.layers),
-        "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads,
+        "num_attention_heads": attention.heads,
+        "num_key_value_heads": attention.kv_heads,
         "head_size": attention.head_dim,
         "hidden_act": "swiglu" if architecture.fuses_gate else _ACTIVATIONS[mlp.activation],
         "norm_epsilon": config.wiring.norm.eps,

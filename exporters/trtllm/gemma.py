@@ -18,16 +18,12 @@ def objections(config: Config) -> Iterator[str]:
         yield "layers that differ in more than a rope which changes on every nth layer, and is scaled only there"
 
 
-def gemma2_keys(config: Config) -> dict[str, Any]:
-    return _shared_keys(config) | {"attn_logit_softcapping": config.layers[0].attention.soft_cap}
-
-
-def gemma3_keys(config: Config) -> dict[str, Any]:
+def two_ropes(config: Config) -> dict[str, Any]:
     period = _period(config)
     assert period
     local, overall = config.layers[0].attention, config.layers[min(period, len(config.layers)) - 1].attention
     assert local.rope and overall.rope
-    return _shared_keys(config) | {
+    return {
         "rotary_base": overall.rope.theta,
         "rope_local_base_freq": local.rope.theta,
         "_sliding_window_pattern": period,
@@ -35,7 +31,7 @@ def gemma3_keys(config: Config) -> dict[str, Any]:
     }
 
 
-def _shared_keys(config: Config) -> dict[str, Any]:
+def scales(config: Config) -> dict[str, Any]:
     return {
         "query_pre_attn_scalar": round(config.layers[0].attention.score_scale ** -2, 9),
         "final_logit_softcapping": config.head.soft_cap,

@@ -7,18 +7,21 @@ from typing import Any
 from ...canonical.config import Config
 from ...canonical.parts.experts import Experts, Router
 from ...canonical.parts.rope import LongRopeScaling, rotary_share
+from ...families.rules.draft import value_at
 from .architecture import Keys
 
-_UNNORMALIZED, _RENORMALIZED, _SPARSE_MIXER, _BY_GROUPS, _BY_GROUPS_RENORMALIZED = range(5)
+_UNNORMALIZED, _RENORMALIZED, _SPARSE_MIXER = range(3)
 
 
-def llama_biases(config: Config) -> dict[str, Any]:
-    layer = config.layers[0]
-    return {"attn_bias": layer.attention.qkv_bias, "mlp_bias": layer.mlp.bias}
+def stating(**paths: str) -> Keys:
+    """Keys that each hold one value of the config as it is. Its path is that of a family's declaration."""
+    return lambda config: {key: value_at(config, path) for key, path in paths.items()}
 
 
-def joint_bias(config: Config) -> dict[str, Any]:
-    return {"bias": config.layers[0].mlp.bias}
+llama_biases = stating(attn_bias="attention.qkv_bias", mlp_bias="mlp.bias")
+joint_bias = stating(bias="mlp.bias")
+clip_qkv = stating(clip_qkv="attention.qkv_clip")
+logit_scale = stating(output_multiplier_scale="head.scale")
 
 
 def rotary_pct(config: Config) -> dict[str, Any]:
@@ -26,30 +29,12 @@ def rotary_pct(config: Config) -> dict[str, Any]:
     return {"rotary_pct": rotary_share(attention.rope.dims, attention.head_dim)} if attention.rope else {}
 
 
-def clip_qkv(config: Config) -> dict[str, Any]:
-    return {"clip_qkv": config.layers[0].attention.qkv_clip}
-
-
-def logit_scale(config: Config) -> dict[str, Any]:
-    return {"output_multiplier_scale": config.head.scale}
-
-
 def moe(config: Config) -> dict[str, Any]:
-    experts = config.first(Experts)
-    return {"moe": {"num_experts": experts.count, "top_k": experts.active, **_routing(experts.router)}}
-
-
-def _routing(router: Router) -> dict[str, Any]:
+    experts, router = config.first(Experts), config.first(Router)
+    routing: dict[str, Any] = {"normalization_mode": _RENORMALIZED if router.renormalize else _UNNORMALIZED}
     if router.score == "sparse-mixer":
-        return {"normalization_mode": _SPARSE_MIXER, "sparse_mixer_epsilon": router.mixer_epsilon}
-    if router.groups == 1 and router.scale == 1:
-        return {"normalization_mode": _RENORMALIZED if router.renormalize else _UNNORMALIZED}
-    return {
-        "normalization_mode": _BY_GROUPS_RENORMALIZED if router.renormalize else _BY_GROUPS,
-        "device_limited_n_group": router.groups,
-        "device_limited_topk_group": router.active_groups,
-        "device_limited_routed_scaling_factor": router.scale,
-    }
+        routing = {"normalization_mode": _SPARSE_MIXER, "sparse_mixer_epsilon": router.mixer_epsilon}
+    return {"moe": {"num_experts": experts.count, "top_k": experts.active, **routing}}
 
 
 def qwen(kind: str) -> Keys:
@@ -81,30 +66,11 @@ def gpt(config: Config) -> dict[str, Any]:
     return keys | ({"qk_layernorm": True} if attention.qk_norm else {})
 
 
-def gptj(config: Config) -> dict[str, Any]:
-    rope = config.layers[0].attention.rope
-    assert rope
-    return {"rotary_dim": rope.dims}
-
-
-def gpt_neox(config: Config) -> dict[str, Any]:
-    """The layers demand this second name for the base, though the table is made from rotary_base."""
-    rope = config.layers[0].attention.rope
-    assert rope
-    return {"rotary_emb_base": rope.theta}
-
-
 def falcon(config: Config) -> dict[str, Any]:
     return {
         "parallel_attention": config.layers[0].parallel,
         "new_decoder_architecture": config.wiring.placement == "parallel-own-norms",
     }
-
-
-def mpt(config: Config) -> dict[str, Any]:
-    alibi = config.layers[0].attention.alibi
-    assert alibi
-    return {"alibi_bias_max": alibi.max_bias}
 
 
 def cohere(config: Config) -> dict[str, Any]:

@@ -32,7 +32,8 @@ class Mapping:
 
     def faults(self, config: Config) -> Iterator[str]:
         """Why the tp ranks cannot share this model evenly. TensorRT-LLM checks only the first of these."""
-        (heads, kv_heads), experts = head_counts(config), config.find(Experts)
+        attention, experts = config.first(Attention), config.find(Experts)
+        heads, kv_heads = attention.heads, attention.kv_heads
         if heads % self.tp:
             yield f"--tp {self.tp} does not divide the {heads} attention heads"
         if kv_heads % self.tp and self.tp % kv_heads:
@@ -47,12 +48,6 @@ class Mapping:
             yield f"--tp {self.tp} does not divide the MLP width of {config.layers[0].mlp.width}"
         if self.embedding_axis == 1 and config.hidden_size % self.tp:
             yield f"--tp {self.tp} does not divide the hidden size of {config.hidden_size}, as a split embedding needs"
-
-
-def head_counts(config: Config) -> tuple[int, int]:
-    """Heads and kv heads."""
-    attention = config.first(Attention)
-    return attention.heads, attention.kv_heads
 
 
 def divisors(number: int) -> list[int]:

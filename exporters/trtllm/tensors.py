@@ -17,9 +17,8 @@ from ...tensors.dtypes import F32
 from ...tensors.tensor import Tensor
 from .choices import Choices
 from .experts import expert_shards
-from .quantized_linears import QuantizedLinears
+from .quantized_linears import QuantizedLinears, Shards
 
-Shards = Sequence[Tensor]
 Linear = dict[str, Shards]
 """A linear layer's weight, bias and scales, by the last part of their names."""
 
