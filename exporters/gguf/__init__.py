@@ -27,11 +27,9 @@ from .mixes import MIXES, OTHER_NAMES, file_type
 from .ollama import fit_for_ollama, tokenizer_for_ollama, with_modelfile
 from .pooling import POOLING_TYPES, refuse_unscored, with_asked_pooling
 from .projector import tower_of
-from .qwen4 import take_hash
-from .tensors import named_tensors
+from .tensors import named_tensors, take_keys
 from .text import SAMPLING, text_statement
 from .whole import other_parts
-from .xielu import take_xielu
 
 _QUANT = (*MIXES, AUTO, "keep", "none")
 _REWRITTEN = ("norm-offset", "gelu-erf")
@@ -90,8 +88,7 @@ def _plan(model: DecoderModel, options: GgufOptions, name: str) -> Plan:
     architecture, model, statement = found
     stem = stem_of(name)
     tensors, matrices = named_tensors(model, architecture.names)
-    xielu_keys, in_keys = take_xielu(tensors)
-    hash_keys, of_the_hash = take_hash(tensors)
+    from_tensors, read_early = take_keys(tensors)
     stored = stored_matrices(matrices, found, options)
     keys: dict[str, Value] = {
         "general.architecture": architecture.name,
@@ -99,8 +96,7 @@ def _plan(model: DecoderModel, options: GgufOptions, name: str) -> Plan:
         "general.file_type": file_type(options.quant, stored.sizes_in_layers()),
         "general.quantization_version": 2,
         **{f"{architecture.name}.{key}": value for key, value in statement.keys.items()},
-        **xielu_keys,
-        **hash_keys,
+        **from_tensors,
         **text.keys,
         **about_keys(card_of(model, text.caveats), stem, text.keys.get("general.name")),
     }
@@ -116,7 +112,7 @@ def _plan(model: DecoderModel, options: GgufOptions, name: str) -> Plan:
             name, keys | others.keys, tables | tensors | stored.tensors | others.tensors, options.max_shard_size
         ),
         others.usage,
-        read_early=[*in_keys, *of_the_hash],
+        read_early=read_early,
         warnings=[*text.caveats, *stored.warnings],
         notes=[f"Architecture: {architecture.name}.", *notes, *stored.notes],
         chosen=chosen,

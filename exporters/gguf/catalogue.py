@@ -8,7 +8,7 @@ from ...canonical.parts.attention import Attention
 from ...canonical.parts.experts import Experts
 from ...canonical.parts.mlp import Mlp
 from ...families.naming.steps import InterleaveRope, RowForEachHead
-from . import gemma4, listed_layers, qwen4, rules, sparse, xielu
+from . import gemma4, listed_layers, qwen4, rules, sparse
 from .architecture import Architecture
 from .names import (
     DEEPSEEK4,
@@ -23,6 +23,7 @@ from .names import (
     QWEN4,
     QWEN35,
     WHOLE_EXPANSION,
+    XIELU_NUMBERS,
 )
 from .positions import Positions
 from .rope import Scalings
@@ -449,7 +450,7 @@ OTHERS = (
     ),
     Architecture(
         "apertus",
-        HALVES.having(xielu.MODULES),
+        HALVES.having(XIELU_NUMBERS),
         {"qk-norm", "ungated-mlp", "xielu"},
         {"head-size"},
         head="own",

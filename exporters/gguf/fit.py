@@ -20,6 +20,10 @@ from .catalogue import ARCHITECTURES
 from .statement import Misfit, Statement
 
 _SMALL_EPSILON = 1e-5
+_TANH_GELU = Coded(
+    "gelu-approximated",
+    "llama.cpp computes GELU by its tanh form, which is up to 0.0005 from this model's in each activation.",
+)
 
 
 class Fit(NamedTuple):
@@ -30,8 +34,8 @@ class Fit(NamedTuple):
 
 
 def fit(model: DecoderModel) -> Fit:
-    caveats = list(_caveats(model.config))
-    model = rewrite.fold_norm_offset(replace(model, config=_nearest(model.config)))
+    config, caveats = _nearest(model.config)
+    model = rewrite.fold_norm_offset(replace(model, config=config))
     candidates = sorted(ARCHITECTURES, key=lambda each: model.family not in (each.name, *each.families))
     misfits: list[tuple[int, str]] = []
     for architecture, form in _trials(model, candidates):
@@ -61,39 +65,27 @@ def _trials(model: DecoderModel, candidates: list[Architecture]) -> Iterator[tup
             yield architecture, padded[needed]
 
 
-def _nearest(config: Config) -> Config:
-    """With stand-ins for what no architecture has. `_caveats` gives the cost of each."""
-    config = config.map(Mlp, lambda mlp: replace(mlp, activation="gelu-tanh") if mlp.activation == "gelu-erf" else mlp)
-    if _has_own_latent_epsilon(config):
-        eps = config.first(Norm).eps
-        config = config.map(LatentAttention, lambda latent: replace(latent, norm=replace(latent.norm, eps=eps)))
-    return config.map(
-        Rope, lambda rope: replace(rope, scaling=None) if isinstance(rope.scaling, DynamicScaling) else rope
-    )
-
-
-def _has_own_latent_epsilon(config: Config) -> bool:
-    """As in GLM-5 and Kimi K2.5, where both are small."""
-    latent, usual = config.find(LatentAttention), config.find(Norm)
-    if not latent or not usual:
-        return False
-    return latent.norm.eps != usual.eps and max(latent.norm.eps, usual.eps) <= _SMALL_EPSILON
-
-
-def _caveats(config: Config) -> Iterator[str]:
-    if _has_own_latent_epsilon(config):
-        yield Coded(
-            "latent-epsilon",
-            f"llama.cpp normalises attention's latents with the model's epsilon of {config.first(Norm).eps:g}, as "
-            f"servers do. transformers takes {config.first(LatentAttention).norm.eps:g} there.",
-        )
+def _nearest(config: Config) -> tuple[Config, list[str]]:
+    """The config with stand-ins for what no architecture has, and the cost of each."""
+    caveats: list[str] = []
+    if latent := config.find(LatentAttention):
+        own, usual = latent.norm.eps, config.first(Norm).eps
+        if own != usual and max(own, usual) <= _SMALL_EPSILON:  # As in GLM-5 and Kimi K2.5.
+            config = config.map(LatentAttention, lambda each: replace(each, norm=replace(each.norm, eps=usual)))
+            message = (
+                f"llama.cpp normalises attention's latents with the model's epsilon of {usual:g}, as servers do. "
+                f"transformers takes {own:g} there."
+            )
+            caveats.append(Coded("latent-epsilon", message))
     if any(mlp.activation == "gelu-erf" for mlp in config.find_all(Mlp)):
-        yield Coded(
-            "gelu-approximated",
-            "llama.cpp computes GELU by its tanh form, which is up to 0.0005 from this model's in each activation.",
-        )
+        config = config.map(Mlp, _with_tanh_gelu)
+        caveats.append(_TANH_GELU)
     if dynamic := config.find(DynamicScaling):
-        yield Coded(
-            "dynamic-rope-lost",
-            f"llama.cpp has no dynamic rope scaling, so it is exact for {dynamic.original_context:,} tokens only.",
-        )
+        config = config.map(Rope, lambda rope: replace(rope, scaling=None) if rope.find(DynamicScaling) else rope)
+        message = f"llama.cpp has no dynamic rope scaling, so it is exact for {dynamic.original_context:,} tokens only."
+        caveats.append(Coded("dynamic-rope-lost", message))
+    return config, caveats
+
+
+def _with_tanh_gelu(mlp: Mlp) -> Mlp:
+    return replace(mlp, activation="gelu-tanh") if mlp.activation == "gelu-erf" else mlp

@@ -23,12 +23,11 @@ _STILL = 1e30
 def attention(config: Config, statement: Statement) -> None:
     attentions = [layer.attention.in_effect(config.context) for layer in config.layers]
     is_local = [bool(each.window) or each.rope != attentions[-1].rope for each in attentions]
-    kinds = [
-        {_form(each) for each, local in zip(attentions, is_local, strict=True) if local == kind}
-        for kind in (True, False)
-    ]
-    require(all(len(forms) == 1 for forms in kinds), "has one kind of local layer and one kind of full layer")
-    (local_rope, window), (full_rope, _) = (forms.pop() for forms in kinds)
+    forms = {(local, each.first(Rope), each.window) for local, each in zip(is_local, attentions, strict=True)}
+    by_kind = {local: (rope, window) for local, rope, window in forms}
+    require(len(forms) == len(by_kind) == 2, "has one kind of local layer and one kind of full layer")
+    local_rope, window = by_kind[True]
+    full_rope, _ = by_kind[False]
     require(not (local_rope.scaling or full_rope.scaling or local_rope.still_pairs), "has no such rope scaling")
     for each in attentions:
         require(each.scale == 1, "has no scale on attention scores")
@@ -45,10 +44,6 @@ def attention(config: Config, statement: Statement) -> None:
         "attention.head_count_kv": by_layer([each.kv_heads for each in attentions]),
         "attention.shared_kv_layers": _sharing_layers(attentions, is_local),
     }
-
-
-def _form(attention: Attention) -> tuple[Rope, int | None]:
-    return attention.first(Rope), attention.window
 
 
 def _sharing_layers(attentions: list[Attention], is_local: list[bool]) -> int:

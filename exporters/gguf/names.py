@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from ...canonical.parts.mlp import XIELU
 from ...families.naming import QKV, Naming
 from ...families.naming.recurrent import NegativeExponential, with_tiled_value_heads
 from ...families.naming.steps import Digits, InterleaveHeads, InterleaveRope, WholeNumbers
 from ...tensors.dtypes import I32
-from .qwen4 import HASH
 
 _MATRICES = ("gate", "up", "down")
 
@@ -69,6 +69,14 @@ WHOLE_EXPANSION = "attn.kv_up.weight"
 FUSED_QKV = dict.fromkeys(QKV, "attn_qkv")
 FUSED_GATE = {"mlp.gate": "ffn_up"}
 MLP_NORM_AS_POST_ATTENTION = {"mlp_norm": "post_attention_norm"}
+XIELU_NUMBERS = {f"mlp.{number}.weight": f"xielu.{number}" for number in XIELU}
+NGRAM_HASH = {
+    "ngrams.multipliers.weight": "qwen4exp.ple.layer_multipliers",
+    "ngrams.offsets.weight": "qwen4exp.ple.head_offsets",
+    "ngrams.sizes.weight": "qwen4exp.ple.head_vocab_sizes",
+}
+"""These two are tensors in the model and keys in a file. Each tensor's name ends in that of its key."""
+
 _BLOCK_INDEXER = {f"attn.indexer.{name}": f"indexer.{name}_proj" for name in "qk"}
 
 _DELTA_NET = HALVES.having(
@@ -94,7 +102,7 @@ QWEN4 = QWEN35.having(
     {
         **{f"{op}_streams.{end}": f"{stem}_{end}" for op, stem in _GATED_STREAMS.items() for end in _OF_GATED_STREAMS},
         **_BLOCK_INDEXER,
-        **HASH,
+        **NGRAM_HASH,
         "ngrams.table": "per_layer_token_embd",
         **{f"ngrams.{name}": f"ple_{name}" for name in ("key", "value")},
         **{f"ngrams.{name}_norm": f"ple_norm_{name}" for name in ("key", "query", "conv")},

@@ -8,7 +8,6 @@ from typing import Literal
 
 from ...canonical.config import Config
 from ...canonical.parts.attention import Attention
-from ...common.coded import Coded
 from .rope import Scalings, state_rope
 from .statement import Misfit, Statement, only, require
 
@@ -87,10 +86,8 @@ def _end_context_at_window(attentions: dict[int, Attention], context: int, state
         statement.keys["context_length"] = narrowest
         if len(windows) == 1:
             statement.keys["windowed_context_length"] = context
-        statement.caveats.append(
-            Coded(
-                "window-not-stored",
-                f"llama.cpp has no sliding window for this architecture, so the file's context ends at the window, "
-                f"after {narrowest:,} tokens. --drop sliding-window gives all {context:,}, at a cost in accuracy.",
-            )
+        statement.warn(
+            "window-not-stored",
+            f"llama.cpp has no sliding window for this architecture, so the file's context ends at the window, "
+            f"after {narrowest:,} tokens. --drop sliding-window gives all {context:,}, at a cost in accuracy.",
         )

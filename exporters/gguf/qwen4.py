@@ -1,4 +1,4 @@
-"""The rules of Qwen 4's architecture, and its n-gram hash, which is tensors in the model and keys in a file."""
+"""The rules of Qwen 4's architecture."""
 
 from __future__ import annotations
 
@@ -16,16 +16,9 @@ from ...canonical.parts.ngrams import NgramEmbedding
 from ...canonical.parts.streams import GatedStreams
 from ...common.fields import Fields, integer
 from ...runtime_formats.gguf.writer import Value
-from ...tensors.tensor import Tensor
 from .sparse import NEEDS_RECENT_BUILD
 from .statement import Statement, require
 
-HASH = {
-    "ngrams.multipliers.weight": "ple.layer_multipliers",
-    "ngrams.offsets.weight": "ple.head_offsets",
-    "ngrams.sizes.weight": "ple.head_vocab_sizes",
-}
-"""For a naming: each tensor's name ends in that of its key."""
 _LONGEST_NGRAM, _MOST_HEADS = 8, 64
 
 
@@ -77,9 +70,3 @@ def image_token(model: DecoderModel) -> dict[str, Value]:
     """llama.cpp is given an image without ids, so it hashes this one in their place."""
     token = Fields(model.checkpoint.config if model.checkpoint else {}, "The config").get("image_token_id", integer, 0)
     return {"ple.image_token_id": token} if token and model.config.find(NgramEmbedding) else {}
-
-
-def take_hash(tensors: dict[str, Tensor]) -> tuple[dict[str, Value], list[Tensor]]:
-    """As `take_xielu`."""
-    taken = {key: tensors.pop(name) for key in HASH.values() for name in list(tensors) if name.endswith(f".{key}")}
-    return {f"qwen4exp.{key}": each.numpy().astype(np.uint64) for key, each in taken.items()}, list(taken.values())

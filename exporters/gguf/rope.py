@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ...canonical.parts.rope import LinearScaling, Llama3Scaling, LongRopeScaling, Rope, YarnScaling, yarn_magnitude
-from ...common.coded import Coded
 from ...tensors.dtypes import F32
 from .statement import Statement, require
 
@@ -63,21 +62,17 @@ def _state_yarn(rope: Rope, scaling: YarnScaling, takes: Scalings, statement: St
         keys["rope.scaling.yarn_beta_fast"] = float(scaling.beta_fast)
         keys["rope.scaling.yarn_beta_slow"] = float(scaling.beta_slow)
     if not (takes.betas or is_usual):
-        statement.caveats.append(
-            Coded(
-                "yarn-betas-by-flag",
-                "llama.cpp does not read YaRN's ramp from a file of this architecture. It is exact only if it is "
-                f"started with --yarn-beta-fast {scaling.beta_fast:g} --yarn-beta-slow {scaling.beta_slow:g}.",
-            )
+        statement.warn(
+            "yarn-betas-by-flag",
+            "llama.cpp does not read YaRN's ramp from a file of this architecture. It is exact only if it is "
+            f"started with --yarn-beta-fast {scaling.beta_fast:g} --yarn-beta-slow {scaling.beta_slow:g}.",
         )
     if not scaling.truncate:
         wanted, computed = rope.frequencies(), replace(rope, scaling=replace(scaling, truncate=True)).frequencies()
-        statement.caveats.append(
-            Coded(
-                "yarn-truncated",
-                "llama.cpp rounds the ends of YaRN's ramp to whole channels, and this model does not. That moves "
-                f"rope's angles by up to {np.abs(computed - wanted).max():.2g} radians for each token of distance.",
-            )
+        statement.warn(
+            "yarn-truncated",
+            "llama.cpp rounds the ends of YaRN's ramp to whole channels, and this model does not. That moves "
+            f"rope's angles by up to {np.abs(computed - wanted).max():.2g} radians for each token of distance.",
         )
 
 
@@ -88,10 +83,8 @@ def _state_longrope(scaling: LongRopeScaling, statement: Statement) -> None:
     statement.tables["rope_factors_long.weight"] = np.array(scaling.long, F32)
     statement.tables["rope_factors_short.weight"] = np.array(scaling.short, F32)
     if context > original and scaling.short != scaling.long:
-        statement.caveats.append(
-            Coded(
-                "longrope-by-context",
-                "llama.cpp picks longrope's factors by the context that it is started with, not by the length of the "
-                f"text. It is exact with -c {original} or less; with more, only for texts of over {original:,} tokens.",
-            )
+        statement.warn(
+            "longrope-by-context",
+            "llama.cpp picks longrope's factors by the context that it is started with, not by the length of the "
+            f"text. It is exact with -c {original} or less; with more, only for texts of over {original:,} tokens.",
         )

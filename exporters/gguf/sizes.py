@@ -36,7 +36,8 @@ def state_sizes(config: Config, statement: Statement) -> None:
         keys["final_logit_softcapping"] = float(config.head.soft_cap)
     if attention := config.find(Attention):
         keys |= _attention(attention)
-        keys["attention.head_count_kv"] = by_layer([attention.kv_heads * _attends(layer) for layer in config.layers])
+        kv_heads = [attention.kv_heads if layer.find(Attention) else 0 for layer in config.layers]
+        keys["attention.head_count_kv"] = by_layer(kv_heads)
     if experts := config.find(Experts):
         keys |= _experts(experts)
     if mamba := config.find(Mamba2):
@@ -53,10 +54,6 @@ def by_layer(values: Sequence[int]) -> Value:
 
 def _width(layer: Layer, dense: int | None) -> int:
     return (dense or layer.mlp.width) if layer.find(Mlp) else 0
-
-
-def _attends(layer: Layer) -> bool:
-    return layer.find(Attention) is not None
 
 
 def _attention(attention: Attention) -> dict[str, Value]:

@@ -81,12 +81,12 @@ def block_indexer(config: Config, statement: Statement) -> None:
         "attention.indexer.local_blocks": found.local_blocks,
         "attention.indexer.types": np.array([layer.attention.indexer is not None for layer in config.layers]),
     }
-    needs_flash = Coded(
+    statement.caveats.append(NEEDS_RECENT_BUILD)
+    statement.warn(
         "sparse-needs-flash-attention",
         "llama.cpp picks blocks of keys only with flash attention, and with a cache for each sequence: start it with "
         f"--flash-attn on --no-kv-unified. Otherwise it is exact for {found.picks * found.block:,} tokens only.",
     )
-    statement.caveats += [NEEDS_RECENT_BUILD, needs_flash]
 
 
 def without_kinds_of_layer(config: Config) -> Config:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from ...canonical.config import Config
+from ...common.coded import Coded
 from ...runtime_formats.gguf.writer import Value
 from ...tensors.dtypes import Array
 
@@ -20,6 +21,9 @@ class Statement:
     tables: dict[str, Array] = field(default_factory=dict)
     """Tensors that follow from the config."""
     caveats: list[str] = field(default_factory=list)
+
+    def warn(self, code: str, message: str) -> None:
+        self.caveats.append(Coded(code, message))
 
 
 Rule = Callable[[Config, Statement], None]

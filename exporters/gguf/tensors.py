@@ -15,10 +15,10 @@ from ...canonical.parts.tensor_spec import TensorSpec
 from ...families.naming import Naming, Slot
 from ...quantization.policy import Linear
 from ...tensors.compose import from_array, split, stack
-from ...tensors.dtypes import F32
+from ...tensors.dtypes import F32, Array
 from ...tensors.tensor import Tensor
 from ..schemes import input_names
-from .names import WHOLE_EXPANSION
+from .names import NGRAM_HASH, WHOLE_EXPANSION, XIELU_NUMBERS
 
 
 class Matrix(NamedTuple):
@@ -43,6 +43,17 @@ def named_tensors(model: DecoderModel, names: Naming) -> tuple[dict[str, Tensor]
                 holds = dict.fromkeys([*(spec.name for spec in numbered.specs), *linear.inputs])
                 matrices.append(Matrix(linear, tuple(holds)))
     return tensors, matrices
+
+
+def take_keys(tensors: dict[str, Tensor]) -> tuple[dict[str, Array], list[Tensor]]:
+    """Remove the few tensors that a file holds as keys. Returns those keys, which list the layers' values, and them."""
+    keys, taken = {}, []
+    for modules, dtype in ((XIELU_NUMBERS, np.float32), (NGRAM_HASH, np.uint64)):
+        for key in modules.values():
+            if by_layer := [tensors.pop(name) for name in list(tensors) if name.endswith(f".{key}")]:
+                keys[key] = np.concatenate([each.numpy() for each in by_layer]).astype(dtype)
+                taken += by_layer
+    return keys, taken
 
 
 def _is_large(spec: TensorSpec) -> bool:

@@ -15,7 +15,8 @@ from ....canonical.model import DecoderModel
 from ....canonical.parts.attention import Attention
 from ....canonical.parts.rope import YarnScaling
 from ..rope import MAGNITUDE
-from ..statement import Misfit, Rule, Statement, require
+from ..rules import holds
+from ..statement import Rule, Statement, require
 
 RUNS_LLAMA_SERVER = "0.30.0"
 OWN_TEMPLATES = {"gemma4": "<|turn>", "nemotron_h": "<|im_start|>", "nemotron_h_moe": "<|im_start|>"}
@@ -56,16 +57,13 @@ def state_for_ollama(architecture: str, config: Config, statement: Statement, sp
     require((architecture, splitting) != ("deepseek2", "deepseek-v3"), "takes another scale for latent attention")
     has_own_period = isinstance(statement.keys.get("attention.sliding_window_pattern"), int)
     require(not has_own_period, "has its sliding window in other layers")
+    require(architecture not in _WITHOUT_THE_TOWER, "needs the tower in the model's own file")
     if rule := _RULES.get(architecture):
         rule(config, statement)
 
 
 def _has_magnitude(config: Config) -> bool:
     return any(not math.isclose(scaling.magnitude, 1) for scaling in config.find_all(YarnScaling))
-
-
-def _no_magnitude(config: Config, statement: Statement) -> None:
-    require(not _has_magnitude(config), "leaves out YaRN's magnitude")
 
 
 def _mistral3(config: Config, statement: Statement) -> None:
@@ -94,19 +92,10 @@ def _deepseek2(config: Config, statement: Statement) -> None:
     require(is_lite or statement.keys["attention.q_lora_rank"], "needs a latent for queries")
 
 
-def _glm4moe(config: Config, statement: Statement) -> None:
-    require(config.first(Attention).qkv_bias, "needs biases for q, k and v")
-
-
-def _qwen3vl(config: Config, statement: Statement) -> None:
-    raise Misfit("needs the tower in the model's own file")
-
-
 _RULES: dict[str, Rule] = {
-    **dict.fromkeys(_WITHOUT_THE_TOWER, _qwen3vl),
-    **dict.fromkeys(_CANCELS_YARN_MAGNITUDE, _no_magnitude),
+    **dict.fromkeys(_CANCELS_YARN_MAGNITUDE, holds(lambda c: not _has_magnitude(c), "leaves out YaRN's magnitude")),
     "mistral3": _mistral3,
     "gemma3": _gemma3,
     "deepseek2": _deepseek2,
-    "glm4moe": _glm4moe,
+    "glm4moe": holds(lambda c: c.first(Attention).qkv_bias, "needs biases for q, k and v"),
 }

@@ -14,7 +14,6 @@ _ENDS_THE_QUOTES = re.compile(r'(?<=""")([ \t]*)\n')
 class Modelfile:
     files: Sequence[str]
     """The names of the GGUF files beside it: the model, or its parts, and any projector."""
-    adapters: Sequence[str] = ()
     requires: str | None = None
     """The first release of Ollama that does all that the model needs."""
     template: str | None = None
@@ -25,7 +24,6 @@ class Modelfile:
     def to_bytes(self) -> bytes:
         """Each name and each stop string must be one that `can_hold`."""
         lines = [f"FROM {_quoted(f'./{name}')}" for name in self.files]
-        lines += [f"ADAPTER {_quoted(f'./{name}')}" for name in self.adapters]
         if self.requires:
             lines.append(f"REQUIRES {self.requires}")
         lines += [f"PARAMETER stop {_quoted(stop)}" for stop in self.stops]
