@@ -10,15 +10,16 @@ from support.tools import ROOT
 
 PINNED = set(Path(__file__).with_name("warning-codes.txt").read_text().split())
 OF_VERIFY = {"known-limit", "other"}
+MAKERS = ("Coded", "statement.warn")
 
 
 def raised_codes():
-    """The first argument of each `Coded(...)`, be it a literal or a module's constant."""
+    """The first argument of each `Coded(...)` and `statement.warn(...)`, be it a literal or a module's constant."""
     packages = (init.parent for init in ROOT.glob("*/__init__.py") if init.parent.name != "benchmarks")
     for path in (path for package in packages for path in package.rglob("*.py")):
         source = path.read_text(encoding="utf-8")
-        for node in ast.walk(ast.parse(source)) if "Coded(" in source else ():
-            if isinstance(node, ast.Call) and getattr(node.func, "id", None) == "Coded":
+        for node in ast.walk(ast.parse(source)) if any(f"{maker}(" in source for maker in MAKERS) else ():
+            if isinstance(node, ast.Call) and ast.unparse(node.func) in MAKERS:
                 code = node.args[0]
                 if isinstance(code, ast.Constant):
                     yield code.value
