@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import TypeVar
 
 from ...canonical import rewrite
 from ...canonical.config import Config
@@ -14,6 +14,8 @@ from ...canonical.parts.streams import GatedStreams
 from ...tensors.compose import concat, split
 from ...tensors.tensor import Tensor
 from . import Naming, Slot, Slots
+
+NamingT = TypeVar("NamingT", bound="DraftNaming")
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class DraftNaming:
     most: int = 1
     """How many a model may have."""
 
-    def numbered(self, index: int, model: DecoderModel) -> Self:
+    def numbered(self: NamingT, index: int, model: DecoderModel) -> NamingT:
         return replace(self, stem=self.stem.format(index=index, number=len(model.config.layers) + index))
 
     @property
