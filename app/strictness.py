@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from ..common.coded import Coded, code_of
 from ..common.errors import InputError
-from ..verification.report import STEPS, FailedVerificationError, Step, VerificationReport
+
+if TYPE_CHECKING:
+    from ..verification.report import Step, VerificationReport
 
 
 @dataclass(frozen=True)
@@ -25,13 +28,15 @@ class Strictness:
             accept = " ".join(f"--allow {code}" for code in dict.fromkeys(map(code_of, found)))
             raise InputError(f"--strict refuses this: {' '.join(found)} To accept it, add {accept}.")
 
-    def judged(self, report: VerificationReport, caveats: bool, steps: Sequence[str] = STEPS) -> VerificationReport:
-        """The report, or its error if one of `steps` left something unchecked.
+    def judged(self, report: VerificationReport, caveats: bool, steps: Sequence[str] = ()) -> VerificationReport:
+        """The report, or its error if one of `steps`, by default any, left something unchecked.
 
         With `caveats`, its warnings and known limits count too. An export has answered for those before it wrote.
         """
+        from ..verification.report import STEPS, FailedVerificationError
+
         failed = {}
-        for name in steps if self.strict else ():
+        for name in (steps or STEPS) if self.strict else ():
             step = report.steps[name]
             doubts = _unchecked(name, step)
             if caveats:

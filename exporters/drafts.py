@@ -14,7 +14,7 @@ from ..canonical.model import DecoderModel, DraftLayer
 from ..canonical.parts.compressed_attention import CompressedAttention
 from ..common.fields import Fields, list_of, number, text
 from ..families import Family, family_named
-from ..families.drafts import DRAFTS, Drafts
+from ..families.draft_forms import DRAFTS, Drafts
 from ..families.rules import FULL, SLIDING
 from ..tensors.tensor import Tensor
 from .other_parts import draft_names, floats_of

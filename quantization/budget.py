@@ -18,7 +18,6 @@ from ..tensors.dtypes import F32, F64, Array
 from ..tensors.measured import peak_of
 from ..tensors.tensor import Tensor
 from .algorithms.nearest import nearest
-from .algorithms.search import search
 from .grid import INT4, Grid
 from .policy import Linear
 from .schemes import Scheme
@@ -113,6 +112,8 @@ def _error_in(scheme: Scheme | None, sample: Array) -> float:
     """Activations that are rounded to the same grid add about as much again."""
     if scheme is None:
         return 0
+    from .algorithms.search import search
+
     rows = from_array(sample)
     error = _squared_error(search(rows, scheme.weights, Statistics(peak_of([rows]))), sample)
     return 2 * error if scheme.activations else error

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ...canonical.model import DecoderModel, Model
 from ...canonical.pooling import Pooling
 from ...families import Family
-from ...families.drafts import COUNTS, DRAFTS, false_counts, with_true_counts
+from ...families.drafts import COUNTS, false_counts, with_true_counts
 from ...runtime_formats.text import json_bytes
 from ...tensors.dtypes import F32, DType
 from ..other_parts import tower_names
@@ -15,11 +15,10 @@ _MODES = {"mean": "mean_tokens", "first": "cls_token", "last": "lasttoken"}
 
 
 def add_drafts(contents: Contents, model: DecoderModel, family: Family, dtype: DType) -> None:
-    if family.model_type not in DRAFTS:
-        return
+    from ...families.draft_forms import DRAFTS
     from ..drafts import draft_keys, drafts_of, stored_drafts
 
-    drafts = drafts_of(model)
+    drafts = drafts_of(model) if family.model_type in DRAFTS else ()
     if not drafts:
         return
     tensors = stored_drafts(drafts, model, family)

@@ -13,7 +13,8 @@ from ...canonical.model import Check, DecoderModel
 from ...common.errors import InputError, UnsupportedError, listing
 from ...common.fields import Fields
 from ...families import Family, family_for
-from ...families.drafts import DRAFTS, is_draft
+from ...families.draft_forms import DRAFTS
+from ...families.drafts import is_draft
 from ...runtime_formats.checks import Same, differing_blocks
 from ...runtime_formats.quantized import is_quantized
 from ...tensors.tensor import Tensor
