@@ -68,7 +68,8 @@ class Calibration:
         """The matrices before the first layer go with that, and those after the last likewise."""
         if found := _IN_A_LAYER.match(name):
             return int(found[1])
-        return self.layers - 1 if name in (HEAD, "project_out.weight") else 0
+        _, after_the_layers = self._model.config.tensor_groups[-1]
+        return self.layers - 1 if name in (HEAD, *(spec.name for spec in after_the_layers)) else 0
 
     def _defer(self, linear: Linear, grid: Grid, statistics: Statistics) -> QuantizedTensor | None:
         """Only whole canonical matrices have a Hessian, and a checksum that `verify` can compute."""

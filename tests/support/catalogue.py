@@ -54,6 +54,7 @@ class _Forms:
     def __init__(self, config, declared):
         self.declared, self.has_fp4_experts = declared, config.get("expert_dtype") == "fp4"
         self.by_module = declared.get("quantized_layers", {})
+        self.tables = tuple(declared.get("modules_to_convert") or ())
         self.unused = {module for module in self.by_module if "mtp" not in module}
         patterns = [each for key in _LISTS_OF_FLOATS for each in declared.get(key) or ()]
         as_regex = (each[3:] if each.startswith("re:") else fnmatch.translate(each) for each in patterns)
@@ -84,6 +85,8 @@ class _Forms:
             case "mxfp4" if stack:
                 groups = (*stack, columns, rows // 32)
                 return {f"{name}_blocks": ("U8", (*groups, 16)), f"{name}_scales": ("U8", groups)}
+            case _ if ".shard_" in name and module.partition(".shard_")[0].endswith(self.tables):
+                return {name: ("F8_E4M3", slot.shape), f"{module.partition('.shard_')[0]}.weight_scale": ("BF16", (1,))}
             case _:
                 return {name: ("I64" if spec.role == "choices" else "BF16", slot.shape)}
         if algorithm in ("NVFP4", "FP8"):
