@@ -64,8 +64,8 @@ def _state_byte_level(tokenizer: Tokenizer, statement: Statement) -> None:
         statement.caveats.append(
             Coded(
                 "nfc-needs-recent-build",
-                "The tokenizer normalises text to NFC. The file asks for that, but llama.cpp up to at least build 9222 "
-                "does not do it, and so gives other ids for text that is not in that form.",
+                "The tokenizer normalises text to NFC. The file asks for that, but llama.cpp does not yet do it for "
+                "BPE, and so gives other ids for text that is not in that form.",
             )
         )
     if not splitter.is_exact:

@@ -47,7 +47,7 @@ def assert_same_ids(folder, encode, size, lines, tmp_path):
     assert weightcast.load(report.output).tokenizer.encode(text) == encode(text)
     if "splitting-approximated" in report.warning_codes:
         text = "\n".join(filter(str.isascii, lines))
-    if "nfc-needs-recent-build" in report.warning_codes and not llama_cpp.IS_ANOTHER_BUILD:
+    if "nfc-needs-recent-build" in report.warning_codes:
         text = unicodedata.normalize("NFC", text)
     if any("spaces before a number" in warning for warning in report.warnings):
         text = re.sub(r"\s+(?=\d)", " ", text)
