@@ -29,7 +29,7 @@ class Codes:
     def is_integer(self) -> bool:
         return self.levels is None and self.dtype not in FLOATS
 
-    @property
+    @functools.cached_property
     def limit(self) -> float:
         """The level that the largest magnitude of a symmetric block gets."""
         if self.levels:
