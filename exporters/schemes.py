@@ -30,11 +30,12 @@ _OF_OTHER_TOOLS = {
 }
 _OTHER_NAMES = {"fp4": "nvfp4", "nvfp4a16": "nvfp4-wo", "w4a16": "int4-group", "fp8-per-tensor": "fp8-static"}
 AUTO = "auto"
-UNCALIBRATED_CACHE = Coded(
+UNSCALED_CACHE = Coded(
     "kv-cache-not-calibrated",
-    "--kv-cache fp8 is not calibrated: its scale is 1, so keys and values beyond 448 are clipped. "
-    "--calibrate FILE measures it.",
+    "--kv-cache fp8 is not calibrated: its scale is 1, so keys and values beyond 448 are clipped.",
 )
+"""For a model that is known by name, whose cache no hook sees."""
+UNCALIBRATED_CACHE = Coded(UNSCALED_CACHE.code, f"{UNSCALED_CACHE} --calibrate FILE measures it.")
 
 
 def quant_option(help: str, names: Sequence[str]) -> Any:
@@ -174,7 +175,10 @@ class QuantOptions(RoundingOptions):
 
     def refuse_contradictions(self, model: Model) -> None:
         if self.quant == AUTO and isinstance(model, ByNameModel):
-            raise model.refusal()
+            raise UnsupportedError(
+                f"{model.refusal()} Name one scheme instead of {AUTO}, such as --quant nvfp4: --calibrate then runs "
+                "the model in transformers, if that has its class."
+            )
         if self._needs_ranges and not model.quantization.measurements.ranges:
             raise InputError(
                 f"--quant {self.quant} needs the ranges of activations, which only calibration on data gives. "

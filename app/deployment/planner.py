@@ -52,6 +52,8 @@ def plan(
         *planner.missing_routes(deployments),
         *(() if recommended else planner.least_that_fits(cards, deployments)),
     ]
+    if deployments and planner.routes.about_calibration:
+        advice.append(planner.routes.about_calibration)
     return DeploymentPlan(
         model.origin.source,
         str(cards),

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from ...canonical.model import DecoderModel, Model
+from ...canonical.model import ByNameModel, Model
 from ...common.arithmetic import ceil_div
 from ...common.errors import InputError, UnsupportedError
 from ...exporters.base import AnyExporter
@@ -67,7 +67,11 @@ class Routes:
         quantization = replace(model.quantization, measurements=Measurements(ranges=dict))
         self._model = replace(model, tokenizer=None, quantization=quantization, source_dtype=model.dtype)
         self._sizes = sizes
-        self._can_calibrate = isinstance(model, DecoderModel) and model.tokenizer is not None
+        self._can_calibrate = model.tokenizer is not None
+        self.about_calibration: str | None = None
+        """For a model that is known by name: what calibrating it takes, or why that cannot be done."""
+        if self._can_calibrate and isinstance(model, ByNameModel):
+            self._can_calibrate, self.about_calibration = _calibration_by_name(model)
         stored, _, _remark = (summarize(model).quantization or "").partition(" (")
         self._own_schemes = tuple(
             SCHEMES.get(name) or replace(UNNAMED, name=name) for name in stored.split(", ") if name
@@ -172,6 +176,17 @@ class Routes:
         model, warnings = self._judged(exporter, options)
         folder = folder_of(model, exporter, options)
         return folder._replace(warnings=[*warnings, *folder.warnings])
+
+
+def _calibration_by_name(model: ByNameModel) -> tuple[bool, str]:
+    """Whether transformers can calibrate it, and what to tell the user."""
+    from ...calibration.by_name import CalibrationByName
+
+    try:
+        gigabytes = ceil_div(CalibrationByName(model, {}).least_memory, 10**9)
+    except InputError as refusal:
+        return False, f"Schemes that need --calibrate are not listed. {refusal}"
+    return True, f"It is known by name only, so --calibrate loads all of it in transformers, in {gigabytes} GB."
 
 
 def _gains_by_data(flags: dict[str, Any]) -> bool:

@@ -16,7 +16,7 @@ from ...runtime_formats.text import parse_json
 from ...tensors import dtypes
 from ...tensors.dtypes import BF16, DType
 from ..base import Exporter
-from ..schemes import AUTO, UNCALIBRATED_CACHE, kv_scales
+from ..schemes import AUTO, UNCALIBRATED_CACHE, UNSCALED_CACHE, kv_scales
 from ..travel import is_tokenizer_file
 from .as_stored import as_stored
 from .engines import Folder, commands, dtype_warnings, refuse_unloadable, serving_notes
@@ -43,8 +43,9 @@ def check(model: Model, options: HfOptions) -> list[str]:
         refuse_mlx_towers(model, checkpoint)
     else:
         fit(model.as_decoder())
-    is_uncalibrated = options.kv_cache and not (isinstance(model, DecoderModel) and kv_scales(model))
-    return [UNCALIBRATED_CACHE] if is_uncalibrated else []
+    if options.kv_cache and not isinstance(model, DecoderModel):
+        return [UNSCALED_CACHE]
+    return [UNCALIBRATED_CACHE] if options.kv_cache and not kv_scales(model.as_decoder()) else []
 
 
 def _asked_dtype(model: Model, options: HfOptions) -> DType | None:

@@ -64,6 +64,14 @@ def known_by_name():
     return source
 
 
+def with_its_own_code():
+    source = shutil.copytree(tiled("llama").path, "source")
+    Path(source, "own.py").write_text("class Model: ...\n")
+    with edit_json(Path(source, "config.json")) as config:
+        config["auto_map"] = {"AutoModelForCausalLM": "own.Model"}
+    return source
+
+
 SOURCES = {
     "named as the output": lambda: shutil.copytree(tiled("mistral-window").path, "model"),
     "phi3": lambda: tiled("phi3").path,
@@ -73,6 +81,7 @@ SOURCES = {
     "ranks": lambda: weightcast.export(tiled("llama").path, "checkpoint", "trtllm", quant="int4-group").output,
     "no tokenizer": without_a_tokenizer,
     "by name": known_by_name,
+    "by name, with a class": with_its_own_code,
 }
 
 
@@ -82,7 +91,7 @@ def test_every_printed_export_runs_and_warns_as_foretold(kind):
     assert found.deployments
     for each in found.deployments:
         codes = set(carry_out(each)["warning_codes"]) - {warning.code for warning in found.warnings}
-        assert codes - {"little-calibration-data"} <= {caveat.code for caveat in each.caveats}, each.commands
+        assert codes - {"little-calibration-data", "own-code-copied"} <= {caveat.code for caveat in each.caveats}, each.commands
 
 
 SETTINGS = {
@@ -109,6 +118,16 @@ def test_the_real_server_takes_the_line(case):
     settings = trtllm_source.serve(deployment.commands[-1].replace(" model", f" {Path.cwd()}/model"))
     assert settings["windows"] == (SETTINGS[case] or {}).get("max_attention_window", [])
     assert settings["reuses_blocks"] == (case not in ("qwen3-next", "nemotron-h"))
+
+
+@pytest.mark.parametrize(
+    ("source", "is_calibrated", "said"),
+    [(with_its_own_code, True, "loads all of it in transformers"), (known_by_name, False, "has no class for it")],
+)
+def test_a_model_known_by_name_is_calibrated_where_transformers_has_its_class(source, is_calibrated, said):
+    found = weightcast.plan(source(), "B200", **TOKENS)
+    assert ("nvfp4" in {each.scheme for each in found.deployments}) == is_calibrated
+    assert said in found.advice[-1]
 
 
 def test_the_window_of_a_model_known_by_name():

@@ -81,3 +81,12 @@ def test_a_tower_stays_in_floats_beside_its_calibrated_language_model(tmp_path):
     assert tower and {name for name in found if "visual" in name} == tower.keys()
     assert all(torch.equal(found[name], each.to(found[name].dtype)) for name, each in tower.items())
     assert sum(name.endswith(("input_scale", "input_global_scale")) for name in found) == 3 * 7
+
+
+def test_the_refusal_of_a_mix_names_a_scheme_that_can_be_calibrated(tmp_path):
+    source = by_name("llama", tmp_path)
+    with pytest.raises(weightcast.UnsupportedError, match=r"nvfp4.*in transformers"):
+        exported(source, tmp_path / "out", "auto", max_size="1GB", engine="trtllm")
+    report, _ = exported(source, tmp_path / "out", "nvfp4", kv_cache="fp8")
+    [warning] = (each for each in report.warnings if each.code == "kv-cache-not-calibrated")
+    assert "measures it" not in warning
