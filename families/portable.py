@@ -39,6 +39,8 @@ _LAYER_TYPES = {
 _ASSUMED: dict[str, dict[str, Any]] = {
     "deepseek_v2": {"moe_layer_freq": 1, "scoring_func": "softmax"},
     "deepseek_v3": {"moe_layer_freq": 1, "scoring_func": "sigmoid", "topk_method": "noaux_tc"},
+    "hunyuan_v1_dense": {"use_qk_norm": True, "mlp_bias": False},
+    "hunyuan_v1_moe": {"use_qk_norm": True, "moe_layer_num_skipped": 0},
     "phi3": {"attention_bias": False},
     "starcoder2": {"mlp_type": "default"},
 }
@@ -106,7 +108,26 @@ def _spell_yarn_betas(values: dict[str, Any]) -> None:
         values["rope_scaling"] = scaling
 
 
-_SPELLINGS = {"exaone4": _spell_exaone_windows, "nemotron_h": _spell_nemotron_layers, "gpt_oss": _spell_yarn_betas}
+def _spell_exaone_experts(values: dict[str, Any]) -> None:
+    """As published. TensorRT-LLM knows the class by no other name, and finds the experts by no other list."""
+    if values.get("architectures") == ["ExaoneMoeForCausalLM"]:
+        values["architectures"] = ["ExaoneMoEForCausalLM"]
+    if isinstance(kinds := values.get("mlp_layer_types"), list):
+        values["is_moe_layer"] = [kind == "sparse" for kind in kinds]
+
+
+def _spell_hunyuan_experts(values: dict[str, Any]) -> None:
+    if "intermediate_size" in values:
+        values.setdefault("moe_intermediate_size", values["intermediate_size"])
+
+
+_SPELLINGS = {
+    "exaone4": _spell_exaone_windows,
+    "exaone_moe": _spell_exaone_experts,
+    "gpt_oss": _spell_yarn_betas,
+    "hunyuan_v1_moe": _spell_hunyuan_experts,
+    "nemotron_h": _spell_nemotron_layers,
+}
 
 
 def _untagged(value: Any) -> Any:

@@ -11,7 +11,7 @@ from ...canonical.model import ByNameModel, Model
 from ...common.arithmetic import ceil_div
 from ...common.errors import InputError, UnsupportedError
 from ...exporters.base import AnyExporter
-from ...exporters.hf.pytorch_backend import class_of, served_windows
+from ...exporters.hf.pytorch_backend import class_of, kv_heads_as_loaded, served_windows
 from ...exporters.server_options import windows
 from ...exporters.serving.cells import cell
 from ...exporters.trtllm.mapping import Mapping, divisors
@@ -166,6 +166,9 @@ class Routes:
         schemes = (SCHEMES[form.scheme],) if form.scheme in SCHEMES else schemes
         whole_kv_heads = cell("trtllm", form.scheme).row.whole_kv_heads or class_of(config) == "Phi3ForCausalLM"
         self._sizes.refuse_split(tp, pp, whole_kv_heads, form.group or 1)
+        counted = kv_heads_as_loaded(config, form.scheme, self._sizes.kv_heads)
+        if counted < min(tp, self._sizes.kv_heads):
+            raise UnsupportedError(f"The backend splits this model in {form.scheme} by a tp of at most {counted}.")
         total, layers = folder.weight_bytes, self._sizes.layers
         shares = [ceil_div(total * len(stage), layers * tp) for stage in Mapping(tp=1, pp=pp).stages(layers)]
         caveats, sizes = tuple(folder.warnings), served_windows(self._model, config)

@@ -18,7 +18,7 @@ from ...tensors.dtypes import DType, name_of
 from ...tensors.tensor import Tensor
 from ..server_options import local_folder
 from ..serving.cells import Cell, cell, engines_for, gpu_notes, in_words
-from .pytorch_backend import class_refusal, experts_refusal, serve_commands
+from .pytorch_backend import class_refusal, experts_refusal, kv_heads_as_loaded, serve_commands
 from .quant.kinds import experts_stored, kinds_of, with_one_expert
 from .quant.linears import is_in_a_stack
 from .usage import loading_code
@@ -110,8 +110,9 @@ def serving_notes(folder: Folder, engine: str | None) -> Iterator[str]:
         if found.row.remark:
             yield found.row.remark
         if found.row.whole_kv_heads and heads and "latent" not in folder.kinds:
+            counted = kv_heads_as_loaded(folder.config, found.scheme, heads)
             yield (
-                f"{found.title} does not load {found.scheme} at a tp above the {heads} kv heads. "
+                f"{found.title} does not load {found.scheme} at a tp above the {counted} kv heads that it counts. "
                 "For that, use --quant fp8-static."
             )
         if found.engine == "transformers" and folder.form.layout in (COMPRESSED, BOTH):

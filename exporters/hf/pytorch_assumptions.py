@@ -44,6 +44,8 @@ def broken_assumption(name: str, config: Mapping[str, Any]) -> str | None:
             return f"computes {name} as if {key} were {json.dumps(assumed)}, but it is {json.dumps(config[key])}."
     if name == "MiniMaxM2ForCausalLM" and not config.get("auto_map"):
         return f"reads the config of {name} only with MiniMax's own code, and this one has no auto_map."
+    if name == "HunYuanMoEV1ForCausalLM" and _has_own_head_size(config):
+        return f"takes the head size of {name} as hidden_size / num_attention_heads, whatever head_dim says."
     text = config.get("text_config")
     if name == "Mistral3ForConditionalGeneration" and isinstance(text, Mapping):
         text_type = text.get("model_type", "mistral")
@@ -51,6 +53,11 @@ def broken_assumption(name: str, config: Mapping[str, Any]) -> str | None:
             return f"does not read a language model of the type {text_type} in {name}."
     kinds = config.get("layer_types")
     return _misplaced_windows(name, config, kinds) if isinstance(kinds, list) and kinds else None
+
+
+def _has_own_head_size(config: Mapping[str, Any]) -> bool:
+    size, heads = config.get("head_dim"), config.get("num_attention_heads")
+    return isinstance(size, int) and isinstance(heads, int) and size * heads != config.get("hidden_size")
 
 
 def _misplaced_windows(name: str, config: Mapping[str, Any], kinds: list[Any]) -> str | None:

@@ -71,6 +71,12 @@ def experts_refusal(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) ->
     return None
 
 
+def kv_heads_as_loaded(config: Mapping[str, Any], scheme: str, kv_heads: int) -> int:
+    """Hunyuan's loaders count kv heads by the stored rows, and int4 packs two rows into one."""
+    is_miscounted = scheme == "int4-group" and str(class_of(config)).startswith("HunYuan")
+    return max(1, kv_heads // 2) if is_miscounted else kv_heads
+
+
 def served_windows(model: Model, config: Mapping[str, Any]) -> list[int]:
     """The windows that the server is given, to repeat over the layers. `config` is the folder's."""
     if class_of(config) not in LISTED or class_of(config) in _ONE_CACHE_SIZE:

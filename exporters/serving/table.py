@@ -46,6 +46,8 @@ KINDS = {
     "other-stacks": "Experts in stacks of another form, as in DBRX",
 }
 """A model may be of several kinds, and is dense only if it is of no other."""
+K_EXAONE = "k-exaone"
+"""A further kind of one family with `experts`. Only TensorRT-LLM tells it apart, so the page has no column for it."""
 
 GENERATIONS = {
     "ampere": "Ampere (A100, A10)",
@@ -192,6 +194,8 @@ LIMITS = (
     _of_experts(["trtllm"], ["int4-group"], [*_AS_MODULES, "llama4"], "runs experts in int4 only with FP8 activations"),
     _of_experts(["trtllm"], ["fp8-block"], ["ungated"], "does not load experts without a gate in blocks"),
     _of_experts(["trtllm"], _ROUNDED, ["stacks"], _STACKS_ONLY),
+    _of_experts(["trtllm"], ["fp8-block"], [K_EXAONE], layouts=[COMPRESSED]),
+    _of_experts(["trtllm"], _but("fp8-block"), [K_EXAONE], "finds the scales of K-EXAONE's experts only in fp8-block"),
     Limit(["trtllm"], ["fp8-static"], ["llama4"], layouts=[MODELOPT]),
     Limit(["trtllm"], ["nvfp4"], ["gpt-oss"], "takes gpt-oss in NVFP4 only with its attention in floats"),
     # vLLM and SGLang
@@ -200,6 +204,7 @@ LIMITS = (
     Limit(["sglang"], _FOUR_BITS, ["latent"], floats=[".kv_b_proj"]),
     # transformers
     Limit(["transformers"], _FOUR_BITS, _AS_MODULES, "does not load experts in floats beside 4 bits", experts=FLOATS),
+    _of_experts(["transformers"], ["fp8-block"], _AS_MODULES, layouts=[BLOCKS]),
     _of_experts(["transformers"], _ROUNDED, ["stacks"], _STACKS_ONLY, misreads=True),
     _of_experts(["transformers"], ["nvfp4", "nvfp4-wo"], _AS_MODULES, "drops experts' global scales", misreads=True),
     # Ollama

@@ -206,7 +206,7 @@ class CompressedTensors(Layout):
     declares_kv_cache = True
 
     def holds(self, scheme: Scheme) -> bool:
-        return not scheme.weights.is_in_squares
+        return True
 
     def pack(self, name: str, weight: QuantizedTensor) -> Stored:
         module, scales = name.removesuffix(".weight"), weight.scales
@@ -233,7 +233,10 @@ class CompressedTensors(Layout):
         group: dict[str, Any] = {"targets": ["Linear"], "weights": _arguments(example.grid, example.group)}
         if (activations := example.scheme.activations) is not None:
             group["input_activations"] = _arguments(activations, example.group)
-            if activations.is_per_row:
+            if example.grid.is_in_squares:
+                by_group = {"strategy": "group", "group_size": example.group, "dynamic": True}
+                group["input_activations"] = _arguments(FP8_TENSOR, 0) | by_group
+            elif activations.is_per_row:
                 group["input_activations"] |= {"strategy": "token", "dynamic": True}
             elif activations.columns:  # Only the scale of the whole input is stored.
                 group["input_activations"] |= {"dynamic": "local"}
@@ -272,6 +275,8 @@ def _arguments(grid: Grid, group: int) -> dict[str, Any]:
         return {"num_bits": bits, "type": "int", "symmetric": grid.zeros is None, **by_group}
     if grid.columns is None:
         blocks: dict[str, Any] = {"strategy": "tensor" if grid.is_per_tensor else "channel"}
+    elif grid.is_in_squares:
+        blocks = {"strategy": "block", "block_structure": [grid.rows, grid.columns]}
     elif grid.has_tensor_scale:
         blocks = by_group | {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
     else:

@@ -83,6 +83,7 @@ SOURCES = {
     "by name": known_by_name,
     "by name, with a class": with_its_own_code,
 }
+UNFORETOLD = {"little-calibration-data", "own-code-copied"}
 
 
 @pytest.mark.parametrize("kind", SOURCES)
@@ -91,7 +92,7 @@ def test_every_printed_export_runs_and_warns_as_foretold(kind):
     assert found.deployments
     for each in found.deployments:
         codes = set(carry_out(each)["warning_codes"]) - {warning.code for warning in found.warnings}
-        assert codes - {"little-calibration-data", "own-code-copied"} <= {caveat.code for caveat in each.caveats}, each.commands
+        assert codes - UNFORETOLD <= {caveat.code for caveat in each.caveats}, each.commands
 
 
 SETTINGS = {

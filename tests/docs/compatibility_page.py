@@ -4,8 +4,11 @@ from pathlib import Path
 
 from docs.support_table import row
 
+from weightcast.exporters.hf.pytorch_backend import LISTED, UNLISTED
 from weightcast.exporters.serving.cells import cell, engines_for, in_words, schemes_for
 from weightcast.exporters.serving.table import ENGINES, GENERATIONS, KINDS
+from weightcast.families import portable_config
+from weightcast.families.base.lookup import built_in_families
 
 PAGE = Path(__file__).parents[2] / "docs/reference/compatibility.md"
 INTRODUCTION = """\
@@ -18,8 +21,9 @@ The export, `inspect` and `plan` all go by them. For one model, `weightcast insp
 - **read**: it should load, by the engine's source. That has not been tried.
 - **no**: the export is refused, for the reason given. If that is about experts, `--quant-exclude '*.experts'` may do.
 
-An engine must also have code for the model's class. The export checks that for TensorRT-LLM, and for the
-[architectures](gguf.md#architectures) of GGUF. It does not for vLLM, SGLang and transformers.
+An engine must also have code for the model's class. The export checks that for
+[TensorRT-LLM](#families-for-tensorrt-llm), and for the [architectures](gguf.md#architectures) of GGUF.
+It does not for vLLM, SGLang and transformers.
 For llama.cpp and Ollama, every other [mix](mixes.md) is written or refused as `q4_0` is.
 
 This page is generated from `exporters/serving/table.py` by `tests/docs/compatibility_page.py`, and a test fails when it
@@ -36,6 +40,7 @@ def page():
     lines += [row([f"`{kind}`", models]) for kind, models in KINDS.items()]
     for engine in (*engines_for("hf"), *engines_for("gguf")):
         lines += ["", *section(engine)]
+    lines += ["", "## Families for TensorRT-LLM", "", *families()]
     lines += ["", "## GPUs for TensorRT-LLM", "", *gpus()]
     return "\n".join(lines) + "\n"
 
@@ -62,6 +67,31 @@ def entry(found, usual_layouts, notes):
     numbers = [str(notes.setdefault(remark, len(notes) + 1)) for remark in filter(None, remarks)]
     word = "run" if found.is_run else "read"
     return (word if found.layouts else "no") + (f" ({', '.join(numbers)})" if numbers else "")
+
+
+def has_class(model_type, architecture):
+    [name] = portable_config({"model_type": model_type, "architectures": [architecture]})["architectures"]
+    return name in (*LISTED, *UNLISTED)
+
+
+def families():
+    """By `model_type`. One that is written as another family is published only with vision, or under its own class."""
+    known = {}
+    for family in built_in_families():
+        if not family.written_as:
+            known[family.model_type] = has_class(family.model_type, family.architecture)
+        elif not family.wrapper:
+            known[family.model_type] = False
+        if family.wrapper:
+            known[family.wrapper.model_type] = has_class(family.wrapper.model_type, family.wrapper.architecture)
+    yield "`export hf --for trtllm` refuses a [family](families.md) that the PyTorch backend has no class for.\n"
+    yield row(["The backend", "`model_type`"])
+    yield row(["---"] * 2)
+    for verdict, is_known in (("has a class for", True), ("has none for", False)):
+        yield row([verdict, ", ".join(f"`{name}`" for name in sorted(known) if known[name] == is_known)])
+    yield "\nKimi K2 is a `deepseek_v3` there. The experts of `exaone_moe` load only in floats, or in `fp8-block`"
+    yield "with the layout `compressed-tensors`, in which transformers does not load experts."
+    yield "Hunyuan in `int4-group` takes half as many ranks as it has kv heads."
 
 
 def gpus():

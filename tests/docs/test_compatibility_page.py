@@ -1,7 +1,7 @@
 from docs.compatibility_page import PAGE, page
 
 from weightcast.exporters.serving.cells import cell
-from weightcast.exporters.serving.table import KINDS, LIMITS, RUN
+from weightcast.exporters.serving.table import K_EXAONE, KINDS, LIMITS, RUN
 
 
 def test_the_compatibility_page_is_current():
@@ -9,7 +9,7 @@ def test_the_compatibility_page_is_current():
 
 
 def test_the_table_names_only_known_kinds_and_marks_only_cells_that_load():
-    assert {kind for limit in LIMITS for kind in limit.kinds} <= set(KINDS)
+    assert {kind for limit in LIMITS for kind in limit.kinds} <= {*KINDS, K_EXAONE}
     for engine, schemes in RUN.items():
         for scheme, kinds in schemes.items():
             assert all(kind in KINDS and cell(engine, scheme, [kind]).layouts for kind in kinds), (engine, scheme)

@@ -51,7 +51,8 @@ def _logits(folder, ids, dtype):
     import transformers
 
     (name,) = transformers.AutoConfig.from_pretrained(folder).architectures
-    model, found = getattr(transformers, name).from_pretrained(folder, dtype=dtype, output_loading_info=True)
+    kind = getattr(transformers, name, transformers.AutoModelForCausalLM)  # It spells K-EXAONE's class otherwise.
+    model, found = kind.from_pretrained(folder, dtype=dtype, output_loading_info=True)
     unused = [key for key in found["unexpected_keys"] if ".experts." not in key or ".input_" not in key]
     assert not found["missing_keys"] and not unused, found
     with torch.no_grad():

@@ -13,9 +13,11 @@ from support.cli import run
 from support.folders import edit_json, edit_tensors
 from support.gguf_cases import for_llama_cpp
 from support.kinds import CASES, model_of
-from support.models import tiny
+from support.models import MORE_CASES, tiny
+from support.pytorch_backend import CLASSES
 from support.quantized import assert_same_bits, config_of, options_for, tensors_in
 from weightcast.exporters.hf import engines
+from weightcast.exporters.hf.pytorch_backend import LISTED, UNLISTED
 from weightcast.quantization.schemes import offered_by
 
 ENGINES = ("trtllm", "vllm", "sglang", "transformers")
@@ -67,6 +69,12 @@ def test_inspect_lists_the_mixes_for_the_engines_that_compute_the_gguf(case, in_
     listed = weightcast.inspect(for_llama_cpp(case).path).engines
     assert {"none", "q4_k_m", "q8_0"} <= set(listed["llama.cpp"])
     assert listed["ollama"] == (listed["llama.cpp"] if in_ollama else ())
+
+
+@pytest.mark.parametrize("case", [case for case in MORE_CASES if CLASSES[case] not in (*LISTED, *UNLISTED)])
+def test_each_family_that_tensorrt_llm_lacks_is_refused(case, tmp_path):
+    with pytest.raises(weightcast.UnsupportedError, match="does not list"):
+        weightcast.export(tiny(case).path, tmp_path / "out", "hf", engine="trtllm", dry_run=True)
 
 
 def test_a_class_that_tensorrt_llm_lacks_is_refused_and_never_given_its_command(tmp_path):

@@ -45,3 +45,13 @@ def test_it_would_misread_experts_in_nvfp4_so_by_default_they_get_a_layout_at_wh
     assert report.usage[0].startswith("vllm serve")
     with pytest.raises(with_quantizers.RejectedError, match="mismatched"):
         with_quantizers.logits(tmp_path / "any", IDS)
+
+
+def test_it_stops_at_the_blocks_of_experts_that_k_exaone_needs_in_tensorrt_llm(tmp_path):
+    source = model_of("exaone-moe").path
+    report = weightcast.export(source, tmp_path / "any", "hf", quant="fp8-block", verify=True)
+    assert any("transformers does not load fp8-block" in note for note in report.notes)
+    with pytest.raises(with_quantizers.RejectedError, match="conversion"):
+        with_quantizers.logits(tmp_path / "any", IDS)
+    weightcast.export(source, tmp_path / "own", "hf", quant="fp8-block", engine="transformers")
+    assert error_of(tmp_path / "own", "fp8-block", tmp_path / "floats") < 0.03

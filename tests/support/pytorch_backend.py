@@ -22,6 +22,7 @@ from .models import CASES, IDS, MORE_CASES, ORIGINAL, Tiny, reference_logits, ti
 from .tools import lasting_folder
 
 CLASSES = {case: MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind) for case, (kind, _) in (CASES | MORE_CASES).items()}
+CLASSES |= {"exaone-moe": "ExaoneMoEForCausalLM", "internlm3": "InternLM3ForCausalLM"}  # As they are published.
 _TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 _TOWER |= {"image_size": 28, "patch_size": 14, "hidden_act": "silu"}
 _LLAMA4_TOWER = _TOWER | {"intermediate_size": 128, "projector_input_dim": 32, "projector_output_dim": 32}
@@ -43,6 +44,8 @@ _AS_PUBLISHED = {
     "llama4_text": {"head_dim": 16, "num_experts_per_tok": 1},
     "deepseek_v3": _DEEPSEEK,
     "deepseek_v32": _DEEPSEEK,
+    "exaone_moe": {"intermediate_size": 256},
+    "hunyuan_v1_moe": {"head_dim": 16},
     "qwen3_next": {"linear_num_value_heads": 4},  # The backend's first prompt fails at 3 for each key head.
     "gpt_oss": {"rope_scaling": ORIGINAL | {"rope_type": "yarn", "factor": 8.0}},  # It always truncates YaRN's ramp.
 }
@@ -125,6 +128,8 @@ def in_blocks(case, dtype="bfloat16"):
     sizes = {key: size for key, size in _WHOLE_BLOCKS.items() if config.get(key)}
     if "head_dim" in config and not case.startswith("llama4"):  # Its norm of q and k takes heads of hidden / heads.
         sizes["num_attention_heads"] = 4
+    if case.startswith("hunyuan"):  # Its loader counts half the kv heads in int4.
+        sizes |= {"hidden_size": 512, "num_key_value_heads": 4}
     if "kv_lora_rank" in config:
         sizes |= {"num_attention_heads": 4, "num_key_value_heads": 4}
     folder = shutil.copytree(servable(case, dtype=dtype, **sizes).path, lasting_folder() / case)

@@ -13,11 +13,11 @@ from ....common.fields import Fields
 from ....families import family_for
 from ....runtime_formats.quantized.form import FLOATS
 from ....tensors.tensor import Tensor
-from ...serving.table import QUANTISED
+from ...serving.table import K_EXAONE, QUANTISED
 from .linears import USUAL_STACKS, experts_module, is_in_a_stack
 
 _LATER_EXPERT = re.compile(r"\.experts\.[1-9]")
-_WHATEVER_THE_NAMES = {"phi3": "fused", "dbrx": "other-stacks"}
+_WHATEVER_THE_NAMES = {"phi3": "fused", "exaone_moe": K_EXAONE, "dbrx": "other-stacks"}
 _BY_MODEL_TYPE = {
     "gpt_oss": "gpt-oss",
     "llama4": "llama4",

@@ -9,6 +9,7 @@ from typing import Any
 
 from ....canonical.model import DecoderModel, Model
 from ....common.errors import InputError
+from ....families import portable_config
 from ....quantization.schemes import SCHEMES, offered_by
 from ....runtime_formats.quantized.form import FLOATS, Form
 from ....tensors.dtypes import BF16
@@ -54,9 +55,9 @@ def quants_by_engine(model: Model) -> dict[str, tuple[str, ...]]:
 def _folder(model: Model) -> tuple[Mapping[str, Any], list[str]]:
     """The config and the names of the tensors that an export would have."""
     if checkpoint := stored_form(model, HfOptions()):
-        return checkpoint.config, list(with_one_expert(checkpoint.tensors))
+        return portable_config(checkpoint.config), list(with_one_expert(checkpoint.tensors))
     form, family, keys = fit(model.as_decoder())
-    return keys, list(family.namings[0].slots(form.config))
+    return portable_config(keys), list(family.namings[0].slots(form.config))
 
 
 def _shapes(model: Model) -> Counter[Shape]:

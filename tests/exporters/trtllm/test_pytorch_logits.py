@@ -11,7 +11,7 @@ import pytest
 
 import weightcast
 from oracles import quantizers, trtllm_source
-from support.folders import edit_tensors
+from support.folders import edit_json, edit_tensors
 from support.models import IDS, ORIGINAL, VARIANTS, Tiny, tiny
 from support.pytorch_backend import CLASSES, Expected, errors, in_blocks, servable
 from support.quantized import config_of, options_for, tensors_in
@@ -107,6 +107,15 @@ def test_more_ranks_than_kv_heads(scheme, tmp_path):
         Expected(tmp_path / "out", tmp_path / "floats").assert_met(served_logits(tmp_path / "out", 4), scheme)
 
 
+def test_hunyuan_in_int4_takes_half_as_many_ranks_as_kv_heads(tmp_path):
+    report = weightcast.export(in_blocks("hunyuan"), tmp_path, "hf", engine="trtllm", quant="int4-group")
+    assert any("above the 2 kv heads" in note for note in report.notes)
+    planned = weightcast.plan(in_blocks("hunyuan"), "4xH100").deployments
+    assert max(each.tp for each in planned if each.scheme == "int4-group") == 2
+    with pytest.raises(trtllm_source.RejectedError):
+        served_logits(tmp_path, 4)
+
+
 @pytest.mark.parametrize("case", ["llama-biases", "qwen3"])
 def test_codes_that_are_kept_from_symmetric_gptq(case, tmp_path):
     quantizers.gptq(in_blocks(case, "float16"), tmp_path / "source", group_size=128, sym=True)
@@ -143,6 +152,20 @@ def test_a_key_that_it_would_not_obey_is_refused(name, key, tmp_path):
 def test_windows_that_it_would_misplace_are_refused(case, windows, tmp_path):
     kinds = [{"L": "sliding_attention", "G": "full_attention"}[letter] for letter in windows]
     assert_refused_with_cause(servable(case, layer_types=kinds), "layer_types", tmp_path)
+
+
+def test_heads_that_it_would_size_otherwise_are_refused(tmp_path):
+    assert_refused_with_cause(tiny("hunyuan-moe"), "head_dim", tmp_path)
+
+
+@pytest.mark.parametrize("scheme", ["fp8-block", "nvfp4"])
+def test_kimi_k2_is_served_as_deepseek_v3(scheme, tmp_path):
+    source = shutil.copytree(in_blocks("deepseek-v3"), tmp_path / "source")
+    edit_json(source / "config.json", model_type="kimi_k2")
+    for name, folder in (("kimi", source), ("deepseek", in_blocks("deepseek-v3"))):
+        weightcast.export(folder, tmp_path / name, "hf", engine="trtllm", rounding="nearest", **options_for(scheme))
+    assert config_of(tmp_path / "kimi")["model_type"] == "kimi_k2"
+    Expected(tmp_path / "deepseek", tmp_path / "floats").assert_met(served_logits(tmp_path / "kimi", 2), scheme)
 
 
 def test_a_language_model_that_its_transformers_lacks_is_refused(tmp_path):
