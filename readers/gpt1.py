@@ -12,6 +12,7 @@ from ..canonical.model import DecoderModel
 from ..common.errors import InputError
 from ..common.fields import count
 from ..families.gpt import GPT1
+from ..runtime_formats.file_sets import count_numbered, require_files
 from ..runtime_formats.npy import read_npy
 from ..runtime_formats.text import read_json
 from ..storage.location import Location
@@ -20,7 +21,6 @@ from ..tensors.tensor import Tensor
 from .base import Overrides, Reader
 from .common.assemble import as_one_rank, assemble, best_naming
 from .common.config_keys import config_from_keys, guess
-from .common.numbered_files import count_numbered, require_files
 from .tokenizers import find_tokenizer
 
 SHAPES = "params_shapes.json"

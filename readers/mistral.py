@@ -11,14 +11,13 @@ from ..canonical.model import Model
 from ..common.errors import InputError, UnsupportedError, listing
 from ..common.fields import Fields, boolean, count, list_of, number, text
 from ..families.naming.steps import FlattenExperts, Transpose
+from ..runtime_formats.file_sets import all_tensors, count_numbered, require_files
 from ..runtime_formats.torch.reader import read_state_dict
 from ..runtime_formats.wrapped_names import without_outer_prefix, without_wrappers
 from ..storage.location import Location
-from ..tensors.tensor import Tensor
 from .base import Overrides, Reader
 from .common.assemble import as_one_rank, assemble, best_naming
 from .common.config_keys import config_from_keys, guess
-from .common.numbered_files import count_numbered, require_files
 from .common.tensor_parallel import Slices
 from .hf.weights import read_weights
 from .meta import read_ranks
@@ -122,23 +121,13 @@ def _read_slices(folder: Location, values: dict[str, Any]) -> Slices:
     names = folder.names()
     if entry := next((name for name in _SAFETENSORS if name in names), None):
         return as_one_rank(without_outer_prefix(without_wrappers(read_weights(folder / entry), str(folder))))
-    if total := count_numbered(folder, _LAYER_GROUP):
-        return as_one_rank(_read_layer_groups(folder, total))
+    if total := count_numbered(folder, _LAYER_GROUP):  # Mixtral's first form on the hub has whole tensors in each.
+        files = require_files(folder, (f"consolidated.{index:02}.pt" for index in range(total)))
+        return as_one_rank(all_tensors(files, read_state_dict, "Fetch the checkpoint again."))
     if not any(name.endswith(".pth") for name in names):
         raise InputError(f"{folder} has {PARAMS} but no {_SAFETENSORS[0]}. Download or copy it into that folder.")
     heads = values["num_attention_heads"]
     return read_ranks(folder, heads * (values["head_dim"] or values["hidden_size"] // heads))
-
-
-def _read_layer_groups(folder: Location, total: int) -> dict[str, Tensor]:
-    """Mixtral's first form on the hub has whole tensors in each file."""
-    tensors: dict[str, Tensor] = {}
-    for file in require_files(folder, (f"consolidated.{index:02}.pt" for index in range(total))):
-        for name, tensor in read_state_dict(file).items():
-            if name in tensors:
-                raise InputError(f"{tensor.label} is in an earlier file too. Fetch the checkpoint again.")
-            tensors[name] = tensor
-    return tensors
 
 
 READER = Reader("mistral", detect, read)

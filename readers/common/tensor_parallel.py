@@ -14,7 +14,7 @@ from ...common.coded import Coded
 from ...common.errors import InputError
 from ...families.naming import Slot
 from ...runtime_formats.checks import Same, differing_blocks
-from ...runtime_formats.ranks import refuse_repeated_rank
+from ...runtime_formats.file_sets import refuse_repeated_rank
 from ...tensors.compose import concat, split
 from ...tensors.dtypes import F64
 from ...tensors.tensor import Tensor

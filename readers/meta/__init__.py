@@ -9,16 +9,17 @@ from typing import Any
 
 from ...canonical.model import DecoderModel
 from ...canonical.tokenizer import Tokenizer
+from ...common import limits
 from ...common.coded import Coded
 from ...common.errors import InputError, listing
 from ...common.fields import Fields, boolean, count, number
+from ...runtime_formats.file_sets import count_numbered, require_files
 from ...runtime_formats.torch.reader import read_state_dict
 from ...storage.location import Location
 from ...tensors.tensor import Tensor
 from ..base import Overrides, Reader
 from ..common.assemble import assemble, best_naming
 from ..common.config_keys import config_from_keys, guess, matrix
-from ..common.numbered_files import MOST_FILES, count_numbered, require_files
 from ..common.tensor_parallel import Slices, slices_by_name
 from ..tokenizers import find_tokenizer
 from ..tokenizers.ranks import LLAMA3_RANKS, LLAMA3_SPECIALS
@@ -71,7 +72,7 @@ def read_ranks(folder: Location, query_rows: int) -> dict[str, list[Tensor]]:
     ranks = {str(file): read_state_dict(file) for file in files(count_numbered(folder, _RANK_FILE) or 1)}
     name, first = next(iter(ranks.items()))
     total, rest = divmod(query_rows, matrix(first, NAMES.name_of("attn.q", layer=0), name).rows)
-    if len(ranks) < total < MOST_FILES and not rest:
+    if len(ranks) < total < limits.RANKS and not rest:
         files(total)  # This names those that are missing.
     return slices_by_name(ranks)
 

@@ -6,11 +6,12 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from ...common import limits
 from ...common.errors import InputError, listing
+from ...runtime_formats.file_sets import require_files
 from ...runtime_formats.torch.reader import Record, read_torch, state_dict
 from ...storage.location import Location
 from ...tensors.tensor import Tensor
-from ..common.numbered_files import MOST_FILES, require_files
 
 _FILE = re.compile(r"(?P<stem>.+?)(-model_part-(?P<part>\d{1,3}))?(-shard(?P<shard>\d{1,4}))?\.pt")
 _UNNUMBERED = re.compile(r"reshard.*|restored|.*consolidated")
@@ -38,7 +39,7 @@ class FileSet:
         parts, shards = max(parts, self.parts), max(shards, self.shards)
         names = (self.pattern.format(part=part, shard=shard) for part in range(parts) for shard in range(shards))
         numbered = all(total == 1 or key in self.pattern for key, total in (("{part}", parts), ("{shard}", shards)))
-        if not numbered or parts * shards > MOST_FILES:
+        if not numbered or parts * shards > limits.RANKS:
             raise InputError(
                 f"{self.file(0, 0)} holds only one of {parts * shards:,} pieces of its model. "
                 "Put all of them in its folder, under the names that metaseq gave them."

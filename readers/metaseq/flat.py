@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from ...common import limits
 from ...common.arithmetic import ceil_div
 from ...common.errors import InputError, listing
-from ...tensors.dtypes import Array
-from ...tensors.reading import Request
+from ...runtime_formats.file_sets import reading
+from ...runtime_formats.trainers.boxes import EqualShares
 from ...tensors.tensor import Tensor
 from .files import Checkpoint, FileSet
 from .sizes import FlatContents, lengths_of
@@ -21,7 +21,7 @@ from .sizes import FlatContents, lengths_of
 def flat_lengths(checkpoint: Checkpoint) -> dict[str, int]:
     """The length of each flat tensor, less the padding that the file declares."""
     lengths = {key: tensor.size for key, tensor in checkpoint.tensors.items() if "flat_param" in key}
-    with _reading_metadata(checkpoint):
+    with reading(f"The shard_metadata of {checkpoint.name}"):
         for _, key, flat in _descriptions(checkpoint) if lengths else ():
             if key in lengths:
                 lengths[key] -= operator.index(flat.get("padding", 0))
@@ -34,7 +34,7 @@ def stated_contents(checkpoint: Checkpoint) -> FlatContents | None:
     """The contents that the file's own shard_metadata gives, if it has any."""
     contents: FlatContents = {}
     total = 0
-    with _reading_metadata(checkpoint):
+    with reading(f"The shard_metadata of {checkpoint.name}"):
         for prefix, key, flat in _descriptions(checkpoint):
             total += len(flat["names"])
             limits.within(f"The tensor count of {checkpoint.name}", total, limits.TENSORS)
@@ -48,14 +48,6 @@ def _descriptions(checkpoint: Checkpoint) -> Iterator[tuple[str, str, Any]]:
     for wrapper in checkpoint.metadata or ():
         prefix = wrapper["fsdp_path"] and wrapper["fsdp_path"] + "."
         yield from ((prefix, prefix + key, flat) for key, flat in wrapper["params"].items())
-
-
-@contextmanager
-def _reading_metadata(checkpoint: Checkpoint) -> Iterator[None]:
-    try:
-        yield
-    except (AttributeError, LookupError, TypeError, ValueError):
-        raise InputError(f"The shard_metadata of {checkpoint.name} is malformed. Download the file again.") from None
 
 
 def _shape(sizes: Any) -> tuple[int, ...]:
@@ -86,13 +78,18 @@ class Part:
     def tensors(self) -> dict[str, Tensor]:
         tensors = dict(self._unflattened)
         for key, entries in self.contents.items():
-            flat, begin = self.shard(0)[key] if self.files.shards == 1 else _Sharded(self, key), 0
+            flat, begin = self._share(key, 0), 0
+            if self.files.shards > 1:
+                flat = EqualShares(self.lengths[key], self.files.shards, flat, partial(self._share, key))
             for name, shape in entries:
                 tensors[name] = flat[begin : (begin := begin + math.prod(shape))].reshape(*shape)
                 tensors[name].label = f"Tensor {name} in {self._first_name}"
         return tensors
 
-    def shard(self, number: int) -> Mapping[str, Tensor]:
+    def _share(self, key: str, number: int) -> Tensor:
+        return self._shard(number)[key]
+
+    def _shard(self, number: int) -> Mapping[str, Tensor]:
         if number not in self._shards:
             self._shards[number] = self._flat_tensors(Checkpoint(self.files.file(self.index, number)), number)
         return self._shards[number]
@@ -100,16 +97,13 @@ class Part:
     def check(self) -> Iterable[str]:
         """Open every shard, so that a bad one is found before anything is written."""
         for number in range(self.files.shards):
-            self.shard(number)
+            self._shard(number)
         return ()
-
-    def share(self, key: str) -> int:
-        return ceil_div(self.lengths[key], self.files.shards)
 
     def _flat_tensors(self, checkpoint: Checkpoint, number: int) -> dict[str, Tensor]:
         found = flat_lengths(checkpoint)
         for key in {**self.lengths, **found}:
-            share = self.share(key) if key in self.lengths else 0
+            share = ceil_div(self.lengths.get(key, 0), self.files.shards)
             unpadded = max(0, min(share, self.lengths.get(key, 0) - number * share))
             if found.get(key) not in (share, unpadded):
                 raise InputError(
@@ -117,19 +111,3 @@ class Part:
                     f"{share:,}. The file belongs to another checkpoint, or a size is wrong: correct that with --set."
                 )
         return {key: flat.reshape(flat.size) for key, flat in checkpoint.tensors.items() if key in found}
-
-
-class _Sharded(Tensor):
-    """A whole flat tensor. Its padding is all at the end, so it only has to be left off."""
-
-    def __init__(self, part: Part, key: str) -> None:
-        first = part.shard(0)[key]
-        super().__init__((part.lengths[key],), first.dtype, [first])
-        self.part, self.key = part, key
-
-    def route(self, row: int, column: int, out: Array) -> Iterable[Request]:
-        share = self.part.share(self.key)
-        for start in range(row - row % share, row + len(out), share):
-            begin = max(start, row)
-            shard = self.part.shard(start // share)[self.key]
-            yield Request(shard, begin - start, 0, out[begin - row : start + share - row])

@@ -13,6 +13,7 @@ from ...common.coded import Coded
 from ...common.errors import InputError
 from ...common.fields import Fields, list_of, text
 from ...runtime_formats.checks import AGAIN
+from ...runtime_formats.file_sets import all_tensors
 from ...runtime_formats.safetensors import read_safetensors
 from ...runtime_formats.torch.reader import Record, read_torch
 from ...storage.location import Location
@@ -82,16 +83,9 @@ def _beside(file: Location) -> tuple[dict[str, Tensor], tuple[str, ...]]:
         return read_safetensors(whole).tensors, (warning,)
     if not shards:
         raise InputError(f"{file} holds no weights, and there is no {stem}.00.safetensors beside it. Copy its shards.")
-    tensors: dict[str, Tensor] = {}
-    for shard in shards:
-        for name, tensor in read_safetensors(file.parent / shard).tensors.items():
-            if name in tensors:
-                raise InputError(
-                    f"{tensors[name].label} is also in {shard}, and OpenNMT-py would load either. "
-                    "Remove the shards of other exports."
-                )
-            tensors[name] = tensor
-    return tensors, ()
+    advice = "OpenNMT-py would load either. Remove the shards of other exports."
+    files = (file.parent / shard for shard in shards)
+    return all_tensors(files, lambda each: read_safetensors(each).tensors, advice), ()
 
 
 def _vocabulary(fields: Fields) -> Vocabulary:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...common import limits
+from ...common.arithmetic import ceil_div
 from ...common.errors import InputError
 from ...tensors.dtypes import Array, DType
 from ...tensors.reading import Request
@@ -114,6 +115,22 @@ class Boxed(Tensor):
         if (owners == _NO_OWNER).any():
             raise fault("leave a gap", np.argwhere(owners == _NO_OWNER)[0])
         return [each.tolist() for each in edges], owners
+
+
+class EqualShares(Tensor):
+    """A flat tensor that is dealt out to `ranks` ranks. Its padding is all at the end, so it only has to be left off.
+
+    `open_share` gives a rank's share, and `like` has their dtype.
+    """
+
+    def __init__(self, size: int, ranks: int, like: Tensor, open_share: Callable[[int], Tensor]) -> None:
+        super().__init__((size,), like.dtype, label=like.label)
+        self.block_bytes, self._share, self._open_share = like.block_bytes, ceil_div(size, ranks), open_share
+
+    def route(self, row: int, column: int, out: Array) -> Iterable[Request]:
+        for start in range(row - row % self._share, row + len(out), self._share):
+            begin, share = max(start, row), self._open_share(start // self._share)
+            yield Request(share, begin - start, 0, out[begin - row : start + self._share - row])
 
 
 def from_parts(parts: Sequence[tuple[Shape, Tensor]], shape: Shape, label: str) -> Tensor:

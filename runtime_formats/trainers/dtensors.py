@@ -11,9 +11,9 @@ from ...common.arithmetic import ceil_div
 from ...common.errors import InputError, UnsupportedError, listing
 from ...storage.location import Location
 from ...tensors.tensor import Tensor
+from ..file_sets import matching, ranks, reading, require_files
 from ..torch.reader import Record, read_torch
 from .boxes import NOT_ONE_SAVE, Shape, as_shape, from_parts
-from .files import matching, ranks, reading, require_ranks
 
 _FILE = re.compile(
     r"(?P<stem>model_world_size_(?P<count>\d+)_rank_|pytorch_model_fsdp_0_rank)(?P<rank>\d+)(?P<suffix>\.pt|\.bin)"
@@ -38,7 +38,7 @@ def rank_files(folder: Location, at_least: int = 0) -> list[Location]:
         )
     count = max(at_least, *(int(match["count"] or int(match["rank"]) + 1) for match in found))
     stem, suffix = found[0].group("stem", "suffix")
-    return require_ranks(folder, (f"{stem}{rank}{suffix}" for rank in ranks(count, folder)))
+    return require_files(folder, (f"{stem}{rank}{suffix}" for rank in ranks(count, folder)))
 
 
 def read_ranks(folder: Location) -> dict[str, Tensor]:

@@ -10,10 +10,10 @@ from collections import defaultdict
 
 from ...storage.location import Location
 from ...tensors.tensor import Tensor
+from ..file_sets import matching, ranks, reading, require_files
 from ..safetensors import read_safetensors
 from ..text import parse_json
 from .boxes import Shape, as_shape, from_parts
-from .files import matching, ranks, reading, require_ranks
 
 _FILE = re.compile(r"shard-(\d{5})-model-(\d{5})-of-(\d{5})\.safetensors")
 
@@ -24,7 +24,7 @@ def shard_files(folder: Location) -> list[Location]:
     first_of_rank = {int(match[1]): match.string for match in reversed(found)}
     last = found[-1].string.split("-", 2)[2]
     numbers = ranks(max(first_of_rank) + 1, folder)[1:]
-    require_ranks(folder, (first_of_rank.get(rank, f"shard-{rank:05}-{last}") for rank in numbers))
+    require_files(folder, (first_of_rank.get(rank, f"shard-{rank:05}-{last}") for rank in numbers))
     return [folder / match.string for match in found]
 
 

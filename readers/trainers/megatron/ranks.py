@@ -10,9 +10,15 @@ from typing import Any
 
 from ....common.errors import InputError, UnsupportedError
 from ....common.fields import count
-from ....runtime_formats.ranks import refuse_repeated_rank
+from ....runtime_formats.file_sets import (
+    matching,
+    ranks,
+    reading,
+    refuse_repeated_rank,
+    require_files,
+    require_one_step,
+)
 from ....runtime_formats.torch.reader import read_torch, state_dict
-from ....runtime_formats.trainers.files import matching, ranks, reading, require_one_step, require_ranks
 from ....storage.location import Location
 from ....tensors.compose import concat
 from ....tensors.tensor import Tensor
@@ -44,8 +50,8 @@ class RankFolders:
             raise UnsupportedError(f"{first} cuts its experts by another tensor parallelism than the rest. {_CONVERT}")
         ranks(self.tp * self.pp * self.ep, folder)
         places = list(itertools.product(range(self.tp), range(self.pp), range(self.ep)))
-        folders = require_ranks(folder, (self._name(*place) for place in places))
-        self.files = {place: require_ranks(each, [_FILE])[0] for place, each in zip(places, folders, strict=True)}
+        folders = require_files(folder, (self._name(*place) for place in places))
+        self.files = {place: require_files(each, [_FILE])[0] for place, each in zip(places, folders, strict=True)}
 
     def _name(self, tp: int, pp: int, ep: int) -> str:
         return f"mp_rank_{tp:02}" + (f"_{pp:03}" if self.pp > 1 else "") + (f"_{ep:03}" if self.ep > 1 else "")

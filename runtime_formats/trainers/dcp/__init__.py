@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from ....common.errors import InputError, damaged, listing
 from ....storage.location import Location
 from ....tensors.stored import ByteSource
 from ....tensors.tensor import Tensor
+from ...file_sets import matching, ranks, require_files
 from ..boxes import Boxed
-from ..files import matching, ranks, require_ranks
-from .items import BoxOpener, read_item
+from .items import open_box, read_item
 from .metadata import Entry, Metadata
 from .records import Item
 
@@ -27,7 +28,7 @@ def metadata_files(folder: Location) -> list[Location]:
         return [folder / ".metadata"]
     if own := matching(folder, _RANK_METADATA):
         count = 1 + max(int(match[1]) for match in (*own, *matching(folder, _DATA)))
-        return require_ranks(folder, (f"__{rank}.metadata" for rank in ranks(count, folder)))
+        return require_files(folder, (f"__{rank}.metadata" for rank in ranks(count, folder)))
     raise InputError(
         f"{folder} has no .metadata, so its save did not finish, or a copy skipped hidden files. "
         "Copy that file too, or use an earlier step."
@@ -76,7 +77,7 @@ class Checkpoint:
         samples = {item.file: item for item in items if item.file not in self._files}
         places = {name: self._folder / name for name in samples}  # This refuses a path that leaves the folder.
         if not all(place.is_file() for place in places.values()):
-            require_ranks(self._folder, places)
+            require_files(self._folder, places)
         self._files |= {name: place.open() for name, place in places.items()}
         for name, sample in samples.items():
             file, size = self._files[name], self._metadata.file_sizes[name]
@@ -90,5 +91,5 @@ class Checkpoint:
     def _tensor(self, name: str, entry: Entry) -> Tensor:
         places = [(self._files[item.file], item.offset, item.length, box.shape) for box, item in entry.items.items()]
         block_bytes = places[0][0].block_bytes if places else ByteSource.block_bytes
-        opener, label = BoxOpener(name, entry.dtype, places), f"Tensor {name} in {self._folder}"
+        opener, label = partial(open_box, name, entry.dtype, places), f"Tensor {name} in {self._folder}"
         return Boxed(entry.shape, entry.dtype, list(entry.items), opener, label, block_bytes)

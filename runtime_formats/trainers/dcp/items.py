@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from ....common.errors import InputError, UnsupportedError
@@ -51,17 +50,9 @@ def read_item(file: ByteSource, offset: int, length: int) -> Any:
     return read_torch_bytes(item)
 
 
-@dataclass(frozen=True)
-class BoxOpener:
-    """Opens the boxes of one tensor by their index."""
-
-    name: str
-    dtype: DType
-    boxes: Sequence[tuple[ByteSource, int, int, Shape]]
-    """The file, offset, length and shape of each."""
-
-    def __call__(self, index: int) -> Tensor:
-        return _open_box(self.name, self.dtype, *self.boxes[index])
+def open_box(name: str, dtype: DType, boxes: Sequence[tuple[ByteSource, int, int, Shape]], index: int) -> Tensor:
+    """`boxes` has the file, offset, length and shape of each box of one tensor."""
+    return _open_box(name, dtype, *boxes[index])
 
 
 @functools.lru_cache(_OPEN_BOXES)

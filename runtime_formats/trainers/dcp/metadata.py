@@ -10,9 +10,9 @@ from ....common import limits
 from ....common.errors import InputError, UnsupportedError, damaged
 from ....storage.location import Location
 from ....tensors.dtypes import DType
+from ...file_sets import reading
 from ...torch.reader import Record, dtype_of
 from ..boxes import Box, Shape, as_shape
-from ..files import reading
 from .records import Item, MetadataUnpickler, item_key
 
 _TRAINING_STATE = re.compile(r"(^|\.)(optim[a-z_]*\d*|chained_\d+)\.|_extra_state|^(rng|rerun)_state")

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 from ....storage.location import Location
 from ....tensors.dtypes import FLOATS, DType
 from ....tensors.tensor import Tensor
-from ...ranks import refuse_repeated_rank
+from ...file_sets import reading, refuse_repeated_rank, require_one_step
 from ...torch.reader import read_torch
 from ..boxes import as_shape
-from ..files import reading, require_one_step
 from . import masters
 from .files import Files
 

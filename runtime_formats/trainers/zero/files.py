@@ -7,8 +7,8 @@ from typing import Any
 
 from ....common.errors import InputError, UnsupportedError
 from ....storage.location import Location
+from ...file_sets import matching, ranks, reading, require_files
 from ...torch.reader import read_torch
-from ..files import matching, ranks, reading, require_ranks
 
 WHOLE_MODEL = "mp_rank_00_model_states.pt"
 """Of stages 0 to 2. In stage 3 each rank has a model file."""
@@ -40,7 +40,7 @@ class Files:
         self.optimizers = self._optimizers()
 
     def models(self) -> list[Location]:
-        return require_ranks(self.folder, map(_MODEL.format, self.ranks))
+        return require_files(self.folder, map(_MODEL.format, self.ranks))
 
     def _first_model(self) -> Location:
         if self.is_partitioned or WHOLE_MODEL in self.folder.names():
@@ -62,7 +62,7 @@ class Files:
             )
         prefix = (found[0][1] or "") if found else ""
         names = (f"{prefix}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt" for rank in self.ranks)
-        return require_ranks(self.folder, names)
+        return require_files(self.folder, names)
 
 
 def _refuse_parallelism(state: dict[str, Any], folder: Location) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ....common.arithmetic import ceil_div
@@ -12,7 +12,7 @@ from ....common.errors import InputError
 from ....storage.location import Location
 from ....tensors.compose import concat
 from ....tensors.tensor import Tensor
-from ..boxes import NOT_ONE_SAVE, Box, Boxed, Shape, as_shape
+from ..boxes import NOT_ONE_SAVE, EqualShares, Shape, as_shape
 
 Groups = Sequence[Mapping[str, Shape]]
 """`param_shapes`: the parameters of each of the optimiser's groups, in its order."""
@@ -52,21 +52,14 @@ def from_shares(name: str, shape: Shape, flats: Sequence[Tensor], start: int, fo
     """The parameter whose values each rank has from `start` on. The cuts fall inside rows, and the end is padding."""
     size = math.prod(shape)
     share = ceil_div(size, len(flats))
-    boxes = [Box((first,), (min(share, size - first),)) for first in range(0, size, max(1, share))]
-    shares, label = _Shares(flats, start, share), f"Tensor {name} in {folder}"
     if any(flat.size < start + share for flat in flats):
         raise _wrong_count(folder, min(flat.size for flat in flats), start + share)
-    return Boxed((size,), flats[0].dtype, boxes, shares, label, flats[0].block_bytes).reshape(*shape)
+    whole = EqualShares(size, len(flats), flats[0], partial(_share, flats, slice(start, start + share)))
+    return _labelled(whole, name, folder).reshape(*shape)
 
 
-@dataclass(frozen=True)
-class _Shares:
-    flats: Sequence[Tensor]
-    start: int
-    length: int
-
-    def __call__(self, rank: int) -> Tensor:
-        return self.flats[rank][self.start : self.start + self.length]
+def _share(flats: Sequence[Tensor], place: slice, rank: int) -> Tensor:
+    return flats[rank][place]
 
 
 def _labelled(tensor: Tensor, name: str, folder: Location) -> Tensor:
