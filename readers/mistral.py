@@ -120,7 +120,7 @@ def _with_windows(config: Config, windows: tuple[int | None, ...]) -> Config:
 def _read_slices(folder: Location, values: dict[str, Any]) -> Slices:
     names = folder.names()
     if entry := next((name for name in _SAFETENSORS if name in names), None):
-        return as_one_rank(without_outer_prefix(without_wrappers(read_weights(folder / entry), str(folder))))
+        return as_one_rank(without_outer_prefix(without_wrappers(read_weights(folder / entry).tensors, str(folder))))
     if total := count_numbered(folder, _LAYER_GROUP):  # Mixtral's first form on the hub has whole tensors in each.
         files = require_files(folder, (f"consolidated.{index:02}.pt" for index in range(total)))
         return as_one_rank(all_tensors(files, read_state_dict, "Fetch the checkpoint again."))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from ...canonical.checkpoint import WEIGHT_SUFFIXES
 from ...canonical.model import Model
 from ...common.errors import InputError, listing
 from ...common.fields import Fields
@@ -15,7 +16,7 @@ from ..base import Overrides, Reader
 from ..common.generation import generation_file
 from .misplaced import TOWER
 from .model import read_model
-from .weights import ENTRIES, SUFFIXES, WeightFiles, entry_file, read_weight_files
+from .weights import ENTRIES, WeightFiles, entry_file, read_weights
 
 __all__ = ["READER", "read_model"]
 
@@ -24,7 +25,7 @@ def detect(source: Location) -> bool:
     """Mistral's and Meta's repositories have a config.json beside their native files, which other readers take."""
     names = source.folder.names()
     if source.is_file():
-        ours = source.name.endswith(SUFFIXES) and not source.name.startswith(("consolidated", "adapter_model"))
+        ours = source.name.endswith(WEIGHT_SUFFIXES) and not source.name.startswith(("consolidated", "adapter_model"))
         return source.name in ENTRIES or ("config.json" in names and (ours or source.name == "config.json"))
     has_weights = any(name in names for name in ENTRIES)
     return has_weights or ("config.json" in names and not {"params.json", "adapter_config.json"} & set(names))
@@ -40,7 +41,7 @@ def read(source: Location, overrides: Overrides) -> Model:
     found: list[WeightFiles] = []
 
     def weights(config: Fields) -> dict[str, Tensor]:
-        found.append(read_weight_files(entry_file(source, config)))
+        found.append(read_weights(entry_file(source, config)))
         _refuse_mlx(found[0], config, folder)
         return found[0].tensors
 
@@ -55,8 +56,6 @@ def read(source: Location, overrides: Overrides) -> Model:
     )
     checkpoint = model.checkpoint
     assert checkpoint
-    if found[0].faults:
-        raise InputError(found[0].faults[0])  # The export would hide that its source is damaged.
     return replace(model, checkpoint=replace(checkpoint, weight_files=found[0].files))
 
 

@@ -7,13 +7,13 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ...canonical.checkpoint import WIDE_FLOATS
+from ...canonical.checkpoint import WEIGHT_SUFFIXES, WIDE_FLOATS
 from ...common.errors import InputError, UnsupportedError, listing
 from ...runtime_formats.text import read_fields
 from ...runtime_formats.wrapped_names import unwrapped_name
 from ...storage.location import Location
 from ...tensors.tensor import Tensor
-from ..hf.weights import SUFFIXES, read_file
+from ..hf.weights import read_file
 from . import CONFIG, WEIGHTS, is_adapter
 from .mlx import MLX_WEIGHTS, from_mlx, is_mlx
 from .settings import MERGE_WITH_PEFT, Settings
@@ -166,7 +166,7 @@ def _not_plain(tensor: Tensor) -> UnsupportedError:
 
 
 def _weight_file(location: Location, names: Sequence[str]) -> Location:
-    if location.is_file() and location.name.endswith(SUFFIXES):
+    if location.is_file() and location.name.endswith(WEIGHT_SUFFIXES):
         return location
     folder = location.folder
     if name := next((name for name in names if name in folder.names()), None):

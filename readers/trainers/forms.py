@@ -67,7 +67,7 @@ def _plain_weights(place: Location) -> dict[str, Tensor]:
     names = place.names()
     if not set(ENTRIES) & set(names) and (adapter := next((name for name in ADAPTER_FILES if name in names), None)):
         return read_file(place / adapter)
-    return read_weights(entry_file(place, Fields({}, str(place))))
+    return read_weights(entry_file(place, Fields({}, str(place)))).tensors
 
 
 def _saved(layout: str, tensors: Mapping[str, Tensor], container: Container) -> Saved:

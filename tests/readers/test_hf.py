@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import weightcast
 from support.folders import GONE, assert_computes, copied, edit_json, edit_tensors, refusal
@@ -45,14 +45,23 @@ def test_torch_files_show_a_tie_by_their_storage(zipped, tmp_path):
     assert assert_computes(source, tiny("llama-tied").logits()).config.head.tied
 
 
-def test_sharded_torch_files(tmp_path):
+@pytest.mark.parametrize("wrapper", ["", "_orig_mod."])
+def test_sharded_torch_files(wrapper, tmp_path):
     source, state = copied(tmp_path), tiny().module.state_dict()
+    state = {wrapper + name: tensor for name, tensor in state.items()}
     (source / WEIGHTS).unlink()
     homes = {name: f"pytorch_model-0000{1 + index % 2}-of-00002.bin" for index, name in enumerate(state)}
     for file in set(homes.values()):
         torch.save({name: state[name] for name in state if homes[name] == file}, source / file)
     edit_json(source / "pytorch_model.bin.index.json", weight_map=homes)
     assert_computes(source, tiny().logits())
+
+
+def test_a_tensor_in_two_shards_is_refused_under_a_given_config_too(sharded):
+    first, second = sorted(sharded.glob("model-*"))[:2]
+    edit_tensors(first, lambda tensors: tensors | load_file(second))
+    with pytest.raises(weightcast.InputError, match=f"is also in {second.name}"):
+        weightcast.load(sharded, config=sharded / "config.json")
 
 
 def test_a_variant_is_read_only_on_request(tmp_path):
