@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import importlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -26,6 +27,11 @@ class Reader:
     detect: Callable[[Location], bool]
     """Whether a folder, or a file that the user named, is in this layout. It goes by names and small files."""
     read: Callable[[Location, Overrides], Model]
+
+
+def read_with(module: str) -> Callable[[Location, Overrides], Model]:
+    """The function `read` of a module that is imported on first use, since every source passes many readers."""
+    return lambda source, overrides: importlib.import_module(module).read(source, overrides)
 
 
 @contextmanager

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from ...canonical.model import DecoderModel
 from ...common.errors import InputError
 from ...storage.location import Location
-from ..base import Overrides, Reader
+from ..base import Reader, read_with
 
 
 def _detect(location: Location) -> bool:
@@ -20,10 +19,4 @@ def _detect(location: Location) -> bool:
     return isinstance(saved, dict) and {"vocab", "opt"} <= saved.keys()
 
 
-def _read(location: Location, overrides: Overrides) -> DecoderModel:
-    from .model import read  # Most sources pass through this module, so it imports little.
-
-    return read(location, overrides)
-
-
-READER = Reader("opennmt", _detect, _read)
+READER = Reader("opennmt", _detect, read_with(f"{__name__}.model"))

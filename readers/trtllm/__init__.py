@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from ...canonical.model import DecoderModel
+import re
+
 from ...runtime_formats.text import read_json
 from ...storage.location import Location
-from ..base import Overrides, Reader
-from .files import RANK_FILE
+from ..base import Reader, read_with
+
+RANK_FILE = re.compile(r"rank\d+\.(safetensors|engine)")
 
 
 def _detect(location: Location) -> bool:
@@ -19,10 +21,4 @@ def _detect(location: Location) -> bool:
     return isinstance(config, dict) and ("pretrained_config" in config or {"architecture", "dtype"} <= config.keys())
 
 
-def _read(location: Location, overrides: Overrides) -> DecoderModel:
-    from .model import read  # Every source passes through this module, so it imports little.
-
-    return read(location, overrides)
-
-
-READER = Reader("trtllm", _detect, _read)
+READER = Reader("trtllm", _detect, read_with(f"{__name__}.model"))

@@ -86,9 +86,9 @@ def layer_norm(fields: Fields, bias: bool = True) -> Norm:
     return Norm("layer", rms_norm(fields).eps, bias=bias)
 
 
-def fixed_layer_norm(fields: Fields, bias: bool = True) -> Norm:
+def fixed_layer_norm(fields: Fields) -> Norm:
     """For classes that do not pass norm_epsilon on."""
-    return replace(layer_norm(fields, bias), eps=1e-5)
+    return replace(layer_norm(fields), eps=1e-5)
 
 
 def partly_fixed_layer_norm(fields: Fields, bias: bool = True) -> Norm:

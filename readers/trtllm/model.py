@@ -18,9 +18,9 @@ from ..base import Overrides
 from ..common.generation import generation_file, read_generation
 from ..common.overrides import apply_overrides
 from ..tokenizers import find_tokenizer
+from . import RANK_FILE
 from .config import Checkpoint, read_checkpoint_config
 from .families import as_its_family_stores_it
-from .files import RANK_FILE
 from .server import SERVER_FILE, with_windows
 from .tensors import Assembly
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from functools import partial
 
 from ...canonical.model import Check
 from ...canonical.parts.attention import Attention
@@ -95,7 +95,7 @@ class Assembly:
             yield from self._attention(stage, f"{stem}.attention", layer.attention)
         if self._checkpoint.quantization.kv_cache:
             scales = [rank.scales(f"{stem}.attention.kv_cache_scaling_factor", 1) for rank in stage]
-            self.checks += map(_KvScale, scales)
+            self.checks += [partial(_check_kv_scale, scale) for scale in scales]
             self.kv_scales.append(peak_of(scales))
         if layer.experts:
             yield from self._experts(stage, f"{stem}.mlp", layer.experts)
@@ -221,17 +221,12 @@ class Assembly:
         return concat(shares)[:rows]
 
 
-@dataclass(frozen=True)
-class _KvScale:
+def _check_kv_scale(scale: Tensor) -> tuple[()]:
     """The cache holds keys and values divided by the scale, up to 448 in fp8 and 127 in int8."""
-
-    scale: Tensor
-
-    def __call__(self) -> tuple[()]:
-        low, high = _KV_SCALES
-        if not low <= (scale := self.scale.numpy().item()) <= high:
-            raise InputError(
-                f"{self.scale.label} is {scale:g}, which would clip or flush the whole kv cache. "
-                f"It must be above 0, and from {low:g} to {high:g}. {AGAIN}"
-            )
-        return ()
+    low, high = _KV_SCALES
+    if not low <= (value := scale.numpy().item()) <= high:
+        raise InputError(
+            f"{scale.label} is {value:g}, which would clip or flush the whole kv cache. "
+            f"It must be above 0, and from {low:g} to {high:g}. {AGAIN}"
+        )
+    return ()

@@ -13,7 +13,7 @@ from ..common.inventory import Inventory
 from ..common.overrides import apply_overrides
 from .config import extended_version, read_extended_config, read_upstream_config
 from .tensors import read_tensors
-from .tokenizer import read_text_parts
+from .tokenizer import with_text
 
 _UPSTREAM = ("fp32", "fp16", "fp8")
 _DTYPES = (*_UPSTREAM, *(f"{name}+ext" for name in (*_UPSTREAM, "bf16", "int8", "int4")))
@@ -31,11 +31,9 @@ def read_as_stored(file: Location) -> DecoderModel:
     tied = not inventory.peek("model.output.weight")
     config = read_extended_config(metadata) if version else read_upstream_config(metadata, tied)
     tensors = read_tensors(inventory, config, dtype.removesuffix("+ext"), version)
-    found = read_text_parts(inventory, metadata, config.vocab_size)
+    model = with_text(DecoderModel(tensors, "yalm", config=config), inventory, metadata)
     inventory.finish()
-    return DecoderModel(
-        tensors, "yalm", None, found.tokenizer, found.generation, found.warnings, found.checks, config=config
-    )
+    return model
 
 
 def read(file: Location, overrides: Overrides) -> DecoderModel:

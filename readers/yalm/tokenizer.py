@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import replace
 
 from ...canonical.generation import Generation
-from ...canonical.model import Check
+from ...canonical.model import DecoderModel
 from ...canonical.tokenizer import Settings, Spec, Token, Tokenizer, build
 from ...canonical.tokenizer.spelling import spell_bytes
 from ...common import limits
@@ -29,41 +30,35 @@ _TURN_ENDS = (b"<|eot_id|>", b"<|end|>", b"<|im_end|>")
 _BYTE_TOKEN = re.compile(rb"<0x([0-9A-F]{2})>")
 
 
-@dataclass(frozen=True)
-class TextParts:
-    tokenizer: Tokenizer
-    generation: Generation
-    warnings: tuple[str, ...] = ()
-    checks: tuple[Check, ...] = ()
-
-
-def read_text_parts(inventory: Inventory, metadata: Fields, rows: int) -> TextParts:
+def with_text(model: DecoderModel, inventory: Inventory, metadata: Fields) -> DecoderModel:
+    """The model with the file's tokenizer and stop ids."""
+    rows = model.config.vocab_size
     stored_table = _claim_bytes(inventory, "tokenizer.tokens")
     table = _entries(stored_table)
     if len(table) != rows:
         raise InputError(f"{metadata.origin}: tokenizer.tokens has {len(table):,} entries, not {rows:,}. {AGAIN}")
     bos, eos = (_ids(metadata, key, rows) for key in ("bos_token_id", "eos_token_id"))
     if inventory.peek("tokenizer.json"):
-        return _whole(_claim_bytes(inventory, "tokenizer.json"), metadata, stored_table, bos, eos)
+        return _with_whole(model, _claim_bytes(inventory, "tokenizer.json"), metadata, stored_table, bos, eos)
     turn_end = [id for id, entry in enumerate(table) if entry in _TURN_ENDS][-1:]
     generation = Generation(next(iter(bos), None), tuple(dict.fromkeys([*eos, *turn_end])))
     settings = Settings({"bos": generation.bos_id, "eos": next(iter(eos), None)}, adds_bos=True)
     load = functools.partial(_longest_match, table, {*bos, *generation.stop_ids})
-    warnings = [
-        Coded(
-            "longest-match",
-            f"{metadata.origin} stores no merges and no chat template, so text is split by longest match, which "
-            "models answer worse. Restore the model's own tokenizer with --tokenizer PATH.",
-        )
-    ]
+    tokenizer = Tokenizer(GREEDY, metadata.origin, load, lambda: settings)
+    return replace(model, tokenizer=tokenizer, generation=generation, warnings=tuple(_losses(metadata, bos, eos)))
+
+
+def _losses(metadata: Fields, bos: list[int], eos: list[int]) -> Iterator[str]:
+    yield Coded(
+        "longest-match",
+        f"{metadata.origin} stores no merges and no chat template, so text is split by longest match, which "
+        "models answer worse. Restore the model's own tokenizer with --tokenizer PATH.",
+    )
     if len(bos) != 1 or len(eos) != 1:
-        warnings.append(
-            Coded(
-                "yalm-token-ids",
-                f"{metadata.origin} does not have one bos_token_id and one eos_token_id, which crashes yalm.",
-            )
+        yield Coded(
+            "yalm-token-ids",
+            f"{metadata.origin} does not have one bos_token_id and one eos_token_id, which crashes yalm.",
         )
-    return TextParts(Tokenizer(GREEDY, metadata.origin, load, lambda: settings), generation, tuple(warnings))
 
 
 def read_table(file: Location) -> list[bytes]:
@@ -82,7 +77,9 @@ def entry_of(token: Token | None) -> bytes:
     return token.spelling.encode() if token.kind == "byte" else token.data.replace(b"\0", b"\x07")
 
 
-def _whole(file: Tensor, metadata: Fields, table: Tensor, bos: list[int], eos: list[int]) -> TextParts:
+def _with_whole(
+    model: DecoderModel, file: Tensor, metadata: Fields, table: Tensor, bos: list[int], eos: list[int]
+) -> DecoderModel:
     origin = metadata.origin
     fields = Fields(embedded_json(metadata, "tokenizer_config"), origin, "tokenizer_config.")
     roles = {role: fields.get(f"{role}_id", integer, None) for role in ("bos", "eos")}
@@ -105,7 +102,7 @@ def _whole(file: Tensor, metadata: Fields, table: Tensor, bos: list[int], eos: l
         return ()
 
     tokenizer = Tokenizer("tokenizer.json", origin, load, lambda: settings)
-    return TextParts(tokenizer, generation, checks=(check_table,))
+    return replace(model, tokenizer=tokenizer, generation=generation, checks=(check_table,))
 
 
 def _longest_match(table: list[bytes], special: set[int]) -> Spec:

@@ -23,8 +23,9 @@ FEATURES = frozenset(
     quick-gelu relu relu2 layer-norm norm-offset post-norm parallel-block output-norms no-final-norm embedding-scale
     projected-embedding head-bias logit-soft-cap mixed-layers""".split()  # noqa: SIM905
 )
+ACTIVATION = Choice(("silu", "gelu-erf", "gelu-tanh", "quick-gelu", "relu", "relu2"))
 _STRETCH = {"factor": number, "original_context": integer}
-_SCALING = OneOf(
+SCALING = OneOf(
     {
         "linear": Built(rope.LinearScaling, factor=number),
         "dynamic": Built(rope.DynamicScaling, **_STRETCH),
@@ -41,7 +42,7 @@ _ATTENTION = {
     "heads": integer,
     "kv_heads": integer,
     "head_dim": integer,
-    "rope": Nullable(Built(rope.Rope, theta=number, dims=integer, scaling=Nullable(_SCALING))),
+    "rope": Nullable(Built(rope.Rope, theta=number, dims=integer, scaling=Nullable(SCALING))),
     "qkv_bias": boolean,
     "out_bias": boolean,
     "qk_norm": boolean,
@@ -52,7 +53,7 @@ _ATTENTION = {
 }
 _MLP = {
     "width": integer,
-    "activation": Choice(("silu", "gelu-erf", "gelu-tanh", "quick-gelu", "relu", "relu2")),
+    "activation": ACTIVATION,
     "gated": boolean,
     "bias": boolean,
     "experts": Nullable({"count": integer, "active": integer, "renormalize": boolean}),

@@ -20,24 +20,10 @@ from ...canonical.parts.positions import Alibi, QueryTemperature
 from ...canonical.parts.short_conv import ShortConv
 from ...common.fields import boolean, count, integer, number
 from .schema import Built, Choice, Nullable, OneOf, parse
+from .version1 import ACTIVATION, SCALING
 
 _NORM = Built(Norm, kind=Choice(("rms", "layer")), eps=number, gain=boolean, offset=boolean, bias=boolean)
-_ACTIVATION = Choice(("silu", "gelu-erf", "gelu-tanh", "quick-gelu", "relu", "relu2"))
-_STRETCH = {"factor": number, "original_context": count}
-_SCALING = OneOf(
-    {
-        "linear": Built(rope.LinearScaling, factor=number),
-        "dynamic": Built(rope.DynamicScaling, **_STRETCH),
-        "llama3": Built(rope.Llama3Scaling, **_STRETCH, low_freq_factor=number, high_freq_factor=number),
-        "yarn": Built(
-            rope.YarnScaling, **_STRETCH, magnitude=number, beta_fast=number, beta_slow=number, truncate=boolean
-        ),
-        "longrope": Built(
-            rope.LongRopeScaling, short=[number], long=[number], original_context=count, magnitude=number
-        ),
-    }
-)
-_ROPE = Built(rope.Rope, theta=number, dims=count, scaling=Nullable(_SCALING), still_pairs=integer)
+_ROPE = Built(rope.Rope, theta=number, dims=count, scaling=Nullable(SCALING), still_pairs=integer)
 _ATTENTION = Built(
     Attention,
     heads=count,
@@ -74,7 +60,7 @@ _LATENT_ATTENTION = Built(
     scale=Nullable(number),
 )
 _MLP = Built(
-    Mlp, width=count, activation=_ACTIVATION, gated=boolean, bias=boolean, limit=Nullable(number), up_offset=number
+    Mlp, width=count, activation=ACTIVATION, gated=boolean, bias=boolean, limit=Nullable(number), up_offset=number
 )
 _ROUTER = Built(
     Router,
@@ -124,7 +110,7 @@ _OP = OneOf(
         "latent-attention": _LATENT_ATTENTION,
         "mlp": _MLP,
         "experts": _EXPERTS,
-        "layer-input-gate": Built(LayerInputGate, width=count, activation=_ACTIVATION),
+        "layer-input-gate": Built(LayerInputGate, width=count, activation=ACTIVATION),
         "mamba2": _MAMBA2,
         "delta-net": _DELTA_NET,
         "short-conv": Built(ShortConv, conv_width=count, bias=boolean),
