@@ -9,7 +9,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ..tensors.compose import concat, zeros
+import numpy as np
+
+from ..tensors.compose import concat, full
 from ..tensors.dtypes import F32, F64, Array
 from ..tensors.tensor import Tensor
 from .config import Config
@@ -20,6 +22,8 @@ from .parts.layer import Sublayer
 from .parts.mlp import Mlp
 from .parts.norm import Norm
 from .parts.rope import YarnScaling
+
+_NEUTRAL = {"weight": 1, "bias": 0}
 
 
 def untie(model: DecoderModel) -> DecoderModel:
@@ -120,13 +124,7 @@ def fold_residual_scale(model: DecoderModel) -> DecoderModel:
 def with_whole_norms(model: DecoderModel, *, bias: bool) -> DecoderModel:
     """Give gains of one to the norms that have none, and with `bias`, a bias of zero to each LayerNorm."""
     config = model.config.map(Norm, lambda n: replace(n, gain=True, bias=n.bias or (bias and n.kind == "layer")))
-    if config == model.config:
-        return model
-    added, dtype = {}, model.dtype
-    for spec in (spec for spec in config.tensors() if spec.name not in model.tensors):
-        empty = zeros(spec.shape, dtype)
-        added[spec.name] = empty.map(lambda values: values + 1).astype(dtype) if spec.kind == "weight" else empty
-    return _rebuilt(model, config, added)
+    return _with_neutral(model, config)
 
 
 def fold_projections(model: DecoderModel) -> DecoderModel:
@@ -140,6 +138,18 @@ def fold_projections(model: DecoderModel) -> DecoderModel:
     return _rebuilt(model, model.config.with_embedding(projected_from=None).with_head(tied=False), tensors)
 
 
+def fold_embedding_norm(model: DecoderModel) -> DecoderModel:
+    """Apply the norm after the embedding to its table, which unties the head. Learned positions stand in the way."""
+    embedding = model.config.embedding
+    if embedding.norm is None or embedding.learned_positions:
+        return model
+    model = untie(fold_embedding_scale(fold_projections(model)))
+    tensors = dict(model.tensors)
+    gain, bias = tensors.pop("embed_norm.weight", None), tensors.pop("embed_norm.bias", None)
+    tensors["embed.weight"] = _NormedRows(model["embed.weight"], embedding.norm, gain, bias)
+    return replace(model, config=model.config.with_embedding(norm=None), tensors=tensors)
+
+
 def with_zero_biases(
     model: DecoderModel, *, qkv: bool = False, out: bool = False, mlp: bool = False, head: bool = False
 ) -> DecoderModel:
@@ -147,11 +157,23 @@ def with_zero_biases(
     config = model.config.map_attention(lambda a: replace(a, qkv_bias=a.qkv_bias or qkv, out_bias=a.out_bias or out))
     config = config.map(Mlp, lambda m: replace(m, bias=m.bias or mlp))
     config = config.with_head(bias=config.head.bias or head)
+    return _with_neutral(model, config)
+
+
+def _with_neutral(model: DecoderModel, config: Config) -> DecoderModel:
+    """Add the tensors that only `config` has, as gains of one and biases of zero."""
     if config == model.config:
         return model
-    dtype = model.dtype
-    added = {name: zeros(shape, dtype) for name, shape in config.shapes().items() if name not in model.tensors}
-    return _rebuilt(model, config, added)
+    added = (spec for spec in config.tensors() if spec.name not in model.tensors)
+    return _rebuilt(model, config, {spec.name: full(spec.shape, _NEUTRAL[spec.kind], model.dtype) for spec in added})
+
+
+def without_neutral(model: DecoderModel, config: Config) -> DecoderModel:
+    """Leave out the tensors that `config` lacks, if they are all gains of one and biases of zero. It reads those."""
+    kept = config.shapes()
+    dropped = (spec for spec in model.config.tensors() if spec.name not in kept)
+    is_neutral = all((model[spec.name].numpy(F32) == _NEUTRAL[spec.kind]).all() for spec in dropped)
+    return _rebuilt(model, config, {}) if is_neutral else model
 
 
 def _scaled(model: DecoderModel, config: Config, factors: Mapping[str, float]) -> DecoderModel:
@@ -184,3 +206,20 @@ class _Product(Tensor):
     def produce(self, row: int, column: int, out: Array) -> None:
         left = self.tall[row : row + len(out)].numpy(F32).astype(F64)
         out[...] = left @ self.small[:, column : column + out.shape[1]].numpy(F32).astype(F64)
+
+
+class _NormedRows(Tensor):
+    def __init__(self, table: Tensor, norm: Norm, gain: Tensor | None, bias: Tensor | None) -> None:
+        super().__init__(table.shape, F32, [each for each in (table, gain, bias) if each])
+        self.table, self.norm, self.gain, self.bias = table, norm, gain, bias
+
+    def produce(self, row: int, column: int, out: Array) -> None:
+        rows = self.table[row : row + len(out)].numpy(F32).astype(F64)
+        if self.norm.kind == "layer":
+            rows -= rows.mean(axis=1, keepdims=True)
+        rows /= np.sqrt(np.square(rows).mean(axis=1, keepdims=True) + self.norm.eps)
+        if self.gain:
+            rows *= self.gain.numpy(F32).astype(F64) + self.norm.offset
+        if self.bias:
+            rows += self.bias.numpy(F32)
+        out[...] = rows[:, column : column + out.shape[1]]

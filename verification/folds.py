@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from ..canonical import embedding_norm, rewrite
+from ..canonical import rewrite
 from ..canonical.config import Config
 from ..canonical.model import DecoderModel
 from ..canonical.parts.attention import Attention
@@ -40,7 +40,7 @@ def fold_embedding_scale(model: DecoderModel, stored: Config) -> DecoderModel:
 
 
 def fold_embedding_norm(model: DecoderModel, stored: Config) -> DecoderModel:
-    return model if stored.embedding.norm else embedding_norm.fold_embedding_norm(model)
+    return model if stored.embedding.norm else rewrite.fold_embedding_norm(model)
 
 
 def fold_logit_scale(model: DecoderModel, stored: Config) -> DecoderModel:

@@ -108,13 +108,13 @@ class Tokenizer:
     @property
     def adds_bos(self) -> bool:
         """Whether a plain prompt starts with `bos_id`."""
-        stated = self._settings.adds_bos
+        stated = self.settings.adds_bos
         return self.bos_id is not None and (self._outline.first_id is not None if stated is None else stated)
 
     @property
     def appended_ids(self) -> tuple[int, ...]:
         """The tokens that transformers puts after a plain text. `encode`, which is for prompts, does not."""
-        stated, last_ids = self._settings.adds_eos, self._outline.last_ids
+        stated, last_ids = self.settings.adds_eos, self._outline.last_ids
         if stated and not last_ids and self.eos_id is not None:
             return (self.eos_id,)
         return () if stated is False else last_ids
@@ -122,38 +122,38 @@ class Tokenizer:
     @property
     def chat_template(self) -> str | None:
         """It needs no variables beyond the messages, BOS and EOS."""
-        template = self._settings.chat_template
-        return template and compatibility.self_contained(template, self._settings.named_tokens)
+        template = self.settings.chat_template
+        return template and compatibility.self_contained(template, self.settings.named_tokens)
 
     @property
     def named_templates(self) -> dict[str, str]:
         """The chat templates besides `chat_template`, by name, and as self-contained."""
-        templates, tokens = self._settings.named_templates, self._settings.named_tokens
+        templates, tokens = self.settings.named_templates, self.settings.named_tokens
         return {name: compatibility.self_contained(template, tokens) for name, template in templates.items()}
 
     @property
     def only_in_files(self) -> Sequence[str]:
         """The settings that have their effect only where `files` are written, or where a plan says that it has them."""
         appending = ["add_eos_token"] if self.appended_ids else []
-        return [*appending, *self._settings.only_in_files, *(f"chat template {name}" for name in self.named_templates)]
+        return [*appending, *self.settings.only_in_files, *(f"chat template {name}" for name in self.named_templates)]
 
-    @property
+    @cached_property
     def settings(self) -> Settings:
         """What lies beside the vocabulary, as it was stated."""
-        return self._settings
+        return self._load_settings()
 
     def with_settings(self, **changes: Any) -> Tokenizer:
         """A copy with other values for fields of `Settings` that leave the vocabulary as it is."""
         changed = copy.copy(self)
-        changed._settings = replace(self._settings, **changes)
+        changed.settings = replace(self.settings, **changes)
         return changed
 
     def warnings(self) -> Iterator[str]:
         """Where transformers may read these files otherwise."""
         if self.kind == "tokenizer.json":
             adds_a_token = self._outline.first_id is not None
-            yield from compatibility.disagreements(self._settings, self.pipeline, adds_a_token, self.origin)
-        stated = [*self._settings.special_spellings, *(token["content"] for token in self._settings.added)]
+            yield from compatibility.disagreements(self.settings, self.pipeline, adds_a_token, self.origin)
+        stated = [*self.settings.special_spellings, *(token["content"] for token in self.settings.added)]
         if absent := sorted(set(stated).difference(self.spellings)):
             yield Coded(
                 "tokenizer-token-absent",
@@ -280,10 +280,6 @@ class Tokenizer:
         return library.compiled(self.backend())
 
     @cached_property
-    def _settings(self) -> Settings:
-        return self._load_settings()
-
-    @cached_property
     def _outline(self) -> Outline:
         with self._damage():
             return outline(self._read(), self.origin)
@@ -297,8 +293,8 @@ class Tokenizer:
         }
         if (unk := self.pipeline["model"].get("unk_token") or self.pipeline["model"].get("unk_id")) is not None:
             named["unk"] = unk
-        named |= self._settings.roles
-        if self._outline.first_id is not None and not self._settings.roles.get("bos"):
+        named |= self.settings.roles
+        if self._outline.first_id is not None and not self.settings.roles.get("bos"):
             named["bos"] = self._outline.first_id
         ids = {role: self.id_of(token) if isinstance(token, str) else token for role, token in named.items()}
         return {role: id if type(id) is int and 0 <= id < self.size else None for role, id in ids.items()}
@@ -308,10 +304,10 @@ class Tokenizer:
         spec = self._load()
         added, vocab = spec.get("added_tokens") or [], spec["model"]["vocab"]
         known = {token["id"] for token in added}
-        further = [token for token in self._settings.added if token["id"] not in known]
+        further = [token for token in self.settings.added if token["id"] not in known]
         if isinstance(vocab, dict):  # A token that is only named as special is matched whole too.
             whole = {token["content"] for token in (*added, *further)}
-            plain = (text for text in self._settings.special_spellings if text in vocab and text not in whole)
+            plain = (text for text in self.settings.special_spellings if text in vocab and text not in whole)
             further += [build.added_token(vocab[text], text) for text in plain]
         if further:
             self._extended = True

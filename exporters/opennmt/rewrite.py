@@ -10,7 +10,6 @@ from dataclasses import replace
 
 from ...canonical import rewrite
 from ...canonical.config import Config
-from ...canonical.embedding_norm import fold_embedding_norm
 from ...canonical.model import DecoderModel
 from ...canonical.parts.norm import Norm
 from ...canonical.parts.tensor_spec import Role
@@ -35,7 +34,7 @@ def fit(model: DecoderModel, dtype: DType) -> DecoderModel:
     biased = attention.qkv_bias or attention.out_bias
     stored = rewrite.with_zero_biases(model, qkv=biased, out=biased, head=True)
     stored = rewrite.with_whole_norms(stored, bias=True)
-    folded = rewrite.fold_residual_scale(rewrite.fold_logit_scale(fold_embedding_norm(stored)))
+    folded = rewrite.fold_residual_scale(rewrite.fold_logit_scale(rewrite.fold_embedding_norm(stored)))
     folded = _fold_score_scale(rewrite.fold_norm_offset(rewrite.fold_projections(folded)))
     folded = _fold_hidden_padding(_fold_embedding_scale(folded))
     plain = {tensor: tensor.astype(dtype) for tensor in stored.tensors.values()}

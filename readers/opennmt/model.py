@@ -9,8 +9,7 @@ from ...canonical.config import Config
 from ...canonical.generation import Generation
 from ...canonical.model import Check, DecoderModel
 from ...canonical.parts.norm import Norm
-from ...canonical.parts.tensor_spec import Role
-from ...canonical.rewrite import fold_embedding_scale
+from ...canonical.rewrite import fold_embedding_scale, without_neutral
 from ...common.coded import Coded
 from ...runtime_formats.checks import Same, Zero, is_zero
 from ...storage.location import Location
@@ -103,18 +102,9 @@ def _claim_all(saved: Saved) -> tuple[Config, dict[str, Tensor], list[Check]]:
 
 def _without_fillers(model: DecoderModel) -> DecoderModel:
     """OpenNMT-py insists on a head bias, whole LayerNorms, and an output bias beside those of q, k and v."""
-    config = model.config
-
-    def is_filler(role: Role) -> bool:
-        return all(is_zero(model[spec.name]) for spec in config.tensors() if (spec.role, spec.kind) == (role, "bias"))
-
-    if is_filler("lm_head"):
-        config = config.with_head(bias=False)
-    if is_filler("attention_output"):
-        config = config.map_attention(lambda attention: replace(attention, out_bias=False))
-    if is_filler("norm"):
-        config = config.map(Norm, lambda norm: replace(norm, bias=False))
-    gains = (model[spec.name] for spec in config.tensors() if spec.role == "norm")
-    if config.wiring.norm.kind == "layer" and all(is_zero(gain.map(lambda values: values - 1)) for gain in gains):
-        config = config.map(Norm, lambda norm: replace(norm, gain=False))
-    return replace(model, config=config, tensors={name: model[name] for name in config.shapes()})
+    model = without_neutral(model, model.config.with_head(bias=False))
+    model = without_neutral(model, model.config.map_attention(lambda attention: replace(attention, out_bias=False)))
+    model = without_neutral(model, model.config.map(Norm, lambda norm: replace(norm, bias=False)))
+    if model.config.wiring.norm.kind != "layer":
+        return model
+    return without_neutral(model, model.config.map(Norm, lambda norm: replace(norm, gain=False)))

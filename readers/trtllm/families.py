@@ -10,11 +10,10 @@ from ...canonical.config import Config
 from ...canonical.model import DecoderModel
 from ...canonical.parts.mlp import Mlp
 from ...canonical.parts.norm import Norm
-from ...canonical.rewrite import with_norm_offset
+from ...canonical.rewrite import with_norm_offset, without_neutral
 from ...common.coded import Coded
 from ...common.errors import UnsupportedError
 from ...families import family_expressing
-from ...tensors.dtypes import F32
 
 _GEMMAS = ("gemma", "gemma2", "gemma3_text")
 _ERF_GELU = Coded("erf-gelu", "MPT's GELU is read in its own form, erf, though the engine computes the tanh form.")
@@ -44,13 +43,6 @@ def _forms(model: DecoderModel) -> Iterator[DecoderModel]:
     yield model
     yield with_norm_offset(model, True)
     for remove in _REMOVALS:
-        config = remove(model.config)
-        kept = config.shapes()
-        if all(_is_neutral(model, spec.name, spec.kind) for spec in model.config.tensors() if spec.name not in kept):
-            model = replace(model, config=config, tensors={name: model[name] for name in kept})
+        if (plainer := without_neutral(model, remove(model.config))) is not model:
+            model = plainer
             yield model
-
-
-def _is_neutral(model: DecoderModel, name: str, kind: str) -> bool:
-    """Whether it is a bias of zeros or a gain of ones. These vectors are the only weights that loading reads."""
-    return bool((model[name].numpy(F32) == (0 if kind == "bias" else 1)).all())
