@@ -17,7 +17,7 @@ from ..common.fields import Fields, boolean, byte_count, count, list_of, number,
 from ..common.texts import BUILTIN
 from ..exporters.base import flag_of
 from ..jobs.destinations.source_files import inode_of
-from ..runtime_formats.text import decode
+from ..runtime_formats.text import read_text
 from ..storage.local import LocalLocation
 from ..storage.resolve import is_hub_id, scheme_of
 from . import registry
@@ -71,7 +71,7 @@ def shared_keys(base: Path) -> dict[str, SharedKey]:
 def read_recipe(path: Path) -> dict[str, dict[str, Any]]:
     """The arguments of `export` for each output, under a label for messages."""
     try:
-        top = Fields(tomllib.loads(decode(LocalLocation(path).read_bytes(), str(path))), str(path))
+        top = Fields(tomllib.loads(read_text(LocalLocation(path))), str(path))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         hint = " Write Windows paths with / or in single quotes." if "\\" in str(error) or "hex" in str(error) else ""
         raise InputError(f"{path} is not valid TOML: {error}.{hint}") from None

@@ -1,4 +1,4 @@
-"""Text and JSON files, in whichever encoding an editor saved them."""
+"""Text, JSON and YAML files, in whichever encoding an editor saved them."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from ..storage.location import Location
 
 _CONTAINERS = frozenset({list, dict})
 _CHARACTERS_AT_ONCE = 1 << 16
+_YAML_BYTES = 1 << 20
 
 
 def decode(data: bytes, name: str) -> str:
@@ -26,9 +27,14 @@ def decode(data: bytes, name: str) -> str:
         raise InputError(f"{name} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
 
 
-def as_utf8(data: bytes, name: str) -> bytes:
+def read_text(file: Location, limit: int = limits.JSON_BYTES) -> str:
+    return decode(file.read_bytes(limit), str(file))
+
+
+def read_as_utf8(file: Location) -> bytes:
     """Without a byte-order mark, as transformers needs it."""
-    return data if json.detect_encoding(data) == "utf-8" else decode(data, name).encode(errors="replace")
+    data = file.read_bytes()
+    return data if json.detect_encoding(data) == "utf-8" else decode(data, str(file)).encode(errors="replace")
 
 
 def parse_json(data: bytes, name: str, tensor_level: int | None = None) -> Any:
@@ -102,6 +108,18 @@ def read_json(file: Location, tensor_level: int | None = None) -> Any:
 
 def read_fields(file: Location, tensor_level: int | None = None) -> Fields:
     return Fields(read_json(file, tensor_level), str(file))
+
+
+def read_yaml(file: Location, advice: str) -> Fields:
+    """`advice` says what to do about a file that cannot be parsed."""
+    import yaml
+
+    try:
+        return Fields(yaml.safe_load(read_text(file, _YAML_BYTES)), str(file))
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        kind = "plain" if isinstance(error, yaml.constructor.ConstructorError) else "valid"
+        cause = " ".join(str(error).split())[:200]
+        raise InputError(f"{file} is not {kind} YAML ({cause}). {advice}") from None
 
 
 def json_bytes(value: Any) -> bytes:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..common.errors import InputError
-from ..runtime_formats.text import as_utf8
+from ..runtime_formats.text import read_as_utf8
 from ..storage.location import Location
 
 _PROCESSORS = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
@@ -48,6 +48,6 @@ def _code(export: Location, source: Location) -> list[str]:
 def _json(file: Location) -> Any:
     """None if it is missing or damaged, which other checks report."""
     try:
-        return json.loads(as_utf8(file.read_bytes(), str(file))) if file.is_file() else None
+        return json.loads(read_as_utf8(file)) if file.is_file() else None
     except (InputError, ValueError, RecursionError):
         return None

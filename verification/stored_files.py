@@ -10,7 +10,7 @@ from ..canonical.model import DecoderModel, Model
 from ..exporters.travel import is_tokenizer_file, model_files
 from ..runtime_formats.checks import AGAIN
 from ..runtime_formats.local_paths import without_local_paths
-from ..runtime_formats.text import as_utf8
+from ..runtime_formats.text import read_as_utf8
 from ..storage.location import Location
 from .export import Export
 from .loaded_files import loaded_files
@@ -51,7 +51,7 @@ def compare_files(export: Export, source: Model) -> FileComparison:
 
 def _are_same(copy: Location, original: Location) -> bool:
     if copy.name.endswith((".json", ".jinja")):
-        texts = (without_local_paths(copy.name, as_utf8(file.read_bytes(), str(file))) for file in (copy, original))
+        texts = (without_local_paths(copy.name, read_as_utf8(file)) for file in (copy, original))
         return len(set(texts)) == 1
     return all(ours == theirs for ours, theirs in zip_longest(_blocks(copy), _blocks(original)))
 

@@ -15,7 +15,7 @@ from ...common.coded import Coded
 from ...common.errors import InputError, listing
 from ...runtime_formats.manifest import FOLDER_MANIFEST
 from ...runtime_formats.plan import OutputFile, Plan
-from ...runtime_formats.text import as_utf8
+from ...runtime_formats.text import read_as_utf8
 from ...storage.location import Location
 from ...storage.resolve import locate
 from ...tensors.tensor import Tensor
@@ -46,7 +46,7 @@ def copies(folder: Location, paths: Iterable[str]) -> dict[str, bytes | Tensor]:
     found: dict[str, bytes | Tensor] = {}
     for path in paths:
         if path.endswith(("config.json", "modules.json", ".jinja")):
-            found[path] = as_utf8((folder / path).read_bytes(), str(folder / path))
+            found[path] = read_as_utf8(folder / path)
         else:
             found[path] = copy_of(folder, path)
     return found

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ...canonical.tokenizer import Settings, Spec, Tokenizer, build
 from ...common.errors import InputError
-from ...runtime_formats.text import decode
+from ...runtime_formats.text import read_text
 from ...storage.location import Location
 from ..tokenizers import find_tokenizer
 from .files import Vocabulary
@@ -24,7 +24,7 @@ def subword_model(file: Location, kind: str) -> Location | None:
 
 def read_merges(file: Location) -> list[str]:
     """Each as "left right". The first line holds settings."""
-    return re.split(r"\r?\n", decode(file.read_bytes(), str(file)).rstrip("\r\n"))[1:]
+    return re.split(r"\r?\n", read_text(file).rstrip("\r\n"))[1:]
 
 
 def tokenizer_beside(file: Location, vocabulary: Vocabulary) -> Tokenizer | None:

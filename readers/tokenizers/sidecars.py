@@ -10,7 +10,7 @@ from ...canonical.tokenizer import Settings, build
 from ...canonical.tokenizer.settings import ROLES
 from ...common.errors import InputError
 from ...common.fields import Fields, boolean, integer, list_of, text
-from ...runtime_formats.text import as_utf8, decode, read_fields
+from ...runtime_formats.text import read_as_utf8, read_fields, read_text
 from ...storage.location import Location
 
 _TEMPLATE = "chat_template.jinja"
@@ -36,7 +36,7 @@ class Sidecars:
     def files(self) -> dict[str, bytes]:
         self.settings()  # What is damaged must be refused, not copied.
         names = [name for name in _NAMES if (self.folder / name).is_file()]
-        return {name: utf8(self.folder / name) for name in [*names, *self._more_templates()]}
+        return {name: read_as_utf8(self.folder / name) for name in [*names, *self._more_templates()]}
 
     def _more_templates(self) -> list[str]:
         names = (self.folder / _MORE_TEMPLATES).names() if _MORE_TEMPLATES in self.folder.names() else []
@@ -72,13 +72,13 @@ class Sidecars:
     def _named_templates(self) -> dict[str, str]:
         """Files of their own replace those of the config."""
         files = [self.folder / name for name in self._more_templates()]
-        found = {file.name.removesuffix(".jinja"): decode(file.read_bytes(), str(file)) for file in files}
+        found = {file.name.removesuffix(".jinja"): read_text(file) for file in files}
         found = found or self.config.get("chat_template", templates_by_name, {})
         return {name: template for name, template in found.items() if name != "default"}
 
     def _chat_template(self) -> str | None:
         if (file := self.folder / _TEMPLATE).is_file():
-            return decode(file.read_bytes(), str(file))
+            return read_text(file)
         stated = self.config.get("chat_template", default_template, None)
         return stated or self.fields("chat_template.json").get("chat_template", default_template, None)
 
@@ -105,11 +105,6 @@ def _named_tokens(file: Fields) -> Iterator[tuple[str, str | Sequence[str]]]:
     lists = [file.get(key, list_of(_content)) for key in _TOKEN_LISTS if isinstance(file.raw(key), list)]
     if unnamed := [token for each in lists for token in each]:
         yield "additional_special_tokens", unnamed
-
-
-def utf8(file: Location) -> bytes:
-    """A text file as transformers can read it, in whichever encoding an editor saved it."""
-    return as_utf8(file.read_bytes(), str(file))
 
 
 def templates_by_name(value: Any) -> dict[str, str]:

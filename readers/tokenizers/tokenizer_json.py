@@ -7,22 +7,22 @@ from typing import Any
 from ...canonical.tokenizer import Spec, build
 from ...canonical.tokenizer.spec import steps
 from ...common.errors import UnsupportedError
+from ...runtime_formats.text import read_as_utf8
 from ...runtime_formats.tokenizer_json import parse_tokenizer
 from ...storage.location import Location
-from .sidecars import utf8
 
 _NEW_FORMAT = "2.0"
 _GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
 def load(file: Location) -> Spec:
-    spec = parse_tokenizer(utf8(file), str(file))
+    spec = parse_tokenizer(read_as_utf8(file), str(file))
     return _downgraded(spec, str(file)) if spec.get("version") == _NEW_FORMAT else spec
 
 
 def original(file: Location) -> dict[str, bytes]:
     """The file as it is, unless it has the key that marks the new format."""
-    data = utf8(file)
+    data = read_as_utf8(file)
     return {} if b'"piece_normalizer":' in data else {"tokenizer.json": data}
 
 

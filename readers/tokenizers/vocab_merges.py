@@ -9,10 +9,10 @@ from ...canonical.tokenizer import Settings, Spec, Tokenizer, build
 from ...canonical.tokenizer.spelling import WORD_END
 from ...common.errors import InputError
 from ...common.fields import boolean, text
-from ...runtime_formats.text import decode, read_fields
+from ...runtime_formats.text import read_as_utf8, read_fields, read_text
 from ...storage.location import Location
 from .ranks import LLAMA3_PATTERN
-from .sidecars import Sidecars, utf8
+from .sidecars import Sidecars
 
 PAIRS = (
     ("vocab.json", "merges.txt"),
@@ -46,7 +46,7 @@ def read(vocab_file: Location, merges_file: Location, sidecars: Sidecars) -> Tok
         return build.byte_level(build.bpe(vocab, merges), special, leading_space=leading_space)
 
     def originals() -> dict[str, bytes]:
-        return {"vocab.json": utf8(vocab_file), "merges.txt": utf8(merges_file), **sidecars.files()}
+        return {"vocab.json": read_as_utf8(vocab_file), "merges.txt": read_as_utf8(merges_file), **sidecars.files()}
 
     return Tokenizer("vocabulary with merges", str(vocab_file), load, settings, originals)
 
@@ -61,7 +61,7 @@ def _is_qwen(sidecars: Sidecars) -> bool:
 
 def _merges(file: Location) -> list[str]:
     """Only a first line can be a comment: real merges begin with # too."""
-    lines = [line.strip(" \t") for line in re.split(r"[\r\n]+", decode(file.read_bytes(), str(file)))]
+    lines = [line.strip(" \t") for line in re.split(r"[\r\n]+", read_text(file))]
     if not any(lines):
         raise InputError(f"{file} is empty. Download it again.")
     return list(filter(None, lines[lines[0].startswith("#version") :]))

@@ -10,7 +10,7 @@ from ...canonical.config import Config
 from ...common import limits
 from ...common.errors import UnsupportedError
 from ...common.fields import Fields, count
-from ...runtime_formats.yaml_file import read_yaml
+from ...runtime_formats.text import read_yaml
 from ...storage.location import Location
 from ...tensors.dtypes import DType
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ...common.coded import Coded
 from ...common.errors import InputError
-from ...runtime_formats.text import decode
+from ...runtime_formats.text import read_text
 from ...storage.location import Location
 from .folders import DEEPSPEED_POINTER, MEGATRON_POINTER, PLAIN, STEP, STEPS_FOLDERS, Container, find_container
 
@@ -44,7 +44,7 @@ def may_be_a_run(folder: Location) -> bool:
 def _pointed_to(run: Location, pointer: str) -> Location:
     """DeepSpeed writes a folder's name. Megatron and verl write a number, and spell their folders differently."""
     file = run / pointer
-    tag = decode(file.read_bytes(_POINTER_BYTES), str(file)).strip()
+    tag = read_text(file, _POINTER_BYTES).strip()
     is_number = pointer == MEGATRON_POINTER and tag.isdecimal()
     numbered = [name for name, number in _steps(run) if is_number and number == int(tag)]
     step = run / (numbered[0] if numbered else tag)

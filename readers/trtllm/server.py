@@ -8,7 +8,7 @@ from dataclasses import replace
 from ...canonical.config import Config
 from ...canonical.parts.attention import Attention
 from ...common.fields import count, list_of
-from ...runtime_formats.yaml_file import read_yaml
+from ...runtime_formats.text import read_yaml
 from ...storage.location import Location
 
 SERVER_FILE = "serve.yaml"

@@ -9,8 +9,7 @@ from ....common.fields import list_of, text
 from ....readers.opennmt.files import read_saved
 from ....readers.opennmt.tokenizer import subword_model
 from ....runtime_formats.checks import AGAIN
-from ....runtime_formats.text import decode
-from ....runtime_formats.yaml_file import read_yaml
+from ....runtime_formats.text import read_text, read_yaml
 from ....storage.location import Location
 from ...export import Export
 from ...report import first_difference
@@ -26,7 +25,7 @@ def _beside(checkpoint: Location, ending: str) -> Location:
 def vocabulary_file_faults(export: Export, source: Model | None) -> Iterator[str]:
     file = _beside(export.location, ".vocab.txt")
     if file.is_file():
-        lines = decode(file.read_bytes(), str(file)).removesuffix("\n").split("\n")
+        lines = read_text(file).removesuffix("\n").split("\n")
         tokens = [token.replace("\n", "｟newline｠") for token in read_saved(export.location).vocabulary.tokens]
         if fault := first_difference(lines, tokens, "the checkpoint's"):
             yield f"{file}: token {fault} {AGAIN}"
