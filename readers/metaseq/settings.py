@@ -88,7 +88,8 @@ def infer_contents(first: Checkpoint, files: FileSet, overrides: Overrides) -> F
     settings, lengths = Fields(first.settings, first.name), flat_lengths(first)
     stated = {"vocab_size": VOCABULARY, "max_position_embeddings": CONTEXT} | stated_values(settings)
     known = all(key in stated or key in overrides for key in _SIZE_KEYS if key != "num_attention_heads")
-    configs = [_config(values, overrides, first.name) for values in ([stated] if known else _published(stated))]
+    possible = [stated] if known else [size.values | stated for size in PUBLISHED]
+    configs = [_config(values, overrides, first.name) for values in possible]
     parts = settings.get("model_parallel_size", count, files.parts)
     part_counts = [parts, *(more for more in _PART_COUNTS if more > parts and "model_parallel_size" not in settings)]
     candidates = [
@@ -100,11 +101,11 @@ def infer_contents(first: Checkpoint, files: FileSet, overrides: Overrides) -> F
         if fits(contents, lengths, files.shards):
             _require_fused(settings, total)
             return contents
-    raise _no_fit(first, files, lengths)
-
-
-def _published(stated: dict[str, Any]) -> list[dict[str, Any]]:
-    return [size.values | stated for size in PUBLISHED]
+    raise InputError(
+        f"The {sum(lengths.values()):,} flat parameters in {first.name} do not add up to one of {files.parts} parts "
+        f"in {files.shards} shards, for its settings or for any published OPT. Check that no file is missing, or give "
+        f"the sizes with --set: {', '.join(_SIZE_KEYS)}, vocab_size and max_position_embeddings."
+    )
 
 
 def _config(values: Mapping[str, Any], overrides: Overrides, origin: str) -> Config:
@@ -127,11 +128,3 @@ def _require_fused(settings: Fields, parts: int) -> None:
             f"{settings.origin} holds flat parameters of a model without tensor parallelism, and no shard_metadata "
             "to give their order. Use the unflattened release of this model, or its raw training shards."
         )
-
-
-def _no_fit(first: Checkpoint, files: FileSet, lengths: Mapping[str, int]) -> InputError:
-    return InputError(
-        f"The {sum(lengths.values()):,} flat parameters in {first.name} do not add up to one of {files.parts} parts "
-        f"in {files.shards} shards, for its settings or for any published OPT. Check that no file is missing, or give "
-        f"the sizes with --set: {', '.join(_SIZE_KEYS)}, vocab_size and max_position_embeddings."
-    )

@@ -18,7 +18,7 @@ from ...families import family_expressing, family_for
 from ...runtime_formats.text import read_fields
 from ...storage.location import Location
 from ...tensors.dtypes import BF16, F16, DType
-from .settings import Settings
+from .saved import Settings
 
 NAME = "config.json"
 _ROUNDING = 1e-6

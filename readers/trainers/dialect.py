@@ -18,8 +18,7 @@ from ...families import Family, Naming
 from ...families.naming.steps import InterleaveRope
 from ...tensors.tensor import Tensor
 from ..common.assemble import Expected, assemble, best_naming
-from .saved import Saved
-from .settings import Settings
+from .saved import Saved, Settings
 
 _LARGEST_MULTIPLE = 8192
 """Megatron pads to a multiple of 128 for each rank of tensor parallelism."""

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+from ...canonical.checkpoint import WEIGHT_SUFFIXES
 from ...common.errors import InputError
 from ...storage.location import Location
 
@@ -14,7 +15,6 @@ PLAIN = "plain"
 """Weights that need no joining. They are another reader's, unless --config is given."""
 _WHOLE_MODEL = re.compile(r"(model\.safetensors|pytorch_model\.bin)(\.index\.json)?")
 _PLAIN_FILES = re.compile(rf"{_WHOLE_MODEL.pattern}|adapter_model\.(safetensors|bin)")
-_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".index.json")
 FORMS = {
     "dcp": re.compile(r"\.metadata|__\d+\.metadata|__\d+_\d+\.distcp"),
     "dcp-safetensors": re.compile(r"shard-\d{5}-model-\d{5}-of-\d{5}\.safetensors"),
@@ -79,7 +79,7 @@ def _of_file(file: Location) -> Container | None:
         return Container(form, file)
     if form not in (None, "full-state-dict") and file.name != "mp_rank_00_model_states.pt":
         return Container(form, file.parent)
-    return Container(PLAIN, file) if file.name.endswith(_WEIGHT_SUFFIXES) else None
+    return Container(PLAIN, file) if file.name.endswith(WEIGHT_SUFFIXES) else None
 
 
 def homes(container: Container) -> Iterator[Location]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import NamedTuple, NoReturn
 
 from ...common.errors import UnsupportedError
 from ...common.fields import Fields
@@ -22,45 +21,51 @@ from .saved import Saved
 
 def require_whole(container: Container) -> None:
     """Raise InputError if a file is missing. This reads far less than opening does."""
-    _FORMS[container.form].require_whole(container.place)
+    checks: dict[str, Callable[[Location], object]] = {
+        "dcp": dcp.metadata_files,
+        "dcp-safetensors": safetensors_shards.shard_files,
+        "rank-files": dtensors.rank_files,
+        "deepspeed": zero.Files,
+        "megatron-ranks": megatron.RankFolders,
+        PLAIN: _plain_weights,
+    }
+    if container.form in checks:
+        checks[container.form](container.place)
 
 
 def open_container(container: Container) -> Saved:
-    return _FORMS[container.form].open(container)
+    place = container.place
 
+    def saved(layout: str, tensors: Mapping[str, Tensor]) -> Saved:
+        """LitGPT's YAML lies beside its weights, whatever the container."""
+        return Saved(layout, as_one_rank(tensors), settings=litgpt.find_settings(homes(container)))
 
-def _dcp(container: Container) -> Saved:
-    checkpoint = dcp.Checkpoint(container.place)
-    tensors = _unwrapped(checkpoint.weights(), container)
-    if megatron.DIALECT.is_among(tensors):
-        return megatron.from_dcp(tensors, checkpoint, container)
-    return _saved("dcp", tensors, container)
-
-
-def _safetensors(container: Container) -> Saved:
-    tensors = _unwrapped(safetensors_shards.read_shards(container.place), container)
-    return replace(_saved("dcp", tensors, container), sizes_unknown=True)
-
-
-def _rank_files(container: Container) -> Saved:
-    return _saved("rank-files", _unwrapped(dtensors.read_ranks(container.place), container), container)
-
-
-def _deepspeed(container: Container) -> Saved:
-    found = zero.read_zero(container.place)
-    return Saved("deepspeed", as_one_rank(_unwrapped(found.tensors, container)), found.dtype, None, found.has_frozen)
-
-
-def _litgpt(container: Container) -> Saved:
-    return _saved("litgpt", read_state_dict(litgpt.weight_file(container.place)), container)
-
-
-def _full_state_dict(container: Container) -> Saved:
-    return _saved("state-dict", read_state_dict(container.place / "pytorch_model_fsdp.bin"), container)
-
-
-def _plain(container: Container) -> Saved:
-    return _saved("state-dict", _unwrapped(_plain_weights(container.place), container), container)
+    match container.form:
+        case "dcp":
+            checkpoint = dcp.Checkpoint(place)
+            tensors = _unwrapped(checkpoint.weights(), place)
+            if megatron.DIALECT.is_among(tensors):
+                return megatron.from_dcp(tensors, checkpoint, container)
+            return saved("dcp", tensors)
+        case "dcp-safetensors":
+            return replace(saved("dcp", _unwrapped(safetensors_shards.read_shards(place), place)), sizes_unknown=True)
+        case "rank-files":
+            return saved("rank-files", _unwrapped(dtensors.read_ranks(place), place))
+        case "deepspeed":
+            tensors, dtype, has_frozen = zero.read_zero(place)
+            return Saved("deepspeed", as_one_rank(_unwrapped(tensors, place)), dtype, has_frozen=has_frozen)
+        case "megatron-ranks":
+            return megatron.from_rank_folders(container)
+        case "litgpt":
+            return saved("litgpt", read_state_dict(litgpt.weight_file(place)))
+        case "full-state-dict":
+            return saved("state-dict", read_state_dict(place / "pytorch_model_fsdp.bin"))
+        case "torchtitan-pickle":
+            raise UnsupportedError(
+                f"{place} has a metadata.pkl, from torchtitan's torch_checkpointing checkpointer, which weightcast "
+                "does not read. Save with its default checkpointer."
+            )
+    return saved("state-dict", _unwrapped(_plain_weights(place), place))
 
 
 def _plain_weights(place: Location) -> dict[str, Tensor]:
@@ -70,41 +75,11 @@ def _plain_weights(place: Location) -> dict[str, Tensor]:
     return read_weights(entry_file(place, Fields({}, str(place)))).tensors
 
 
-def _saved(layout: str, tensors: Mapping[str, Tensor], container: Container) -> Saved:
-    """LitGPT's YAML lies beside its weights, whatever the container."""
-    return Saved(layout, as_one_rank(tensors), settings=litgpt.find_settings(homes(container)))
-
-
-def _unwrapped(tensors: dict[str, Tensor], container: Container) -> dict[str, Tensor]:
+def _unwrapped(tensors: dict[str, Tensor], place: Location) -> dict[str, Tensor]:
     """A LightningModule keeps the model in an attribute of any name. The head, or peft's prefix, shows which."""
-    tensors = state_dict(tensors, str(container.place))
+    tensors = state_dict(tensors, str(place))
     holder = next(iter(tensors)).partition(".")[0] + "."
     is_held = any(name.startswith((f"{holder}lm_head.", f"{holder}base_model.model.")) for name in tensors)
     if is_held and all(name.startswith(holder) for name in tensors):
         return {name.removeprefix(holder): tensor for name, tensor in tensors.items()}
     return tensors
-
-
-def _refuse_torchtitan_pickle(container: Container) -> NoReturn:
-    raise UnsupportedError(
-        f"{container.place} has a metadata.pkl, from torchtitan's torch_checkpointing checkpointer, which weightcast "
-        "does not read. Save with its default checkpointer."
-    )
-
-
-class _Form(NamedTuple):
-    open: Callable[[Container], Saved]
-    require_whole: Callable[[Location], object] = lambda place: None
-
-
-_FORMS = {
-    "dcp": _Form(_dcp, dcp.metadata_files),
-    "dcp-safetensors": _Form(_safetensors, safetensors_shards.shard_files),
-    "rank-files": _Form(_rank_files, dtensors.rank_files),
-    "deepspeed": _Form(_deepspeed, zero.Files),
-    "megatron-ranks": _Form(megatron.from_rank_folders, megatron.RankFolders),
-    "litgpt": _Form(_litgpt),
-    "full-state-dict": _Form(_full_state_dict),
-    "torchtitan-pickle": _Form(_refuse_torchtitan_pickle),
-    PLAIN: _Form(_plain, _plain_weights),
-}

@@ -14,7 +14,7 @@ from ...families.rules import Draft
 from ...families.rules.stated import with_defaults
 from ...storage.location import Location
 from .dialect import Dialect
-from .settings import Settings, find_yaml, layer_count, refuse_unless
+from .saved import Settings, find_yaml, layer_count, refuse_unless
 
 _MLP = {"gate": "fc_1", "up": "fc_2", "down": "proj"}
 NAMES = Naming(

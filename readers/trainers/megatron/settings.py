@@ -14,7 +14,7 @@ from ....families.rules import Draft
 from ....runtime_formats.torch.reader import Record
 from ....storage.location import Location
 from ....tensors.dtypes import BF16, F16, DType
-from ..settings import Settings, find_yaml, layer_count, refuse_unless
+from ..saved import Settings, find_yaml, layer_count, refuse_unless
 
 _NEUTRAL = {
     **dict.fromkeys(("multi_latent_attention", "qk_l2_norm", "attention_output_gate", "is_hybrid_model"), False),
