@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from ..common.errors import InputError
 from ..tensors.tensor import Tensor
@@ -24,10 +24,14 @@ def unwrapped_name(name: str) -> str:
 def without_wrappers(tensors: Mapping[str, Tensor], where: str) -> dict[str, Tensor]:
     if not any("module." in name or "_orig_mod." in name for name in tensors):  # Far quicker than the patterns.
         return dict(tensors)
+    return renamed(tensors, unwrapped_name, where)
+
+
+def renamed(tensors: Mapping[str, Tensor], rename: Callable[[str], str], where: str) -> dict[str, Tensor]:
     own: dict[str, Tensor] = {}
     for name, tensor in tensors.items():
-        if own.setdefault(plain := unwrapped_name(name), tensor) is not tensor:
-            raise InputError(f"{where} holds two tensors that both stand for {plain}. Remove one.")
+        if own.setdefault(right := rename(name), tensor) is not tensor:
+            raise InputError(f"{where} holds two tensors that both stand for {right}. Remove one.")
     return own
 
 

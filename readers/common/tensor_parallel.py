@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -74,7 +75,8 @@ class Joiner:
 
     @property
     def checks(self) -> list[Check]:
-        return [Replicas(self._replicas), *self._repeated_heads] if self._replicas else self._repeated_heads
+        of_replicas = [partial(_check_replicas, self._replicas)] if self._replicas else []
+        return [*of_replicas, *self._repeated_heads]
 
     def join(self, slot: Slot, slices: Sequence[Tensor]) -> dict[str, Tensor]:
         """The canonical tensors of `slot`."""
@@ -165,35 +167,25 @@ def _slot_of_one_rank(slot: Slot, ranks: int, axis: int, kv_repeats: int) -> Slo
     return replace(slot, specs=specs)
 
 
-@dataclass(frozen=True)
-class Replicas:
-    """A check of the tensors that every rank holds whole. Training lets such copies drift apart a little."""
+def _check_replicas(copies: Sequence[Sequence[Tensor]]) -> list[str]:
+    """For the tensors that every rank holds whole. Training lets such copies drift apart a little."""
+    drifts = [(_drift(first, other), other.label) for first, *others in copies for other in others]
+    largest, label = max(drifts, default=(0.0, ""))
+    if not largest:
+        return []
+    finding = f"The ranks' copies of norms and other unsplit tensors differ by up to {largest:.2g} ({label})."
+    return [Coded("ranks-differ", f"{finding} Those of the first rank are used.")]
 
-    copies: Sequence[Sequence[Tensor]]
 
-    def __call__(self) -> Iterable[str]:
-        drifts = [(self._drift(first, other), other.label) for first, *others in self.copies for other in others]
-        largest, label = max(drifts, default=(0.0, ""))
-        if not largest:
-            return ()
-        return [
-            Coded(
-                "ranks-differ",
-                f"The ranks' copies of norms and other unsplit tensors differ by up to {largest:.2g} ({label}). "
-                "Those of the first rank are used.",
+def _drift(first: Tensor, other: Tensor) -> float:
+    largest = 0.0
+    for _, ours, theirs in differing_blocks(first, other):
+        ours = ours.astype(F64)
+        gap = np.abs(ours - theirs.astype(F64))
+        largest = max(largest, float(gap.max()))
+        if gap.mean() > 0.02 + 0.1 * np.abs(ours).mean():
+            raise InputError(
+                f"{other.label} differs by up to {largest:.2g} from {first.label}, which it should repeat. "
+                + _NOT_ONE_CHECKPOINT
             )
-        ]
-
-    @staticmethod
-    def _drift(first: Tensor, other: Tensor) -> float:
-        largest = 0.0
-        for _, ours, theirs in differing_blocks(first, other):
-            ours = ours.astype(F64)
-            gap = np.abs(ours - theirs.astype(F64))
-            largest = max(largest, float(gap.max()))
-            if gap.mean() > 0.02 + 0.1 * np.abs(ours).mean():
-                raise InputError(
-                    f"{other.label} differs by up to {largest:.2g} from {first.label}, which it should repeat. "
-                    + _NOT_ONE_CHECKPOINT
-                )
-        return largest
+    return largest

@@ -26,11 +26,16 @@ def refuse_own_class(config: Fields, family: Family) -> None:
             )
 
 
+def family_if_any(fields: Fields) -> Family | None:
+    try:
+        return family_for(fields)
+    except InputError:
+        return None
+
+
 def other_class(config: Fields) -> str | None:
     """What a config of a known model type describes, if that is no family's class and so has tensors of its own."""
-    try:
-        family_for(config)
-    except InputError:
+    if family_if_any(config) is None:
         return None
     if "draft_vocab_size" in config.values:  # Some of EAGLE-3's drafts state the class of the model that they serve.
         return "a draft model for speculative decoding"

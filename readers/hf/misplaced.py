@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from ...canonical.checkpoint import Checkpoint
-from ...common.errors import InputError
 from ...common.fields import Fields, text
 from ...families import family_named
 from ...families.base.wrapper import BESIDE, WITHIN, Place
 from ...runtime_formats.quantized.module_names import HOLDER, without_holder
+from ...runtime_formats.wrapped_names import renamed
 from ...tensors.tensor import Tensor
 from ..common.assemble import text_only_warnings
 from .modelled import has_own_code
@@ -43,7 +43,7 @@ def in_their_places(tensors: dict[str, Tensor], fields: Fields, where: str) -> P
     if has_own_code(fields):
         return Placed(tensors, fields, [])
     if any(HOLDER in name for name in tensors):
-        tensors = _renamed(tensors, _without_slips, where)
+        tensors = renamed(tensors, _without_slips, where)
     if Checkpoint(fields.values, tensors, where).is_wrapper:
         return Placed(_in_wrapper(tensors, fields, where), fields, [])
     return _out_of_wrapper(tensors, fields, where)
@@ -63,7 +63,7 @@ def _in_wrapper(tensors: dict[str, Tensor], fields: Fields, where: str) -> dict[
         return tensors
     if found == _ALONE and not any(map(TOWER.match, tensors)):
         return tensors
-    return _renamed(tensors, lambda name: name if TOWER.match(name) else moved(name, found, wrapper.places[0]), where)
+    return renamed(tensors, lambda name: name if TOWER.match(name) else moved(name, found, wrapper.places[0]), where)
 
 
 def _out_of_wrapper(tensors: dict[str, Tensor], fields: Fields, where: str) -> Placed:
@@ -74,7 +74,7 @@ def _out_of_wrapper(tensors: dict[str, Tensor], fields: Fields, where: str) -> P
         return Placed(tensors, fields, [])
     towers = list(filter(TOWER.match, tensors))
     own = {name: tensor for name, tensor in tensors.items() if not TOWER.match(name)}
-    own = _renamed(own, lambda name: moved(name, place), where)
+    own = renamed(own, lambda name: moved(name, place), where)
     if declared := fields.values.get("quantization_config"):
         values = {**fields.values, "quantization_config": without_holder(declared, HOLDER, own)}
         fields = Fields(values, fields.origin, asked=fields.asked)
@@ -92,11 +92,3 @@ def moved(name: str, old: Place, new: Place = _ALONE) -> str:
 def _place_of(tensors: Mapping[str, Tensor]) -> Place | None:
     places = [place for place in (_ALONE, WITHIN, BESIDE) if f"{place.base}embed_tokens.weight" in tensors]
     return places[0] if len(places) == 1 else None
-
-
-def _renamed(tensors: Mapping[str, Tensor], rename: Callable[[str], str], where: str) -> dict[str, Tensor]:
-    renamed: dict[str, Tensor] = {}
-    for name, tensor in tensors.items():
-        if renamed.setdefault(right := rename(name), tensor) is not tensor:
-            raise InputError(f"{where} holds {right} twice, once under a misplaced prefix. Remove one.")
-    return renamed

@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 from ...canonical.checkpoint import Checkpoint, Reading
 from ...canonical.config import Config
 from ...canonical.model import DecoderModel
+from ...canonical.quantization import Quantization
 from ...common.coded import Coded
-from ...common.errors import InputError
 from ...common.fields import Fields, integer
 from ...families import Family, family_for, is_widely_served
-from ...runtime_formats.quantized import decode
+from ...families.naming import Slot
+from ...runtime_formats.checks import Zero
+from ...runtime_formats.quantized import Decoded, decode
 from ...storage.location import Location
-from ..common.assemble import Expected, best_naming
-from .classes import refuse_own_class
+from ...tensors.tensor import Tensor
+from ..common.assemble import Expected, as_one_rank, assemble, best_naming
+from .classes import family_if_any, refuse_own_class
 from .tasks import refuse_other_tasks
-from .tensors import assemble_hf
+
+_SPARE_BIAS = "is not zero, but the config has no place for it. Correct the config with --set KEY=VALUE."
+"""Early GPTQ tools gave every module a bias, of zeros where the model has none."""
 
 
 def is_known_in_full(fields: Fields) -> bool:
     """Whether the family is so widely served that a checkpoint which does not fit it is at fault, and not a variant."""
-    family = _family_if_any(fields)
+    family = family_if_any(fields)
     return family is not None and is_widely_served(family)
 
 
@@ -31,7 +36,7 @@ def has_own_code(fields: Fields) -> bool:
     code = fields.values.get("auto_map")
     if not isinstance(code, dict) or not any(str(key).startswith("AutoModel") for key in code):
         return False
-    family = _family_if_any(fields)
+    family = family_if_any(fields)
     return not (family and family.ships_code)
 
 
@@ -42,7 +47,7 @@ def read_modelled(checkpoint: Checkpoint, fields: Fields, folder: Location | Non
     config = family.read_config(fields)
     found = decode(checkpoint.tensors, fields, folder, checkpoint.where)
     naming, slots = expected = best_naming(family.namings, config, found.floats)
-    model = assemble_hf(family, config, expected, found, checkpoint.where)
+    model = _assemble(family, config, expected, found, checkpoint.where)
     losses = (*model.warnings, *_own_code_warning(fields, family))
     left_out = tuple(name for name in naming.all_left_out(checkpoint.tensors) if name not in slots)
     can_be_rewritten = not (left_out or checkpoint.is_wrapper or has_own_code(fields))
@@ -72,13 +77,6 @@ def _is_outdated(fields: Fields, family: Family, config: Config, expected: Expec
     return expected.naming != current.adapted(config) and not all(name in names for name in current.slots(config))
 
 
-def _family_if_any(fields: Fields) -> Family | None:
-    try:
-        return family_for(fields)
-    except InputError:
-        return None
-
-
 def _own_code_warning(fields: Fields, family: Family) -> Iterator[str]:
     if (code := fields.section("auto_map").raw("AutoModelForCausalLM")) and not family.ships_code:
         yield Coded(
@@ -94,3 +92,36 @@ def _unused_window(fields: Fields, family: Family, config: Config) -> Iterator[s
             f"{fields.origin} gives a sliding_window, which {family.architecture} does not have, so it is not used. "
             "If the model was trained with it, add --set model_type=mistral.",
         )
+
+
+def _assemble(family: Family, config: Config, expected: Expected, found: Decoded, where: str) -> DecoderModel:
+    """Whether the head is tied goes by what is stored as well as by the config, as it does in transformers."""
+    slots = expected.slots
+    tensors, spare = found.floats_for(slots)
+    embed, head = map(slots.name_holding, ("embed.weight", "head.weight"))
+    if head in tensors:
+        if config.head.tied and embed not in tensors:
+            tensors = {**tensors, embed: tensors[head]}
+        config = config.with_head(tied=tensors[head] is tensors.get(embed))
+    model = assemble(config, expected, as_one_rank(tensors), where=where, layout="hf", family=family.model_type)
+    return replace(
+        model,
+        warnings=(*model.warnings, *found.losses()),
+        checks=(*model.checks, *(Zero(bias, _SPARE_BIAS) for bias in spare)),
+        source_dtype=model["embed.weight"].dtype if found.modules else None,  # Quantisers leave the embedding alone.
+        quantization=Quantization(dict(_kv_scales(slots, found.run_time_scales))),
+    )
+
+
+def _kv_scales(slots: Mapping[str, Slot], scales: Mapping[str, Tensor]) -> Iterator[tuple[int, tuple[Tensor, Tensor]]]:
+    """Tools put them on the projections of keys and values, or on the attention that holds those."""
+    by_attention: dict[str, dict[str, Tensor]] = {}
+    for name, scale in scales.items():
+        module, _, kind = name.rpartition(".")
+        if kind in ("k_scale", "v_scale", "kv_scale") and scale.size == 1:
+            attention = module.removesuffix(f".{kind[0]}_proj")
+            by_attention.setdefault(attention, {}).update(dict.fromkeys(kind.removesuffix("_scale"), scale))
+    for name, slot in slots.items() if by_attention else ():
+        found, layer = by_attention.get(name.rsplit(".", 2)[0], {}), slot.specs[0].layer
+        if len(found) == 2 and layer is not None:
+            yield layer, (found["k"], found["v"])

@@ -123,14 +123,10 @@ def read_adapter(location: Location) -> Adapter:
         raise InputError(f"--lora {location}: {folder} has no {CONFIG}, which holds the adapter's scale. {hint}")
     fields = read_fields(folder / CONFIG)
     if is_mlx(fields):
-        file = _weight_file(location, MLX_WEIGHTS)
-        fields, tensors = from_mlx(fields, read_file(file))
-        settings = Settings(fields)
-    else:
-        settings = Settings(fields)
-        file = _weight_file(location, WEIGHTS)
-        tensors = read_file(file)
-    return adapter_of(tensors, settings, str(location))
+        fields, tensors = from_mlx(fields, read_file(_weight_file(location, MLX_WEIGHTS)))
+        return adapter_of(tensors, Settings(fields), str(location))
+    settings = Settings(fields)
+    return adapter_of(read_file(_weight_file(location, WEIGHTS)), settings, str(location))
 
 
 def adapter_of(tensors: Mapping[str, Tensor], settings: Settings, where: str) -> Adapter:

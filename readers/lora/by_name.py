@@ -10,8 +10,7 @@ from ...tensors.tensor import Tensor
 from .adapter import Adapter, Change
 from .places import Parameters, Place
 from .settings import MERGE_WITH_PEFT
-from .stacked import merged_stack
-from .update import expect_shape
+from .update import expect_shape, merged_stack
 
 _ORDER = ("weight", "gate_up_proj", "gate_proj", "up_proj", "down_proj", "w1", "v1", "w2")
 """That in which transformers' modules declare their parameters, and so in which peft wraps them."""

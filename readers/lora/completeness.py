@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 
 from ...common.coded import Coded
 from ...common.errors import InputError, listing
@@ -77,18 +76,13 @@ def _is_due(parameters: Parameters, adapter: Adapter, module: str, layer: int, r
     return any(parameters.locate(f"{module}.{name}", rows) for name in names)
 
 
-@dataclass(frozen=True)
-class Untrained:
-    """The check for an adapter as peft makes it before training. It reads only up to the first trained update."""
-
-    adapter: Adapter
-
-    def __call__(self) -> Iterator[str]:
-        held = (change.tensors for change in self.adapter.changes.values())
-        factors = [tensors[role] for tensors in held for role in _START_AT_ZERO if role in tensors]
-        if factors and all(map(is_zero, factors)):
-            yield Coded(
-                "lora-alpha-zero",
-                f"Each low-rank update of {self.adapter.where} has a factor of zeros, as before training, "
-                "so they change nothing.",
-            )
+def check_trained(adapter: Adapter) -> Iterator[str]:
+    """Warn of an adapter as peft makes it before training. It reads only up to the first trained update."""
+    held = (change.tensors for change in adapter.changes.values())
+    factors = [tensors[role] for tensors in held for role in _START_AT_ZERO if role in tensors]
+    if factors and all(map(is_zero, factors)):
+        yield Coded(
+            "lora-alpha-zero",
+            f"Each low-rank update of {adapter.where} has a factor of zeros, as before training, "
+            "so they change nothing.",
+        )

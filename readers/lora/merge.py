@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
+from functools import partial
 
 from ...canonical.model import Check, DecoderModel, Model
 from ...common.errors import InputError, listing
@@ -15,7 +16,7 @@ from ..gguf import model_file
 from ..trainers.config import NAME, differences, held_config
 from .adapter import Adapter, read_adapter
 from .checkpoint import merge_checkpoint
-from .completeness import Untrained
+from .completeness import check_trained
 from .embedding_modules import with_embedding_modules
 from .gguf import read_gguf_adapter
 from .tensors import merge_canonical
@@ -40,7 +41,7 @@ def merge_adapter(model: Model, adapter: Adapter) -> Model:
     is_canonical = reading and not reading.left_out and (reading.is_respelled or needs_family)
     merged = merge_checkpoint(model, checkpoint, adapter) if checkpoint and not is_canonical else None
     merged = merged or merge_canonical(model.as_decoder(), adapter)
-    checks: tuple[Check, ...] = (*merged.checks, Untrained(adapter))
+    checks: tuple[Check, ...] = (*merged.checks, partial(check_trained, adapter))
     return replace(merged, warnings=(*merged.warnings, *adapter.settings.warnings()), checks=checks)
 
 

@@ -8,8 +8,7 @@ from ...common.errors import UnsupportedError
 from ...tensors.lowrank import Replacement
 from ...tensors.tensor import Tensor
 from ..lora.settings import MERGE_WITH_PEFT
-from ..lora.stacked import merged_stack
-from ..lora.update import LowRank, with_rows
+from ..lora.update import LowRank, merged_stack, with_rows
 from .tensors import GATHER, Holder
 
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "module")
