@@ -8,7 +8,10 @@ import click
 
 from ..app.recipes import checked_steps
 from .export import print_report
-from .flags import dry_run_flag, json_flag, max_memory_flag, quiet_flag, ray_flag, threads_flag
+from .flags import (
+    dry_run_flag,
+    job_flags,
+)
 from .printing import print_json
 from .progress import progress_display
 
@@ -29,11 +32,7 @@ A recipe:
 @click.argument("recipe", metavar="RECIPE.toml")
 @dry_run_flag
 @click.option("--force", is_flag=True, help="Write every output again, even one that is up to date or damaged.")
-@threads_flag
-@max_memory_flag
-@ray_flag
-@json_flag
-@quiet_flag
+@job_flags
 def command(recipe: str, as_json: bool, quiet: bool, **arguments: Any) -> None:
     """Make the exports of a recipe file. Those that are up to date are skipped, and outdated ones are replaced."""
     reports = []

@@ -11,7 +11,6 @@ import click
 from ..canonical.config import Config
 from ..canonical.model import DecoderModel
 from ..canonical.parts.rope import DynamicScaling
-from ..common.coded import Coded
 from ..common.errors import InputError, UnsupportedError
 from ..common.fields import count
 from ..engines.trtllm_build import PROGRAM, Build
@@ -85,7 +84,8 @@ def command(
     faults = list(plugin_faults(model.config))
     warnings = list(dict.fromkeys([*(manifest.warnings if manifest else ()), *model.warnings, *faults]))
     if program:
-        _refuse_head_size(faults, build)
+        if faults and build.value_of("--gpt_attention_plugin") != "disable":
+            raise UnsupportedError(f"{faults[0]} Serve this model with another runtime: see `weightcast inspect`.")
         warnings += [warning for check in model.checks for warning in check()]
     warn(warnings)
     _announce(build)
@@ -107,12 +107,6 @@ def _companions(folder: LocalLocation, model: DecoderModel) -> dict[str, bytes]:
     edited = {SERVER_FILE: (folder / SERVER_FILE).read_bytes()} if SERVER_FILE in folder.names() else {}
     unread = {path: (folder / path).read_bytes() for path in tokenizer_files(model) if "/" not in path}
     return companion_files(model) | unread | server_files(model.config) | edited
-
-
-def _refuse_head_size(faults: list[Coded], build: Build) -> None:
-    for fault in faults:
-        if build.value_of("--gpt_attention_plugin") != "disable":
-            raise UnsupportedError(f"{fault} Serve this model with another runtime: see `weightcast inspect`.")
 
 
 def _serve_command(build: Build, model: DecoderModel, dry_run: bool) -> str:

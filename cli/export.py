@@ -11,21 +11,7 @@ import click
 from ..app import registry
 from ..app.exporting import ExportReport, export
 from ..exporters.base import AnyExporter, flag_of
-from .flags import (
-    drop_flag,
-    dry_run_flag,
-    image_flags,
-    json_flag,
-    label_flag,
-    max_kl_flag,
-    max_memory_flag,
-    quiet_flag,
-    ray_flag,
-    source_flags,
-    strict_flags,
-    threads_flag,
-    verify_text_flag,
-)
+from .flags import drop_flag, dry_run_flag, job_flags, parse_pairs, quality_flags, source_flags, strict_flags
 from .printing import human_bytes, print_json, say, show, warn
 from .progress import progress_display
 
@@ -64,20 +50,23 @@ def _command_for(exporter: AnyExporter) -> click.Command:
     @source_flags
     @drop_flag
     @click.option("--verify", is_flag=True, help="Prove the export against the source before publishing it.")
-    @max_kl_flag
-    @verify_text_flag
+    @quality_flags
     @strict_flags
     @click.option("--sha256", is_flag=True, help="Record each file's SHA-256 in the manifest.")
-    @label_flag
+    @click.option(
+        "--label",
+        metavar="KEY=VALUE",
+        multiple=True,
+        callback=parse_pairs,
+        help="Record a fact of your own in the manifest.",
+    )
     @dry_run_flag
     @click.option("--force", is_flag=True, help="Replace an earlier export, once the new one is whole.")
     @click.option("--stream", is_flag=True, help="Read a hub model by ranges instead of downloading it.")
-    @image_flags
-    @threads_flag
-    @max_memory_flag
-    @ray_flag
-    @json_flag
-    @quiet_flag
+    @click.option("--oci-format", metavar="{image,modelpack}", help="For oci://: a plain image, or a ModelPack.")
+    @click.option("--oci-base", metavar="IMAGE", help="For oci://: put the model on this image.")
+    @click.option("--oci-platform", metavar="OS/ARCH", help="For oci://. Default: linux/amd64.")
+    @job_flags
     def run(source: str, out: str, as_json: bool, quiet: bool, **arguments: Any) -> None:
         with progress_display(quiet) as progress:
             report = export(source, out, exporter.name, progress=progress, **arguments)

@@ -12,7 +12,7 @@ import click
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def _pairs(context: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
+def parse_pairs(context: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
     values: dict[str, str] = {}
     for pair in pairs:
         key, equals, value = pair.partition("=")
@@ -24,7 +24,7 @@ def _pairs(context: click.Context, parameter: click.Parameter, pairs: tuple[str,
 
 
 def _overrides(context: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
-    overrides: dict[str, Any] = _pairs(context, parameter, pairs)
+    overrides: dict[str, Any] = parse_pairs(context, parameter, pairs)
     for key, value in overrides.items():
         with suppress(ValueError):  # What is not JSON is text.
             overrides[key] = json.loads(value, parse_constant=str)
@@ -37,12 +37,26 @@ def strict_flags(command: F) -> F:
     return strict(allow(command))
 
 
-def image_flags(command: F) -> F:
-    """For an output in a container registry."""
-    form = click.option("--oci-format", metavar="{image,modelpack}", help="For oci://: a plain image, or a ModelPack.")
-    base = click.option("--oci-base", metavar="IMAGE", help="For oci://: put the model on this image.")
-    platform = click.option("--oci-platform", metavar="OS/ARCH", help="For oci://. Default: linux/amd64.")
-    return form(base(platform(command)))
+def quality_flags(command: F) -> F:
+    max_kl = click.option(
+        "--max-kl", type=float, metavar="X", help="Verify, and fail if the KL divergence from the source is above X."
+    )
+    text = click.option(
+        "--verify-text", metavar="FILE", help="Verify on this text, and report the perplexity before and after."
+    )
+    return max_kl(text(command))
+
+
+def job_flags(command: F) -> F:
+    """How an export is run and reported."""
+    threads = click.option(
+        "--threads", type=int, metavar="N", help="How many threads work at once. Default: by the cores and memory."
+    )
+    ray = click.option(
+        "--ray", metavar="ADDRESS", help="Write on this running Ray cluster: auto, HOST:PORT or ray://HOST:PORT."
+    )
+    quiet = click.option("--quiet", "-q", is_flag=True, help="Print only warnings and errors.")
+    return threads(max_memory_flag(ray(json_flag(quiet(command)))))
 
 
 def source_flags(command: F) -> F:
@@ -66,30 +80,12 @@ def source_flags(command: F) -> F:
     return tokenizer_flag(config(lora(overrides(command))))
 
 
-max_kl_flag = click.option(
-    "--max-kl", type=float, metavar="X", help="Verify, and fail if the KL divergence from the source is above X."
-)
-verify_text_flag = click.option(
-    "--verify-text", metavar="FILE", help="Verify on this text, and report the perplexity before and after."
-)
 drop_flag = click.option(
     "--drop", metavar="FEATURE", multiple=True, help="Leave out a feature that the target lacks, such as rope-scaling."
 )
 dry_run_flag = click.option("--dry-run", is_flag=True, help="Check and list what would be written, reading no weights.")
-threads_flag = click.option(
-    "--threads", type=int, metavar="N", help="How many threads work at once. Default: by the cores and memory."
-)
 max_memory_flag = click.option(
-    "--max-memory",
-    metavar="SIZE",
-    help="Stay within this much memory, such as 512MB, or refuse at once.",
-)
-label_flag = click.option(
-    "--label", metavar="KEY=VALUE", multiple=True, callback=_pairs, help="Record a fact of your own in the manifest."
-)
-ray_flag = click.option(
-    "--ray", metavar="ADDRESS", help="Write on this running Ray cluster: auto, HOST:PORT or ray://HOST:PORT."
+    "--max-memory", metavar="SIZE", help="Stay within this much memory, such as 512MB, or refuse at once."
 )
 tokenizer_flag = click.option("--tokenizer", metavar="PATH", help="Use this tokenizer file or folder.")
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
-quiet_flag = click.option("--quiet", "-q", is_flag=True, help="Print only warnings and errors.")

@@ -8,7 +8,6 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import TextIO
 
 import click
 
@@ -39,16 +38,13 @@ def write_result(text: str) -> None:
     try:
         click.echo(text, nl=False)
     except OSError as error:
-        _abandon(sys.stdout)
         raise StorageError(f"Cannot write the result to the standard output: {error.strerror}.") from None
 
 
 def write_message(text: str) -> None:
     """A job does not fail because nobody listens to its progress."""
-    try:
+    with suppress(OSError):
         click.echo(text, nl=False, err=True)
-    except OSError:
-        _abandon(sys.stderr)
 
 
 def drop_unwritable() -> None:
@@ -57,9 +53,5 @@ def drop_unwritable() -> None:
         try:
             stream.flush()
         except OSError:
-            _abandon(stream)
-
-
-def _abandon(stream: TextIO) -> None:
-    with suppress(OSError), open(os.devnull, "w") as nowhere:
-        os.dup2(nowhere.fileno(), stream.fileno())
+            with suppress(OSError), open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), stream.fileno())

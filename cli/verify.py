@@ -9,7 +9,14 @@ import click
 from ..app.verifying import verify
 from ..verification.report import FailedVerificationError, VerificationReport
 from ..verification.rounding_rules import RULES
-from .flags import drop_flag, json_flag, max_kl_flag, max_memory_flag, source_flags, strict_flags, verify_text_flag
+from .flags import (
+    drop_flag,
+    json_flag,
+    max_memory_flag,
+    quality_flags,
+    source_flags,
+    strict_flags,
+)
 from .printing import error_json, print_json, say, show, warn
 
 EXAMPLES = """\b
@@ -36,8 +43,7 @@ Examples:
     default="numpy",
     help="What computes the source's logits. transformers loads the whole model, and needs the extra 'torch'.",
 )
-@max_kl_flag
-@verify_text_flag
+@quality_flags
 @max_memory_flag
 @strict_flags
 @json_flag
