@@ -75,7 +75,7 @@ def read(source: Location, overrides: Overrides) -> Model:
     model = assemble(
         config, expected, slices, where=str(folder), layout="mistral", family=family, kv_heads_may_repeat=True
     )
-    return replace(model, tokenizer=find_tokenizer(folder), generation=generation, warnings=tuple(guesses))
+    return replace(model, tokenizer=find_tokenizer(folder), generation=generation, warnings=(*guesses, *model.warnings))
 
 
 def _config(params: Fields) -> dict[str, Any]:

@@ -60,7 +60,7 @@ def read(source: Location, overrides: Overrides) -> DecoderModel:
     model = assemble(
         config, expected, slices, where=str(folder), layout="meta", family=family, kv_heads_may_repeat=True
     )
-    return replace(model, tokenizer=tokenizer, generation=generation, warnings=tuple(guesses))
+    return replace(model, tokenizer=tokenizer, generation=generation, warnings=(*guesses, *model.warnings))
 
 
 def read_ranks(folder: Location, query_rows: int) -> dict[str, list[Tensor]]:

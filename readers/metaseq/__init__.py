@@ -56,7 +56,7 @@ def read(source: Location, overrides: Overrides) -> DecoderModel:
         model,
         tokenizer=tokenizer,
         generation=generation,
-        warnings=(*guesses, *warnings),
+        warnings=(*guesses, *warnings, *model.warnings),
         checks=(*checks, *model.checks),
     )
 

@@ -1,9 +1,11 @@
 import shutil
 
 import pytest
+import torch
 
 import weightcast
 from oracles.layouts import assert_is_model
+from support.folders import edit_tensors
 from support.layouts import write_mistral
 from support.models import tiny
 
@@ -37,6 +39,12 @@ def test_a_missing_rope_base_is_a_reported_guess(tmp_path, window, theta):
     assert model.config.layers[0].attention.rope.theta == theta
     assert any('overrides={"rope_theta"' in warning for warning in model.warnings)
     assert weightcast.load(tmp_path, overrides={"rope_theta": 7}).config.layers[0].attention.rope.theta == 7
+
+
+def test_a_value_head_is_left_out_with_a_warning(tmp_path):
+    source = write_mistral(tiny("mistral").module, tmp_path)
+    edit_tensors(source / "consolidated.safetensors", lambda tensors: tensors | {"v_head.weight": torch.ones(1, 8)})
+    assert any("are left out: v_head.weight" in warning for warning in weightcast.load(source).warnings)
 
 
 def test_a_list_of_windows_repeats_over_the_layers(tmp_path):
