@@ -158,42 +158,35 @@ class DecoderModel(Model):
             self._check_tensors()
             object.__setattr__(self, "_checked", (self.config, self.tensors))
 
-    def _has_exactly_its_tensors(self) -> bool:
-        """In one pass, and without a second list of a mixture's names."""
-        count = 0
-        for name, shape in self.config.named_shapes():
-            tensor = self.tensors.get(name)
-            if tensor is None or tensor.shape != shape or tensor.dtype not in FLOATS:
-                return False
-            count += 1
-        return count == len(self.tensors)
-
     def _check_tensors(self) -> None:
-        if self._has_exactly_its_tensors():
-            return
-        shapes = self.config.shapes()
-        if missing := [name for name in shapes if name not in self.tensors]:
-            raise InputError(
-                f"The checkpoint lacks tensors that its config calls for: {listing(missing)}. "
-                "Fetch the whole checkpoint, or correct the config with --set."
-            )
-        if extra := [tensor.label or name for name, tensor in self.tensors.items() if name not in shapes]:
-            raise InputError(
-                f"The config has no place for: {listing(extra)}. "
-                "Leaving them out could change the model: correct the config with --set, or remove them."
-            )
-        for name, shape in shapes.items():
-            tensor = self.tensors[name]
-            if tensor.shape != shape:
+        """In one pass, and without a second list of a mixture's names unless there is a fault."""
+        count, missing = 0, []
+        for name, shape in self.config.named_shapes():
+            count += 1
+            if (tensor := self.tensors.get(name)) is None:
+                missing.append(name)
+            elif tensor.shape != shape:
                 raise InputError(
                     f"{tensor.label or name} has shape {list(tensor.shape)}, but the config implies {list(shape)}. "
                     "If the weights are right, correct the config with --set KEY=VALUE."
                 )
-            if tensor.dtype not in FLOATS:
+            elif tensor.dtype not in FLOATS:
                 raise InputError(
                     f"{tensor.label or name} holds {tensor.dtype} values with no scale that weightcast knows. "
                     "Export from the unquantised model."
                 )
+        if missing:
+            raise InputError(
+                f"The checkpoint lacks tensors that its config calls for: {listing(missing)}. "
+                "Fetch the whole checkpoint, or correct the config with --set."
+            )
+        if count < len(self.tensors):
+            shapes = self.config.shapes()
+            extra = [tensor.label or name for name, tensor in self.tensors.items() if name not in shapes]
+            raise InputError(
+                f"The config has no place for: {listing(extra)}. "
+                "Leaving them out could change the model: correct the config with --set, or remove them."
+            )
 
 
 @dataclass(frozen=True)

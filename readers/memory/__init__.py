@@ -20,6 +20,7 @@ from ...storage.resolve import locate
 from ...tensors.tensor import Tensor
 from ..base import Overrides
 from ..hf import read_model
+from ..trainers.config import with_values
 from ..trainers.published import without_a_base
 from .modules import Walk, unwrapped
 from .tensors import Holder
@@ -42,7 +43,10 @@ def read_memory(source: Any, config: Any, overrides: Overrides) -> Model:
         raise InputError(
             f"A {type(source).__name__} is not a source. Give a path, a hub id, a transformers model or a state dict."
         )
-    fields = _with_class(_fields(config), architecture)
+    fields = _fields(config)
+    # A module's config names its class only once it has been saved, and may name the one it was loaded from.
+    if architecture and re.search(r"For[A-Z]|Model$", architecture):
+        fields = with_values(fields, {"architectures": [architecture]})
     if is_untied:
         fields = _untied(fields)
     model = read_model(fields, generation, overrides, lambda final: without_a_base(raw, final.values), "The model")
@@ -70,15 +74,7 @@ def _with_ties_stored_once(raw: dict[str, Tensor], ties: Mapping[str, str]) -> t
 def _untied(config: Fields) -> Fields:
     untied = {"tie_word_embeddings": False}
     text = config.values.get("text_config")
-    return Fields({**config.values, **untied, **({"text_config": {**text, **untied}} if text else {})}, config.origin)
-
-
-def _with_class(config: Fields, architecture: str | None) -> Fields:
-    """A module's config names its class only once it has been saved, and may name the one it was loaded from."""
-    is_transformers_class = architecture and re.search(r"For[A-Z]|Model$", architecture)
-    return (
-        Fields({**config.values, "architectures": [architecture]}, config.origin) if is_transformers_class else config
-    )
+    return with_values(config, {**untied, "text_config": {**text, **untied}} if text else untied)
 
 
 def _fields(config: Any) -> Fields:

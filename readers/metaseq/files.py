@@ -78,7 +78,8 @@ class Checkpoint:
         self.metadata = _mapping(tree.get("shard_metadata")).get("param_metadata")
         cfg = _mapping(tree.get("cfg"))
         sections = _mapping(tree.get("args")), _mapping(cfg.get("common")), _mapping(cfg.get("model"))
-        self.settings = {key: value for section in sections for key, value in section.items() if _is_plain(value)}
+        stated = (item for section in sections for item in section.items())
+        self.settings = {key: value for key, value in stated if isinstance(value, str | int | float)}
 
 
 def _mapping(value: Any) -> dict[Any, Any]:
@@ -93,7 +94,3 @@ def _mapping(value: Any) -> dict[Any, Any]:
 def _unboxed(value: Any) -> Any:
     boxed = isinstance(value, Record) and isinstance(value.state, dict) and "_val" in value.state
     return value.state["_val"] if boxed else value
-
-
-def _is_plain(value: Any) -> bool:
-    return isinstance(value, str | int | float)

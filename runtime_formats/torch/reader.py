@@ -43,13 +43,8 @@ _STORAGE_CLASSES = {
     "Untyped": "uint8",
 }
 _NEWER_DTYPES = ("uint16", "uint32", "uint64", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu")
-_DTYPES: dict[str, DType] = {
-    name: np.dtype(getattr(ml_dtypes, dtype, dtype))
-    for name, dtype in [
-        *((f"{prefix}Storage", dtype) for prefix, dtype in _STORAGE_CLASSES.items()),
-        *((dtype, dtype) for dtype in (*_STORAGE_CLASSES.values(), *_NEWER_DTYPES)),
-    ]
-}
+_DTYPES = {name: np.dtype(getattr(ml_dtypes, name, name)) for name in (*_STORAGE_CLASSES.values(), *_NEWER_DTYPES)}
+_DTYPES |= {f"{prefix}Storage": _DTYPES[name] for prefix, name in _STORAGE_CLASSES.items()}
 
 
 def is_torch_file(start: bytes) -> bool:
