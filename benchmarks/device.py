@@ -14,7 +14,8 @@ def run(bench: Bench) -> None:
     if not torch.cuda.is_available():
         print("Skipped: there is no GPU.")
         return
-    source = llama(bench.folder)
+    layers = bench.layers(8)
+    source = llama(bench.folder, f"llama-{layers}-layers", num_hidden_layers=layers)
     seconds = {}
     for device in ("cuda", "cpu"):
         bench.clear()
