@@ -25,7 +25,6 @@ from .naming.steps import DepthwiseConv, Digits
 from .rules import FULL, SILU, Draft, Key, OnlyWith, Requires, Rule, flag
 from .rules.rope_scaling import SHARE
 
-_GATES = SILU | {"sigmoid": "sigmoid"}
 _MOST_ROWS = 2**31
 _MOST_HEADS = 1024
 """Of all layers' tables. Each takes a search for a prime."""
@@ -34,13 +33,13 @@ _MOST_HEADS = 1024
 class OutputGate:
     def read(self, fields: Fields, draft: Draft) -> None:
         gate = fields.get("output_gate_type", text, "silu")
-        if gate not in _GATES:
+        if gate not in ("sigmoid", *SILU):
             raise InputError(f"{fields.origin}: output_gate_type must be sigmoid or silu. Correct it with --set.")
-        draft["delta.gate"] = _GATES[gate]
+        draft["delta.sigmoid_gate"] = gate == "sigmoid"
 
     def write(self, config: Config) -> Mapping[str, Any]:
-        delta = config.find(DeltaNet)
-        return {"output_gate_type": delta.gate} if delta else {}
+        is_sigmoid = any(delta.sigmoid_gate for delta in config.find_all(DeltaNet))
+        return {"output_gate_type": "sigmoid" if is_sigmoid else "silu"}
 
 
 class Ngrams:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
 
 from .base import Feature, Op, not_positive
 from .norm import Norm
@@ -34,15 +33,15 @@ class DeltaNet(Op):
     """How many tokens the causal convolution sees."""
     norm: Norm
     """On each head alone, with one gain for all."""
-    gate: Literal["silu", "sigmoid"] = "silu"
-    """What takes the place of silu in the last line."""
+    sigmoid_gate: bool = False
+    """Whether a sigmoid takes the place of silu in the last line."""
 
     NAME = "delta"
     GROUP = "delta"
     MIXES_TOKENS = True
     FEATURES = (
         Feature("delta-net", "Gated DeltaNet layers"),
-        Feature("delta-sigmoid-gate", "a sigmoid gate on DeltaNet's output", "gate", "sigmoid"),
+        Feature("delta-sigmoid-gate", "a sigmoid gate on DeltaNet's output", "sigmoid_gate"),
     )
 
     @property

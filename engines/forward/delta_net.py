@@ -36,5 +36,5 @@ def run_delta_net(delta: DeltaNet, name: str, x: Array, weights: Weights, state:
         outputs[token] = (queries[token, :, None] @ memory)[:, 0]
 
     normed = weights.norm(f"{name}.gated_norm", delta.norm, outputs).reshape(len(x), -1)
-    gate = sigmoid if delta.gate == "sigmoid" else silu
+    gate = sigmoid if delta.sigmoid_gate else silu
     return weights.linear(f"{name}.out", normed * gate(weights.linear(f"{name}.gate", x)))

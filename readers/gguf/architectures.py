@@ -120,7 +120,7 @@ ARCHITECTURES = {
     "qwen4exp": Architecture(
         "qwen4_exp_text",
         (*_QWEN35_MOE.rules, qwen4.streams_and_indexer, qwen4.ngram_embedding),
-        {**_QWEN35_MOE.fixed, "delta.gate": "sigmoid", "attention.indexer": PooledIndexer, "final_norm": False}
+        {**_QWEN35_MOE.fixed, "delta.sigmoid_gate": True, "attention.indexer": PooledIndexer, "final_norm": False}
         | {"wiring.placement": "none", "wiring.streams": GatedStreams, "head.streams": GatedStreams},
         replace(_QWEN35.names.having(BLOCK_INDEXER), steps=[DECAYS, InterleaveHeads("attn.q"), Digits()]),
     ),

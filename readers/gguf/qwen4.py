@@ -28,7 +28,9 @@ def streams_and_indexer(file: ModelFile, draft: Draft) -> None:
     draft["pooled_indexer.heads"] = keys.get("attention.indexer.head_count", count)
     draft["pooled_indexer.head_dim"] = keys.get("attention.indexer.key_length", count)
     draft["pooled_indexer.budget"] = keys.get("attention.indexer.top_k", count)
-    draft["pooled_indexer.block"] = file.by_layer("attention.compress_ratios")
+    draft["pooled_indexer.block"] = block = file.largest("attention.compress_ratios")
+    if not block:  # The converter writes these zeros if transformers has respelled `layer_types` for it.
+        raise damaged(file.origin, "it gives no layer a compression ratio, so llama.cpp would pass by its indexers")
 
 
 def ngram_embedding(file: ModelFile, draft: Draft) -> None:

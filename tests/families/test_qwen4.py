@@ -2,6 +2,9 @@
 
 import copy
 import json
+import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -9,10 +12,13 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import weightcast
+from oracles import llama_cpp_converter
+from support.cases.hybrids import DELTA
 from support.folders import assert_computes, edit_json, edit_tensors
 from support.gguf_cases import for_llama_cpp
 from support.models import IDS, MORE_CASES, reference_logits, tiny, with_random_weights
 from support.quantized import config_of, tensors_in
+from support.tools import converter_script
 from support.with_vision import QWEN_TOWER
 from weightcast.engines.forward import NumpySession
 
@@ -74,3 +80,13 @@ def test_with_vision(case):
     config = AutoConfig.for_model(text_type.removesuffix("_text"), text_config=text, vision_config=tower)
     model = with_random_weights(AutoModelForImageTextToText.from_config(config, attn_implementation="eager"), case)
     assert assert_computes(model.path, model.logits()).family == text_type
+
+
+def test_a_file_of_llama_cpp_s_converter_is_read(tmp_path):
+    """It joins the matrices that read one input. Another model_type keeps transformers from respelling keys."""
+    model, out = for_llama_cpp("qwen4-exp"), tmp_path / "model.gguf"
+    source = shutil.copytree(model.path, tmp_path / "qwen3.8")
+    edit_json(source / "config.json", model_type="other", layer_types=DELTA["layer_types"], full_attention_interval=2)
+    subprocess.run([sys.executable, llama_cpp_converter.__file__, converter_script(), source, out], check=True)
+    assert out.exists(), out.with_suffix(".error").read_text()
+    assert_computes(out, model.logits())
