@@ -20,7 +20,7 @@ AREAS = (
     *("export", "tmpfs", "vocabulary", "mixtures", "threads", "scale", "limits", "plan"),
     *("by_name", "layouts", "trainers", "trtllm", "gguf", "whole", "onnx", "lora", "api"),
     *("verify", "digests", "pipelines", "registry"),
-    *("quantize", "calibration", "calibration_memory", "device"),
+    *("quantize", "calibration", "calibration_memory"),
     *("costs", "rounding", "quantizers", "gguf_mixes", "loss_by_size"),
     *("engine", "engine_experts", "engine_depth", "accuracy"),
 )

@@ -17,7 +17,7 @@ INTRODUCTION = """\
 These tables say what `--for ENGINE` writes and what it refuses, by [scheme](quantization.md#schemes) and kind of model.
 The export, `inspect` and `plan` all go by them. For one model, `weightcast inspect` lists the schemes of each engine.
 
-- **run**: the engine's own code computed logits from such an export, on a CPU. No GPU kernel has run any of them.
+- **run**: the engine's own code computed logits from such an export, on a CPU. No engine has run any of them on a GPU.
 - **read**: it should load, by the engine's source. That has not been tried.
 - **no**: the export is refused, for the reason given. If that is about experts, `--quant-exclude '*.experts'` may do.
 

@@ -233,6 +233,8 @@ def test_torchs_tensors_give_as_good_a_model(target, quant, monkeypatch):
     on_numpy = weightcast.load(export(path, f"numpy.{target}", target, quant=quant))
     monkeypatch.setattr(calibrating, "torch_device", lambda asked: "cpu")
     monkeypatch.delattr(torch.Tensor, "__array__")  # numpy cannot take a GPU's tensor either.
+    monkeypatch.setattr(torch, "from_numpy", torch.tensor)  # Nor does it share a GPU's memory.
+    monkeypatch.setattr(torch.Tensor, "cpu", torch.Tensor.clone)
     on_torch = weightcast.load(export(path, f"torch.{target}", target, quant=quant, device="cuda"))
     source = weightcast.load(path)
     for name in ("layers.0.attn.q.weight", "layers.1.mlp.experts.2.down.weight"):
