@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -174,8 +174,5 @@ def _idle_parameters(model: Model, weights: Folded) -> int:
         config = model.checkpoint.config if model.checkpoint else {}
         active, count = stated_count(config, *_ACTIVE), stated_count(config, *EXPERT_COUNT_KEYS)
         share = 1 - active / count if 0 < active < count else 0.0
-    return round(share * sum(_expert_sizes(weights))) if share else 0
-
-
-def _expert_sizes(weights: Folded) -> Iterator[int]:
-    return (each.size * weights.copies(name) for name, each in weights.tensors.items() if _EXPERTS.search(name))
+    sizes = (each.size * weights.copies(name) for name, each in weights.tensors.items() if _EXPERTS.search(name))
+    return round(share * sum(sizes)) if share else 0

@@ -119,15 +119,11 @@ def _score_faults(vocabulary: Vocabulary, theirs: Tokenizer) -> Iterator[str]:
 
 
 def _check_projector(export: Export, source: DecoderModel) -> Iterator[tuple[str, list[str]]]:
-    if file := _projector_file(export):
-        yield "projector", list(_projector_faults(file, source))
-
-
-def _projector_file(export: Export) -> Location | None:
-    """None if the export has none. One that its manifest lists and that is gone has failed the first step."""
+    """One that the manifest lists and that is gone has failed the first step."""
     file = export.location.parent / projector_name(stem_of(export.location.name))
     is_its_own = export.manifest is None or any(each.name == file.name for each in export.manifest.files)
-    return file if is_its_own and file.is_file() else None
+    if is_its_own and file.is_file():
+        yield "projector", list(_projector_faults(file, source))
 
 
 def _projector_faults(file: Location, source: DecoderModel) -> Iterator[str]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ....common.fields import Fields, count, integer, list_of, number, text
 from ....runtime_formats.gguf.writer import Value
-from ....tensors.dtypes import F64, Array
+from ....tensors.dtypes import F64
 from .sources import Sources
 
 Keys = dict[str, Value]
@@ -35,14 +35,14 @@ def _in_layers(stored: str, ours: str, modules: Mapping[str, str]) -> dict[str, 
     return {f"{stored}.{{}}.{module}": f"{ours}.{{}}.{name}" for module, name in modules.items()}
 
 
-def _sizes(sources: Sources, *, layers: int, heads: int, image: int, patch: int, epsilon: float) -> Keys:
+def _sizes(sources: Sources, *, layers: int, heads: int, image: int, epsilon: float) -> Keys:
     """The widths come from the tensors, since a config leaves out those that are its class's defaults."""
     width, hidden = sources.tensor("v.blk.0.ffn_up.weight").shape
     return {
         "has_vision_encoder": True,
         "vision.projection_dim": sources.model.config.hidden_size,
         "vision.image_size": image,
-        "vision.patch_size": patch,
+        "vision.patch_size": sources.tensor(_PATCHES).shape[-1],
         "vision.embedding_length": hidden,
         "vision.feed_forward_length": width,
         "vision.block_count": layers,
@@ -79,7 +79,6 @@ def _siglip(sources: Sources, usual_heads: int) -> Keys:
         layers=vision.get("num_hidden_layers", count, 12),
         heads=vision.get("num_attention_heads", count, usual_heads),
         image=vision.get("image_size", count, 224),
-        patch=sources.tensor(_PATCHES).shape[-1],
         epsilon=vision.get("layer_norm_eps", number, 1e-6),
     )
     return sizes | _gelu(sources) | sources.normalisation(_HALF, _HALF)
@@ -132,7 +131,6 @@ def _qwen(sources: Sources) -> Keys:
         layers=layers,
         heads=vision.get("num_heads", count, 16),
         image=math.isqrt(sources.tensor("v.position_embd.weight").rows) * patch,
-        patch=patch,
         epsilon=1e-6,
     )
     tapped = _number_mergers_by_layer(sources)
@@ -197,7 +195,6 @@ def _pixtral(sources: Sources) -> Keys:
         layers=vision.get("num_hidden_layers", count, 24),
         heads=heads,
         image=vision.get("image_size", count, 1024),
-        patch=sources.tensor(_PATCHES).shape[-1],
         epsilon=1e-5,
     )
     own: Keys = {"projector_type": "pixtral", f"use_{activation}": True}
@@ -242,7 +239,6 @@ def _gemma4(sources: Sources) -> Keys:
         layers=vision.get("num_hidden_layers", count, 16),
         heads=heads,
         image=224,  # llama.cpp needs the key, though this tower takes any size.
-        patch=patch,
         epsilon=vision.get("rms_norm_eps", number, 1e-6),
     )
     own: Keys = {"vision.projector_type": "gemma4v"}
@@ -257,7 +253,7 @@ def _gemma4_audio(sources: Sources) -> Keys:
         sources.require(audio.get(key, integer, fixed) == fixed, f"an {key} of {fixed}")
     for name, tensor in tensors.items():
         if name.endswith("per_dim_scale.weight"):
-            tensors[name] = tensor.map(_softplus)
+            tensors[name] = tensor.map(lambda values: np.logaddexp(0, values.astype(F64)))  # softplus
         elif name.endswith("conv_dw.weight"):
             tensors[name] = tensor.reshape(tensor.shape[0], tensor.size // tensor.shape[0])
     width, hidden = sources.tensor("a.blk.0.ffn_up.weight").shape
@@ -272,10 +268,6 @@ def _gemma4_audio(sources: Sources) -> Keys:
         "audio.attention.layer_norm_epsilon": audio.get("rms_norm_eps", number, 1e-6),
         "audio.num_mel_bins": _MEL_BINS,
     }
-
-
-def _softplus(values: Array) -> Array:
-    return np.asarray(np.logaddexp(0, values.astype(F64)))
 
 
 _GEMMA4_LAYER = {
