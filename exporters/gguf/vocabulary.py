@@ -13,7 +13,6 @@ from ...canonical.tokenizer import Tokenizer
 from ...canonical.tokenizer.sentencepiece_style import joining_caveat, leading_space, pieces_split_off, scores_of_merges
 from ...canonical.tokenizer.spec import steps
 from ...canonical.tokenizer.spelling import SPACE
-from ...common.coded import Coded
 from ...common.errors import UnsupportedError, listing
 from ...runtime_formats.sentencepiece import Kind
 from ...tensors.dtypes import Array
@@ -61,29 +60,23 @@ def _state_byte_level(tokenizer: Tokenizer, statement: Statement) -> None:
         if step.get("type") != "NFC":
             raise unknown_to_llama_cpp(tokenizer.origin, f"normalises text by {step.get('type')}")
         keys["tokenizer.ggml.normalizer.nfc"] = True
-        statement.caveats.append(
-            Coded(
-                "nfc-needs-recent-build",
-                "The tokenizer normalises text to NFC. The file asks for that, but llama.cpp does not yet do it for "
-                "BPE, and so gives other ids for text that is not in that form.",
-            )
+        statement.warn(
+            "nfc-needs-recent-build",
+            "The tokenizer normalises text to NFC. The file asks for that, but llama.cpp does not yet do it for "
+            "BPE, and so gives other ids for text that is not in that form.",
         )
     if not splitter.is_exact:
         but = "" if splitter.cuts_before_numbers else ", but for several spaces before a number"
-        statement.caveats.append(
-            Coded(
-                "splitting-approximated",
-                f"llama.cpp's {splitter.name} splitting is exact for ASCII{but}. Elsewhere it can give other ids, "
-                "around combining marks and where the case of letters changes within a word.",
-            )
+        statement.warn(
+            "splitting-approximated",
+            f"llama.cpp's {splitter.name} splitting is exact for ASCII{but}. Elsewhere it can give other ids, "
+            "around combining marks and where the case of letters changes within a word.",
         )
     if splitter.ignore_merges != bool(pipeline["model"].get("ignore_merges")):
-        statement.caveats.append(
-            Coded(
-                "whole-words-differ",
-                f"llama.cpp's {splitter.name} splitting and this tokenizer differ in ignore_merges, so they give other "
-                "ids for a word that is a token which its merges do not lead to.",
-            )
+        statement.warn(
+            "whole-words-differ",
+            f"llama.cpp's {splitter.name} splitting and this tokenizer differ in ignore_merges, so they give other "
+            "ids for a word that is a token which its merges do not lead to.",
         )
 
 
@@ -117,12 +110,10 @@ def _state_sentencepiece(tokenizer: Tokenizer, texts: list[str], types: Array, s
     if markers and has_space:
         keys["tokenizer.ggml.metaspace.prepend_scheme"] = str(markers[-1].get("prepend_scheme", "always"))
     if has_space and (markers or any(len(piece) > 1 for piece in whole)):
-        statement.caveats.append(
-            Coded(
-                "leading-space-differs",
-                "llama.cpp puts a space before each text and after each special or user-defined token, even where "
-                "this tokenizer does not. The ids there differ by that space.",
-            )
+        statement.warn(
+            "leading-space-differs",
+            "llama.cpp puts a space before each text and after each special or user-defined token, even where "
+            "this tokenizer does not. The ids there differ by that space.",
         )
 
 
@@ -164,10 +155,7 @@ def _state_stripping(tokenizer: Tokenizer, statement: Statement) -> None:
     if "</s>" in stripping and others == _PHI3_UNSTRIPPED and unusual == stripping:
         statement.keys["general.name"] = "Phi-3"
     elif unusual:
-        statement.caveats.append(
-            Coded(
-                "token-stripping-lost",
-                f"llama.cpp has no lstrip, rstrip or single_word, "
-                f"so it gives other ids around {listing(sorted(unusual))}.",
-            )
+        statement.warn(
+            "token-stripping-lost",
+            f"llama.cpp has no lstrip, rstrip or single_word, so it gives other ids around {listing(sorted(unusual))}.",
         )
