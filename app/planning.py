@@ -14,7 +14,8 @@ from ..canonical.model import DecoderModel, Model
 from ..common.coded import Coded, code_of
 from ..common.errors import InputError, UnsupportedError, listing, suggestion
 from ..exporters.base import AnyExporter, Options, flag_of
-from ..exporters.travel import refuse_linked_text, with_source_files
+from ..exporters.travel import with_source_files
+from ..exporters.travel.links import refuse_linked_text
 from ..exporters.unused import refuse_unused
 from ..readers.hf.text_model import lacks_other_parts, text_model_of
 from ..runtime_formats.local_paths import without_local_paths

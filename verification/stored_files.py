@@ -7,7 +7,8 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from ..canonical.model import DecoderModel, Model
-from ..exporters.travel import is_tokenizer_file, model_files
+from ..exporters.travel.kinds import is_tokenizer_file
+from ..exporters.travel.needed import model_files
 from ..runtime_formats.checks import AGAIN
 from ..runtime_formats.local_paths import without_local_paths
 from ..runtime_formats.text import read_as_utf8

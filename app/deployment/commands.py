@@ -12,7 +12,7 @@ from ...canonical.model import Model
 from ...common.texts import BUILTIN
 from ...exporters.hf.pytorch_backend import serve_commands
 from ...exporters.server_options import BATCH_TOKENS
-from ...exporters.travel import has_tokenizer
+from ...exporters.travel.needed import has_tokenizer
 from ...exporters.trtllm.serving import serve_command
 from .routes import TARGETS, Route
 

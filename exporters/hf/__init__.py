@@ -17,7 +17,7 @@ from ...tensors import dtypes
 from ...tensors.dtypes import BF16, DType
 from ..base import Exporter
 from ..schemes import AUTO, UNCALIBRATED_CACHE, UNSCALED_CACHE, kv_scales
-from ..travel import is_tokenizer_file
+from ..travel.kinds import is_tokenizer_file
 from .as_stored import as_stored
 from .engines import Folder, commands, dtype_warnings, refuse_unloadable, serving_notes
 from .form import prepare, refuse_mlx_towers, stored_form

@@ -11,7 +11,7 @@ from ...canonical.model import ByNameModel, Model
 from ...families.naming import Slots
 from ...tensors.dtypes import DType
 from ...tensors.tensor import Tensor
-from ..travel import has_other_tokenizer
+from ..travel.needed import has_other_tokenizer
 from .casting import dtypes_by_name
 from .contents import Contents
 from .other_parts import correct_draft_count

@@ -15,7 +15,7 @@ from ...families import Family, family_expressing, is_widely_served, portable_co
 from ...families.base.family import UNMODELLED
 from ...runtime_formats.text import json_bytes
 from ...tensors.dtypes import DType
-from ..travel import declares_quantization
+from ..travel.kinds import declares_quantization
 from .casting import dtype_of, dtype_of_slot
 from .contents import Contents
 from .other_parts import add_drafts, add_pooling, correct_draft_count

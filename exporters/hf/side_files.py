@@ -8,7 +8,8 @@ from ...canonical.model import DecoderModel, Model
 from ...canonical.parts.ngrams import NgramEmbedding
 from ...tensors.tensor import Tensor
 from ..companions import companion_files, token_ids
-from ..travel import copies, has_other_tokenizer, model_files
+from ..travel import copies
+from ..travel.needed import has_other_tokenizer, model_files
 
 GENERATION = "generation_config.json"
 

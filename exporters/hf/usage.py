@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from ..travel import is_tokenizer_file
+from ..travel.kinds import is_tokenizer_file
 from .pytorch_backend import class_of
 
 _START = "import sys, transformers; "

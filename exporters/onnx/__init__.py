@@ -18,7 +18,7 @@ from ...tensors.dtypes import BF16, F16, F32, DType, name_of
 from ..base import Exporter, MissingFeatureError, Options, option
 from ..companions import companion_files
 from ..hf.respelled import config_file, fit
-from ..travel import has_tokenizer
+from ..travel.needed import has_tokenizer
 from .decoder import FEATURES, decoder_graph
 from .genai import genai_config, sampling_warnings
 from .positions import cached_context, ropes, usable_context

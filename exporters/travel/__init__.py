@@ -21,21 +21,10 @@ from ...storage.resolve import locate
 from ...tensors.tensor import Tensor
 from .folder import copy_of, files_below, visible_names
 from .include import included
-from .kinds import declares_quantization, is_licence, is_loaded_as_weights, is_tokenizer_file
-from .links import Links, refuse_linked_text
+from .kinds import is_licence, is_loaded_as_weights, is_tokenizer_file
+from .links import Links
 from .named import named_files
-from .needed import has_other_tokenizer, has_tokenizer, model_files, tokenizer_files
-
-__all__ = [
-    "copies",
-    "declares_quantization",
-    "has_other_tokenizer",
-    "has_tokenizer",
-    "is_tokenizer_file",
-    "model_files",
-    "refuse_linked_text",
-    "with_source_files",
-]
+from .needed import has_other_tokenizer, tokenizer_files
 
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 _MOST_LISTED = 12

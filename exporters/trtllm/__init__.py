@@ -21,7 +21,7 @@ from ..base import Exporter
 from ..companions import companion_files
 from ..schemes import UNCALIBRATED_CACHE, kv_scales
 from ..server_options import SERVER_FILE, windows
-from ..travel import has_tokenizer
+from ..travel.needed import has_tokenizer
 from . import kept
 from .architectures import FEATURES
 from .choices import Choices, choose, settled, valid_tp
