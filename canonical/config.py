@@ -10,7 +10,7 @@ from typing import Any
 from ..common import limits
 from ..common.errors import InputError, UnsupportedError
 from .parts.attention import Attention
-from .parts.base import Feature, Part, distinct, not_positive
+from .parts.base import Feature, Part, distinct
 from .parts.embedding import Embedding, LmHead
 from .parts.experts import Router
 from .parts.latent_attention import LatentAttention
@@ -49,6 +49,7 @@ class Config(Part):
     head: LmHead
 
     NEEDS_FEATURE = False
+    POSITIVE = ("hidden_size", "context")
     FEATURES = (
         Feature("head-size", "a head size other than hidden size / heads", when=_has_own_head_size),
         Feature("no-final-norm", "no final norm", when=lambda config: config.final_norm is None),
@@ -64,11 +65,12 @@ class Config(Part):
         limits.within("The config's vocabulary", self.vocab_size, limits.VOCABULARY)
         experts = sum(layer.experts.count for layer in self.layers if layer.experts)
         limits.within("The config's count of expert tensors", 3 * experts, limits.TENSORS)
-        for fault in (fault for part in self.walk() for fault in part.faults()):
+        for fault in self.all_faults():
             raise InputError(f"The model's config is inconsistent: {fault}. Correct it, or override it with --set.")
 
     def faults(self) -> Iterator[str]:
-        yield from not_positive(hidden_size=self.hidden_size, context_length=self.context, layer_count=len(self.layers))
+        if not self.layers:
+            yield "it has no layers"
         inputs = self.embedding.layer_inputs
         if any(not inputs or gate.width != inputs.width for gate in self.find_all(LayerInputGate)):
             yield "a layer takes in a per-layer embedding that the model does not have"

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from .base import Feature, Op, not_positive
+from .base import Feature, Op
 from .indexers import BlockIndexer, PooledIndexer
 from .norm import Norm
 from .positions import Alibi, QueryTemperature
@@ -63,6 +63,7 @@ class Attention(Op):
     GROUP = "attention"
     MIXES_TOKENS = True
     NEEDS_FEATURE = False
+    POSITIVE = ("heads", "kv_heads", "head_dim", "scale", "window", "soft_cap", "chunk", "value_dim", "value_scale")
     FEATURES = (
         Feature("partial-rotary", "rope on part of each head", "rope", when=lambda a: a.has_partial_rope),
         Feature("no-rope", "attention without rope", "rope", when=lambda a: a.rope is None),
@@ -145,17 +146,6 @@ class Attention(Op):
             yield from self.qk_norm.tensors(name, heads * self.head_dim, rotary=rotary, heads=heads)
 
     def faults(self) -> Iterator[str]:
-        yield from not_positive(
-            head_count=self.heads,
-            kv_head_count=self.kv_heads,
-            head_size=self.head_dim,
-            attention_scale=self.scale,
-            sliding_window=self.window,
-            attention_soft_cap=self.soft_cap,
-            attention_chunk=self.chunk,
-            value_head_size=self.value_dim,
-            value_scale=self.value_scale,
-        )
         if self.heads % self.kv_heads:
             yield f"{self.heads} heads cannot share {self.kv_heads} kv heads evenly"
         if self.rope and (self.rope.dims % 2 or not 0 < self.rope.dims <= self.head_dim):

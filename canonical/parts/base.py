@@ -58,14 +58,24 @@ class Part:
     """Fields with a default that need no feature, since whoever takes this part takes them at any value."""
     NEEDS_FEATURE: ClassVar[bool] = True
     """False for a part of a plain Llama, and for one that the feature of its holder implies."""
+    POSITIVE: ClassVar[tuple[str, ...]] = ()
+    """The fields that must be finite and above 0, unless they are None."""
 
     def __init_subclass__(cls) -> None:
         FEATURES.update((feature.name, feature) for feature in cls.FEATURES)
         if group := vars(cls).get("GROUP"):
             GROUPS[group] = cls
 
+    def all_faults(self) -> Iterator[str]:
+        """What is inconsistent in this part, and in those that it holds. A fault may make later checks fail."""
+        for part in self.walk():
+            for name in part.POSITIVE:
+                if (value := getattr(part, name)) is not None and not 0 < value < math.inf:
+                    yield f"{part.GROUP or type(part).__name__}.{name} is {value}, but must be a number above 0"
+            yield from part.faults()
+
     def faults(self) -> Iterable[str]:
-        """What is inconsistent in this part itself. Those that it holds are asked on their own."""
+        """What is inconsistent in this part itself, given that its `POSITIVE` fields are sound."""
         return ()
 
     def default_of(self, field: str) -> Any:
@@ -136,10 +146,3 @@ class Op(Part):
 def distinct(items: Iterable[T]) -> list[T]:
     """Each object once. A `Config` makes equal layers one object, and identity is far quicker to test than equality."""
     return list({id(each): each for each in items}.values())
-
-
-def not_positive(**values: float | None) -> Iterator[str]:
-    """A fault for each value that is set, and is not a finite number above 0."""
-    for name, value in values.items():
-        if value is not None and not 0 < value < math.inf:
-            yield f"the {name.replace('_', ' ')} is {value}"

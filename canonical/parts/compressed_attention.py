@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from .base import Feature, Op, Part, not_positive
+from .base import Feature, Op, Part
 from .indexers import Indexer
 from .norm import Norm
 from .rope import Rope
@@ -25,6 +25,7 @@ class Compressor(Part):
 
     NEEDS_FEATURE = False
     FREE_FIELDS = ("overlaps",)
+    POSITIVE = ("ratio",)
 
     def tensors(self, name: str, hidden_size: int, head_dim: int, norm: Norm) -> Iterator[TensorSpec]:
         width = 2 * head_dim if self.overlaps else head_dim
@@ -32,9 +33,6 @@ class Compressor(Part):
         yield tensor(f"{name}.gate", "weight", (width, hidden_size), "steering")
         yield tensor(f"{name}.offsets", "weight", (self.ratio, width), "other", keeps_precision=True)
         yield from norm.tensors(f"{name}.norm", head_dim)
-
-    def faults(self) -> Iterator[str]:
-        return not_positive(compression_ratio=self.ratio)
 
 
 @dataclass(frozen=True)
@@ -65,6 +63,7 @@ class CompressedAttention(Op):
     GROUP = "compressed"
     MIXES_TOKENS = True
     FREE_FIELDS = ("compressor", "indexer")
+    POSITIVE = ("heads", "head_dim", "q_rank", "window", "out_groups", "out_rank")
     FEATURES = (Feature("compressed-attention", "attention over summaries of earlier tokens"),)
 
     def tensors(self, name: str, hidden_size: int) -> Iterator[TensorSpec]:
@@ -87,14 +86,6 @@ class CompressedAttention(Op):
         yield tensor(f"{name}.o", "weight", shape, "attention_output", is_output=True)
 
     def faults(self) -> Iterator[str]:
-        yield from not_positive(
-            head_count=self.heads,
-            head_size=self.head_dim,
-            q_rank=self.q_rank,
-            sliding_window=self.window,
-            output_group_count=self.out_groups,
-            output_rank=self.out_rank,
-        )
         if self.heads % self.out_groups:
             yield f"{self.heads} heads do not make {self.out_groups} equal groups"
         narrowest = min(self.head_dim, self.indexer.head_dim) if self.indexer else self.head_dim

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from .base import Feature, Op, not_positive
+from .base import Feature, Op
 from .norm import Norm
 from .tensor_spec import TensorSpec, tensor
 
@@ -39,6 +39,7 @@ class DeltaNet(Op):
     NAME = "delta"
     GROUP = "delta"
     MIXES_TOKENS = True
+    POSITIVE = ("key_heads", "value_heads", "key_dim", "value_dim", "conv_width")
     FEATURES = (
         Feature("delta-net", "Gated DeltaNet layers"),
         Feature("delta-sigmoid-gate", "a sigmoid gate on DeltaNet's output", "sigmoid_gate"),
@@ -72,12 +73,5 @@ class DeltaNet(Op):
         yield tensor(f"{name}.out", "weight", (hidden_size, self.value_width), "linear", is_output=True)
 
     def faults(self) -> Iterator[str]:
-        yield from not_positive(
-            DeltaNet_key_head_count=self.key_heads,
-            DeltaNet_value_head_count=self.value_heads,
-            DeltaNet_key_size=self.key_dim,
-            DeltaNet_value_size=self.value_dim,
-            convolution_width=self.conv_width,
-        )
         if self.value_heads % self.key_heads:
             yield f"{self.value_heads} value heads cannot share {self.key_heads} key heads evenly"

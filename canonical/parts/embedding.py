@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from .base import Feature, Part, not_positive
+from .base import Feature, Part
 from .layer_inputs import LayerInputs
 from .norm import Norm
 from .streams import GatedStreams, Streams
@@ -26,6 +26,7 @@ class Embedding(Part):
 
     GROUP = "embedding"
     NEEDS_FEATURE = False
+    POSITIVE = ("vocab_size", "scale")
     FEATURES = (
         Feature("learned-positions", "learned positions", "learned_positions"),
         Feature("embedding-scale", "scaled embeddings", "scale"),
@@ -48,9 +49,6 @@ class Embedding(Part):
         if self.layer_inputs:
             yield from self.layer_inputs.tensors(hidden_size, self.vocab_size, layers)
 
-    def faults(self) -> Iterator[str]:
-        return not_positive(vocabulary_size=self.vocab_size, embedding_scale=self.scale)
-
 
 @dataclass(frozen=True)
 class LmHead(Part):
@@ -67,6 +65,7 @@ class LmHead(Part):
     GROUP = "head"
     NEEDS_FEATURE = False
     FREE_FIELDS = ("tied",)
+    POSITIVE = ("soft_cap", "scale")
     FEATURES = (
         Feature("head-bias", "a bias on the output head", "bias", droppable=True),
         Feature("logit-soft-cap", "a soft cap on logits", "soft_cap", droppable=True),
@@ -83,6 +82,3 @@ class LmHead(Part):
             yield tensor("head", "weight", embedding.table_shape(hidden_size), "lm_head")
         if self.bias:
             yield tensor("head", "bias", (embedding.vocab_size,), "lm_head")
-
-    def faults(self) -> Iterator[str]:
-        return not_positive(logit_soft_cap=self.soft_cap, logit_scale=self.scale)

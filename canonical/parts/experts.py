@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from .base import Feature, Op, Part, not_positive
+from .base import Feature, Op, Part
 from .mlp import Mlp
 from .norm import Norm
 from .tensor_spec import TensorSpec, tensor, weight_and_bias
@@ -47,6 +47,7 @@ class Router(Part):
 
     NEEDS_FEATURE = False
     FREE_FIELDS = ("active_groups", "mixer_epsilon")
+    POSITIVE = ("scale",)
     FEATURES = (
         Feature("unnormalized-experts", "expert weights that do not sum to 1", "renormalize"),
         Feature("sigmoid-routing", "sigmoid scores for experts", "score", "sigmoid"),
@@ -77,7 +78,6 @@ class Router(Part):
             yield tensor(f"{name}.choices", "weight", (self.table_rows, active), "choices", keeps_precision=True)
 
     def faults(self) -> Iterator[str]:
-        yield from not_positive(routing_scale=self.scale)
         if not 0 < self.active_groups <= self.groups:
             yield f"{self.active_groups} of {self.groups} groups of experts are active"
         if self.score == "sparse-mixer" and (self.selection_bias or self.groups > 1 or self.mixer_epsilon < 0):
@@ -108,6 +108,7 @@ class Experts(Op):
     GROUP = "experts"
     MIXES_TOKENS = False
     FREE_FIELDS = ("router",)
+    POSITIVE = ("latent",)
     FEATURES = (
         Feature("experts", "a mixture of experts"),
         Feature("shared-experts", "shared experts", "shared"),
@@ -144,7 +145,6 @@ class Experts(Op):
                 yield from self.branch_norm.tensors(f"{name}.{module}", hidden_size)
 
     def faults(self) -> Iterator[str]:
-        yield from not_positive(latent_size_of_the_experts=self.latent)
         groups = self.router.groups
         if not 0 < self.active <= self.count:
             yield f"{self.active} of {self.count} experts are active"

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
-from .base import Feature, Part, not_positive
+from .base import Feature, Part
 from .norm import Norm, layer_norm
 from .tensor_spec import RotaryRows, TensorSpec, tensor
 
@@ -26,6 +26,7 @@ class Indexer(Part):
     KEY_NORM: ClassVar[Norm] = layer_norm(1e-6)
     GROUP = "indexer"
     NEEDS_FEATURE = False
+    POSITIVE = ("heads", "head_dim", "picks")
 
     def query_tensors(
         self, name: str, hidden_size: int, q_rank: int, rotary: RotaryRows | None = None
@@ -38,9 +39,6 @@ class Indexer(Part):
         yield from self.query_tensors(name, hidden_size, q_rank, rotary)
         yield tensor(f"{name}.k", "weight", (self.head_dim, hidden_size), "linear", rotary=rotary)
         yield from self.KEY_NORM.tensors(f"{name}.k_norm", self.head_dim, rotary=rotary)
-
-    def faults(self) -> Iterator[str]:
-        return not_positive(indexer_head_count=self.heads, indexer_head_size=self.head_dim, picked_keys=self.picks)
 
 
 @dataclass(frozen=True)
@@ -62,6 +60,7 @@ class BlockIndexer(Part):
 
     GROUP = "block_indexer"
     NEEDS_FEATURE = False
+    POSITIVE = ("head_dim", "block", "picks")
 
     def tensors(self, name: str, hidden_size: int, kv_heads: int, rope_dims: int) -> Iterator[TensorSpec]:
         rotary = RotaryRows(self.head_dim, rope_dims)
@@ -71,7 +70,6 @@ class BlockIndexer(Part):
         yield from self.norm.tensors(f"{name}.k_norm", self.head_dim, rotary=rotary)
 
     def faults(self) -> Iterator[str]:
-        yield from not_positive(indexer_head_size=self.head_dim, block_size=self.block, picked_blocks=self.picks)
         if not 0 <= self.local_blocks <= self.picks:
             yield f"{self.local_blocks} of the {self.picks} picked blocks are local"
 
@@ -93,6 +91,7 @@ class PooledIndexer(Part):
     """On each query and on k, before rope."""
 
     GROUP = "pooled_indexer"
+    POSITIVE = ("heads", "head_dim", "block", "budget")
     FEATURES = (Feature("pooled-indexer", "an indexer that scores the mean of each block of keys"),)
 
     def tensors(self, name: str, hidden_size: int, kv_heads: int, rope_dims: int) -> Iterator[TensorSpec]:
@@ -102,8 +101,5 @@ class PooledIndexer(Part):
             yield from self.norm.tensors(f"{name}.{part}_norm", self.head_dim, rotary=rotary)
 
     def faults(self) -> Iterator[str]:
-        yield from not_positive(
-            indexer_head_count=self.heads, indexer_head_size=self.head_dim, block_size=self.block, budget=self.budget
-        )
         if self.budget % self.block:
             yield f"a budget of {self.budget} keys is not whole blocks of {self.block}"

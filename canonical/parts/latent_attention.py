@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from .base import Feature, Op, not_positive
+from .base import Feature, Op
 from .indexers import Indexer
 from .norm import Norm
 from .rope import Rope
@@ -42,6 +42,7 @@ class LatentAttention(Op):
     GROUP = "latent"
     MIXES_TOKENS = True
     FREE_FIELDS = ("q_rank", "scale")
+    POSITIVE = ("heads", "kv_rank", "q_rank", "plain_dim", "value_dim", "scale")
     FEATURES = (
         Feature("latent-attention", "latent attention"),
         Feature("latent-attention-bias", "biases in latent attention", "bias"),
@@ -80,14 +81,6 @@ class LatentAttention(Op):
         yield from weight_and_bias(f"{name}.o", (hidden_size, values), self.bias, "attention_output", is_output=True)
 
     def faults(self) -> Iterator[str]:
-        yield from not_positive(
-            head_count=self.heads,
-            kv_rank=self.kv_rank,
-            q_rank=self.q_rank,
-            head_size_without_rope=self.plain_dim,
-            value_head_size=self.value_dim,
-            attention_scale=self.scale,
-        )
         if self.rope.dims % 2 or self.rope.dims < 1:
             yield f"rope cannot rotate {self.rope.dims} channels"
         if self.indexer and (self.reuses_picks or not self.q_rank or self.indexer.head_dim < self.rope.dims):

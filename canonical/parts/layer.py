@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ...common.errors import UnsupportedError
 from .attention import Attention
-from .base import Feature, Op, Part, not_positive
+from .base import Feature, Op, Part
 from .experts import Experts
 from .mlp import Mlp
 from .norm import Norm
@@ -29,6 +29,7 @@ class Sublayer(Part):
 
     NEEDS_FEATURE = False
     FREE_FIELDS = ("before",)
+    POSITIVE = ("scale",)
     FEATURES = (
         Feature("post-norm", "post-norm blocks", "on_sum"),
         Feature("output-norms", "norms on the attention and MLP outputs", "after"),
@@ -60,7 +61,6 @@ class Sublayer(Part):
             yield from self.after.tensors(self.out_norm_name, hidden_size)
 
     def faults(self) -> Iterator[str]:
-        yield from not_positive(residual_scale=self.scale)
         if self.before and self.on_sum:
             yield "a sublayer has norms both before it and on the sum"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from .base import Feature, Op, Part, not_positive
+from .base import Feature, Op, Part
 from .mlp import Activation
 from .norm import Norm
 from .tensor_spec import TensorSpec, tensor
@@ -23,14 +23,12 @@ class LayerInputs(Part):
     """On each layer's values alone, with one gain for all."""
 
     NEEDS_FEATURE = False
+    POSITIVE = ("width",)
 
     def tensors(self, hidden_size: int, vocab_size: int, layers: int) -> Iterator[TensorSpec]:
         yield tensor("layer_inputs.table", "weight", (vocab_size, layers * self.width), "embedding")
         yield tensor("layer_inputs.projection", "weight", (layers * self.width, hidden_size), "linear")
         yield from self.norm.tensors("layer_inputs.norm", self.width)
-
-    def faults(self) -> Iterator[str]:
-        return not_positive(width_of_the_per_layer_embeddings=self.width)
 
 
 @dataclass(frozen=True)

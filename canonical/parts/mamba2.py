@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from .base import Feature, Op, not_positive
+from .base import Feature, Op
 from .norm import Norm
 from .tensor_spec import TensorSpec, tensor, weight_and_bias
 
@@ -41,6 +41,7 @@ class Mamba2(Op):
     GROUP = "mamba"
     MIXES_TOKENS = True
     FREE_FIELDS = ("conv_bias", "bias", "least_step", "most_step")
+    POSITIVE = ("heads", "head_dim", "state_size", "groups", "norm_groups", "conv_width", "most_step")
     FEATURES = (Feature("mamba2", "Mamba 2 state-space layers"),)
 
     @property
@@ -67,14 +68,5 @@ class Mamba2(Op):
         yield from weight_and_bias(f"{name}.out", (hidden_size, self.width), self.bias, "linear", is_output=True)
 
     def faults(self) -> Iterator[str]:
-        yield from not_positive(
-            Mamba_head_count=self.heads,
-            Mamba_head_size=self.head_dim,
-            state_size=self.state_size,
-            Mamba_group_count=self.groups,
-            Mamba_norm_group_count=self.norm_groups,
-            convolution_width=self.conv_width,
-            largest_time_step=self.most_step,
-        )
         if self.heads % self.groups or self.width % self.norm_groups:
             yield f"{self.heads} Mamba heads do not make {self.groups} equal groups"

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from .base import Feature, Op, not_positive
+from .base import Feature, Op
 from .tensor_spec import TensorSpec, tensor, weight_and_bias
 
 Activation = Literal["silu", "gelu-erf", "gelu-tanh", "quick-gelu", "relu", "relu2", "xielu"]
@@ -37,6 +37,7 @@ class Mlp(Op):
     GROUP = "mlp"
     MIXES_TOKENS = False
     NEEDS_FEATURE = False
+    POSITIVE = ("width", "limit")
     FEATURES = (
         Feature("ungated-mlp", "an MLP without a gate", "gated"),
         Feature("mlp-bias", "MLP biases", "bias"),
@@ -60,7 +61,6 @@ class Mlp(Op):
         yield from weight_and_bias(f"{name}.down", (hidden_size, self.width), self.bias, "mlp", is_output=True)
 
     def faults(self) -> Iterator[str]:
-        yield from not_positive(MLP_width=self.width, MLP_limit=self.limit)
         if not self.gated and (self.limit or self.up_offset):
             yield "an MLP without a gate has a limit or an offset"
         if self.gated and self.activation == "xielu":

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from .base import Feature, Op, not_positive
+from .base import Feature, Op
 from .norm import Norm
 from .tensor_spec import DIGITS, TensorSpec, tensor
 
@@ -43,6 +43,7 @@ class NgramEmbedding(Op):
     MIXES_TOKENS = True
     READS_ALL_STREAMS = True
     FREE_FIELDS = ("shards",)
+    POSITIVE = ("heads", "width", "conv_width")
     FEATURES = (Feature("ngram-embedding", "embeddings of hashed n-grams"),)
 
     @property
@@ -69,7 +70,6 @@ class NgramEmbedding(Op):
         yield tensor(f"{name}.conv", "weight", (all_streams, self.conv_width), "other")
 
     def faults(self) -> Iterator[str]:
-        yield from not_positive(ngram_head_count=self.heads, ngram_width=self.width, convolution_width=self.conv_width)
         if self.width % self.heads:
             yield f"{self.heads} heads cannot share n-gram embeddings of {self.width} evenly"
         if not 0 < self.shards <= self.rows:

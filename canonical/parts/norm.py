@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from .base import Feature, Part, not_positive
+from .base import Feature, Part
 from .tensor_spec import TensorSpec, tensor
 
 
@@ -24,6 +24,7 @@ class Norm(Part):
     GROUP = "norm"
     NEEDS_FEATURE = False
     FREE_FIELDS = ("eps",)
+    POSITIVE = ("eps",)
     FEATURES = (
         Feature("layer-norm", "LayerNorm", "kind", "layer"),
         Feature("norm-offset", "norm gains stored as weight + 1", "offset"),
@@ -39,7 +40,6 @@ class Norm(Part):
             yield tensor(name, "bias", (width,), "norm", **details)
 
     def faults(self) -> Iterator[str]:
-        yield from not_positive(norm_epsilon=self.eps)
         if self.offset and not self.gain:
             yield "a norm without a gain has an offset on it"
 

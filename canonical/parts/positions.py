@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .base import Feature, Part, not_positive
+from .base import Feature, Part
 
 
 @dataclass(frozen=True)
@@ -21,6 +20,7 @@ class Alibi(Part):
     """Whether the attention scale multiplies the slopes too, as in Falcon."""
 
     NEEDS_FEATURE = False
+    POSITIVE = ("max_bias",)
     FEATURES = (
         Feature("alibi-max-bias", "ALiBi with slopes of its own", "max_bias"),
         Feature("scaled-alibi", "ALiBi under the attention scale", "scaled"),
@@ -33,9 +33,6 @@ class Alibi(Part):
         slopes = series if length == heads else np.concatenate([series[1::2], series[::2]])[:heads]
         return slopes * (score_scale if self.scaled else 1.0)
 
-    def faults(self) -> Iterator[str]:
-        return not_positive(ALiBi_bias=self.max_bias)
-
 
 @dataclass(frozen=True)
 class QueryTemperature(Part):
@@ -47,9 +44,7 @@ class QueryTemperature(Part):
 
     NEEDS_FEATURE = False
     FREE_FIELDS = ("offset",)
+    POSITIVE = ("period",)
 
     def factors(self, positions: NDArray[np.int64]) -> NDArray[np.float64]:
         return np.asarray(1 + self.strength * np.log1p((positions + self.offset) // self.period), np.float64)
-
-    def faults(self) -> Iterator[str]:
-        return not_positive(period_of_the_query_temperature=self.period)

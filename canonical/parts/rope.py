@@ -10,7 +10,7 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from .base import Feature, Part, not_positive
+from .base import Feature, Part
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class LinearScaling(Part):
     factor: float
 
     NEEDS_FEATURE = False
+    POSITIVE = ("factor",)
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class DynamicScaling(Part):
     original_context: int
 
     NEEDS_FEATURE = False
+    POSITIVE = ("factor", "original_context")
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Llama3Scaling(Part):
 
     NEEDS_FEATURE = False
     FREE_FIELDS = ("low_freq_factor", "high_freq_factor")
+    POSITIVE = ("factor", "original_context")
 
     def faults(self) -> Iterator[str]:
         if self.high_freq_factor < self.low_freq_factor:
@@ -61,6 +64,7 @@ class YarnScaling(Part):
 
     NEEDS_FEATURE = False
     FREE_FIELDS = ("beta_fast", "beta_slow", "truncate")
+    POSITIVE = ("factor", "original_context")
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,7 @@ class LongRopeScaling(Part):
     magnitude: float
 
     NEEDS_FEATURE = False
+    POSITIVE = ("original_context",)
 
 
 RopeScaling = LinearScaling | DynamicScaling | Llama3Scaling | YarnScaling | LongRopeScaling
@@ -90,6 +95,7 @@ class Rope(Part):
     """So many of the slowest pairs do not turn at all, as in Gemma 4's "proportional" rope."""
 
     NEEDS_FEATURE = False
+    POSITIVE = ("theta",)
     FEATURES = (
         Feature("rope-scaling", "rope scaling", "scaling", droppable=True),
         Feature("proportional-rope", "rope without its slowest frequencies", "still_pairs"),
@@ -97,11 +103,6 @@ class Rope(Part):
 
     def faults(self) -> Iterator[str]:
         scaling, pairs = self.scaling, self.dims // 2
-        yield from not_positive(
-            rope_base=self.theta,
-            rope_scaling_factor=getattr(scaling, "factor", None),
-            original_context_length=getattr(scaling, "original_context", None),
-        )
         if isinstance(scaling, LongRopeScaling) and {len(scaling.short), len(scaling.long)} != {pairs}:
             yield f"longrope has {len(scaling.short)} short and {len(scaling.long)} long factors, not {pairs}"
 

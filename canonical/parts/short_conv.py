@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from .base import Feature, Op, not_positive
+from .base import Feature, Op
 from .tensor_spec import TensorSpec, weight_and_bias
 
 
@@ -22,6 +22,7 @@ class ShortConv(Op):
     GROUP = "short_conv"
     MIXES_TOKENS = True
     FREE_FIELDS = ("bias",)
+    POSITIVE = ("conv_width",)
     FEATURES = (Feature("short-conv", "gated short convolutions"),)
 
     def state_values(self, hidden_size: int) -> int:
@@ -32,6 +33,3 @@ class ShortConv(Op):
         yield from weight_and_bias(f"{name}.in", (3 * hidden_size, hidden_size), self.bias, "linear")
         yield from weight_and_bias(f"{name}.conv", (hidden_size, self.conv_width), self.bias, "other")
         yield from weight_and_bias(f"{name}.out", (hidden_size, hidden_size), self.bias, "linear", is_output=True)
-
-    def faults(self) -> Iterator[str]:
-        return not_positive(convolution_width=self.conv_width)

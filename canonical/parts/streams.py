@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from .base import Feature, Part, not_positive
+from .base import Feature, Part
 from .norm import Norm
 from .tensor_spec import TensorSpec, tensor
 
@@ -30,6 +30,7 @@ class Streams(Part):
 
     GROUP = "streams"
     NEEDS_FEATURE = False
+    POSITIVE = ("count", "eps", "norm_eps")
 
     def tensors(self, name: str, hidden_size: int, only_reads: bool = False) -> Iterator[TensorSpec]:
         sets = (self.count,) if only_reads else (self.count, self.count, self.count**2)
@@ -38,7 +39,6 @@ class Streams(Part):
         yield tensor(f"{name}.scales", "weight", (len(sets),), "other", keeps_precision=True)
 
     def faults(self) -> Iterator[str]:
-        yield from not_positive(stream_count=self.count, stream_epsilon=self.eps, norm_epsilon=self.norm_eps)
         if not 0 < self.rounds <= MOST_ROUNDS:
             yield f"the streams are mixed in {self.rounds} rounds"
 
@@ -57,6 +57,7 @@ class GatedStreams(Part):
     """On each stream alone, with a gain for each."""
 
     GROUP = "gated_streams"
+    POSITIVE = ("count", "rank")
     FEATURES = (Feature("gated-streams", "residual streams with a gate on each channel"),)
 
     def tensors(self, name: str, hidden_size: int, only_reads: bool = False) -> Iterator[TensorSpec]:
@@ -66,6 +67,3 @@ class GatedStreams(Part):
         if not only_reads:
             yield tensor(f"{name}.inject", "weight", (self.count, width), "steering")
         yield tensor(f"{name}.up", "weight", (width, self.rank), "mixing")
-
-    def faults(self) -> Iterator[str]:
-        return not_positive(stream_count=self.count, rank_of_the_streams_gate=self.rank)

@@ -32,7 +32,7 @@ def read_rope(file: ModelFile, head_dim: int, has_betas: bool = False, share: fl
     keys = file.keys
     dims = int(share * keys.get("rope.dimension_count", count, head_dim))
     rope = Rope(keys.get("rope.freq_base", number, 1e4), dims)
-    for fault in rope.faults():
+    for fault in rope.all_faults():
         raise damaged(file.origin, fault)
     by_keys, by_tables = _scaling_of_keys(file, has_betas), _scaling_of_tables(file, rope, share < 1)
     if by_keys and by_tables:
