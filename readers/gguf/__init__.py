@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import shlex
 
-from ...canonical.model import DecoderModel
 from ...common.errors import InputError, listing
 from ...runtime_formats.gguf.layout import MAGIC, PART_NAME
 from ...storage.location import Location
-from ..base import Overrides, Reader
+from ..base import Reader, read_with
 
 _OTHER_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".distcp")
 _OTHER_FILES = (".safetensors", ".pt", ".pth", ".json", ".yalm", ".onnx")
@@ -50,10 +49,4 @@ def model_file(location: Location) -> Location:
     return location / names[0]
 
 
-def _read(location: Location, overrides: Overrides) -> DecoderModel:
-    from .model import read  # Every source passes through this module, so it imports little.
-
-    return read(model_file(location), overrides)
-
-
-READER = Reader("gguf", _detect, _read)
+READER = Reader("gguf", _detect, read_with(f"{__name__}.model"))

@@ -17,6 +17,7 @@ from ...tensors.dtypes import BF16, F16, DType
 from ..base import Overrides
 from ..common.assemble import Expected, as_one_rank, assemble
 from ..common.overrides import apply_overrides
+from . import model_file
 from .architectures import ARCHITECTURES
 from .card import read_card
 from .draft import read_drafts
@@ -33,7 +34,7 @@ from .unread import judge_unread_keys, refuse_encoders
 
 def read(location: Location, overrides: Overrides) -> DecoderModel:
     """`--set KEY=null` removes one of the file's own keys. Every other is a key of the model's config."""
-    file = ModelFile(location, without=[key for key, value in overrides.items() if value is None])
+    file = ModelFile(model_file(location), without=[key for key, value in overrides.items() if value is None])
     overrides = {key: value for key, value in overrides.items() if key not in file.removed}
     model = apply_overrides(as_made(as_computed(file), file, overrides), overrides)
     return replace(with_pair_template(model), card=read_card(file.all_keys))
