@@ -187,11 +187,13 @@ INLINE void round_q4_0(const FLOATS values, size_t count, int8_t *__restrict cod
         for (size_t at = 0; at < count; at++) decode_##TYPE(blocks + at * SIZE, values + at * VALUES);                 \
     }
 
-#define TYPES(ATTRIBUTES, P)                                                                                           \
+#define ROUNDER(ATTRIBUTES, P)                                                                                         \
     ATTRIBUTES static void P##_round(int bits, const float *values, size_t count, int8_t *codes, float *scales) {      \
         if (bits == 8) round_q8_0(values, count, codes, scales);                                                       \
         if (bits == 4) round_q4_0(values, count, codes, scales);                                                       \
-    }                                                                                                                  \
+    }
+
+#define TYPES(ATTRIBUTES, P)                                                                                           \
     DECODER(ATTRIBUTES, P, q8_0, SMALL, 34)                                                                            \
     DECODER(ATTRIBUTES, P, q4_0, SMALL, 18)                                                                            \
     DECODER(ATTRIBUTES, P, q5_0, SMALL, 22)                                                                            \
@@ -210,9 +212,13 @@ INLINE void round_q4_0(const FLOATS values, size_t count, int8_t *__restrict cod
 
 #define ANY_PROCESSOR
 TYPES(ANY_PROCESSOR, portable)
+ROUNDER(ANY_PROCESSOR, portable)
 
 #if defined(__GNUC__) && defined(__x86_64__)
 TYPES(__attribute__((target("avx2"))), avx2)
+ROUNDER(__attribute__((target("avx2"))), narrow)
+ROUNDER(__attribute__((target("avx512bw"))), wide)
+#define avx2_round (__builtin_cpu_supports("avx512bw") ? wide_round : narrow_round)
 #define FOR_PATH(path, SUFFIX) (strcmp(path->name, "avx2") ? portable##SUFFIX : avx2##SUFFIX)
 #else
 #define FOR_PATH(path, SUFFIX) portable##SUFFIX

@@ -4,7 +4,9 @@
 #include "blocks.h"
 
 static const struct wc_path *path_at(Py_ssize_t index) {
-    const struct wc_path *const *path = wc_paths();
+    static const struct wc_path *const *paths; /* Asking the processor is slow in a virtual machine. */
+    if (!paths) paths = wc_paths();
+    const struct wc_path *const *path = paths;
     while (*path && index--) path++;
     return *path;
 }
