@@ -17,7 +17,6 @@ from ..canonical.model import ByNameModel, DecoderModel, Model
 from ..common.coded import Coded
 from ..common.texts import BUILTIN
 from ..exporters.base import Options
-from ..exporters.hf.options import HfOptions
 from ..exporters.schemes import RoundingOptions
 from ..jobs.threads import MOST_THREADS
 from ..quantization.checksum import checksum_key
@@ -61,7 +60,7 @@ class Measuring:
             return
         if options.calibrate and isinstance(model, DecoderModel):
             self._read(model, options.calibrate, options)
-        elif options.calibrate and isinstance(model, ByNameModel) and isinstance(options, HfOptions):
+        elif options.calibrate and isinstance(model, ByNameModel):
             self._read_by_name(model, options.calibrate, options)
         elif options.imatrix:
             from .importance_files import with_imatrix
@@ -91,10 +90,13 @@ class Measuring:
             dataset = os.path.basename(source) if isinstance(source, str) else "texts"
             self.saved_imatrix = SavedImatrix(options.save_imatrix, self.model.as_decoder(), dataset, sample.sequences)
 
-    def _read_by_name(self, model: ByNameModel, source: str | tuple[Any, ...], options: HfOptions) -> None:
+    def _read_by_name(self, model: ByNameModel, source: str | tuple[Any, ...], options: RoundingOptions) -> None:
         from ..calibration.by_name import CalibrationByName
+        from ..exporters.hf.options import HfOptions
         from ..exporters.hf.quant.linears import matrices_by_name
 
+        if not isinstance(options, HfOptions):  # Any other target refuses the model.
+            return
         self._by_name = CalibrationByName(model, matrices_by_name(model.tensors, options.quant_exclude))
         text = _text(model, source)
         sample = self._by_name.sample(text, options.calibrate_tokens)

@@ -15,9 +15,7 @@ from ..common.coded import Coded
 from ..common.errors import InputError, UnsupportedError
 from ..common.fields import byte_count, count, list_of, text
 from ..common.texts import BUILTIN, text_source
-from ..quantization.algorithms.nearest import tensor_scale
-from ..quantization.schemes import FP8_TENSOR, SCHEMES, Scheme
-from ..quantization.stage import METHODS
+from ..quantization.schemes import FP8_TENSOR, METHODS, SCHEMES, Scheme
 from ..quantization.statistics import HEAD
 from ..tensors.tensor import Tensor
 from .base import Options, option
@@ -199,6 +197,8 @@ def kv_scales(model: DecoderModel) -> Mapping[int, tuple[Tensor, Tensor]]:
     measurements = model.quantization.measurements
     if measurements.ranges is None:
         return model.quantization.kv_scales
+    from ..quantization.algorithms.nearest import tensor_scale
+
     scales = {}
     for index, layer in enumerate(model.config.layers):
         if any(isinstance(each.op, Attention) and each.op.kv_layer is None for each in layer.sublayers):

@@ -8,6 +8,9 @@ from dataclasses import dataclass, replace
 from ..tensors.dtypes import E4M3, E8M0, F16, F32, I8, U8, DType
 from .grid import FP4, FP8, INT4, INT8, IQ4, UINT4, Codes, Grid
 
+METHODS = ("nearest", "search", "gptq")
+"""The ways of choosing a scheme's scales and codes."""
+
 
 @dataclass(frozen=True)
 class Scheme:

@@ -18,9 +18,8 @@ from .schemes import Scheme
 from .statistics import Measurements, Statistics
 from .views import is_view_of_quantized
 
-METHODS = ("nearest", "search", "gptq")
 Rounding = Callable[[Scheme], str]
-"""Which of `METHODS` chooses the scales and codes of a scheme."""
+"""Which of `schemes.METHODS` chooses the scales and codes of a scheme."""
 
 
 def quantize(

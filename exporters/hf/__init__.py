@@ -8,7 +8,6 @@ from ...canonical.features import FEATURES
 from ...canonical.model import DecoderModel, Model
 from ...common.errors import InputError
 from ...families import portable_config
-from ...quantization.budget import Unit
 from ...quantization.schemes import SCHEMES
 from ...runtime_formats.plan import OutputFile, Plan
 from ...runtime_formats.quantized.form import FLOATS, MODELOPT_FILE, Form, declared_form
@@ -23,12 +22,7 @@ from .engines import Folder, commands, dtype_warnings, refuse_unloadable, servin
 from .form import prepare, refuse_mlx_towers, stored_form
 from .options import HfOptions
 from .pytorch_backend import server_files
-from .quant.arrangement import dtypes_for
 from .quant.choice import keeps, quantized_checkpoint
-from .quant.keep import header_metadata, restore_codes
-from .quant.mixing import mix_linears
-from .quant.moving import move
-from .quant.rounding import round_linears
 from .respelled import fit, respelled
 from .shards import weight_files
 
@@ -54,6 +48,8 @@ def _asked_dtype(model: Model, options: HfOptions) -> DType | None:
     scheme = SCHEMES["nvfp4"] if options.quant == AUTO else options.rounds_to
     if options.dtype or not scheme:
         return asked
+    from .quant.arrangement import dtypes_for
+
     is_fitting = dtypes.name_of(options.dtype_for(model)) in dtypes_for(scheme.name, options.engine)
     return asked if is_fitting else BF16
 
@@ -65,15 +61,24 @@ def plan(model: Model, options: HfOptions, name: str) -> Plan:
     if options.engine:  # No scheme helps an engine that lacks the model's class.
         refuse_unloadable(Folder.of(portable_config(contents.config), Form(FLOATS, FLOATS), {}), options.engine)
     copied = quantized_checkpoint(model) if is_kept else None
-    units: list[Unit] = []
-    if copied:
+    units, metadata = [], {}
+    if copied:  # An export in floats imports none of the four ways to quantise.
+        from .quant.keep import header_metadata, restore_codes
+
         if copied is not checkpoint:  # It is not simply the source as that is stored.
             restore_codes(copied, contents, model)
+        metadata = header_metadata(model, copied)
     elif is_kept:
+        from .quant.moving import move
+
         move(contents, model, options.engine, dtype)
     elif options.quant == AUTO:
+        from .quant.mixing import mix_linears
+
         units = mix_linears(contents, model, options, dtype)
     elif options.rounds_to:
+        from .quant.rounding import round_linears
+
         round_linears(contents, model, options.rounds_to, options, dtype)
     has_tokenizer = any(map(is_tokenizer_file, contents.files))
     notes = [] if has_tokenizer else ["The source has no tokenizer, so none is written. --tokenizer PATH adds one."]
@@ -94,7 +99,6 @@ def plan(model: Model, options: HfOptions, name: str) -> Plan:
         chosen["quant"] = "keep"
     if model.checkpoint and model.checkpoint.is_wrapper:
         chosen["modalities"] = "all" if checkpoint else "text"
-    metadata = header_metadata(model, copied) if copied else {}
     return Plan(
         [
             *(OutputFile(path, [data]) for path, data in files.items()),

@@ -59,12 +59,13 @@ class Draft:
         return int(self.get("attention.head_dim") or self["hidden_size"] // self["attention.heads"])
 
     def config(self) -> Config:
-        outer = self._values_at(0)
+        outer, layer = self._values_at(0), functools.cache(self._layer)
+        may_differ = any(map(_is_by_layer, self._values.values()))
         return Config(
             self["hidden_size"],
             self["context"],
             _build(Embedding, outer),
-            tuple(map(self._layer, range(self["layers"]))),
+            tuple(layer(index if may_differ else 0) for index in range(self["layers"])),
             _build(Norm, outer) if outer.get("final_norm", True) else None,
             _build(LmHead, outer),
         )

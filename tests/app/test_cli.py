@@ -151,6 +151,15 @@ def test_inspect():
     assert re.search(r"opennmt +refused\n.*experts", shown)
 
 
+def test_an_export_in_floats_imports_nothing_that_only_others_need(tmp_path):
+    """Imports are most of the time before the first byte."""
+    script = "import sys; from weightcast.cli import main; assert main(sys.argv[1:]) == 0; print(*sys.modules)"
+    done = python("-c", script, "export", "hf", tiny().path, "out", "--quiet", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    unneeded = r"yaml|weightcast\.(verification|calibration|quantization\.stage|families\.(nemotron_h|draft_forms))"
+    assert not [name for name in done.stdout.split() if re.match(unneeded, name)]
+
+
 def test_help_imports_no_numpy_and_an_export_no_torch(tmp_path):
     script = """if True:
         import sys

@@ -11,7 +11,6 @@ from ....common.errors import InputError, UnsupportedError, listing
 from ....runtime_formats.gguf.writer import Value
 from ....tensors.dtypes import F16, F32, DType
 from ....tensors.tensor import Tensor
-from ...hf.form import refuse_mlx_towers
 from ...other_parts import floats_of, tower_names, whole_checkpoint
 from .sources import TEXT_ALONE, Sources
 from .towers import TOWERS, Tower
@@ -44,6 +43,8 @@ def tower_of(model: DecoderModel) -> Tower | None:
             f"This {model_type:.60} model has parts for images or sound ({listing(names, 1)}), and weightcast writes "
             f"llama.cpp's projector only for {listing(TOWERS, 20)}. {TEXT_ALONE}"
         )
+    from ...hf.form import refuse_mlx_towers
+
     refuse_mlx_towers(model, whole)
     return TOWERS[model_type]
 
