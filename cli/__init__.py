@@ -79,6 +79,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         signal.signal(signal.SIGTERM, _terminate)  # The first process of a container would otherwise ignore it.
         gc.set_threshold(200_000)  # Imports, tokenizers and plans make many objects, and hardly any garbage.
         atexit.register(gc.freeze)  # Nor need they be searched for any at the end.
+        os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "22")  # Its threads spin for 2^22 cycles, not 0.1 s.
         if arguments[:1] not in (["run"], ["build"]):  # The rest have threads of their own, and idle BLAS ones spin.
             os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:

@@ -9,7 +9,7 @@ void KvCache::keep(size_t reach) {
   ring_ = std::max(ring_, reach ? ceil_div(reach, kPage) + kMaxBatch / kPage + 1 : SIZE_MAX);
 }
 
-void KvCache::store(size_t position, size_t tokens, const float* new_keys, const float* new_values) {
+void KvCache::store(ThreadPool& pool, size_t position, size_t tokens, const float* new_keys, const float* new_values) {
   const size_t needed = ceil_div(position + tokens, kPage);
   wrapped_ = needed > ring_;
   while (pages_.size() < std::min(needed, ring_)) {
@@ -17,8 +17,10 @@ void KvCache::store(size_t position, size_t tokens, const float* new_keys, const
     page.reserve(form.heads * head_floats());
     pages_.push_back(std::move(page));
   }
-  for (size_t head = 0; head < form.heads; ++head) {
-    for (size_t token = 0; token < tokens; ++token) {
+  const size_t count = form.heads * tokens, shares = tokens > 1 ? pool.size() : 1;
+  pool.run(shares, [&](size_t share, size_t) {
+    for (size_t index = count * share / shares; index < count * (share + 1) / shares; ++index) {
+      const size_t head = index / tokens, token = index % tokens;
       const size_t page = (position + token) / kPage, slot = (position + token) % kPage;
       const float* key = new_keys + (token * form.heads + head) * form.key_dim;
       const Strided<float> stored = keys(page, head);
@@ -29,7 +31,7 @@ void KvCache::store(size_t position, size_t tokens, const float* new_keys, const
       for (size_t i = 0; i < form.key_dim; ++i) stored[i][slot] = key[i];
       std::copy_n(new_values + (token * form.heads + head) * form.value_dim, form.value_dim, values(page, head)[slot]);
     }
-  }
+  });
 }
 
 Strided<float> KvCache::keys(size_t page, size_t head) {

@@ -4,6 +4,7 @@
 
 #include "cpu/buffer.h"
 #include "cpu/kernels.h"
+#include "cpu/thread_pool.h"
 
 namespace weightcast {
 
@@ -25,7 +26,7 @@ class KvCache {
   // Keeps what a query needs that sees `reach` positions, its own included. 0 is all.
   void keep(size_t reach);
   // keys[tokens, heads, key_dim] and values[tokens, heads, value_dim].
-  void store(size_t position, size_t tokens, const float* keys, const float* values);
+  void store(ThreadPool& pool, size_t position, size_t tokens, const float* keys, const float* values);
 
   // [key_dim, kPage], so that scores, like results, are a weighted sum of rows. With values_in_keys, [kPage, key_dim].
   Strided<float> keys(size_t page, size_t head);

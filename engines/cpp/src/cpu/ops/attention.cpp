@@ -40,7 +40,7 @@ class AttentionOp final : public CpuOp {
       clip(v[token], v.stride, part_.qkv_clip);
       normalize_each(part_.v_norm, v[token], v.stride);
     });
-    if (!part_.kv_layer) cache_.store(step.position, tokens, k.data, v.data);
+    if (!part_.kv_layer) cache_.store(space_.pool, step.position, tokens, k.data, v.data);
 
     const Scoring scoring{part_.heads, part_.scale,  part_.soft_cap, part_.window,
                           part_.chunk, part_.slopes, part_.sinks};

@@ -30,7 +30,7 @@ class LatentAttentionOp final : public CpuOp {
       normalize(part_.kv_norm, latent[token], latent[token]);
       rotations_.rotate(token, latent[token] + part_.kv_rank);
     });
-    cache_.store(step.position, tokens, latent.data, nullptr);
+    cache_.store(space_.pool, step.position, tokens, latent.data, nullptr);
 
     const auto q = scratch.results(part_.q, tokens);
     space_.matmul.run({{part_.q, part_.q_rank ? q_latent.data : x, tokens, q.data}});
