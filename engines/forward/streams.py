@@ -17,11 +17,7 @@ Merge = Callable[[Array], Array]
 def around_op(streams: Streams | GatedStreams, name: str, x: Array, weights: Weights) -> tuple[Array, Merge]:
     """What an op reads, and how its result joins the streams."""
     if isinstance(streams, GatedStreams):
-        normed = weights.norm(f"{name}.norm", streams.norm, x, groups=streams.count)
-        shares = 2 * sigmoid(weights.linear(f"{name}.inject", normed) / streams.count)[:, :, None]
-        return _gated_mean(
-            streams, name, normed, weights
-        ), lambda result: x + (shares * result[:, None]).reshape(x.shape)
+        return _around_gated_op(streams, name, x, weights)
     reading, writing, mixing = _logits(streams, name, x, weights)
     mix = _doubly_stochastic(streams, mixing.reshape(len(x), streams.count, streams.count))
 
@@ -38,6 +34,17 @@ def merge_streams(streams: Streams | GatedStreams, name: str, x: Array, weights:
     if isinstance(streams, GatedStreams):
         return _gated_mean(streams, name, weights.norm(f"{name}.norm", streams.norm, x, groups=streams.count), weights)
     return _weighted_sum(streams, _logits(streams, name, x, weights)[0], x)
+
+
+def _around_gated_op(streams: GatedStreams, name: str, x: Array, weights: Weights) -> tuple[Array, Merge]:
+    normed = weights.norm(f"{name}.norm", streams.norm, x, groups=streams.count)
+    shares = 2 * sigmoid(weights.linear(f"{name}.inject", normed) / streams.count)
+
+    def merge(result: Array) -> Array:
+        merged: Array = x + (shares[:, :, None] * result[:, None]).reshape(x.shape)
+        return merged
+
+    return _gated_mean(streams, name, normed, weights), merge
 
 
 def _gated_mean(streams: GatedStreams, name: str, normed: Array, weights: Weights) -> Array:
