@@ -34,6 +34,10 @@ OWN_SPLITTING = {
 WIDER_WINDOWS = ("gemma3", "gemma4", "gpt-oss")
 """It lets their sliding windows see one token more."""
 
+_UNKNOWN = (
+    *("cohere2moe", "deepseek32", "deepseek4", "exaone-moe", "glm-dsa", "jais2"),
+    *("mellum", "mimo2", "minimax-m3", "qwen4exp", "step35"),
+)
 _CANCELS_YARN_MAGNITUDE = (*_QWEN, "lfm2")
 _WITHOUT_THE_TOWER = {"qwen3vl": "qwen3", "qwen3vlmoe": "qwen3_moe"}
 """The family that computes the same for text."""
@@ -53,6 +57,8 @@ def rewritten(model: DecoderModel, architecture: str) -> DecoderModel:
 
 def state_for_ollama(architecture: str, config: Config, statement: Statement, splitting: object) -> None:
     """Adds the keys that Ollama reads, or raises Misfit. `splitting` is the name of the tokenizer's pattern."""
+    require(architecture not in _UNKNOWN, "is missing")
+    require("moe_latent_size" not in statement.keys, "has no latent experts")
     # With any other tokenizer it leaves this architecture to llama.cpp.
     require((architecture, splitting) != ("deepseek2", "deepseek-v3"), "takes another scale for latent attention")
     has_own_period = isinstance(statement.keys.get("attention.sliding_window_pattern"), int)
@@ -90,6 +96,7 @@ def _gemma3(config: Config, statement: Statement) -> None:
 def _deepseek2(config: Config, statement: Statement) -> None:
     is_lite = len(config.layers) in (26, 27)
     require(is_lite or statement.keys["attention.q_lora_rank"], "needs a latent for queries")
+    require("expert_weights_scale" in statement.keys, "needs experts")
 
 
 _RULES: dict[str, Rule] = {

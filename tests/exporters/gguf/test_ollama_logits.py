@@ -10,7 +10,7 @@ import weightcast
 from oracles import llama_cpp
 from oracles.ollama import OllamaError
 from support.exports import edit_json
-from support.gguf_cases import ALL, REFUSED, for_llama_cpp
+from support.gguf_cases import ALL, LATER, REFUSED, UNKNOWN, for_llama_cpp
 from support.models import IDS, ORIGINAL
 from support.ollama_logits import TOLERANCE, error_in
 from weightcast.exporters.gguf.splitting import SPLITTERS
@@ -32,6 +32,9 @@ WRONG = {
     "llama4": "layer norms",
     **dict.fromkeys(("gemma3", "cohere2", "olmo3"), "window in other layers"),
     **dict.fromkeys(("deepseek-v2-lite", "deepseek-v3-plain-queries"), "latent for queries"),
+    **dict.fromkeys(("mimo-v2", "jais2", "exaone-moe", *LATER, *UNKNOWN), "is missing"),
+    "nemotron-3-latent": "latent experts",
+    "youtu": "needs experts",
 }
 """With what the refusal names."""
 SWEEP = {case: (case, {}) for case in ALL if case not in REFUSED and case not in WRONG} | {
@@ -85,7 +88,7 @@ def test_a_mend_that_changes_tensors_is_needed_and_is_named_by_a_plain_export(na
     assert fails_in(ollama, tmp_path / "m.gguf", source)
 
 
-@pytest.mark.parametrize("case", WRONG if IS_SWEEP else ["llama4", "gemma3"])
+@pytest.mark.parametrize("case", WRONG if IS_SWEEP else ["llama4", "gemma3", "jais2"])
 def test_what_ollama_gets_wrong_is_refused(case, ollama, tmp_path):
     source = for_llama_cpp(case)
     with pytest.raises(weightcast.UnsupportedError, match=WRONG[case]):
