@@ -217,7 +217,7 @@ ROUNDER(ANY_PROCESSOR, portable)
 #if defined(__GNUC__) && defined(__x86_64__)
 TYPES(__attribute__((target("avx2"))), avx2)
 ROUNDER(__attribute__((target("avx2"))), narrow)
-ROUNDER(__attribute__((target("avx512bw"))), wide)
+ROUNDER(__attribute__((target("avx512bw,avx512dq,avx512vl"))), wide)
 #define avx2_round (__builtin_cpu_supports("avx512bw") ? wide_round : narrow_round)
 #define FOR_PATH(path, SUFFIX) (strcmp(path->name, "avx2") ? portable##SUFFIX : avx2##SUFFIX)
 #else
