@@ -10,11 +10,14 @@ namespace weightcast {
 
 // The most rows whose sums a kernel keeps for each token of a batch.
 inline constexpr size_t kPanelRows = 64;
+// The largest zero of int4, in quarter steps. Adding it keeps a code from which its zero was taken unsigned.
+inline constexpr int32_t kFoldedZero = 63;
 
 // One token's inputs to a block of int4 weights: each is `scale` times a code, and together they add up to `sum`.
 struct Int8Group {
   int8_t codes[kBlockColumns];
   float scale, sum;
+  int32_t folded_sum;  // of the codes, times kFoldedZero
 };
 
 // Rows of floats at a fixed distance from each other.

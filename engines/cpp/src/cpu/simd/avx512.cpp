@@ -82,7 +82,7 @@ inline IntVec dot_codes(const WordVec* codes, const int8_t* x) {
 }  // namespace
 
 extern constexpr Kernels kAvx512VnniKernels = kernels_named("avx512-vnni", vnni::multiply_int4<>);
-extern constexpr Kernels kAvx512Zen5Kernels = kernels_named<Winograd, 1>("avx512-zen5", vnni::multiply_int4<1>);
+extern constexpr Kernels kAvx512Zen5Kernels = kernels_named<Winograd, 1>("avx512-zen5", vnni::multiply_int4<1, true>);
 
 }  // namespace weightcast
 WEIGHTCAST_END_TARGET

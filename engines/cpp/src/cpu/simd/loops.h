@@ -275,6 +275,7 @@ inline void round_to_int8(const float* x, Int8Group& group) {
   for (size_t i = 0; i < kBlockColumns; ++i) group.codes[i] = int8_t(std::bit_cast<int32_t>(x[i] * inverse + kRounder));
   for (int8_t code : group.codes) total += code;
   group.sum = float(total) * group.scale;
+  group.folded_sum = kFoldedZero * total;
 }
 
 template <class Group, size_t Columns, void PackGroup(const float*, Group&)>
