@@ -1,9 +1,9 @@
 // The kernels, written once. Each instruction set includes this file in an unnamed namespace, after defining:
-//   Vec                      a vector of floats, with the compiler's own operators
+//   Vec                        a vector of floats, with the compiler's own operators
 //   kTileTokens, kTileVectors  the block of sums that fits its registers
-//   kProductSums             how many vectors of sums add_product may keep
-//   splat, fma               a broadcast, and a * b + c
-//   sum, highest             of the lanes
+//   kProductSums               how many vectors of sums add_product may keep
+//   splat, fma                 a broadcast, and a * b + c
+//   sum, highest               of the lanes
 //   load_fp16, load_bf16, load_fp8, load_int8   one vector of weights, widened
 #pragma once
 
