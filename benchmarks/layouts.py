@@ -106,10 +106,13 @@ def _gpt2(path: Path, layers: int) -> None:
 
 
 def _save_noise(file: Path, shapes: Shapes, dtype: torch.dtype, beside: dict[str, Any]) -> None:
-    """Every part gets the same values, so that the copies of norms agree."""
+    """The parts' norms agree. Their matrices start with another value, since equal parts are refused as one twice."""
     longest = max(map(math.prod, shapes.values()))
     noise = (0.02 * torch.randn(longest, generator=torch.Generator().manual_seed(0))).to(dtype)
     state = {name: noise[: math.prod(shape)].view(shape).clone() for name, shape in shapes.items()}
+    for name, values in state.items():
+        if "norm" not in name:
+            values.view(-1)[0] = torch.rand(())
     torch.save({"model": state, **beside} if beside else state, file)
 
 

@@ -22,7 +22,7 @@ class _InMemory(Bench):
         """A virtual machine gives free memory back to its host, and getting it again doubles any time at random."""
         super().prepare(source, cold)
         with tempfile.TemporaryFile(dir=MEMORY) as file:
-            os.posix_fallocate(file.fileno(), 0, size_of(source) + (1 << 30))
+            os.posix_fallocate(file.fileno(), 0, size_of(source) * 5 // 4 + (128 << 20))
 
 
 def run(bench: Bench) -> None:
