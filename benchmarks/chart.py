@@ -49,10 +49,10 @@ def _loss_by_size(results: Results) -> Figure:
         axes.plot([point[0] for point in points], [point[1] for point in points], marks, color=colour, label=series)
         if series == LLAMA_CPP:
             for size, loss, mix in points:
-                axes.annotate(mix, (size, loss), xytext=(6, 2), textcoords="offset points", color=colour, size=8)
+                axes.annotate(mix, (size, loss), (0, 7), textcoords="offset points", ha="center", color=colour, size=8)
     axes.set(yscale="log", xlabel="Size in MB", ylabel="KL divergence (lower is better)", xmargin=0.08)
     axes.yaxis.set_major_formatter("{x:g}")
     axes.set_title("SmolLM2-135M-Instruct, on held-out text", loc="left")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, fontsize=9)
+    axes.legend(loc="lower left", frameon=False, fontsize=9)
     return figure
