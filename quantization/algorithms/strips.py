@@ -46,6 +46,7 @@ class Strips:
         """A strip with the field `name` that holds row `top`, and as many of those above `bottom` as are worth it."""
         if _last.strip.owner is self._token and top in _last.strip.rows and name in _last.strip.fields:
             return _last.strip
+        _last.strip = _Last.strip  # So that the next one can have its memory.
         matrix, unit = self.matrix, self.unit
         top -= top % unit
         units = min(ceil_div(bottom - top, unit), strip_rows(matrix) // unit or 1)
@@ -57,8 +58,8 @@ class Strips:
 
 
 def strip_rows(matrix: Tensor) -> int:
-    """As many as make one block of 16-bit weights."""
-    return max(1, matrix.block_bytes // (2 * matrix.columns))
+    """As many as make one block, with two bytes for each weight and one for its code."""
+    return max(1, matrix.block_bytes // (3 * matrix.columns))
 
 
 def _dtype(matrix: Tensor) -> DType:

@@ -162,7 +162,11 @@ LOOPS(ANY_PROCESSOR, portable)
 
 #if defined(__GNUC__) && defined(__x86_64__)
 LOOPS(__attribute__((target("avx2"))), avx2)
-static const struct loops *loops_for(const struct wc_path *path) { return strcmp(path->name, "avx2") ? &portable : &avx2; }
+LOOPS(__attribute__((target("avx512bw,avx512dq,avx512vl"))), avx512)
+static const struct loops *loops_for(const struct wc_path *path) {
+    if (strcmp(path->name, "avx2")) return &portable;
+    return __builtin_cpu_supports("avx512bw") ? &avx512 : &avx2;
+}
 #else
 static const struct loops *loops_for(const struct wc_path *path) { return &portable; }
 #endif
