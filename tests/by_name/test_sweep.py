@@ -21,6 +21,10 @@ MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 """peft refuses their out_proj."""
 BYPASSED = ("falcon_mamba", "jamba", "longcat_flash", "mamba")
 """Their code takes a linear layer's weight without calling the layer, so only a merge gives its adapter effect."""
+PUBLISHED_IN_STACKS = ("Qwen3_5MoeForCausalLM", "Qwen4MoeForCausalLM")
+"""transformers saves their experts one by one, and the export has the published names."""
+LARGE_TABLES = ("MiniMaxForCausalLM",)
+"""Its tables of decays stay in fp32, and outweigh a tiny model."""
 
 
 def chosen_cases():
@@ -59,15 +63,19 @@ def tensors_in(folder):
 
 
 def test_resharding_keeps_every_byte_and_key(source, tmp_path):
-    folder, _ = source
+    folder, model_class = source
     weightcast.export(folder, tmp_path / "out", "hf", max_shard_size="40KB", modalities="all", verify=True)
     before, after = tensors_in(folder), tensors_in(tmp_path / "out")
+    if model_class.__name__ in PUBLISHED_IN_STACKS:
+        before, after = (loaded(model_class, each).state_dict() for each in (folder, tmp_path / "out"))
     assert len(list((tmp_path / "out").glob("*.safetensors"))) > 1
     assert before.keys() == after.keys()
     # docs/reference/hf.md says why OPT's positions differ.
-    positions = [name for name in before if "opt" in str(source[1]) and "embed_positions" in name]
+    positions = [name for name in before if "opt" in str(model_class) and "embed_positions" in name]
     assert all(torch.equal(before[name], after[name]) for name in before if name not in positions)
     keys, written = (json.loads((each / "config.json").read_text()) for each in (folder, tmp_path / "out"))
+    if "full_attention" in (keys.get("rope_parameters") or {}) and "rope_scaling" in written:
+        del keys["rope_parameters"]  # docs/reference/families.md says where the older keys take its place.
     assert {key for key, value in keys.items() if value is not None} <= written.keys()
 
 
@@ -77,7 +85,7 @@ def test_a_cast_is_what_transformers_makes_of_the_source_in_that_dtype(source, d
     folder, model_class = source
     weightcast.export(folder, tmp_path / "out", "hf", dtype=dtype, max_shard_size="40KB", modalities="all")
     sizes = [sum(each.nbytes for each in tensors_in(place).values()) for place in (tmp_path / "out", folder)]
-    assert sizes[0] < 0.9 * sizes[1]
+    assert sizes[0] < (0.96 if model_class.__name__ in LARGE_TABLES else 0.9) * sizes[1]
     ours, theirs = (loaded(model_class, place, dtype) for place in (tmp_path / "out", folder))
     wanted = theirs.state_dict()
     differing = [name for name, tensor in ours.state_dict().items() if not torch.equal(tensor, wanted[name])]
