@@ -22,6 +22,8 @@ def run(bench: Bench) -> None:
     builder += ["--execution_provider", "cpu", "--output", bench.out / "model", "--cache_dir", bench.out / "cache"]
     bench.clear()
     warm(source)
-    built = timed([*builder, "--extra_options", "hf_token=false"], env=os.environ | {"ORT_DISABLE_TELEMETRY": "1"})
+    builder += ["--extra_options", "hf_token=false"]
+    # In the project's folder it would import our `quantization` for its own.
+    built = timed(builder, env=os.environ | {"ORT_DISABLE_TELEMETRY": "1"}, cwd=bench.out)
     figures = {"seconds": built.seconds, "cpu_seconds": built.cpu_seconds, "megabytes": built.megabytes}
     bench.report("onnxruntime-genai's builder (fp32)", **figures)
